@@ -1,0 +1,1 @@
+"""Low-bit LLM inference with memory planned before it starts."""

@@ -1,0 +1,1 @@
+"""The op interface and its implementations."""

@@ -1,0 +1,1 @@
+"""The native CPU backend. Only `backend` and `packing` import torch."""

@@ -1,0 +1,96 @@
+"""The structures of csrc/abi.h, field by field."""
+
+import ctypes
+from typing import Any
+
+ENCODINGS = {"float32": 0, "float16": 1, "bfloat16": 2, "sym_int8": 3, "sym_int4": 4}
+
+_INT = ctypes.c_int64
+_REAL = ctypes.c_double
+_POINTER = ctypes.c_void_p
+
+
+def _structure(**fields: Any) -> type[ctypes.Structure]:
+    return type("Structure", (ctypes.Structure,), {"_fields_": list(fields.items())})
+
+
+Matrix = _structure(data=_POINTER, encoding=_INT, rows=_INT, columns=_INT)
+Cache = _structure(data=_POINTER, encoding=_INT, heads=_INT, slots=_INT, head_dim=_INT)
+Call = _structure(op=_POINTER, args=_POINTER)
+
+OP_ARGUMENTS = {
+    "embed": _structure(count=_POINTER, token_ids=_POINTER, table=Matrix, out=_POINTER),
+    "gather_rows": _structure(count=_POINTER, indices=_POINTER, x=_POINTER, width=_INT, out=_POINTER),
+    "norm": _structure(count=_POINTER, x=_POINTER, weight=_POINTER, width=_INT, epsilon=_REAL, out=_POINTER),
+    "linear": _structure(
+        count=_POINTER, x=_POINTER, weight=Matrix, bias=_POINTER, accumulate=_INT, scratch=_POINTER, out=_POINTER
+    ),
+    "gated_activation": _structure(count=_POINTER, gate_up=_POINTER, width=_INT, out=_POINTER),
+    "rope_store": _structure(
+        count=_POINTER,
+        positions=_POINTER,
+        slots=_POINTER,
+        cos_sin=_POINTER,
+        query_heads=_INT,
+        qkv=_POINTER,
+        cache=Cache,
+    ),
+    "attention": _structure(
+        sequence_count=_POINTER,
+        query_starts=_POINTER,
+        positions=_POINTER,
+        block_tables=_POINTER,
+        blocks_per_table=_INT,
+        block_size=_INT,
+        query_heads=_INT,
+        window=_INT,
+        scale=_REAL,
+        qkv=_POINTER,
+        cache=Cache,
+        scratch=_POINTER,
+        out=_POINTER,
+    ),
+    "sample": _structure(
+        count=_POINTER,
+        logits=_POINTER,
+        vocabulary=_INT,
+        temperature=_POINTER,
+        top_k=_POINTER,
+        top_p=_POINTER,
+        min_p=_POINTER,
+        uniform=_POINTER,
+        repetition_penalty=_POINTER,
+        presence_penalty=_POINTER,
+        frequency_penalty=_POINTER,
+        history=_POINTER,
+        history_capacity=_INT,
+        history_length=_POINTER,
+        prompt_length=_POINTER,
+        given_token=_POINTER,
+        scratch=_POINTER,
+        tokens=_POINTER,
+    ),
+    "log_probabilities": _structure(
+        count=_POINTER,
+        logits=_POINTER,
+        vocabulary=_INT,
+        tokens=_POINTER,
+        alternatives=_POINTER,
+        max_alternatives=_INT,
+        chosen=_POINTER,
+        top_tokens=_POINTER,
+        top_values=_POINTER,
+    ),
+}
+
+# The other exported functions: result type, then argument types.
+SIGNATURES: dict[str, tuple[Any, ...]] = {
+    "xl_supports": (_INT, ctypes.c_char_p),
+    "xl_pool_create": (_POINTER, _INT),
+    "xl_pool_destroy": (None, _POINTER),
+    "xl_replay": (None, _POINTER, _POINTER, _INT),
+    "xl_read_memory": (_INT, _POINTER, _POINTER, _INT),
+    "xl_linear_scratch_bytes": (_INT, _INT, _INT),
+    "xl_attention_scratch_bytes": (_INT, _INT, _INT, _INT),
+    "xl_sample_scratch_bytes": (_INT, _INT, _INT),
+}

@@ -1,0 +1,188 @@
+"""Binds the op interface to the C++ kernels. A recording is an array of calls that one call replays."""
+
+import ctypes
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from xpu_llm.backends.cpu import abi, packing
+from xpu_llm.backends.cpu.library import Kernels, chosen_library
+from xpu_llm.backends.host_memory import allocate_on_host
+from xpu_llm.backends.interface import Backend, Batch, Matrix, SamplingRows, Scores
+from xpu_llm.memory.table import Buffer
+from xpu_llm.spec.backends import CPU
+from xpu_llm.spec.model import Attention
+
+
+@dataclass(frozen=True)
+class _Cache:
+    storage: Tensor
+
+
+class _Recording:
+    def __init__(self, kernels: Kernels, calls: Sequence[tuple[str, dict[str, Any]]]) -> None:
+        self._kernels = kernels
+        self._operands = calls  # keeps the tensors alive
+        self._arguments = [
+            abi.OP_ARGUMENTS[op](**{name: _to_c(value) for name, value in operands.items()})
+            for op, operands in calls
+        ]
+        self._calls = (abi.Call * len(calls))()
+        for call, (op, _), arguments in zip(self._calls, calls, self._arguments, strict=True):
+            call.op = ctypes.cast(getattr(kernels.library, f"xl_{op}"), ctypes.c_void_p)
+            call.args = ctypes.addressof(arguments)
+
+    def __call__(self) -> None:
+        self._kernels.library.xl_replay(self._kernels.pool, self._calls, len(self._calls))
+
+
+def _to_c(value: Any) -> Any:
+    if isinstance(value, Matrix):
+        return abi.Matrix(value.storage.data_ptr(), abi.ENCODINGS[value.format.name], value.rows, value.columns)
+    if isinstance(value, _Cache):
+        encoding = abi.ENCODINGS[str(value.storage.dtype).removeprefix("torch.")]
+        return abi.Cache(value.storage.data_ptr(), encoding, *value.storage.shape[1:])
+    if isinstance(value, Tensor):
+        if not value.is_contiguous() or value.dtype not in (torch.float32, torch.int32, torch.uint8):
+            raise ValueError(f"the CPU kernels take contiguous float32 and int32 operands, not this {value.dtype}")
+        return value.data_ptr()
+    return value
+
+
+def _check_scratch(scratch: Tensor, needed_bytes: int) -> None:
+    if scratch.nbytes < needed_bytes:
+        raise ValueError(f"the op needs {needed_bytes} bytes of scratch and was given {scratch.nbytes}")
+
+
+class CpuBackend(Backend):
+    traits = CPU
+
+    def __init__(self, threads: int, library: Path | None = None) -> None:
+        self._kernels = Kernels(library or chosen_library(), threads)
+        self._recorded: list[tuple[str, dict[str, Any]]] | None = None
+        self.description = f"native {self._kernels.instruction_set} kernels, {threads} threads"
+
+    def allocate(self, buffers: Sequence[Buffer]) -> dict[str, Tensor]:
+        return allocate_on_host(buffers, self.traits)
+
+    def pack(self, matrix: Matrix, first_row: int, encoded: Tensor) -> None:
+        packing.pack(matrix, first_row, encoded)
+
+    def unpack(self, matrix: Matrix) -> Tensor:
+        return packing.unpack(matrix)
+
+    def finish_loading(self) -> None:
+        torch.set_num_threads(1)  # its threads would spin against the pool's after each small copy
+
+    def record(self, ops: Callable[[], None]) -> Callable[[], None]:
+        self._recorded = []
+        try:
+            ops()
+            return _Recording(self._kernels, self._recorded)
+        finally:
+            self._recorded = None
+
+    def _call(self, op: str, **operands: Any) -> None:
+        if self._recorded is None:
+            _Recording(self._kernels, [(op, operands)])()
+        else:
+            self._recorded.append((op, operands))
+
+    def embed(self, count: Tensor, token_ids: Tensor, table: Matrix, out: Tensor) -> None:
+        self._call("embed", count=count, token_ids=token_ids, table=table, out=out)
+
+    def gather_rows(self, count: Tensor, indices: Tensor, x: Tensor, out: Tensor) -> None:
+        self._call("gather_rows", count=count, indices=indices, x=x, width=x.shape[1], out=out)
+
+    def norm(self, count: Tensor, x: Tensor, weight: Tensor, epsilon: float, out: Tensor) -> None:
+        self._call("norm", count=count, x=x, weight=weight, width=x.shape[1], epsilon=epsilon, out=out)
+
+    def linear(
+        self,
+        count: Tensor,
+        x: Tensor,
+        weight: Matrix,
+        bias: Tensor | None,
+        scratch: Tensor,
+        out: Tensor,
+        accumulate: bool = False,
+    ) -> None:
+        if weight.format.group_size is not None:
+            _check_scratch(scratch, self._kernels.library.xl_linear_scratch_bytes(*x.shape))
+        self._call(
+            "linear", count=count, x=x, weight=weight, bias=bias, accumulate=accumulate, scratch=scratch, out=out
+        )
+
+    def gated_activation(self, count: Tensor, gate_up: Tensor, out: Tensor) -> None:
+        self._call("gated_activation", count=count, gate_up=gate_up, width=out.shape[1], out=out)
+
+    def rope_store(self, batch: Batch, spec: Attention, cos_sin: Tensor, qkv: Tensor, cache: Tensor) -> None:
+        self._call(
+            "rope_store",
+            count=batch.token_count,
+            positions=batch.positions,
+            slots=batch.slots,
+            cos_sin=cos_sin,
+            query_heads=spec.query_heads,
+            qkv=qkv,
+            cache=_Cache(cache),
+        )
+
+    def attention(
+        self,
+        batch: Batch,
+        spec: Attention,
+        block_size: int,
+        qkv: Tensor,
+        cache: Tensor,
+        scratch: Tensor,
+        out: Tensor,
+    ) -> None:
+        sequences, blocks_per_table = batch.block_tables.shape
+        kernels = self._kernels
+        _check_scratch(scratch, kernels.library.xl_attention_scratch_bytes(kernels.threads, spec.head_dim, sequences))
+        self._call(
+            "attention",
+            sequence_count=batch.sequence_count,
+            query_starts=batch.query_starts,
+            positions=batch.positions,
+            block_tables=batch.block_tables,
+            blocks_per_table=blocks_per_table,
+            block_size=block_size,
+            query_heads=spec.query_heads,
+            window=spec.window or 0,
+            scale=spec.head_dim**-0.5,
+            qkv=qkv,
+            cache=_Cache(cache),
+            scratch=scratch,
+            out=out,
+        )
+
+    def sample(self, count: Tensor, logits: Tensor, rows: SamplingRows, scratch: Tensor, out: Tensor) -> None:
+        vocabulary = logits.shape[1]
+        _check_scratch(scratch, self._kernels.library.xl_sample_scratch_bytes(self._kernels.threads, vocabulary))
+        self._call(
+            "sample",
+            count=count,
+            logits=logits,
+            vocabulary=vocabulary,
+            history_capacity=rows.history.shape[1],
+            scratch=scratch,
+            tokens=out,
+            **vars(rows),
+        )
+
+    def log_probabilities(self, count: Tensor, logits: Tensor, tokens: Tensor, scores: Scores) -> None:
+        self._call(
+            "log_probabilities",
+            count=count,
+            logits=logits,
+            vocabulary=logits.shape[1],
+            tokens=tokens,
+            max_alternatives=scores.top_tokens.shape[1],
+            **vars(scores),
+        )

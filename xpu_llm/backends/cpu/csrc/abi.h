@@ -1,0 +1,140 @@
+// The C interface of the kernel library; ../abi.py mirrors it field by field.
+//
+// Every field is 8 bytes wide, so neither side has padding to get wrong. What changes between
+// steps (row counts, positions, block tables) is read through pointers, so a call can be replayed.
+// Activations are float32, one row per token.
+#pragma once
+
+#include <cstdint>
+
+#define XL_EXPORT extern "C" __attribute__((visibility("default")))
+
+namespace xl {
+
+class Pool;
+
+enum class Encoding : int64_t { kFloat32, kFloat16, kBFloat16, kInt8, kInt4 };
+
+// A packed weight matrix; layout.h describes the bytes.
+struct Matrix {
+    const uint8_t* data;
+    Encoding encoding;
+    int64_t rows;
+    int64_t columns;
+};
+
+// One layer's keys and values; layout.h describes the bytes.
+struct Cache {
+    void* data;
+    Encoding encoding;
+    int64_t heads;
+    int64_t slots;
+    int64_t head_dim;
+};
+
+struct EmbedArgs {
+    const int32_t* count;
+    const int32_t* token_ids;
+    Matrix table;
+    float* out;
+};
+
+struct GatherRowsArgs {
+    const int32_t* count;
+    const int32_t* indices;
+    const float* x;
+    int64_t width;
+    float* out;
+};
+
+struct NormArgs {
+    const int32_t* count;
+    const float* x;
+    const float* weight;
+    int64_t width;
+    double epsilon;
+    float* out;
+};
+
+struct LinearArgs {
+    const int32_t* count;
+    const float* x;
+    Matrix weight;
+    const float* bias;  // may be null
+    int64_t accumulate;
+    uint8_t* scratch;
+    float* out;
+};
+
+struct GatedActivationArgs {
+    const int32_t* count;
+    const float* gate_up;
+    int64_t width;
+    float* out;
+};
+
+struct RopeStoreArgs {
+    const int32_t* count;
+    const int32_t* positions;
+    const int32_t* slots;
+    const float* cos_sin;
+    int64_t query_heads;
+    float* qkv;
+    Cache cache;
+};
+
+struct AttentionArgs {
+    const int32_t* sequence_count;
+    const int32_t* query_starts;
+    const int32_t* positions;
+    const int32_t* block_tables;
+    int64_t blocks_per_table;
+    int64_t block_size;
+    int64_t query_heads;
+    int64_t window;  // 0: the whole context
+    double scale;
+    const float* qkv;
+    Cache cache;
+    uint8_t* scratch;
+    float* out;
+};
+
+struct SampleArgs {
+    const int32_t* count;
+    const float* logits;
+    int64_t vocabulary;
+    const float* temperature;
+    const int32_t* top_k;
+    const float* top_p;
+    const float* min_p;
+    const float* uniform;
+    const float* repetition_penalty;
+    const float* presence_penalty;
+    const float* frequency_penalty;
+    const int32_t* history;
+    int64_t history_capacity;
+    const int32_t* history_length;
+    const int32_t* prompt_length;
+    const int32_t* given_token;
+    uint8_t* scratch;
+    int32_t* tokens;
+};
+
+struct LogProbabilitiesArgs {
+    const int32_t* count;
+    const float* logits;
+    int64_t vocabulary;
+    const int32_t* tokens;
+    const int32_t* alternatives;
+    int64_t max_alternatives;
+    float* chosen;
+    int32_t* top_tokens;
+    float* top_values;
+};
+
+struct Call {
+    void (*op)(Pool*, const void* args);
+    const void* args;
+};
+
+}  // namespace xl

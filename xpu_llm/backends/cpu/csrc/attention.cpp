@@ -1,0 +1,274 @@
+// Paged attention with a running softmax, for prompts and decoding alike.
+//
+// Keys are taken in spans at absolute positions, and every sum has one order: over dimensions for
+// a score, over positions for an output. A hidden key adds exactly zero. So a query's result does
+// not depend on the queries that share its tile, nor on how its prompt was cut into steps.
+#include <cmath>
+
+#include "layout.h"
+#include "pool.h"
+
+namespace xl {
+namespace {
+
+constexpr int kSpanTiles = 8;
+constexpr int kSpan = kSpanTiles * kTileSlots;
+// A query is one head of one token. A task's queries share each span while it is in the cache.
+constexpr int kTaskQueries = 48;
+constexpr int kTileQueries = 6;
+
+constexpr int tile_vectors(int queries) { return kVectorRegisters == 32 || queries <= 2 ? 4 : 2; }
+constexpr int64_t padded(int64_t head_dim) { return round_up(head_dim, 16); }
+
+// Scaled queries, their outputs, and one span of gathered keys and values.
+constexpr int64_t thread_scratch_bytes(int64_t head_dim) {
+    return 2 * (kTaskQueries + kSpan) * padded(head_dim) * sizeof(float);
+}
+
+struct Query {
+    Floats total;  // of the softmax weights so far, by lane
+    float largest;
+    int32_t first_position;
+    int32_t last_position;
+    float* out;
+};
+
+template <typename Element>
+class Task {
+public:
+    Task(const AttentionArgs& args, int64_t sequence, int64_t head, uint8_t* scratch)
+        : args_(args),
+          cache_(args.cache),
+          blocks_(args.block_tables + sequence * args.blocks_per_table),
+          first_token_(args.query_starts[sequence]),
+          head_(head),
+          dim_(args.cache.head_dim),
+          stride_(padded(dim_)),
+          inputs_(reinterpret_cast<float*>(scratch)),
+          outputs_(inputs_ + kTaskQueries * stride_),
+          gathered_(reinterpret_cast<Element*>(outputs_ + kTaskQueries * stride_)) {}
+
+    void run(int64_t first_query, int64_t count) {
+        begin(first_query, count);
+        const int64_t end = queries_[count - 1].last_position + 1;
+        for (int64_t span = queries_[0].first_position / kSpan * kSpan; span < end; span += kSpan) {
+            locate(span, end);
+            for (int64_t first = 0; first < count; first += kTileQueries) {
+                with_constant<kTileQueries>(std::min<int64_t>(kTileQueries, count - first),
+                                            [&](auto queries) { attend<queries()>(first, span); });
+            }
+        }
+        for (int64_t q = 0; q < count; ++q) {
+            const float inverse = 1.0f / sum_lanes(queries_[q].total);
+            for (int64_t i = 0; i < dim_; i += kLanes) {
+                store(queries_[q].out + i, load(outputs_ + q * stride_ + i) * inverse, dim_ - i);
+            }
+        }
+    }
+
+private:
+    void begin(int64_t first_query, int64_t count) {
+        const int64_t heads = args_.query_heads, group = heads / args_.cache.heads;
+        for (int64_t q = 0; q < count; ++q) {
+            const int64_t token = first_token_ + (first_query + q) / group;
+            const int64_t head = head_ * group + (first_query + q) % group;
+            const float* input = args_.qkv + (token * (heads + 2 * args_.cache.heads) + head) * dim_;
+            for (int64_t i = 0; i < dim_; i += kLanes) {
+                store(inputs_ + q * stride_ + i, load(input + i, dim_ - i) * static_cast<float>(args_.scale));
+                store(outputs_ + q * stride_ + i, Floats{});
+            }
+            const int32_t position = args_.positions[token];
+            const int32_t first = args_.window ? std::max<int64_t>(0, position - args_.window + 1) : 0;
+            // Finite, so that a span which is wholly hidden does not compute inf - inf.
+            queries_[q] = {Floats{}, -1e30f, first, position, args_.out + (token * heads + head) * dim_};
+        }
+    }
+
+    int64_t slot(int64_t position) const {
+        const uint32_t index = position, size = args_.block_size;  // 32-bit division is faster
+        return int64_t{blocks_[index / size]} * size + index % size;
+    }
+
+    // Finds the span's tiles. Those past the end repeat the last one; their scores are hidden.
+    void locate(int64_t span, int64_t end) {
+        const int64_t last_tile = (end - 1) / kTileSlots * kTileSlots;
+        for (int tile = 0; tile < kSpanTiles; ++tile) {
+            const int64_t position = span + tile * kTileSlots;
+            const int64_t first_slot = slot(std::min(position, last_tile));
+            keys_[tile] = cache_.key(head_, first_slot);
+            values_[tile] = cache_.value(head_, first_slot);
+            // After its last span a thread most likely goes on to the next head.
+            next_keys_[tile] = position + kSpan < end
+                                   ? cache_.key(head_, slot(position + kSpan))
+                                   : cache_.key(head_ + 1, slot(std::min(position - span, last_tile)));
+        }
+        if (args_.block_size % kTileSlots != 0) gather(span, std::min<int64_t>(kSpan, end - span));
+    }
+
+    // Blocks that are not whole tiles are copied into tiles first.
+    void gather(int64_t span, int64_t count) {
+        const CacheView<Element> copy(Cache{gathered_, args_.cache.encoding, 1, kSpan, dim_});
+        for (int64_t i = 0; i < count; ++i) {
+            const int64_t source = slot(span + i);
+            for (int64_t d = 0; d < dim_; ++d) copy.key(0, i)[d * kTileSlots] = cache_.key(head_, source)[d * kTileSlots];
+            std::copy_n(cache_.value(head_, source), dim_, copy.value(0, i));
+        }
+        for (int tile = 0; tile < kSpanTiles; ++tile) {
+            keys_[tile] = copy.key(0, tile * kTileSlots);
+            values_[tile] = copy.value(0, tile * kTileSlots);
+        }
+    }
+
+    template <int Queries>
+    __attribute__((noinline)) void attend(int64_t first, int64_t span) {
+        constexpr int kVectors = tile_vectors(Queries);
+        const int64_t keys = std::min<int64_t>(kSpan, queries_[first + Queries - 1].last_position + 1 - span);
+        if (keys <= 0) return;
+        for (int64_t key = 0; key < keys; key += kVectors * kLanes) score<Queries, kVectors>(first, key);
+        for (int q = 0; q < Queries; ++q) weigh(first + q, weights_[q], span, keys);
+        int64_t d = 0;
+        for (; d + kVectors * kLanes <= dim_; d += kVectors * kLanes) mix<Queries, kVectors>(first, keys, d, kLanes);
+        for (; d + 2 * kLanes <= dim_; d += 2 * kLanes) mix<Queries, 2>(first, keys, d, kLanes);
+        for (; d < dim_; d += kLanes) mix<Queries, 1>(first, keys, d, dim_ - d);
+    }
+
+    static constexpr bool starts_line(int vector) { return vector * kLanes * sizeof(Element) % kCacheLine == 0; }
+
+    // Queries times keys. Meanwhile the values of the same keys are fetched.
+    template <int Queries, int Vectors>
+    XL_INLINE void score(int64_t first, int64_t first_key) {
+        const Element* keys[Vectors];
+        const Element* ahead[Vectors];
+        XL_UNROLL for (int v = 0; v < Vectors; ++v) {
+            const int64_t tile = first_key / kTileSlots + v * kLanes / kTileSlots;
+            keys[v] = keys_[tile] + v * kLanes % kTileSlots;
+            ahead[v] = values_[tile];
+        }
+        Floats sums[Queries][Vectors] = {};
+        const float* inputs = inputs_ + first * stride_;
+        for (int64_t pair = 0; pair < dim_; pair += 2) {
+            XL_UNROLL for (int64_t d = pair; d < pair + 2; ++d) {
+                Floats loaded[Vectors];
+                XL_UNROLL for (int v = 0; v < Vectors; ++v) {
+                    if (v * kLanes % kTileSlots == 0 && (d - pair) * kTileSlots * sizeof(Element) % kCacheLine == 0) {
+                        __builtin_prefetch(ahead[v] + d * kTileSlots, 0, 2);
+                    }
+                    loaded[v] = load(keys[v] + d * kTileSlots);
+                }
+                XL_UNROLL for (int q = 0; q < Queries; ++q) {
+                    const Floats input = splat(inputs[q * stride_ + d]);
+                    XL_UNROLL for (int v = 0; v < Vectors; ++v) sums[q][v] = fma(loaded[v], input, sums[q][v]);
+                }
+            }
+        }
+        XL_UNROLL for (int q = 0; q < Queries; ++q) {
+            XL_UNROLL for (int v = 0; v < Vectors; ++v) store(weights_[q] + first_key + v * kLanes, sums[q][v]);
+        }
+    }
+
+    // Turns one query's scores into softmax weights, and rescales what earlier spans left.
+    XL_INLINE void weigh(int64_t index, float* weights, int64_t span, int64_t keys) {
+        Query& query = queries_[index];
+        if (query.first_position > span || query.last_position < span + kSpan - 1) {
+            for (int64_t key = 0; key < keys; key += kLanes) {
+                const Ints positions = lane_indices() + static_cast<int32_t>(span + key);
+                const Ints visible = (positions >= query.first_position) & (positions <= query.last_position);
+                store(weights + key, visible ? load(weights + key) : splat(-INFINITY));
+            }
+        }
+        Floats largest_lanes = splat(query.largest);
+        for (int64_t key = 0; key < keys; key += kLanes) largest_lanes = larger(load(weights + key), largest_lanes);
+        const float largest = max_lanes(largest_lanes);
+        Floats total = query.total;
+        if (largest > query.largest) {
+            const Floats shrink = exp_nonpositive(splat(query.largest - largest));
+            float* output = outputs_ + index * stride_;
+            for (int64_t d = 0; d < dim_; d += kLanes) store(output + d, load(output + d) * shrink);
+            total *= shrink;
+            query.largest = largest;
+        }
+        for (int64_t key = 0; key < keys; key += kLanes) {
+            const Floats weight = exp_nonpositive(load(weights + key) - largest);
+            store(weights + key, weight);
+            total += weight;
+        }
+        query.total = total;
+    }
+
+    // Weights times values. Meanwhile the next span's keys are fetched.
+    template <int Queries, int Vectors>
+    XL_INLINE void mix(int64_t first, int64_t keys, int64_t first_dim, int64_t lanes) {
+        float* outputs = outputs_ + first * stride_ + first_dim;
+        Floats sums[Queries][Vectors];
+        XL_UNROLL for (int q = 0; q < Queries; ++q) {
+            XL_UNROLL for (int v = 0; v < Vectors; ++v) sums[q][v] = load(outputs + q * stride_ + v * kLanes);
+        }
+        for (int64_t key = 0; key < keys;) {
+            const Element* values = values_[key / kTileSlots] + first_dim;
+            const Element* ahead = next_keys_[key / kTileSlots] + first_dim;
+            const int64_t tile_end = std::min(keys, key + kTileSlots);
+            for (; key < tile_end; ++key, values += dim_, ahead += dim_) {
+                Floats loaded[Vectors];
+                XL_UNROLL for (int v = 0; v < Vectors; ++v) {
+                    if (starts_line(v)) __builtin_prefetch(ahead + v * kLanes, 0, 2);
+                    loaded[v] = load(values + v * kLanes, lanes);
+                }
+                XL_UNROLL for (int q = 0; q < Queries; ++q) {
+                    const Floats weight = splat(weights_[q][key]);
+                    XL_UNROLL for (int v = 0; v < Vectors; ++v) sums[q][v] = fma(loaded[v], weight, sums[q][v]);
+                }
+            }
+        }
+        XL_UNROLL for (int q = 0; q < Queries; ++q) {
+            XL_UNROLL for (int v = 0; v < Vectors; ++v) store(outputs + q * stride_ + v * kLanes, sums[q][v]);
+        }
+    }
+
+    const AttentionArgs& args_;
+    const CacheView<Element> cache_;
+    const int32_t* const blocks_;
+    const int64_t first_token_, head_, dim_, stride_;
+    float* const inputs_;
+    float* const outputs_;
+    Element* const gathered_;
+    const Element* keys_[kSpanTiles];
+    const Element* values_[kSpanTiles];
+    const Element* next_keys_[kSpanTiles];
+    Query queries_[kTaskQueries];
+    alignas(kCacheLine) float weights_[kTileQueries][kSpan];
+};
+
+}  // namespace
+
+XL_EXPORT int64_t xl_attention_scratch_bytes(int64_t threads, int64_t head_dim, int64_t sequences) {
+    return threads * thread_scratch_bytes(head_dim) + (sequences + 1) * sizeof(int32_t);
+}
+
+XL_EXPORT void xl_attention(Pool* pool, const AttentionArgs* args) {
+    const int64_t sequences = *args->sequence_count, kv_heads = args->cache.heads;
+    if (sequences == 0) return;
+    const int64_t group = args->query_heads / kv_heads;
+    const auto queries_of = [&](int64_t s) { return (args->query_starts[s + 1] - args->query_starts[s]) * group; };
+    // Smaller tasks where there would be fewer than threads, as for one user and few KV heads.
+    const int64_t all_queries = args->query_starts[sequences] * args->query_heads;
+    const int64_t task_queries = std::min<int64_t>(kTaskQueries, ceil_div(all_queries, pool->size()));
+
+    const int64_t per_thread = thread_scratch_bytes(args->cache.head_dim);
+    int32_t* task_starts = reinterpret_cast<int32_t*>(args->scratch + pool->size() * per_thread);
+    task_starts[0] = 0;
+    for (int64_t s = 0; s < sequences; ++s) {
+        task_starts[s + 1] = task_starts[s] + kv_heads * ceil_div(queries_of(s), task_queries);
+    }
+    with_float_type(args->cache.encoding, [&](auto element) {
+        pool->run(task_starts[sequences], [&](int64_t task, int thread) {
+            const int64_t sequence = std::upper_bound(task_starts, task_starts + sequences, task) - task_starts - 1;
+            const int64_t index = task - task_starts[sequence], queries = queries_of(sequence);
+            const int64_t tasks_per_head = ceil_div(queries, task_queries);
+            const int64_t first = index % tasks_per_head * task_queries;
+            Task<decltype(element)>(*args, sequence, index / tasks_per_head, args->scratch + thread * per_thread)
+                .run(first, std::min(task_queries, queries - first));
+        });
+    });
+}
+
+}  // namespace xl

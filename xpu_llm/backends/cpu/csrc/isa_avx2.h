@@ -1,0 +1,51 @@
+// AVX2, with or without AVX-VNNI. Included by simd.h; isa_portable.h documents each name.
+#pragma once
+
+#include <immintrin.h>
+
+namespace xl {
+
+constexpr int kVectorRegisters = 16;
+
+XL_INLINE Floats fma(Floats a, Floats b, Floats c) {
+    return (Floats)_mm256_fmadd_ps((__m256)a, (__m256)b, (__m256)c);
+}
+XL_INLINE Bits load_widened(const void* source) {
+    return (Bits)_mm256_cvtepu16_epi32(read<__m128i>(source));
+}
+XL_INLINE Floats load(const Half* source) { return (Floats)_mm256_cvtph_ps(read<__m128i>(source)); }
+XL_INLINE void store(Half* target, Floats value) {
+    write(target, _mm256_cvtps_ph((__m256)value, _MM_FROUND_TO_NEAREST_INT));
+}
+XL_INLINE void store(int8_t* target, Ints value) {
+    const __m128i shorts = _mm_packs_epi32(_mm256_castsi256_si128((__m256i)value),
+                                           _mm256_extracti128_si256((__m256i)value, 1));
+    write(target, _mm_cvtsi128_si64(_mm_packs_epi16(shorts, shorts)));
+}
+
+#if defined(XL_ISA_AVX_VNNI)
+
+constexpr bool kDotTakesBytes = true;
+
+XL_INLINE Ints dot_begin(int32_t offset) { return splat(offset); }
+XL_INLINE Ints dot_add(Ints sum, Bits weights, Ints activations) {
+    return (Ints)_mm256_dpbusd_avx_epi32((__m256i)sum, (__m256i)weights, (__m256i)activations);
+}
+XL_INLINE Ints dot_end(Ints sum, int32_t) { return sum; }
+
+#else
+
+constexpr bool kDotTakesBytes = false;
+
+XL_INLINE Ints dot_begin(int32_t) { return Ints{}; }
+XL_INLINE Ints dot_add(Ints sum, Bits weights, Ints activations) {
+    const __m256i pairs = _mm256_maddubs_epi16((__m256i)weights, (__m256i)activations);
+    return (Ints)_mm256_add_epi16((__m256i)sum, pairs);
+}
+XL_INLINE Ints dot_end(Ints sum, int32_t offset) {
+    return (Ints)_mm256_madd_epi16((__m256i)sum, _mm256_set1_epi16(1)) + offset;
+}
+
+#endif
+
+}  // namespace xl

@@ -1,0 +1,124 @@
+// The ops that treat each token alone: embed, gather, norm, gated activation, rope and store.
+#include <cmath>
+
+#include "layout.h"
+#include "pool.h"
+
+namespace xl {
+namespace {
+
+void unpack_integer_row(const Matrix& table, int64_t row, float* out) {
+    const int bits = table.encoding == Encoding::kInt4 ? 4 : 8;
+    const int64_t groups = ceil_div(table.columns, kGroupSize), lane = row % kPanelRows;
+    for (int64_t group = 0; group < groups; ++group) {
+        const uint8_t* bytes = table.data + (row / kPanelRows * groups + group) * group_bytes(bits);
+        const float scale = load(reinterpret_cast<const Half*>(bytes) + lane, 1)[0];
+        const int64_t count = std::min<int64_t>(kGroupSize, table.columns - group * kGroupSize);
+        for (int i = 0; i < count; ++i) {
+            const int byte = bytes[kScaleBytes + i / 4 % bits * kChunkBytes + lane * 4 + i % 4];
+            const int code = bits == 8 ? byte - 128 : (i < kGroupSize / 2 ? byte & 15 : byte >> 4) - 8;
+            *out++ = scale * static_cast<float>(code);
+        }
+    }
+}
+
+template <typename Element>
+void unpack_float_row(const Matrix& table, int64_t row, float* out) {
+    const Element* panel = reinterpret_cast<const Element*>(table.data) + row / kPanelRows * kPanelRows * table.columns;
+    for (int64_t i = 0; i < table.columns; ++i) out[i] = load(panel + i * kPanelRows + row % kPanelRows, 1)[0];
+}
+
+void rotate(float* head, const float* cos_sin, int64_t half) {
+    for (int64_t i = 0; i < half; i += kLanes) {
+        const int64_t count = half - i;
+        const Floats cos = load(cos_sin + i, count), sin = load(cos_sin + half + i, count);
+        const Floats first = load(head + i, count), second = load(head + half + i, count);
+        store(head + i, first * cos - second * sin, count);
+        store(head + half + i, second * cos + first * sin, count);
+    }
+}
+
+template <typename Element>
+void store_head(const CacheView<Element>& cache, int64_t head, int64_t slot, const float* key, const float* value) {
+    Element* key_target = cache.key(head, slot);
+    for (int64_t i = 0; i < cache.head_dim; i += kLanes) {
+        const int64_t count = std::min<int64_t>(kLanes, cache.head_dim - i);
+        Element lanes[kLanes];
+        store(lanes, load(key + i, count));
+        for (int lane = 0; lane < count; ++lane) key_target[(i + lane) * kTileSlots] = lanes[lane];
+        store(cache.value(head, slot) + i, load(value + i, count), count);
+    }
+}
+
+}  // namespace
+
+XL_EXPORT void xl_embed(Pool* pool, const EmbedArgs* args) {
+    const Matrix& table = args->table;
+    pool->run(*args->count, [&](int64_t token, int) {
+        const int64_t row = args->token_ids[token];
+        float* out = args->out + token * table.columns;
+        if (table.encoding == Encoding::kInt4 || table.encoding == Encoding::kInt8) {
+            return unpack_integer_row(table, row, out);
+        }
+        with_float_type(table.encoding, [&](auto element) { unpack_float_row<decltype(element)>(table, row, out); });
+    });
+}
+
+XL_EXPORT void xl_gather_rows(Pool*, const GatherRowsArgs* args) {
+    for (int64_t row = 0; row < *args->count; ++row) {
+        std::copy_n(args->x + args->indices[row] * args->width, args->width, args->out + row * args->width);
+    }
+}
+
+XL_EXPORT void xl_norm(Pool* pool, const NormArgs* args) {
+    const int64_t width = args->width;
+    pool->run(*args->count, [&](int64_t token, int) {
+        const float* x = args->x + token * width;
+        Floats squares{};
+        for (int64_t i = 0; i < width; i += kLanes) {
+            const Floats value = load(x + i, width - i);
+            squares = fma(value, value, squares);
+        }
+        const float mean_square = sum_lanes(squares) / static_cast<float>(width);
+        const float scale = 1.0f / std::sqrt(mean_square + static_cast<float>(args->epsilon));
+        for (int64_t i = 0; i < width; i += kLanes) {
+            const Floats normed = load(x + i, width - i) * scale * load(args->weight + i, width - i);
+            store(args->out + token * width + i, normed, width - i);
+        }
+    });
+}
+
+XL_EXPORT void xl_gated_activation(Pool* pool, const GatedActivationArgs* args) {
+    const int64_t width = args->width;
+    pool->run(*args->count, [&](int64_t token, int) {
+        const float* gates = args->gate_up + token * 2 * width;
+        for (int64_t i = 0; i < width; i += kLanes) {
+            const Floats gate = load(gates + i, width - i), up = load(gates + width + i, width - i);
+            // The sigmoid from e^-|gate|, which cannot overflow.
+            const Floats decay = exp_nonpositive((Floats)((Bits)gate | 0x80000000));
+            const Floats sigmoid = (gate < 0.0f ? decay : splat(1.0f)) / (decay + 1.0f);
+            store(args->out + token * width + i, gate * sigmoid * up, width - i);
+        }
+    });
+}
+
+XL_EXPORT void xl_rope_store(Pool* pool, const RopeStoreArgs* args) {
+    const int64_t dim = args->cache.head_dim, kv_heads = args->cache.heads;
+    const int64_t group = args->query_heads / kv_heads, tokens = *args->count;
+    with_float_type(args->cache.encoding, [&](auto element) {
+        const CacheView<decltype(element)> cache(args->cache);
+        // By head, not by token: neighbouring tokens' keys share cache lines.
+        pool->run(kv_heads, [&](int64_t head, int) {
+            for (int64_t token = 0; token < tokens; ++token) {
+                float* row = args->qkv + token * (args->query_heads + 2 * kv_heads) * dim;
+                float* key = row + (args->query_heads + head) * dim;
+                const float* cos_sin = args->cos_sin + args->positions[token] * dim;
+                for (int64_t i = 0; i < group; ++i) rotate(row + (head * group + i) * dim, cos_sin, dim / 2);
+                rotate(key, cos_sin, dim / 2);
+                store_head(cache, head, args->slots[token], key, key + kv_heads * dim);
+            }
+        });
+    });
+}
+
+}  // namespace xl

@@ -1,0 +1,63 @@
+// What surrounds the ops: feature detection, the pool's lifetime, replay, the memory's read speed.
+#include <exception>
+#include <string_view>
+
+#if defined(__x86_64__)
+#include <cpuid.h>
+#endif
+
+#include "layout.h"
+#include "pool.h"
+
+using namespace xl;
+
+// Safe to call on any processor in the portable build only.
+XL_EXPORT int64_t xl_supports(const char* instruction_set) {
+    const std::string_view name = instruction_set;
+#if defined(__x86_64__)
+    // The builtin also checks that the kernel saves the wide registers; cpuid alone does not.
+    unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
+    const bool f16c = __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
+    const bool avx2 = f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+    if (name == "avx2") return avx2;
+    if (name == "avx_vnni") return avx2 && __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && (eax & 1 << 4);
+    if (name == "avx512_vnni") {
+        return avx2 && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+               __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni");
+    }
+#endif
+    return name == "portable";
+}
+
+// Null if the system refuses the threads.
+XL_EXPORT Pool* xl_pool_create(int64_t threads) {
+    try {
+        return new Pool(static_cast<int>(threads));
+    } catch (const std::exception&) {
+        return nullptr;
+    }
+}
+
+XL_EXPORT void xl_pool_destroy(Pool* pool) { delete pool; }
+
+XL_EXPORT void xl_replay(Pool* pool, const Call* calls, int64_t count) {
+    for (int64_t i = 0; i < count; ++i) calls[i].op(pool, calls[i].args);
+}
+
+// Reads whole MiBs as fast as the pool can. The checksum keeps the compiler from skipping that.
+XL_EXPORT int64_t xl_read_memory(Pool* pool, const uint8_t* data, int64_t mebibytes) {
+    constexpr int64_t kStreams = 4, kStreamBytes = (1 << 20) / kStreams;
+    std::atomic<uint32_t> checksum{0};
+    pool->run(mebibytes, [&](int64_t task, int) {
+        Bits sums[kStreams] = {};
+        for (int64_t at = 0; at < kStreamBytes; at += sizeof(Bits)) {
+            XL_UNROLL for (int stream = 0; stream < kStreams; ++stream) {
+                const uint8_t* source = data + (task * kStreams + stream) * kStreamBytes + at;
+                __builtin_prefetch(source + 1024);
+                sums[stream] += read<Bits>(source);
+            }
+        }
+        for (Bits sum : sums) checksum += sum_lanes(sum);
+    });
+    return checksum;
+}

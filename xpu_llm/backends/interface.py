@@ -1,0 +1,165 @@
+"""The ops that a backend supplies. They work on buffers that the caller owns.
+
+An op takes its row count, positions and block tables from int32 buffers, never from Python values,
+so a recorded step can be replayed on new contents. Rows past the count are left alone.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, fields
+from pkgutil import resolve_name
+from typing import Self
+
+from torch import Tensor
+
+from xpu_llm.memory.table import Buffer
+from xpu_llm.spec.backends import BackendTraits
+from xpu_llm.spec.formats import WeightFormat
+from xpu_llm.spec.model import Attention
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """Weights in the backend's own layout."""
+
+    storage: Tensor
+    format: WeightFormat
+    rows: int
+    columns: int
+
+
+@dataclass(frozen=True)
+class BufferSet:
+    @classmethod
+    def bind(cls, tensors: Mapping[str, Tensor], prefix: str) -> Self:
+        return cls(**{field.name: tensors[f"{prefix}.{field.name}"] for field in fields(cls)})
+
+
+@dataclass(frozen=True)
+class Batch(BufferSet):
+    """A step's tokens. Those of sequence s are query_starts[s] to query_starts[s + 1], in order."""
+
+    token_count: Tensor
+    token_ids: Tensor
+    positions: Tensor
+    slots: Tensor  # block * block size + offset
+    sequence_count: Tensor
+    query_starts: Tensor
+    block_tables: Tensor
+
+
+@dataclass(frozen=True)
+class SamplingRows(BufferSet):
+    """How each row of logits is sampled: penalties, temperature, top-k, top-p, min-p, in that order."""
+
+    temperature: Tensor  # 0: the most likely token, the lowest among equals
+    top_k: Tensor  # 0: all. Here and in top_p, tokens that tie with the last kept one are kept
+    top_p: Tensor
+    min_p: Tensor
+    uniform: Tensor  # in [0, 1): where to cut the kept probabilities, summed in token order
+    repetition_penalty: Tensor  # on the whole history
+    presence_penalty: Tensor  # these two on the history after the prompt
+    frequency_penalty: Tensor
+    history: Tensor
+    history_length: Tensor  # 0: no penalties
+    prompt_length: Tensor
+    given_token: Tensor  # if not negative, the result, as when a prompt is scored
+
+
+@dataclass(frozen=True)
+class Scores(BufferSet):
+    """Log-probabilities under the model's own distribution, before any sampling setting."""
+
+    alternatives: Tensor  # how many top tokens a row wants; negative: not even `chosen`
+    chosen: Tensor
+    top_tokens: Tensor
+    top_values: Tensor
+
+
+NO_TOKEN = -1  # sampled from a row whose logits are not all finite
+
+
+class Backend(ABC):
+    """Constructed as `Backend(threads)`. A cache is [2, KV heads, slots, head size] in any inner order."""
+
+    traits: BackendTraits
+    description: str
+
+    @abstractmethod
+    def allocate(self, buffers: Sequence[Buffer]) -> dict[str, Tensor]:
+        """Zeroed tensors by name, really in memory."""
+
+    @abstractmethod
+    def pack(self, matrix: Matrix, first_row: int, encoded: Tensor) -> None:
+        """Stores rows that are given in the format's canonical bytes."""
+
+    @abstractmethod
+    def unpack(self, matrix: Matrix) -> Tensor:
+        """The canonical bytes that were packed."""
+
+    @abstractmethod
+    def finish_loading(self) -> None:
+        """Called once, between the last `pack` and the first step."""
+
+    def record(self, ops: Callable[[], None]) -> Callable[[], None]:
+        """Returns a function that has the effect of calling `ops`, which does nothing but call ops."""
+        return ops
+
+    @abstractmethod
+    def embed(self, count: Tensor, token_ids: Tensor, table: Matrix, out: Tensor) -> None: ...
+
+    @abstractmethod
+    def gather_rows(self, count: Tensor, indices: Tensor, x: Tensor, out: Tensor) -> None: ...
+
+    @abstractmethod
+    def norm(self, count: Tensor, x: Tensor, weight: Tensor, epsilon: float, out: Tensor) -> None:
+        """RMS norm. `out` may be `x`."""
+
+    @abstractmethod
+    def linear(
+        self,
+        count: Tensor,
+        x: Tensor,
+        weight: Matrix,
+        bias: Tensor | None,
+        scratch: Tensor,
+        out: Tensor,
+        accumulate: bool = False,
+    ) -> None:
+        """x @ weight.T + bias, written to `out` or added to it. Integer formats may round x to 8 bits."""
+
+    @abstractmethod
+    def gated_activation(self, count: Tensor, gate_up: Tensor, out: Tensor) -> None:
+        """silu(first half of a row) * its second half."""
+
+    @abstractmethod
+    def rope_store(self, batch: Batch, spec: Attention, cos_sin: Tensor, qkv: Tensor, cache: Tensor) -> None:
+        """Rotates queries and keys in place, and stores keys and values in their slots.
+
+        A row of `cos_sin` holds a position's cosines, then its sines; dimension i pairs with i + half.
+        """
+
+    @abstractmethod
+    def attention(
+        self,
+        batch: Batch,
+        spec: Attention,
+        block_size: int,
+        qkv: Tensor,
+        cache: Tensor,
+        scratch: Tensor,
+        out: Tensor,
+    ) -> None:
+        """Causal attention of the queries in `qkv` over their sequences' cached keys and values."""
+
+    @abstractmethod
+    def sample(self, count: Tensor, logits: Tensor, rows: SamplingRows, scratch: Tensor, out: Tensor) -> None: ...
+
+    @abstractmethod
+    def log_probabilities(self, count: Tensor, logits: Tensor, tokens: Tensor, scores: Scores) -> None:
+        """Alternatives come best first, the lowest token among equals. Rows of NO_TOKEN are skipped."""
+
+
+def create_backend(traits: BackendTraits, threads: int) -> Backend:
+    backend: Backend = resolve_name(traits.implementation)(threads)
+    return backend

@@ -1,0 +1,1 @@
+"""Every op in plain torch: slow, obvious, and the standard for the other backends."""

@@ -1,0 +1,1 @@
+"""Speed measurements against any OpenAI-style server."""

@@ -1,0 +1,89 @@
+"""What the server and the engine process say to each other, and how it is framed."""
+
+import struct
+
+import msgspec
+
+from xpu_llm.scheduler.request import FinishReason
+from xpu_llm.spec.formats import Precision
+from xpu_llm.spec.run import Limits, Sampling
+
+FRAME_HEADER = struct.Struct("<I")  # the length of the message that follows
+
+
+class Message(msgspec.Struct, tag=True, array_like=True):
+    pass
+
+
+class Setup(Message):
+    """The first message. From it the engine derives the same buffer table as the planner did."""
+
+    config_path: str
+    weight_paths: list[str] | None  # None: random weights
+    backend: str
+    precision: Precision
+    limits: Limits
+    reuse_prefixes: bool = True
+
+
+class Job(msgspec.Struct, array_like=True):
+    """One reply to generate. The sender has checked that it fits the context and the vocabulary."""
+
+    prompt: list[int]
+    max_tokens: int
+    sampling: Sampling = Sampling()
+    stop_tokens: frozenset[int] = frozenset()
+    alternatives: int | None = None  # top log-probabilities per token; None: no scores at all
+    scores_prompt: bool = False
+
+
+class Submit(Message):
+    request_id: int
+    job: Job
+
+
+class Abort(Message):
+    request_id: int
+
+
+class Loading(Message):
+    share: float
+
+
+class Ready(Message):
+    description: str
+
+
+class Failed(Message):
+    reason: str
+    exit_status: int
+
+
+class Token(msgspec.Struct, array_like=True):
+    id: int
+    logprob: float | None = None
+    alternatives: list[tuple[int, float]] = []
+
+
+class Update(msgspec.Struct, array_like=True):
+    """What a step did for one request. `finish_reason` or `error` marks the last update."""
+
+    request_id: int
+    scored: list[Token] = []  # the next prompt tokens, from the second one on
+    generated: list[Token] = []
+    reused_tokens: int = 0
+    finish_reason: FinishReason | None = None
+    error: str | None = None
+
+
+class Step(Message):
+    updates: list[Update]
+
+
+ToEngine = Setup | Submit | Abort
+FromEngine = Loading | Ready | Failed | Step
+
+
+def frame(message: Message) -> bytes:
+    body = msgspec.msgpack.encode(message)
+    return FRAME_HEADER.pack(len(body)) + body

@@ -1,0 +1,91 @@
+"""Turns rows of the latest step into tokens and scores, a slice of logits at a time."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from hashlib import blake2b
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from xpu_llm.backends.interface import Backend, SamplingRows, Scores
+from xpu_llm.engine.messages import Token
+from xpu_llm.models.decoder import Decoder
+from xpu_llm.spec.run import Sampling
+
+_SETTINGS = ("temperature", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
+
+
+@dataclass(frozen=True)
+class Pick:
+    """One position's logits: they choose a token, or score the one that is given."""
+
+    step_row: int
+    alternatives: int | None
+    given_token: int | None = None
+    sampling: Sampling = Sampling()  # noqa: RUF009 (frozen)
+    history: Sequence[int] = ()  # all of the request's tokens
+    prompt_length: int = 0
+
+
+def uniform(seed: int, position: int) -> float:
+    """Randomness without state, so that neither the batch nor a preemption can change a draw."""
+    digest = blake2b(f"{seed} {position}".encode(), digest_size=3).digest()
+    return int.from_bytes(digest) / (1 << 24)  # exact in float32, and so always below 1
+
+
+def fill(buffer: Tensor, values: Sequence[float]) -> None:
+    """Writes the front of a buffer."""
+    buffer[: len(values)] = torch.from_numpy(np.asarray(values))
+
+
+class Sampler:
+    def __init__(self, decoder: Decoder, backend: Backend) -> None:
+        tensors = decoder.tensors
+        self.logits = tensors["head.logits"]
+        self._count, self._step_rows, self._tokens = (tensors[f"head.{name}"] for name in ("count", "rows", "tokens"))
+        self._rows = SamplingRows.bind(tensors, "sampling")
+        self._scores = Scores.bind(tensors, "scores")
+
+        def ops() -> None:
+            decoder.run_head(self._count, self._step_rows, self.logits)
+            backend.sample(self._count, self.logits, self._rows, tensors["scratch"], self._tokens)
+            backend.log_probabilities(self._count, self.logits, self._tokens, self._scores)
+
+        self._replay = backend.record(ops)
+
+    def run(self, picks: Sequence[Pick]) -> list[Token]:
+        tokens: list[Token] = []
+        for first in range(0, len(picks), len(self.logits)):
+            some = picks[first : first + len(self.logits)]
+            self._write(some)
+            self._replay()
+            tokens += self._read(some)
+        return tokens
+
+    def _write(self, picks: Sequence[Pick]) -> None:
+        rows, vocab_size = self._rows, self.logits.shape[1]
+        fill(self._count, [len(picks)])
+        fill(self._step_rows, [pick.step_row for pick in picks])
+        for name in _SETTINGS:
+            fill(getattr(rows, name), [getattr(pick.sampling, name) for pick in picks])
+        fill(rows.top_k, [min(pick.sampling.top_k, vocab_size) for pick in picks])
+        fill(rows.uniform, [uniform(pick.sampling.seed, len(pick.history)) for pick in picks])
+        fill(rows.given_token, [-1 if pick.given_token is None else pick.given_token for pick in picks])
+        fill(rows.prompt_length, [pick.prompt_length for pick in picks])
+        fill(rows.history_length, [len(pick.history) if pick.sampling.has_penalty else 0 for pick in picks])
+        for row, pick in enumerate(picks):
+            if pick.sampling.has_penalty:
+                fill(rows.history[row], pick.history)
+        wanted = [-1 if pick.alternatives is None else min(pick.alternatives, vocab_size) for pick in picks]
+        fill(self._scores.alternatives, wanted)
+
+    def _read(self, picks: Sequence[Pick]) -> Iterator[Token]:
+        scores = self._scores
+        for row, (pick, token) in enumerate(zip(picks, self._tokens.tolist(), strict=False)):
+            if pick.alternatives is None:
+                yield Token(token)
+            else:
+                top = slice(int(scores.alternatives[row]))
+                pairs = zip(scores.top_tokens[row, top].tolist(), scores.top_values[row, top].tolist(), strict=True)
+                yield Token(token, float(scores.chosen[row]), list(pairs))

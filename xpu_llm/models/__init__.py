@@ -1,0 +1,1 @@
+"""One decoder assembled from a ModelSpec, and the loader that fills it."""

@@ -1,0 +1,1 @@
+"""Weight formats: from floats to stored bytes and back."""

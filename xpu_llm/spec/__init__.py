@@ -1,0 +1,1 @@
+"""What a model, a format, a backend and a run are. No torch."""

@@ -1,0 +1,93 @@
+"""What the planner must know about a backend, without importing it.
+
+The entry point group `xpu_llm.backends` names one `BackendTraits` object per backend.
+"""
+
+from abc import ABC, abstractmethod
+from importlib.metadata import entry_points
+
+from xpu_llm.spec.errors import InputError
+from xpu_llm.spec.formats import WeightFormat
+from xpu_llm.spec.model import Attention
+from xpu_llm.spec.run import Limits
+from xpu_llm.spec.sizes import ceil_div, round_up
+
+
+class BackendTraits(ABC):
+    implementation: str  # "module:class" of the Backend
+    activation_dtype = "float32"
+    alignment_bytes = 64
+
+    def matrix_bytes(self, format: WeightFormat, rows: int, columns: int) -> int:
+        return rows * format.row_bytes(columns)
+
+    def cache_slots(self, tokens: int) -> int:
+        return tokens
+
+    # Scratch is handed to an op by its caller. Ops run one at a time, so they share one buffer.
+
+    def linear_scratch_bytes(self, format: WeightFormat, tokens: int, columns: int) -> int:
+        return 0
+
+    def attention_scratch_bytes(self, attention: Attention, limits: Limits) -> int:
+        return 0
+
+    def sample_scratch_bytes(self, vocab_size: int, limits: Limits) -> int:
+        return 0
+
+    @abstractmethod
+    def temporary_bytes(self, widest_activation: int, attention: Attention, limits: Limits) -> int:
+        """A bound on what the ops allocate themselves while one layer runs."""
+
+
+class CpuTraits(BackendTraits):
+    """The sizes of csrc/layout.h. Each op checks its scratch against the library's own figure."""
+
+    implementation = "xpu_llm.backends.cpu.backend:CpuBackend"
+    panel_rows = 32
+
+    def matrix_bytes(self, format: WeightFormat, rows: int, columns: int) -> int:
+        return round_up(rows, self.panel_rows) * format.row_bytes(columns)
+
+    def cache_slots(self, tokens: int) -> int:
+        return round_up(tokens, 16)
+
+    def linear_scratch_bytes(self, format: WeightFormat, tokens: int, columns: int) -> int:
+        # Per 32 activations: their codes, a scale and an offset.
+        return tokens * ceil_div(columns, 32) * 40 if format.group_size else 0
+
+    def attention_scratch_bytes(self, attention: Attention, limits: Limits) -> int:
+        # Per thread 48 queries with their outputs and 128 keys with their values; then a task index.
+        per_thread = 2 * (48 + 128) * round_up(attention.head_dim, 16) * 4
+        return limits.threads * per_thread + (limits.sequences_per_step + 1) * 4
+
+    def sample_scratch_bytes(self, vocab_size: int, limits: Limits) -> int:
+        # Per thread a weight and a count for each token.
+        return limits.threads * round_up(vocab_size, 16) * 8
+
+    def temporary_bytes(self, widest_activation: int, attention: Attention, limits: Limits) -> int:
+        return 0
+
+
+class ReferenceTraits(BackendTraits):
+    implementation = "xpu_llm.backends.reference.backend:ReferenceBackend"
+    slice_elements = 1 << 20  # of a weight matrix, expanded at a time
+
+    def temporary_bytes(self, widest_activation: int, attention: Attention, limits: Limits) -> int:
+        tokens, context = limits.max_num_batched_tokens, limits.max_model_len
+        one_head = context * (tokens + attention.head_dim)
+        # No op holds more than four float32 copies of its largest operand.
+        return 4 * 4 * max(self.slice_elements, tokens * widest_activation, one_head)
+
+
+CPU = CpuTraits()
+REFERENCE = ReferenceTraits()
+
+
+def backend_traits(name: str) -> BackendTraits:
+    registered = entry_points(group="xpu_llm.backends")
+    if name not in registered.names:
+        known = ", ".join(sorted(registered.names)) or "none, since xpu-llm is not installed (pip install .)"
+        raise InputError(f"There is no backend named {name!r}. Registered: {known}.")
+    traits: BackendTraits = registered[name].load()
+    return traits

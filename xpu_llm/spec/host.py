@@ -1,0 +1,65 @@
+"""The memory and the cores that this process may use, containers' limits included."""
+
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+ROOT = Path("/")
+
+
+def available_memory_bytes(root: Path = ROOT) -> int:
+    available = _table(root / "proc/meminfo")["MemAvailable:"] * 1024
+    for group in _control_groups(root, "memory"):
+        for limit_file, usage_file in (
+            ("memory.max", "memory.current"),
+            ("memory.limit_in_bytes", "memory.usage_in_bytes"),
+        ):
+            if (limit := _numbers(group / limit_file)) and (usage := _numbers(group / usage_file)):
+                # Usage includes cached files, which the kernel gives up on demand.
+                stat = _table(group / "memory.stat")
+                cached = sum(stat.get(f"total_{key}", stat.get(key, 0)) for key in ("active_file", "inactive_file"))
+                available = min(available, limit[0] - usage[0] + cached)
+    return max(available, 0)
+
+
+def usable_cores(root: Path = ROOT) -> int:
+    """Physical cores: a second thread on one core shares its multipliers and its memory reads."""
+    cores = set()
+    for cpu in os.sched_getaffinity(0):
+        siblings = _text(root / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
+        cores.add(siblings or str(cpu))
+    count = len(cores)
+    for group in _control_groups(root, "cpu"):
+        share = _numbers(group / "cpu.max") or [
+            *_numbers(group / "cpu.cfs_quota_us"),
+            *_numbers(group / "cpu.cfs_period_us"),
+        ]
+        if len(share) == 2:  # an unlimited group has only a period
+            count = min(count, math.ceil(share[0] / share[1]))
+    return count
+
+
+def _control_groups(root: Path, controller: str) -> Iterator[Path]:
+    """This process's group and its ancestors, under cgroup v1 and v2."""
+    for line in _text(root / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            relative = Path(path.lstrip("/"))
+            for group in (relative, *relative.parents):
+                yield root / "sys/fs/cgroup" / controllers / group
+
+
+def _text(path: Path) -> str:
+    try:
+        return path.read_text()
+    except OSError:
+        return ""
+
+
+def _numbers(path: Path) -> list[int]:
+    return [int(word) for word in _text(path).split() if word.isdigit()]
+
+
+def _table(path: Path) -> dict[str, int]:
+    return {words[0]: int(words[1]) for words in map(str.split, _text(path).splitlines())}

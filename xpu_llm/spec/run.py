@@ -1,0 +1,65 @@
+"""The sizes that bound a run, and how one request is sampled."""
+
+from dataclasses import dataclass
+
+from xpu_llm.spec.sizes import ceil_div
+
+MAX_ALTERNATIVES = 20  # top log-probabilities per token, as in OpenAI's API
+# Prompts are scored in slices of logit rows; fewer would read the head too often.
+_LEAST_LOGIT_ROWS = 16
+
+
+@dataclass(frozen=True)
+class RequestedLimits:
+    """What the user asked for; None is left to the planner."""
+
+    threads: int
+    max_model_len: int | None = None
+    max_num_batched_tokens: int | None = None
+    max_num_seqs: int | None = None
+    block_size: int = 16
+    kv_blocks: int | None = None
+
+
+@dataclass(frozen=True)
+class Limits:
+    threads: int
+    max_model_len: int
+    max_num_batched_tokens: int
+    max_num_seqs: int
+    block_size: int
+    kv_blocks: int
+
+    @property
+    def blocks_per_request(self) -> int:
+        return ceil_div(self.max_model_len, self.block_size)
+
+    @property
+    def kv_tokens(self) -> int:
+        return self.kv_blocks * self.block_size
+
+    @property
+    def sequences_per_step(self) -> int:
+        return min(self.max_num_seqs, self.max_num_batched_tokens)
+
+    @property
+    def logit_rows(self) -> int:
+        return min(max(self.max_num_seqs, _LEAST_LOGIT_ROWS), self.max_num_batched_tokens)
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """The defaults choose the most likely token."""
+
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    seed: int = 0
+
+    @property
+    def has_penalty(self) -> bool:
+        return self.repetition_penalty != 1 or self.presence_penalty != 0 or self.frequency_penalty != 0

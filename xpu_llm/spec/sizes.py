@@ -1,0 +1,32 @@
+"""Arithmetic on sizes, and their written form."""
+
+import re
+
+MIB = 1 << 20
+GIB = 1 << 30
+
+DTYPE_BYTES = {"uint8": 1, "int32": 4, "float32": 4, "float16": 2, "bfloat16": 2}
+
+
+def ceil_div(value: int, divisor: int) -> int:
+    return -(-value // divisor)
+
+
+def round_up(value: int, multiple: int) -> int:
+    return ceil_div(value, multiple) * multiple
+
+
+def parse_bytes(text: str) -> int:
+    """Reads 6GiB, 6G (both binary), 6GB (decimal) or a plain count of bytes."""
+    match = re.fullmatch(r"(\d+(?:\.\d*)?|\.\d+)\s*(?:([kmgt])(ib|i|b)?|b)?", text.strip().lower())
+    if not match:
+        raise ValueError(f"{text!r} is not a size such as 6GiB or 512MiB")
+    number, prefix, suffix = match.groups()
+    power = "kmgt".index(prefix) + 1 if prefix else 0
+    return int(float(number) * (1000 if suffix == "b" else 1024) ** power)
+
+
+def format_bytes(count: int) -> str:
+    if count >= GIB:
+        return f"{count / GIB:.2f} GiB"
+    return f"{count / MIB:.0f} MiB" if count >= MIB else f"{count} bytes"

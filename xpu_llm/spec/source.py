@@ -1,0 +1,71 @@
+"""Finds a model's files, in a folder or on the Hugging Face hub."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from xpu_llm.spec.config_file import Fields
+from xpu_llm.spec.errors import InputError
+
+_SINGLE_FILE = "model.safetensors"
+_SHARD_INDEX = "model.safetensors.index.json"
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    name: str  # a folder or a hub id
+    revision: str | None = None
+
+    @property
+    def folder(self) -> Path | None:
+        """None for a hub id."""
+        path = Path(self.name).expanduser()
+        if path.is_dir():
+            return path
+        if path.exists():
+            raise InputError(f"{path} is a file. Give the model's folder, which holds config.json.")
+        if self.name.startswith(("/", ".", "~")) or self.name.count("/") > 1:
+            raise InputError(f"The folder {path} does not exist.")
+        return None
+
+    def find(self, filename: str) -> Path | None:
+        """The file's local path, after downloading it if need be."""
+        if (folder := self.folder) is not None:
+            return folder / filename if (folder / filename).is_file() else None
+        # Imported here because it is slow, and a folder does not need it.
+        from huggingface_hub import errors, hf_hub_download
+
+        try:
+            return Path(hf_hub_download(self.name, filename, revision=self.revision))
+        except errors.GatedRepoError:
+            reason = "it is gated. Accept its terms on huggingface.co and run `hf auth login`"
+        except errors.RevisionNotFoundError:
+            reason = f"it has no revision {self.revision!r}"
+        except (errors.RepositoryNotFoundError, errors.HFValidationError):
+            reason = "there is no such folder or hub model. Check the spelling; if it is private, run `hf auth login`"
+        except errors.LocalEntryNotFoundError:
+            if filename != "config.json":  # offline, a file that is not in the cache counts as absent
+                return None
+            reason = "it is not a folder, not in the download cache, and the hub does not serve it. Check the spelling and the connection"
+        except errors.EntryNotFoundError:
+            return None
+        except Exception as error:  # a full disk, or whatever the hub's HTTP client raises
+            reason = f"downloading {filename} failed: {error}"
+        raise InputError(f"Cannot get {self.name}: {reason}.")
+
+    def require(self, filename: str) -> Path:
+        if (path := self.find(filename)) is None:
+            raise InputError(f"{self.name} has no {filename}, or it could not be downloaded.")
+        return path
+
+    def weight_files(self) -> list[Path]:
+        if (single := self.find(_SINGLE_FILE)) is not None:
+            return [single]
+        if (index := self.find(_SHARD_INDEX)) is not None:
+            shards = Fields.read(index).section("weight_map")
+            return [self.require(name) for name in sorted({shards.text(tensor) for tensor in shards.values})]
+        if (folder := self.folder) is not None and (files := sorted(folder.glob("*.safetensors"))):
+            return files
+        raise InputError(
+            f"{self.name} has neither {_SINGLE_FILE} nor {_SHARD_INDEX}, or they could not be downloaded. "
+            "Only safetensors weights are read."
+        )
