@@ -153,7 +153,9 @@ class Backend(ABC):
         """Causal attention of the queries in `qkv` over their sequences' cached keys and values."""
 
     @abstractmethod
-    def sample(self, count: Tensor, logits: Tensor, rows: SamplingRows, scratch: Tensor, out: Tensor) -> None: ...
+    def sample(
+        self, count: Tensor, logits: Tensor, rows: SamplingRows, scratch: Tensor, out: Tensor
+    ) -> None: ...
 
     @abstractmethod
     def log_probabilities(self, count: Tensor, logits: Tensor, tokens: Tensor, scores: Scores) -> None:

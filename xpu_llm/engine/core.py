@@ -30,7 +30,9 @@ class Engine:
 
     def submit(self, request_id: int, job: Job) -> None:
         self._jobs[request_id] = job
-        self.scheduler.add(Request(request_id, list(job.prompt), job.max_tokens, job.stop_tokens, job.scores_prompt))
+        self.scheduler.add(
+            Request(request_id, list(job.prompt), job.max_tokens, job.stop_tokens, job.scores_prompt)
+        )
 
     def abort(self, request_id: int) -> None:
         self._jobs.pop(request_id, None)
@@ -50,7 +52,9 @@ class Engine:
             else:
                 reused = self.scheduler.requests[row.request_id].reused or 0
                 updates[row.request_id] = Update(row.request_id, scored, generated, reused)
-        chosen = {request_id: [token.id for token in update.generated] for request_id, update in updates.items()}
+        chosen = {
+            request_id: [token.id for token in update.generated] for request_id, update in updates.items()
+        }
         for request_id, reason in self.scheduler.commit(plan, chosen).items():
             updates[request_id].finish_reason = reason
             del self._jobs[request_id]
@@ -65,5 +69,7 @@ class Engine:
                 picks.append(Pick(first_row + position - row.start, job.alternatives, tokens[position + 1]))
             first_row += len(row.token_ids)
             if row.samples:
-                picks.append(Pick(first_row - 1, job.alternatives, None, job.sampling, tokens, len(job.prompt)))
+                picks.append(
+                    Pick(first_row - 1, job.alternatives, None, job.sampling, tokens, len(job.prompt))
+                )
         return picks

@@ -32,7 +32,9 @@ class Runner:
         backend = create_backend(traits, setup.limits.threads)
         table = buffers(model, setup.precision, setup.limits, traits)
         tensors = {
-            lifetime: backend.allocate([b for b in table if b.lifetime is lifetime and b.kind is not Kind.RESERVE])
+            lifetime: backend.allocate(
+                [b for b in table if b.lifetime is lifetime and b.kind is not Kind.RESERVE]
+            )
             for lifetime in Lifetime
         }
         decoder = Decoder(model, setup.precision, setup.limits.block_size, backend, tensors[Lifetime.SERVE])
@@ -56,7 +58,9 @@ class Runner:
             fill(batch.block_tables[sequence], blocks)
             token_ids += row.token_ids
             positions += range(row.start, row.end)
-            slots += (blocks[position // size] * size + position % size for position in range(row.start, row.end))
+            slots += (
+                blocks[position // size] * size + position % size for position in range(row.start, row.end)
+            )
         fill(batch.token_count, [len(token_ids)])
         fill(batch.token_ids, token_ids)
         fill(batch.positions, positions)

@@ -43,7 +43,9 @@ class Sampler:
     def __init__(self, decoder: Decoder, backend: Backend) -> None:
         tensors = decoder.tensors
         self.logits = tensors["head.logits"]
-        self._count, self._step_rows, self._tokens = (tensors[f"head.{name}"] for name in ("count", "rows", "tokens"))
+        self._count, self._step_rows, self._tokens = (
+            tensors[f"head.{name}"] for name in ("count", "rows", "tokens")
+        )
         self._rows = SamplingRows.bind(tensors, "sampling")
         self._scores = Scores.bind(tensors, "scores")
 
@@ -87,5 +89,7 @@ class Sampler:
                 yield Token(token)
             else:
                 top = slice(int(scores.alternatives[row]))
-                pairs = zip(scores.top_tokens[row, top].tolist(), scores.top_values[row, top].tolist(), strict=True)
+                pairs = zip(
+                    scores.top_tokens[row, top].tolist(), scores.top_values[row, top].tolist(), strict=True
+                )
                 yield Token(token, float(scores.chosen[row]), list(pairs))

@@ -3,7 +3,6 @@
 import ctypes
 import errno
 import gc
-import os
 import select
 import signal
 import socket
@@ -94,7 +93,6 @@ def main() -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # numpy's threads would only take memory
     channel = _Channel(socket.socket(fileno=int(sys.argv[1])))
     try:
         _serve(channel)

@@ -16,7 +16,7 @@ def summary(plan: Plan, name: str) -> str:
     ]
     context = plan.wish.model.context_length
     if plan.wish.limits.max_model_len is None and limits.max_model_len < context:
-        lines.append(f"  The model allows {context} tokens of context; more memory for the cache would hold more.")
+        lines.append(f"  The model allows {context} tokens of context; --max-model-len asks for more.")
     return "\n".join(lines)
 
 
@@ -33,7 +33,9 @@ def refusal(plan: Plan, name: str) -> str:
         lines.append("These fit:")
         lines += [f"  {' '.join(suggestion.flags):<36}{suggestion.cost}" for suggestion in found]
     else:
-        lines.append("No single setting makes it fit. Lower several, free some memory, or take a smaller model.")
+        lines.append(
+            "No single setting makes it fit. Lower several, free some memory, or take a smaller model."
+        )
     return "\n".join(lines)
 
 

@@ -17,7 +17,14 @@ class Suggestion:
 def suggestions(refused: Plan) -> list[Suggestion]:
     """For each kind of sacrifice the mildest that suffices, the cheapest kind first."""
     found = []
-    for ladder in (_more_memory, _other_cache, _smaller_steps, _fewer_requests, _shorter_context, _fewer_bits):
+    for ladder in (
+        _more_memory,
+        _other_cache,
+        _smaller_steps,
+        _fewer_requests,
+        _shorter_context,
+        _fewer_bits,
+    ):
         fitting = (suggestion for suggestion, wish in ladder(refused) if plan(wish).fits)
         if (mildest := next(fitting, None)) is not None:
             found.append(mildest)
@@ -40,13 +47,18 @@ def _limit(refused: Plan, field: str, flag: str, value: int, cost: str) -> tuple
 def _more_memory(refused: Plan) -> _Ladder:
     mebibytes = ceil_div(refused.peak_bytes, MIB)
     budget = replace(refused.wish.budget, limit_bytes=mebibytes * MIB)
-    yield Suggestion(("--memory-limit", f"{mebibytes}MiB"), "more memory"), replace(refused.wish, budget=budget)
+    yield (
+        Suggestion(("--memory-limit", f"{mebibytes}MiB"), "more memory"),
+        replace(refused.wish, budget=budget),
+    )
 
 
 def _other_cache(refused: Plan) -> _Ladder:
     if refused.wish.limits.kv_blocks is not None:
         blocks = refused.limits.blocks_per_request
-        yield _limit(refused, "kv_blocks", "--num-gpu-blocks-override", blocks, "a cache for one full request")
+        yield _limit(
+            refused, "kv_blocks", "--num-gpu-blocks-override", blocks, "a cache for one full request"
+        )
 
 
 def _smaller_steps(refused: Plan) -> _Ladder:

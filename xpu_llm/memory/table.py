@@ -70,6 +70,12 @@ def kv_bytes_per_token(model: ModelSpec, precision: Precision) -> int:
     return elements * DTYPE_BYTES[precision.kv_dtype]
 
 
+def weight_bytes_per_token(model: ModelSpec, precision: Precision) -> int:
+    """What one decoding step reads: every matrix, but of a separate embedding only a row."""
+    weights = (w for w in model_weights(model, precision) if w.name != "embedding" or model.tied_head)
+    return sum(w.rows * w.format.row_bytes(w.columns) for w in weights if w.format is not None)
+
+
 def _weights(model: ModelSpec, precision: Precision, traits: BackendTraits) -> Iterator[Buffer]:
     for weight in model_weights(model, precision):
         if weight.format is None:
@@ -79,7 +85,9 @@ def _weights(model: ModelSpec, precision: Precision, traits: BackendTraits) -> I
             yield Buffer(weight.buffer_name, Kind.WEIGHTS, (size,))
 
 
-def _caches(model: ModelSpec, precision: Precision, limits: Limits, traits: BackendTraits) -> Iterator[Buffer]:
+def _caches(
+    model: ModelSpec, precision: Precision, limits: Limits, traits: BackendTraits
+) -> Iterator[Buffer]:
     for index, (attention, _) in enumerate(model.dense_attention_layers()):
         shape = (2, attention.kv_heads, traits.cache_slots(limits.kv_tokens), attention.head_dim)
         yield Buffer(layer_buffer_name(index, "kv_cache"), Kind.KV_CACHE, shape, precision.kv_dtype)

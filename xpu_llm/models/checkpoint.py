@@ -79,7 +79,8 @@ class SafetensorsCheckpoint:
         tensor = self._tensors[name]
         if tensor.shape != shape:
             raise InputError(
-                f"{name} in {tensor.path} has the shape {list(tensor.shape)}, but config.json implies {list(shape)}."
+                f"{name} in {tensor.path} has the shape {list(tensor.shape)}, "
+                f"but config.json implies {list(shape)}."
             )
         if tensor.dtype not in _DTYPES:
             raise InputError(f"{name} in {tensor.path} is {tensor.dtype}. Supported: {', '.join(_DTYPES)}.")

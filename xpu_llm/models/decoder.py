@@ -13,12 +13,19 @@ from xpu_llm.spec.weights import layer_buffer_name, model_weights
 
 class Decoder:
     def __init__(
-        self, model: ModelSpec, precision: Precision, block_size: int, backend: Backend, tensors: Mapping[str, Tensor]
+        self,
+        model: ModelSpec,
+        precision: Precision,
+        block_size: int,
+        backend: Backend,
+        tensors: Mapping[str, Tensor],
     ) -> None:
         self.batch = Batch.bind(tensors, "batch")
         self.tensors = tensors
         self.matrices = {
-            weight.buffer_name: Matrix(tensors[weight.buffer_name], weight.format, weight.rows, weight.columns)
+            weight.buffer_name: Matrix(
+                tensors[weight.buffer_name], weight.format, weight.rows, weight.columns
+            )
             for weight in model_weights(model, precision)
             if weight.format is not None
         }
@@ -33,7 +40,9 @@ class Decoder:
 
     def run_layers(self) -> None:
         """From the batch's tokens to their hidden states, filling the cache on the way."""
-        self._backend.embed(self.batch.token_count, self.batch.token_ids, self.matrices["embedding"], self._hidden)
+        self._backend.embed(
+            self.batch.token_count, self.batch.token_ids, self.matrices["embedding"], self._hidden
+        )
         for layer, (attention, dense) in enumerate(self._model.dense_attention_layers()):
             self._attend(layer, attention)
             self._feed_forward(layer, dense)

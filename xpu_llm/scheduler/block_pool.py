@@ -6,7 +6,7 @@ from collections import OrderedDict
 class BlockPool:
     def __init__(self, size: int) -> None:
         self._references = [0] * size
-        self._free = OrderedDict.fromkeys(range(size))  # the first is overwritten next
+        self._free: OrderedDict[int, None] = OrderedDict.fromkeys(range(size))  # next to go first
         self._block_of: dict[bytes, int] = {}
         self._digest_of: dict[int, bytes] = {}
 

@@ -14,7 +14,8 @@ from xpu_llm.spec.rope_config import read_rope
 def _llama_layer(config: Fields, index: int, attention: Attention, dense: Dense) -> Layer:
     bias = config.flag("attention_bias", False)
     return Layer(
-        replace(attention, qkv_bias=bias, output_bias=bias), replace(dense, bias=config.flag("mlp_bias", False))
+        replace(attention, qkv_bias=bias, output_bias=bias),
+        replace(dense, bias=config.flag("mlp_bias", False)),
     )
 
 
@@ -69,7 +70,9 @@ def read_model_spec(config_path: Path) -> ModelSpec:
         family=name,
         vocab_size=config.count("vocab_size"),
         hidden_size=config.count("hidden_size"),
-        layers=tuple(family.layer(config, i, attention, dense) for i in range(config.count("num_hidden_layers"))),
+        layers=tuple(
+            family.layer(config, i, attention, dense) for i in range(config.count("num_hidden_layers"))
+        ),
         norm_epsilon=config.number("rms_norm_eps", 1e-6),
         tied_head=config.flag("tie_word_embeddings", False),
         context_length=context,

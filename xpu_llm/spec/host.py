@@ -18,7 +18,9 @@ def available_memory_bytes(root: Path = ROOT) -> int:
             if (limit := _numbers(group / limit_file)) and (usage := _numbers(group / usage_file)):
                 # Usage includes cached files, which the kernel gives up on demand.
                 stat = _table(group / "memory.stat")
-                cached = sum(stat.get(f"total_{key}", stat.get(key, 0)) for key in ("active_file", "inactive_file"))
+                cached = sum(
+                    stat.get(f"total_{key}", stat.get(key, 0)) for key in ("active_file", "inactive_file")
+                )
                 available = min(available, limit[0] - usage[0] + cached)
     return max(available, 0)
 

@@ -38,7 +38,8 @@ def _read_scaling(rope: Fields, context: int, original_context: int) -> RopeScal
                 truncate=rope.flag("truncate", True),
             )
     raise InputError(
-        f"{rope.origin}: rope type {kind!r} is not supported. Supported: default, dynamic, linear, llama3, yarn."
+        f"{rope.origin}: rope type {kind!r} is not supported. "
+        "Supported: default, dynamic, linear, llama3, yarn."
     )
 
 

@@ -41,11 +41,11 @@ class ModelSource:
         except errors.RevisionNotFoundError:
             reason = f"it has no revision {self.revision!r}"
         except (errors.RepositoryNotFoundError, errors.HFValidationError):
-            reason = "there is no such folder or hub model. Check the spelling; if it is private, run `hf auth login`"
+            reason = "there is no such folder or hub model. If it is private, run `hf auth login`"
         except errors.LocalEntryNotFoundError:
             if filename != "config.json":  # offline, a file that is not in the cache counts as absent
                 return None
-            reason = "it is not a folder, not in the download cache, and the hub does not serve it. Check the spelling and the connection"
+            reason = "it is not a folder, and the hub does not serve it. Check the spelling and the network"
         except errors.EntryNotFoundError:
             return None
         except Exception as error:  # a full disk, or whatever the hub's HTTP client raises

@@ -23,7 +23,13 @@ OP_ARGUMENTS = {
     "gather_rows": _structure(count=_POINTER, indices=_POINTER, x=_POINTER, width=_INT, out=_POINTER),
     "norm": _structure(count=_POINTER, x=_POINTER, weight=_POINTER, width=_INT, epsilon=_REAL, out=_POINTER),
     "linear": _structure(
-        count=_POINTER, x=_POINTER, weight=Matrix, bias=_POINTER, accumulate=_INT, scratch=_POINTER, out=_POINTER
+        count=_POINTER,
+        x=_POINTER,
+        weight=Matrix,
+        bias=_POINTER,
+        accumulate=_INT,
+        scratch=_POINTER,
+        out=_POINTER,
     ),
     "gated_activation": _structure(count=_POINTER, gate_up=_POINTER, width=_INT, out=_POINTER),
     "rope_store": _structure(

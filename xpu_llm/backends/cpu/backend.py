@@ -42,13 +42,17 @@ class _Recording:
 
 def _to_c(value: Any) -> Any:
     if isinstance(value, Matrix):
-        return abi.Matrix(value.storage.data_ptr(), abi.ENCODINGS[value.format.name], value.rows, value.columns)
+        return abi.Matrix(
+            value.storage.data_ptr(), abi.ENCODINGS[value.format.name], value.rows, value.columns
+        )
     if isinstance(value, _Cache):
         encoding = abi.ENCODINGS[str(value.storage.dtype).removeprefix("torch.")]
         return abi.Cache(value.storage.data_ptr(), encoding, *value.storage.shape[1:])
     if isinstance(value, Tensor):
         if not value.is_contiguous() or value.dtype not in (torch.float32, torch.int32, torch.uint8):
-            raise ValueError(f"the CPU kernels take contiguous float32 and int32 operands, not this {value.dtype}")
+            raise ValueError(
+                f"the CPU kernels take contiguous float32 and int32 operands, not this {value.dtype}"
+            )
         return value.data_ptr()
     return value
 
@@ -114,7 +118,14 @@ class CpuBackend(Backend):
         if weight.format.group_size is not None:
             _check_scratch(scratch, self._kernels.library.xl_linear_scratch_bytes(*x.shape))
         self._call(
-            "linear", count=count, x=x, weight=weight, bias=bias, accumulate=accumulate, scratch=scratch, out=out
+            "linear",
+            count=count,
+            x=x,
+            weight=weight,
+            bias=bias,
+            accumulate=accumulate,
+            scratch=scratch,
+            out=out,
         )
 
     def gated_activation(self, count: Tensor, gate_up: Tensor, out: Tensor) -> None:
@@ -144,7 +155,9 @@ class CpuBackend(Backend):
     ) -> None:
         sequences, blocks_per_table = batch.block_tables.shape
         kernels = self._kernels
-        _check_scratch(scratch, kernels.library.xl_attention_scratch_bytes(kernels.threads, spec.head_dim, sequences))
+        _check_scratch(
+            scratch, kernels.library.xl_attention_scratch_bytes(kernels.threads, spec.head_dim, sequences)
+        )
         self._call(
             "attention",
             sequence_count=batch.sequence_count,
@@ -164,7 +177,9 @@ class CpuBackend(Backend):
 
     def sample(self, count: Tensor, logits: Tensor, rows: SamplingRows, scratch: Tensor, out: Tensor) -> None:
         vocabulary = logits.shape[1]
-        _check_scratch(scratch, self._kernels.library.xl_sample_scratch_bytes(self._kernels.threads, vocabulary))
+        _check_scratch(
+            scratch, self._kernels.library.xl_sample_scratch_bytes(self._kernels.threads, vocabulary)
+        )
         self._call(
             "sample",
             count=count,

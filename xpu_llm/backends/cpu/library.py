@@ -31,7 +31,9 @@ def chosen_library() -> Path:
     runnable = runnable_instruction_sets()
     name = os.environ.get(INSTRUCTION_SET_VARIABLE, "").lower() or runnable[0]
     if name not in runnable or (path := library_path(name)) is None:
-        raise InputError(f"{INSTRUCTION_SET_VARIABLE}={name} cannot run here. These can: {', '.join(runnable)}.")
+        raise InputError(
+            f"{INSTRUCTION_SET_VARIABLE}={name} cannot run here. These can: {', '.join(runnable)}."
+        )
     return path
 
 

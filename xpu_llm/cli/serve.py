@@ -1,0 +1,100 @@
+"""xpu-llm serve: plan, then download, then load, then answer."""
+
+import asyncio
+import os
+import sys
+from argparse import Namespace
+from collections.abc import Sequence
+from contextlib import closing
+from random import Random
+
+from xpu_llm.cli import flags
+from xpu_llm.cli.parser import Parser
+from xpu_llm.cli.startup_display import StartupDisplay
+from xpu_llm.engine.client import EngineClient
+from xpu_llm.engine.messages import Setup
+from xpu_llm.memory import report
+from xpu_llm.memory.planner import Budget, Plan, Wish, plan
+from xpu_llm.memory.table import kv_bytes_per_token, weight_bytes_per_token
+from xpu_llm.serving import server
+from xpu_llm.serving.app import create_app
+from xpu_llm.serving.defaults import read_defaults
+from xpu_llm.serving.generation import ServedModel
+from xpu_llm.serving.tokenizer import Tokenizer
+from xpu_llm.spec.backends import backend_traits
+from xpu_llm.spec.errors import RefusedError
+from xpu_llm.spec.families import read_model_spec
+from xpu_llm.spec.host import available_memory_bytes
+from xpu_llm.spec.source import ModelSource
+
+
+def run(words: Sequence[str]) -> int:
+    parser = Parser(prog="xpu-llm serve", description="Serves a model through the OpenAI API.")
+    flags.add_run_flags(parser)
+    options = parser.parse(words)
+    if idle := list(flags.flags_without_effect(options)):
+        print(f"These flags have no effect here: {', '.join(idle)}.", file=sys.stderr)
+    _keep_torch_out()
+
+    source = ModelSource(flags.model_name(options), options.revision)
+    with closing(server.bind(options.host, options.port)) as listener:
+        planned = _plan(options, source)
+        with closing(EngineClient(_setup(options, source, planned))) as engine:
+            model = _served_model(options, source, planned, engine)
+            app = create_app(model, options.api_key or None)
+            with closing(StartupDisplay(listener, model.names[0], bool(options.api_key))) as display:
+                failure = asyncio.run(server.serve(app, listener, engine, display.loading, display.ready))
+    if failure is None:
+        return 0
+    print(failure.reason, file=sys.stderr)
+    return failure.exit_status
+
+
+def _keep_torch_out() -> None:
+    """transformers would import torch for its tokenizers, which costs this process seconds and 150 MiB."""
+    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # that torch is missing
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # the cores belong to the engine
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # numpy's threads would only take memory
+
+
+def _plan(options: Namespace, source: ModelSource) -> Plan:
+    precision, traits = flags.requested_precision(options), backend_traits(flags.backend_name(options))
+    model = read_model_spec(source.require("config.json"))
+    budget = Budget(available_memory_bytes(), options.memory_limit)
+    planned = plan(Wish(model, precision, flags.requested_limits(options), traits, budget))
+    if not planned.fits:
+        raise RefusedError(report.refusal(planned, source.name))
+    print(report.summary(planned, source.name), flush=True)
+    return planned
+
+
+def _setup(options: Namespace, source: ModelSource, planned: Plan) -> Setup:
+    return Setup(
+        config_path=str(source.require("config.json")),
+        weight_paths=None
+        if options.load_format == "dummy"
+        else [str(path) for path in source.weight_files()],
+        backend=flags.backend_name(options),
+        precision=planned.precision,
+        limits=planned.limits,
+        reuse_prefixes=options.enable_prefix_caching,
+    )
+
+
+def _served_model(
+    options: Namespace, source: ModelSource, planned: Plan, engine: EngineClient
+) -> ServedModel:
+    model = planned.wish.model
+    tokenizer_source = ModelSource(options.tokenizer) if options.tokenizer else source
+    return ServedModel(
+        names=options.served_model_name or [source.name],
+        context=planned.limits.max_model_len,
+        vocab_size=model.vocab_size,
+        weight_bytes_per_token=weight_bytes_per_token(model, planned.precision),
+        kv_bytes_per_token=kv_bytes_per_token(model, planned.precision),
+        tokenizer=Tokenizer(tokenizer_source, options.chat_template, options.trust_remote_code),
+        defaults=read_defaults(source),
+        engine=engine,
+        seeds=Random(options.seed),
+    )

@@ -1,0 +1,48 @@
+"""What a person sees while the server starts."""
+
+import json
+import shlex
+import socket
+
+from rich.console import Console
+from rich.progress import Progress
+
+
+class StartupDisplay:
+    """A bar on a terminal, and a line per fifth in a log."""
+
+    def __init__(self, listener: socket.socket, model_name: str, needs_key: bool) -> None:
+        host, port = listener.getsockname()[:2]
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+        self._url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+        self._model_name = model_name
+        self._needs_key = needs_key
+        self._bar = Progress(console=Console(), transient=True)
+        self._task = self._bar.add_task("Loading the weights", total=1)
+        self._fifths_shown = -1
+
+    def loading(self, share: float) -> None:
+        if self._bar.console.is_terminal:
+            self._bar.start()
+            self._bar.update(self._task, completed=share)
+        elif int(share * 5) > self._fifths_shown:
+            self._fifths_shown = int(share * 5)
+            print(f"Loading the weights: {share:.0%}", flush=True)
+
+    def ready(self, description: str) -> None:
+        self.close()
+        request = {
+            "model": self._model_name,
+            "messages": [{"role": "user", "content": "Why is the sky blue?"}],
+        }
+        key = " -H 'Authorization: Bearer KEY'" if self._needs_key else ""
+        print(
+            f"Ready on {self._url} ({description}). Try:\n\n"
+            f"  curl {self._url}/v1/chat/completions -H 'Content-Type: application/json'{key} \\\n"
+            f"    -d {shlex.quote(json.dumps(request))}\n",
+            flush=True,
+        )
+
+    def close(self) -> None:
+        if self._bar.live.is_started:
+            self._bar.stop()

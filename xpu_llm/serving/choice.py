@@ -1,0 +1,94 @@
+"""One reply of a request: turns the engine's updates into text and scored tokens."""
+
+from dataclasses import dataclass, field
+
+from xpu_llm.engine.messages import Job, Token, Update
+from xpu_llm.scheduler.request import FinishReason
+from xpu_llm.serving.protocol import GenerationRequest
+from xpu_llm.serving.text_stream import Detokenizer, StopScanner
+from xpu_llm.serving.tokenizer import Prompt, Tokenizer
+
+
+@dataclass
+class Delta:
+    """A piece of a reply, or all of it."""
+
+    index: int
+    text: str = ""
+    tokens: list[tuple[Token, int]] = field(default_factory=list)  # each with its offset in the text
+    generated_ids: list[int] = field(default_factory=list)
+    finish_reason: FinishReason | None = None
+
+    def extend(self, later: "Delta") -> None:
+        self.text += later.text
+        self.tokens += later.tokens
+        self.generated_ids += later.generated_ids
+        self.finish_reason = later.finish_reason
+
+
+class Choice:
+    def __init__(
+        self,
+        index: int,
+        prompt: Prompt,
+        job: Job,
+        request: GenerationRequest,
+        tokenizer: Tokenizer,
+        *,
+        continues_prompt: bool,
+        echo: bool,
+    ) -> None:
+        self.index = index
+        self.job = job
+        self.reused_tokens = 0
+        self.finished = False
+        self._tokenizer = tokenizer
+        after = prompt.token_ids if continues_prompt else ()
+        self._detokenizer = Detokenizer(tokenizer.backend, request.skip_special_tokens, after)
+        self._scanner = StopScanner(request.stop)
+        self._unechoed = prompt if echo else None
+        self._scored_prompt = [Token(prompt.token_ids[0])]
+        self._length = 0
+
+    def apply(self, update: Update) -> Delta | None:
+        self.reused_tokens = update.reused_tokens
+        self._scored_prompt += update.scored
+        if not (update.generated or update.finish_reason):
+            return None
+        delta = Delta(self.index, finish_reason=update.finish_reason)
+        if self._unechoed is not None:
+            self._echo(self._unechoed, delta)
+            self._unechoed = None
+        for token in update.generated:
+            self._append(token, delta)
+            if self._scanner.stopped:
+                break
+        else:
+            if update.finish_reason:
+                delta.text += self._scanner.push(self._detokenizer.flush()) + self._scanner.flush()
+        if self._scanner.stopped:
+            delta.finish_reason = "stop"
+        self.finished = delta.finish_reason is not None
+        return delta
+
+    def _append(self, token: Token, delta: Delta) -> None:
+        delta.generated_ids.append(token.id)
+        if token.logprob is not None:
+            delta.tokens.append((token, self._length))
+        if token.id not in self.job.stop_tokens:
+            text = self._detokenizer.push(token.id)
+            self._length += len(text)
+            delta.text += self._scanner.push(text)
+
+    def _echo(self, prompt: Prompt, delta: Delta) -> None:
+        text, offsets = prompt.text, prompt.offsets
+        if text is None or offsets is None:
+            text, offsets = "", []
+            detokenizer = Detokenizer(self._tokenizer.backend, skip_special_tokens=False)
+            for token in prompt.token_ids:
+                offsets.append(len(text))
+                text += detokenizer.push(token)
+            text += detokenizer.flush()
+        delta.text, self._length = text, len(text)
+        if self.job.scores_prompt:
+            delta.tokens += zip(self._scored_prompt, offsets, strict=True)

@@ -1,0 +1,43 @@
+"""What a model's generation_config.json says about requests that leave a setting out."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic import ValidationError
+
+from xpu_llm.serving.protocol import SamplingFields
+from xpu_llm.spec.config_file import Fields
+from xpu_llm.spec.source import ModelSource
+
+
+@dataclass(frozen=True)
+class GenerationDefaults:
+    sampling: dict[str, Any]
+    max_tokens: int | None
+    end_tokens: frozenset[int]
+
+
+def read_defaults(source: ModelSource) -> GenerationDefaults:
+    model_config = Fields.read(source.require("config.json"))
+    path = source.find("generation_config.json")
+    config = model_config if path is None else Fields.read(path)
+    try:
+        sampling = SamplingFields.model_validate(config.values).model_dump()
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise config.invalid(str(problem["loc"][0]), f"valid ({problem['msg']})") from None
+    if not config.flag("do_sample", True):
+        sampling["temperature"] = 0.0
+    return GenerationDefaults(
+        sampling,
+        max_tokens=config.count("max_new_tokens") if "max_new_tokens" in config else None,
+        end_tokens=_end_tokens(config if "eos_token_id" in config else model_config),
+    )
+
+
+def _end_tokens(config: Fields) -> frozenset[int]:
+    value = config.values.get("eos_token_id", [])
+    tokens = value if isinstance(value, list) else [value]
+    if not all(type(token) is int for token in tokens):
+        raise config.invalid("eos_token_id", "a token id or a list of them")
+    return frozenset(tokens)

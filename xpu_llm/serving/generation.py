@@ -1,0 +1,161 @@
+"""Checks a request against the model, and runs its choices on the engine."""
+
+import asyncio
+from collections.abc import AsyncGenerator
+from dataclasses import dataclass
+from functools import partial
+from random import Random
+from typing import Any
+
+from xpu_llm.engine.client import EngineClient
+from xpu_llm.engine.messages import Job, Update
+from xpu_llm.serving.choice import Choice, Delta
+from xpu_llm.serving.defaults import GenerationDefaults
+from xpu_llm.serving.errors import ApiError, context_exceeded
+from xpu_llm.serving.protocol import (
+    MAX_CHOICES,
+    ChatRequest,
+    CompletionRequest,
+    GenerationRequest,
+    SamplingFields,
+)
+from xpu_llm.serving.tokenizer import Prompt, Tokenizer
+from xpu_llm.spec.run import Sampling
+
+_COMPLETION_TOKENS = 16  # OpenAI's default for /v1/completions
+
+
+class Generation:
+    """The choices of one HTTP request."""
+
+    def __init__(self, engine: EngineClient, choices: list[Choice], choices_per_prompt: int) -> None:
+        self.choices = choices
+        self._engine = engine
+        self._first_choices = choices[::choices_per_prompt]
+
+    async def deltas(self) -> AsyncGenerator[Delta]:
+        """Raises ApiError if the engine fails. However this ends, the engine's work ends too."""
+        deltas: asyncio.Queue[Delta | ApiError] = asyncio.Queue()
+
+        # Runs as the update arrives, so that a stop string ends the work even if the client is slow.
+        def receive(choice: Choice, update: Update) -> None:
+            if update.error is not None:
+                deltas.put_nowait(ApiError(update.error, status=503 if self._engine.unavailable else 500))
+                return
+            try:
+                if (delta := choice.apply(update)) is not None:
+                    deltas.put_nowait(delta)
+            except Exception as error:  # must not reach the loop that serves the other requests
+                deltas.put_nowait(ApiError(f"Decoding the reply failed: {error!r}", status=500))
+            if choice.finished:
+                self._engine.abort(update.request_id)
+
+        request_ids = [self._engine.submit(choice.job, partial(receive, choice)) for choice in self.choices]
+        try:
+            unfinished = len(self.choices)
+            while unfinished:
+                if isinstance(delta := await deltas.get(), ApiError):
+                    raise delta
+                unfinished -= delta.finish_reason is not None
+                yield delta
+        finally:
+            for request_id in request_ids:
+                self._engine.abort(request_id)
+
+    def usage(self, completion_tokens: int) -> dict[str, Any]:
+        prompt_tokens = sum(len(choice.job.prompt) for choice in self._first_choices)
+        return {
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": completion_tokens,
+            "total_tokens": prompt_tokens + completion_tokens,
+            "prompt_tokens_details": {
+                "cached_tokens": sum(choice.reused_tokens for choice in self._first_choices)
+            },
+        }
+
+
+@dataclass(frozen=True)
+class ServedModel:
+    names: list[str]
+    context: int
+    vocab_size: int
+    weight_bytes_per_token: int
+    kv_bytes_per_token: int
+    tokenizer: Tokenizer
+    defaults: GenerationDefaults
+    engine: EngineClient
+    seeds: Random  # for requests that bring none
+
+    def completion(self, request: CompletionRequest) -> Generation:
+        if len(request.prompt) * request.n > MAX_CHOICES:
+            raise ApiError(f"Prompts times n must be at most {MAX_CHOICES}.", param="prompt")
+        choices: list[Choice] = []
+        for given in request.prompt:
+            if isinstance(given, str):
+                prompt = self.tokenizer.encode(given, request.add_special_tokens, self.context)
+            else:
+                prompt = Prompt(given)
+            max_tokens = self._max_tokens(prompt, request.max_tokens, _COMPLETION_TOKENS, "prompt")
+            for job in self._jobs(request, prompt, max_tokens, request.logprobs):
+                job.scores_prompt = request.echo and request.logprobs is not None
+                choices.append(
+                    Choice(
+                        len(choices),
+                        prompt,
+                        job,
+                        request,
+                        self.tokenizer,
+                        continues_prompt=True,
+                        echo=request.echo,
+                    )
+                )
+        return Generation(self.engine, choices, request.n)
+
+    def chat(self, request: ChatRequest) -> Generation:
+        messages = [message.for_template() for message in request.messages]
+        prompt = self.tokenizer.encode_chat(messages, request.add_generation_prompt, self.context)
+        asked = request.max_completion_tokens or request.max_tokens
+        max_tokens = self._max_tokens(prompt, asked, self.defaults.max_tokens or self.context, "messages")
+        jobs = self._jobs(request, prompt, max_tokens, request.top_logprobs if request.logprobs else None)
+        choices = [
+            Choice(index, prompt, job, request, self.tokenizer, continues_prompt=False, echo=False)
+            for index, job in enumerate(jobs)
+        ]
+        return Generation(self.engine, choices, request.n)
+
+    def _max_tokens(self, prompt: Prompt, asked: int | None, default: int, param: str) -> int:
+        length = len(prompt.token_ids)
+        if length == 0:
+            raise ApiError("The prompt is empty.", param=param)
+        if asked is None and length >= self.context:
+            raise context_exceeded(
+                self.context, f"the prompt has {length} tokens, which leaves none to reply", param
+            )
+        if asked is not None and length + asked > self.context:
+            detail = (
+                f"you requested {length + asked} tokens ({length} in the {param}, {asked} in the completion)"
+            )
+            raise context_exceeded(self.context, detail, param)
+        return min(default, self.context - length) if asked is None else asked
+
+    def _jobs(
+        self, request: GenerationRequest, prompt: Prompt, max_tokens: int, alternatives: int | None
+    ) -> list[Job]:
+        for param, tokens in (("prompt", prompt.token_ids), ("stop_token_ids", request.stop_token_ids)):
+            if (
+                stray := next((token for token in tokens if not 0 <= token < self.vocab_size), None)
+            ) is not None:
+                raise ApiError(
+                    f"Token id {stray} is outside the vocabulary, 0 to {self.vocab_size - 1}.", param=param
+                )
+        stop_tokens = frozenset(request.stop_token_ids)
+        if not request.ignore_eos:
+            stop_tokens |= self.defaults.end_tokens | {t for t in [self.tokenizer.end_token] if t is not None}
+        given = request.model_dump(include=set(SamplingFields.model_fields), exclude_unset=True)
+        settings = self.defaults.sampling | given
+        settings["top_k"] = max(settings["top_k"], 0)
+        seed = self.seeds.getrandbits(64) if request.seed is None else request.seed
+        samplings = (Sampling(**settings, seed=(seed + index) % (1 << 64)) for index in range(request.n))
+        return [
+            Job(prompt.token_ids, max_tokens, sampling, stop_tokens, alternatives) for sampling in samplings
+        ]

@@ -1,0 +1,133 @@
+"""The JSON of replies, whole and in chunks, for the two endpoints."""
+
+import time
+import uuid
+from abc import ABC, abstractmethod
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from typing import Any
+
+from xpu_llm.serving.choice import Delta
+from xpu_llm.serving.generation import Generation, ServedModel
+from xpu_llm.serving.protocol import GenerationRequest
+
+Json = dict[str, Any]
+
+
+class Renderer(ABC):
+    id_prefix: str
+    whole_object: str
+    chunk_object: str
+
+    def __init__(self, model: ServedModel, request: GenerationRequest, generation: Generation) -> None:
+        self._tokenizer = model.tokenizer
+        self._request = request
+        self._generation = generation
+        self._envelope = {
+            "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
+            "created": int(time.time()),
+            "model": request.model or model.names[0],
+        }
+
+    async def whole(self) -> Json:
+        replies = [Delta(choice.index) for choice in self._generation.choices]
+        async with aclosing(self._generation.deltas()) as deltas:
+            async for delta in deltas:
+                replies[delta.index].extend(delta)
+        return self._envelope | {
+            "object": self.whole_object,
+            "choices": [self._choice(reply, self._whole_text(reply.text), first=True) for reply in replies],
+            "usage": self._generation.usage(sum(len(reply.generated_ids) for reply in replies)),
+        }
+
+    async def chunks(self) -> AsyncGenerator[Json]:
+        options = self._request.stream_options
+        envelope = self._envelope | {"object": self.chunk_object}
+        started: set[int] = set()
+        generated = 0
+        async with aclosing(self._generation.deltas()) as deltas:
+            async for delta in deltas:
+                first = delta.index not in started
+                started.add(delta.index)
+                generated += len(delta.generated_ids)
+                chunk = envelope | {
+                    "choices": [self._choice(delta, self._chunk_text(delta.text, first), first)]
+                }
+                if options.include_usage:
+                    chunk["usage"] = (
+                        self._generation.usage(generated) if options.continuous_usage_stats else None
+                    )
+                yield chunk
+        if options.include_usage:
+            yield envelope | {"choices": [], "usage": self._generation.usage(generated)}
+
+    def _choice(self, delta: Delta, text: Json, first: bool) -> Json:
+        job = self._generation.choices[delta.index].job
+        logprobs = None if job.alternatives is None else self._logprobs(delta)
+        choice = {"index": delta.index, **text, "logprobs": logprobs, "finish_reason": delta.finish_reason}
+        if self._request.return_token_ids:
+            choice |= {"token_ids": delta.generated_ids, "prompt_token_ids": job.prompt if first else None}
+        return choice
+
+    @abstractmethod
+    def _whole_text(self, text: str) -> Json: ...
+
+    @abstractmethod
+    def _chunk_text(self, text: str, first: bool) -> Json: ...
+
+    @abstractmethod
+    def _logprobs(self, delta: Delta) -> Json: ...
+
+
+class CompletionRenderer(Renderer):
+    id_prefix = "cmpl"
+    whole_object = chunk_object = "text_completion"
+
+    def _whole_text(self, text: str) -> Json:
+        return {"text": text}
+
+    def _chunk_text(self, text: str, first: bool) -> Json:
+        return {"text": text}
+
+    def _logprobs(self, delta: Delta) -> Json:
+        text = self._tokenizer.token_text
+        top: list[dict[str, float] | None] = []
+        for token, _ in delta.tokens:
+            if token.logprob is None:  # nothing predicts a prompt's first token
+                top.append(None)
+                continue
+            values: dict[str, float] = {}
+            for id, logprob in (*token.alternatives, (token.id, token.logprob)):
+                values.setdefault(text(id), logprob)
+            top.append(values)
+        return {
+            "tokens": [text(token.id) for token, _ in delta.tokens],
+            "token_logprobs": [token.logprob for token, _ in delta.tokens],
+            "top_logprobs": top,
+            "text_offset": [offset for _, offset in delta.tokens],
+        }
+
+
+class ChatRenderer(Renderer):
+    id_prefix = "chatcmpl"
+    whole_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
+
+    def _whole_text(self, text: str) -> Json:
+        return {"message": {"role": "assistant", "content": text, "refusal": None}}
+
+    def _chunk_text(self, text: str, first: bool) -> Json:
+        return {"delta": {"role": "assistant", "content": text} if first else {"content": text}}
+
+    def _logprobs(self, delta: Delta) -> Json:
+        def entry(id: int, logprob: float | None) -> Json:
+            data = self._tokenizer.token_bytes(id)
+            return {"token": self._tokenizer.token_text(id), "logprob": logprob, "bytes": list(data)}
+
+        return {
+            "content": [
+                entry(token.id, token.logprob)
+                | {"top_logprobs": [entry(*pair) for pair in token.alternatives]}
+                for token, _ in delta.tokens
+            ]
+        }

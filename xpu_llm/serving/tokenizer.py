@@ -1,0 +1,137 @@
+"""The model's tokenizer and chat template, through transformers, so that they equal transformers'."""
+
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from xpu_llm.serving.errors import ApiError, context_exceeded
+from xpu_llm.spec.config_file import Fields
+from xpu_llm.spec.errors import InputError
+from xpu_llm.spec.source import ModelSource
+
+# Tokenizing takes some hundred bytes per character, so longer texts are first counted in pieces.
+_PIECE_CHARACTERS = 1 << 17
+_VOCABULARY_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model")
+
+# Byte-level vocabularies write printable bytes as themselves and the others from U+0100 on.
+_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_BYTE_OF_CHARACTER = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(256 + index): byte for index, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
+}
+
+
+@dataclass(frozen=True)
+class Prompt:
+    token_ids: list[int]
+    text: str | None = None  # if it came as text; then with each token's place in it
+    offsets: list[int] | None = None
+
+
+class Tokenizer:
+    def __init__(self, source: ModelSource, chat_template: str | None, trust_remote_code: bool) -> None:
+        self._tokenizer = _load(source, trust_remote_code)
+        if chat_template is not None:
+            self._tokenizer.chat_template = _read_template(chat_template)
+        self.backend: tokenizers.Tokenizer = self._tokenizer.backend_tokenizer
+        # tokenizer.json may have been saved with these on.
+        self.backend.no_truncation()
+        self.backend.no_padding()
+        self.end_token: int | None = self._tokenizer.eos_token_id
+        decoder = self.backend.decoder
+        self._byte_level = decoder is not None and "ByteLevel" in json.dumps(
+            json.loads(decoder.__getstate__())
+        )
+        self._added = {id: token.content for id, token in self.backend.get_added_tokens_decoder().items()}
+
+    def encode(self, text: str, add_special_tokens: bool, context: int) -> Prompt:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise ApiError(f"The prompt has half of a surrogate pair at character {error.start}.") from None
+        if len(text) > _PIECE_CHARACTERS:
+            self._reject_if_far_too_long(text, context)
+        encoding = self._encode(text, add_special_tokens)
+        return Prompt(encoding.ids, text, [start for start, _ in encoding.offsets])
+
+    def encode_chat(
+        self, messages: list[dict[str, Any]], add_generation_prompt: bool, context: int
+    ) -> Prompt:
+        if not self._tokenizer.chat_template:
+            raise ApiError(
+                "This model has no chat template. Use /v1/completions, or start with --chat-template."
+            )
+        try:
+            text = self._tokenizer.apply_chat_template(
+                messages, tokenize=False, add_generation_prompt=add_generation_prompt
+            )
+        except Exception as error:  # a template is a program, and may fail in any way
+            raise ApiError(f"The chat template rejected the messages: {error}", param="messages") from None
+        # The template writes the special tokens itself.
+        return self.encode(text, False, context)
+
+    def token_bytes(self, token: int) -> bytes:
+        """Empty for the unused ids with which some models pad their vocabulary."""
+        if token in self._added:
+            return str(self._added[token]).encode()
+        piece: str = self.backend.id_to_token(token) or ""
+        if self._byte_level and all(character in _BYTE_OF_CHARACTER for character in piece):
+            return bytes(_BYTE_OF_CHARACTER[character] for character in piece)
+        if re.fullmatch("<0x[0-9A-F]{2}>", piece):
+            return bytes.fromhex(piece[3:5])
+        return piece.replace("\N{LOWER ONE EIGHTH BLOCK}", " ").encode()
+
+    def token_text(self, token: int) -> str:
+        """Part of a character is written as OpenAI writes it, so that such tokens stay distinct."""
+        data = self.token_bytes(token)
+        try:
+            return data.decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+
+    def _encode(self, text: str, add_special_tokens: bool) -> tokenizers.Encoding:
+        # The batch call releases the GIL, and the single one does not.
+        return self.backend.encode_batch([text], add_special_tokens=add_special_tokens)[0]
+
+    def _reject_if_far_too_long(self, text: str, context: int) -> None:
+        tokens = 0
+        for start in range(0, len(text), _PIECE_CHARACTERS):
+            tokens += len(self._encode(text[start : start + _PIECE_CHARACTERS], False))
+            if tokens > 1.1 * context:  # each cut may add a token or two
+                read = min(len(text), start + _PIECE_CHARACTERS)
+                raise context_exceeded(
+                    context, f"the prompt has about {tokens * len(text) // read} tokens", "prompt"
+                )
+
+
+def _load(source: ModelSource, trust_remote_code: bool) -> Any:
+    # Without one of these, transformers builds an empty tokenizer and says nothing.
+    vocabulary = next(filter(None, map(source.find, _VOCABULARY_FILES)), None)
+    if vocabulary is None:
+        raise InputError(f"{source.name} has no tokenizer.json. Name a model that has one with --tokenizer.")
+    from transformers import AutoTokenizer  # slow, and not needed by a run that is refused
+
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(
+            source.folder or source.name, revision=source.revision, trust_remote_code=trust_remote_code
+        )
+    except Exception as error:  # the library raises whatever its parsers do
+        for name in (vocabulary.name, "tokenizer_config.json", "special_tokens_map.json"):
+            if name.endswith(".json") and (path := source.find(name)):
+                Fields.read(path)  # names a damaged file better than the library does
+        raise InputError(f"Cannot load the tokenizer of {source.name}: {error}") from None
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        raise InputError(f"The tokenizer of {source.name} is not supported: it needs a tokenizer.json.")
+    return tokenizer
+
+
+def _read_template(path_or_text: str) -> str:
+    if "{{" in path_or_text or "{%" in path_or_text:
+        return path_or_text
+    try:
+        return Path(path_or_text).read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        raise InputError(f"Cannot read --chat-template {path_or_text}: {error}.") from None
