@@ -33,9 +33,7 @@ def refusal(plan: Plan, name: str) -> str:
         lines.append("These fit:")
         lines += [f"  {' '.join(suggestion.flags):<36}{suggestion.cost}" for suggestion in found]
     else:
-        lines.append(
-            "No single setting makes it fit. Lower several, free some memory, or take a smaller model."
-        )
+        lines.append("No single setting makes it fit. Lower several, or take a smaller model.")
     return "\n".join(lines)
 
 

@@ -17,7 +17,10 @@ constexpr int kSpan = kSpanTiles * kTileSlots;
 constexpr int kTaskQueries = 48;
 constexpr int kTileQueries = 6;
 
-constexpr int tile_vectors(int queries) { return kVectorRegisters == 32 || queries <= 2 ? 4 : 2; }
+// As wide as the registers allow, and never narrower than a tile of keys.
+constexpr int tile_vectors(int queries) {
+    return kVectorRegisters == 32 || queries <= 2 ? 4 : kTileSlots / kLanes;
+}
 constexpr int64_t padded(int64_t head_dim) { return round_up(head_dim, 16); }
 
 // Scaled queries, their outputs, and one span of gathered keys and values.

@@ -1,0 +1,81 @@
+"""Every registered backend, and every instruction set of the CPU's: natively, or else emulated."""
+
+import functools
+import hashlib
+import os
+import subprocess
+from importlib.metadata import entry_points
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.support import REPOSITORY
+from tests.support.ops import THREADS
+from xpu_llm.backends.cpu.backend import CpuBackend
+from xpu_llm.backends.cpu.library import INSTRUCTION_SETS, library_path, runnable_instruction_sets
+from xpu_llm.backends.interface import create_backend
+from xpu_llm.spec.backends import backend_traits
+
+SOURCES = REPOSITORY / "xpu_llm/backends/cpu/csrc"
+EMULATION = Path(__file__).parent / "emulation"
+RUNNABLE = runnable_instruction_sets()
+
+CPU_VARIANTS = [
+    *RUNNABLE,
+    *(
+        pytest.param(f"emulated_{name}", marks=[pytest.mark.slow] if name in RUNNABLE else [])
+        for name in INSTRUCTION_SETS
+        if name != "portable"
+    ),
+]
+OTHERS = sorted(entry_points(group="xpu_llm.backends").names - {"cpu"})
+
+
+def emulated_library(instruction_set):
+    compiler = os.environ.get("CXX", "c++")
+    probe = subprocess.run(
+        [compiler, "-xc++", "-M", "-"], input=b"#include <simde/simde-common.h>", capture_output=True
+    )
+    if probe.returncode:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs SIMDe: apt install libsimde-dev")
+    content = b"".join(path.read_bytes() for path in sorted([*SOURCES.iterdir(), *EMULATION.iterdir()]))
+    folder = REPOSITORY / "build/emulated" / hashlib.sha256(content).hexdigest()[:16]
+    library = folder / f"libkernels_{instruction_set}.so"
+    if not library.exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        flags = [
+            "-std=c++17",
+            "-O0",
+            "-ffp-contract=off",
+            "-shared",
+            "-fPIC",
+            "-pthread",
+            "-fvisibility=hidden",
+            "-w",
+        ]
+        flags += ["-Wno-psabi", f"-I{EMULATION}", f"-DXL_ISA_{instruction_set.upper()}"]
+        subprocess.run([compiler, *flags, *SOURCES.glob("*.cpp"), "-o", folder / "partial"], check=True)
+        (folder / "partial").rename(library)
+    return library
+
+
+@functools.cache
+def backend_named(name):
+    if name in OTHERS:
+        return create_backend(backend_traits(name), THREADS)
+    if name in RUNNABLE:
+        return CpuBackend(THREADS, library_path(name))
+    return CpuBackend(THREADS, emulated_library(name.removeprefix("emulated_")))
+
+
+@pytest.fixture(params=[*OTHERS, *CPU_VARIANTS])
+def backend(request):
+    torch.manual_seed(0)
+    return backend_named(request.param)
+
+
+@pytest.fixture(params=CPU_VARIANTS)
+def cpu(request):
+    torch.manual_seed(0)
+    return backend_named(request.param)

@@ -1,0 +1,181 @@
+"""Each op of each backend against the reference, or where there is one against torch's own op."""
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from tests.support.ops import (
+    REFERENCE,
+    UNTOUCHED,
+    PagedSequences,
+    attention_spec,
+    ints,
+    linear,
+    matrix,
+    output,
+)
+from xpu_llm.memory.table import Buffer, Kind
+from xpu_llm.quant.codecs import codec
+from xpu_llm.spec.formats import FORMATS
+
+every_format = pytest.mark.parametrize("format", FORMATS.values(), ids=FORMATS)
+every_width = pytest.mark.parametrize("width", [1, 7, 64, 100])
+
+
+def exact_in_int8(tokens, columns):
+    """Activations that rounding to 8 bits per group leaves as they are, so that tolerances can be tight."""
+    x = torch.randint(-127, 128, (tokens, columns)).float()
+    x[:, ::32] = 127
+    return x * 2.0 ** torch.randint(-8, -5, (tokens, columns // 32 + 1)).repeat_interleave(32, 1)[:, :columns]
+
+
+def test_allocation_is_zeroed_aligned_and_disjoint(backend):
+    table = [Buffer("a", Kind.WEIGHTS, (3,)), Buffer("b", Kind.KV_CACHE, (2, 5), "bfloat16")]
+    tensors = backend.allocate(table)
+    tensors["a"].fill_(255)
+    assert_close(tensors["b"], torch.zeros(2, 5, dtype=torch.bfloat16))
+    assert tensors["b"].data_ptr() % backend.traits.alignment_bytes == 0
+
+
+@every_format
+def test_rows_packed_in_any_pieces_unpack_unchanged(backend, format):
+    encoded = codec(format).quantize(torch.randn(150, 72))
+    packed = matrix(backend, format, torch.zeros(150, 72))
+    for first, last in ((5, 9), (0, 5), (9, 130), (130, 150)):
+        backend.pack(packed, first, encoded[first:last])
+    assert torch.equal(backend.unpack(packed), encoded)
+
+
+@every_format
+def test_embed(backend, format):
+    weight, out = torch.randn(70, 72), output(4, 72)
+    backend.embed(ints(4), ints(69, 0, 33, 33, 5), matrix(backend, format, weight), out)
+    assert torch.equal(out[:4], codec(format).dequantize(codec(format).quantize(weight), 72)[[69, 0, 33, 33]])
+    assert (out[4:] == UNTOUCHED).all()
+
+
+def test_every_float16_is_read_exactly(backend):
+    weight = torch.arange(-(1 << 15), 1 << 15).short().view(torch.float16).view(1, -1)
+    out = output(1, weight.shape[1])
+    backend.embed(ints(1), ints(0), matrix(backend, FORMATS["float16"], weight), out)
+    assert_close(out[:1], weight.float(), rtol=0, atol=0, equal_nan=True)
+
+
+def test_gather_rows(backend):
+    x, out = torch.randn(6, 9), output(2, 9)
+    backend.gather_rows(ints(2), ints(5, 1, 0), x, out)
+    assert torch.equal(out[:2], x[[5, 1]])
+    assert (out[2:] == UNTOUCHED).all()
+
+
+@every_width
+def test_norm(backend, width):
+    x, weight = torch.randn(5, width) * torch.tensor([[1], [1e3], [1e-3], [0], [1]]), torch.randn(width)
+    ours, expected = x.clone(), x.clone()
+    backend.norm(ints(4), ours, weight, 1e-5, ours)
+    expected[:4] = x[:4] / (x[:4].square().mean(1, keepdim=True) + 1e-5).sqrt() * weight
+    assert_close(ours, expected)
+
+
+@every_width
+def test_gated_activation(backend, width):
+    gate_up = torch.randn(4, 2 * width) * torch.tensor([[1], [10], [1e4], [0]])
+    ours, expected = output(4, width), output(4, width)
+    backend.gated_activation(ints(4), gate_up, ours)
+    expected[:4] = gate_up[:, :width] * gate_up[:, :width].sigmoid() * gate_up[:, width:]
+    assert_close(ours, expected)
+
+
+@every_format
+@pytest.mark.parametrize(("rows", "columns"), [(1, 1), (64, 128), (77, 100)])
+def test_linear_for_every_tile_shape(backend, format, rows, columns):
+    weight, bias = torch.randn(rows, columns), torch.randn(rows)
+    ours, theirs = matrix(backend, format, weight), matrix(REFERENCE, format, weight)
+    for tokens in (0, 1, 2, 3, 4, 5, 6, 7, 8, 17, 131):
+        x = exact_in_int8(tokens, columns)
+        extras = (bias, torch.randn(tokens, rows)) if tokens % 2 else ()
+        assert_close(
+            linear(backend, ours, x, *extras), linear(REFERENCE, theirs, x, *extras), atol=1e-4, rtol=1e-5
+        )
+
+
+@every_format
+def test_linear_on_ordinary_activations(backend, format):
+    weight, x = torch.randn(64, 512), torch.randn(9, 512)
+    expected = x @ codec(format).dequantize(codec(format).quantize(weight), 512).T
+    error = (linear(backend, matrix(backend, format, weight), x)[:9] - expected).norm() / expected.norm()
+    assert error < (0.007 if format.group_size else 1e-6)
+
+
+@every_format
+def test_linear_does_not_saturate_on_extreme_codes(backend, format):
+    signs = torch.tensor([[1.0], [-1.0]])
+    weight = torch.cat(
+        [signs.expand(2, 64), (signs * torch.ones(64).index_fill(0, torch.tensor([0, 32]), -1))]
+    )
+    x = (signs * 127).expand(2, 64).contiguous()
+    expected = linear(REFERENCE, matrix(REFERENCE, format, weight), x)
+    assert_close(linear(backend, matrix(backend, format, weight), x), expected)
+
+
+@every_format
+@pytest.mark.parametrize("poison", [torch.nan, torch.inf])
+def test_linear_passes_on_what_is_not_finite_in_that_row_only(backend, format, poison):
+    x = torch.randn(3, 64)
+    x[1, 40] = poison
+    out = linear(backend, matrix(backend, format, torch.randn(32, 64)), x)
+    assert out[:3].isfinite().any(dim=1).tolist() == [True, False, True]
+
+
+@pytest.mark.parametrize(
+    ("spec", "block_size", "dtype"),
+    [
+        (attention_spec(2, 2, 64), 16, torch.float16),
+        (attention_spec(7, 1, 32), 32, torch.bfloat16),
+        (attention_spec(4, 2, 128), 48, torch.float32),
+        (attention_spec(3, 1, 6), 16, torch.float32),
+        (attention_spec(2, 1, 116), 8, torch.float16),
+        (attention_spec(2, 2, 16), 1, torch.float32),
+        (attention_spec(4, 2, 16, window=40), 16, torch.float32),
+        (attention_spec(1, 1, 16, window=1), 5, torch.float32),
+    ],
+)
+def test_rope_store_and_attention(backend, spec, block_size, dtype):
+    ours, theirs = (PagedSequences(b, spec, [270, 19, 130], block_size, dtype) for b in (backend, REFERENCE))
+    steps = [
+        [(0, 0, 150), (1, 0, 1)],
+        [(1, 1, 18), (0, 150, 269), (2, 0, 128)],
+        [(0, 269, 270), (1, 18, 19), (2, 128, 129)],
+        [(2, 129, 130)],
+    ]
+    for pieces in steps:
+        assert_close(ours.step(*pieces), theirs.step(*pieces), atol=2e-5, rtol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_the_cache_rounds_to_nearest_even(backend, dtype):
+    # A token that sees only itself returns its own value, as the cache holds it.
+    ties = 1 + torch.finfo(dtype).eps * (torch.arange(12) + 0.5)
+    values = torch.cat(
+        [ties, torch.tensor([0, 65519, 65520, -1e30]), torch.randn(48) * torch.logspace(-9, 3, 48)]
+    )
+    sequences = PagedSequences(backend, attention_spec(1, 1, 64), [1], dtype=dtype)
+    sequences.qkv[0][0, -64:] = values
+    assert torch.equal(sequences.step((0, 0, 1))[1][0], values.to(dtype).float())
+
+
+def test_a_recording_reads_its_buffers_anew_at_each_replay(backend):
+    count, x, normed, out = ints(0), torch.zeros(5, 8), torch.zeros(5, 8), output(5, 4)
+
+    def ops():
+        backend.norm(count, x, torch.ones(8), 1e-5, normed)
+        backend.gated_activation(count, normed, out)
+
+    replay = backend.record(ops)
+    for rows in (2, 5):
+        count[0] = rows
+        x.normal_()
+        replay()
+        gate, up = torch.nn.functional.rms_norm(x[:rows], [8], eps=1e-5).chunk(2, dim=1)
+        assert_close(out[:rows], torch.nn.functional.silu(gate) * up)
+        assert (out[rows:] == UNTOUCHED).all()

@@ -1,0 +1,63 @@
+"""What the native backend promises beyond conformance: a row's bits do not depend on the other rows."""
+
+import itertools
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.support.ops import PagedSequences, attention_spec, ints, linear, matrix, output, scratch
+from xpu_llm.backends.cpu.backend import CpuBackend
+from xpu_llm.backends.cpu.library import INSTRUCTION_SET_VARIABLE, runnable_instruction_sets
+from xpu_llm.spec.errors import InputError
+from xpu_llm.spec.formats import FORMATS, SYM_INT4
+
+
+@pytest.mark.parametrize("format", FORMATS.values(), ids=FORMATS)
+def test_a_product_is_the_same_in_any_batch(cpu, format):
+    weight, x = matrix(cpu, format, torch.randn(70, 200)), torch.randn(75, 200)
+    together = linear(cpu, weight, x)
+    for tokens in range(1, 10):
+        assert torch.equal(linear(cpu, weight, x[20 : 20 + tokens])[:tokens], together[20 : 20 + tokens])
+
+
+@pytest.mark.parametrize("spec", [attention_spec(3, 1, 64), attention_spec(2, 2, 20, window=150)])
+def test_attention_is_the_same_however_it_is_cut_and_paged(cpu, spec):
+    whole = PagedSequences(cpu, spec, [300], 16, torch.float16).step((0, 0, 300))[1]
+    for block_size, cuts in ((32, [0, 1, 3, 127, 129, 200, 299, 300]), (7, [0, 250, *range(251, 301)])):
+        sequences = PagedSequences(cpu, spec, [300], block_size, torch.float16)
+        for start, end in itertools.pairwise(cuts):
+            assert torch.equal(sequences.step((0, start, end))[1][: end - start], whole[start:end])
+
+
+def test_more_threads_than_cores_lose_no_task():
+    crowded, alone = CpuBackend(16), CpuBackend(1)
+    weight = matrix(alone, SYM_INT4, torch.randn(700, 64))
+    for tokens in [1, 2, 9, 70] * 200:
+        x = torch.randn(tokens, 64)
+        assert torch.equal(linear(crowded, weight, x), linear(alone, weight, x))
+
+
+def test_too_little_scratch_is_an_error_not_an_overrun():
+    backend = CpuBackend(1)
+    weight = matrix(backend, SYM_INT4, torch.randn(32, 64))
+    with pytest.raises(ValueError, match="scratch"):
+        backend.linear(ints(4), torch.randn(4, 64), weight, None, scratch(100), output(4, 32))
+
+
+def test_the_instruction_set_is_the_fastest_unless_one_is_named(monkeypatch):
+    monkeypatch.delenv(INSTRUCTION_SET_VARIABLE, raising=False)
+    assert runnable_instruction_sets()[0] in CpuBackend(1).description
+    monkeypatch.setenv(INSTRUCTION_SET_VARIABLE, "Portable")
+    assert "portable" in CpuBackend(1).description
+    monkeypatch.setenv(INSTRUCTION_SET_VARIABLE, "mmx")
+    with pytest.raises(InputError, match=r"mmx cannot run here.*portable"):
+        CpuBackend(1)
+
+
+def test_detection_agrees_with_the_kernel():
+    flags = set(Path("/proc/cpuinfo").read_text().split())
+    runnable = runnable_instruction_sets()
+    assert ("avx2" in runnable) == ({"avx2", "fma", "f16c"} <= flags)
+    assert ("avx512_vnni" in runnable) == ({"avx512_vnni", "avx512bw"} <= flags)
+    assert "avx_vnni" not in runnable or "avx_vnni" in flags

@@ -1,0 +1,66 @@
+import pytest
+
+from xpu_llm.cli import flags
+from xpu_llm.cli.parser import Parser
+from xpu_llm.spec.errors import InputError
+from xpu_llm.spec.sizes import parse_bytes
+
+
+def parse(words):
+    parser = Parser()
+    flags.add_run_flags(parser)
+    return parser.parse(words.split())
+
+
+def precision(words):
+    resolved = flags.requested_precision(parse(words)).resolve("bfloat16")
+    return resolved.layers.name, resolved.vocabulary.name, resolved.kv_dtype
+
+
+def test_spellings():
+    options = parse("my_model --max_num_batched_tokens=10000 --max-model 99 --device CPU -tp 1 --api_key=a_b")
+    assert (flags.model_name(options), options.api_key) == ("my_model", "a_b")
+    assert (options.max_num_batched_tokens, options.max_model_len, options.device) == (10000, 99, "cpu")
+
+
+def test_precision():
+    assert precision("") == ("bfloat16",) * 3
+    assert precision("--dtype half") == precision("--load-in-low-bit fp16") == ("float16",) * 3
+    assert precision("--load-in-low-bit SYM_INT4") == ("sym_int4", "sym_int8", "float16")
+    assert precision("--quantization sym_int8 --dtype float32") == ("sym_int8", "sym_int8", "float32")
+    assert precision("--dtype float32 --kv-cache-dtype bf16") == ("float32", "float32", "bfloat16")
+
+
+def test_flags_without_effect_are_named():
+    assert not list(flags.flags_without_effect(parse("--preemption-mode recompute")))
+    idle = flags.flags_without_effect(parse("--disable-log-requests --gpu-memory-utilization 0.9"))
+    assert list(idle) == ["--disable-log-requests", "--gpu-memory-utilization"]
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("--max-modle-len 5", "Did you mean --max-model-len"),
+        ("--max-num 5", "ambiguous"),
+        ("--load-in-low-bit int4", "Did you mean sym_int4"),
+        ("--max-num-seqs 0", "--max-num-seqs.*from 1"),
+        ("--memory-limit lots", "such as 6GiB"),
+        ("--memory-limit 0", "positive"),
+        ("--port 70000", "65535"),
+        ("--tensor-parallel-size 2", "not supported"),
+        ("--quantization sym_int8 --load-in-low-bit sym_int4", "contradicts"),
+    ],
+)
+def test_a_bad_flag_says_why(words, message):
+    with pytest.raises(InputError, match=message):
+        precision(words)
+
+
+def test_sizes():
+    assert [parse_bytes(text) for text in ("1.5GiB", "2g", "2 GB", "512mib", "77")] == [
+        3 << 29,
+        2 << 30,
+        2e9,
+        1 << 29,
+        77,
+    ]

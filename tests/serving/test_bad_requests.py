@@ -1,0 +1,103 @@
+import json
+import re
+
+import openai
+import pytest
+
+COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
+HELLO = [{"role": "user", "content": "Hello"}]
+
+CASES = [
+    (COMPLETIONS, {}, "prompt"),
+    (COMPLETIONS, {"prompt": ""}, "empty"),
+    (COMPLETIONS, {"prompt": []}, "empty"),
+    (COMPLETIONS, {"prompt": [[1], []]}, "empty"),
+    (COMPLETIONS, {"prompt": 5}, "token ids"),
+    (COMPLETIONS, {"prompt": [1, "a"]}, "token ids"),
+    (COMPLETIONS, {"prompt": [1.5]}, "token ids"),
+    (COMPLETIONS, {"prompt": [49152]}, "vocabulary"),
+    (COMPLETIONS, {"prompt": [-1]}, "vocabulary"),
+    (COMPLETIONS, {"prompt": [1 << 70]}, "vocabulary"),
+    (COMPLETIONS, {"prompt": "\ud83d"}, "surrogate"),
+    (COMPLETIONS, {"prompt": [5] * 1100}, "maximum context length is 1024.*1100"),
+    (COMPLETIONS, {"prompt": [5] * 1000, "max_tokens": 25}, "maximum context length is 1024.*1025"),
+    (COMPLETIONS, {"prompt": "word " * 500_000}, "maximum context length is 1024"),
+    (COMPLETIONS, {"prompt": "word " * 2_000_000}, "maximum context length"),
+    (COMPLETIONS, {"prompt": ["a"] * 200, "n": 2}, "at most 256"),
+    *(
+        (COMPLETIONS, {"prompt": "a", name: value}, name)
+        for name, value in [
+            ("max_tokens", -1),
+            ("max_tokens", "many"),
+            ("max_tokens", True),
+            ("temperature", -0.1),
+            ("temperature", float("nan")),
+            ("top_p", 1.5),
+            ("top_k", -2),
+            ("top_k", 1 << 70),
+            ("seed", 1 << 70),
+            ("logprobs", 21),
+            ("n", 0),
+            ("stop", [1]),
+            ("stream_options", 3),
+            ("logit_bias", {"5": 1}),
+            ("best_of", 4),
+        ]
+    ),
+    (CHAT, {"messages": []}, "messages"),
+    (CHAT, {"messages": ["Hello"]}, "messages.0"),
+    (CHAT, {"messages": [{"role": "wizard", "content": "Hello"}]}, "role"),
+    (CHAT, {"messages": [{"role": "user"}]}, "needs content"),
+    (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "text only"),
+    (CHAT, {"messages": [{"role": "user", "content": "word " * 1100}]}, "maximum context length"),
+    (CHAT, {"messages": HELLO, "top_logprobs": 2}, "needs logprobs"),
+    (CHAT, {"messages": HELLO, "tools": [{"type": "function"}]}, "does not support tools"),
+    (CHAT, {"messages": HELLO, "response_format": {"type": "json_object"}}, "response_format"),
+    (CHAT, b'{"messages": ', "not valid JSON"),
+    (CHAT, b"[1]", "JSON object"),
+    (CHAT, b"", "JSON object"),
+    (CHAT, b"\xff\xff{", "body"),
+    (CHAT, b"[" * 100_000, "body"),
+]
+
+
+def post(server, route, body):
+    content = body if isinstance(body, bytes) else json.dumps(body)
+    return server.http.post(route, content=content, headers={"Content-Type": "application/json"})
+
+
+@pytest.mark.parametrize(
+    ("route", "body", "cause"), CASES, ids=[f"{n} {case[2]}" for n, case in enumerate(CASES)]
+)
+def test_a_bad_request_gets_a_400_that_names_the_cause(server, route, body, cause):
+    response = post(server, route, body)
+    assert response.status_code == 400
+    error = response.json()["error"]
+    assert (error.keys(), error["type"]) == ({"message", "type", "param", "code"}, "invalid_request_error")
+    assert re.search(cause, error["message"]), error
+
+
+def test_bad_requests_disturb_no_stream(server):
+    request = {
+        "model": "smol",
+        "prompt": "Once",
+        "max_tokens": 200,
+        "seed": 3,
+        "extra_body": {"ignore_eos": True},
+    }
+    stream = server.client.completions.create(stream=True, **request)
+    for route, body, _ in CASES:
+        post(server, route, body)
+    text = "".join(chunk.choices[0].text for chunk in stream)
+    assert text == server.client.completions.create(**request).choices[0].text
+
+
+def test_the_context_can_be_filled_to_its_last_token(server):
+    assert post(server, COMPLETIONS, {"prompt": [5] * 1020}).json()["usage"]["total_tokens"] == 1024
+    assert post(server, COMPLETIONS, {"prompt": [5] * 1024, "max_tokens": 0}).status_code == 200
+
+
+def test_unknown_models_and_routes_are_404(server):
+    with pytest.raises(openai.NotFoundError, match="smol"):
+        server.client.completions.create(model="other", prompt="a")
+    assert "/v1/nothing" in server.http.get("/v1/nothing").json()["error"]["message"]

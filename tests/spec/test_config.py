@@ -1,0 +1,68 @@
+import json
+
+import pytest
+
+from tests.support.checkpoints import ODD_SHAPE
+from xpu_llm.spec.errors import InputError
+from xpu_llm.spec.families import read_model_spec
+from xpu_llm.spec.source import ModelSource
+
+CONFIG = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", **ODD_SHAPE}
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(content=None, **changes):
+        path = tmp_path / "config.json"
+        path.write_bytes(json.dumps(CONFIG | changes).encode() if content is None else content)
+        return read_model_spec(path)
+
+    return read
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_files_saved_on_windows_read_the_same(read, encoding):
+    assert read(json.dumps(CONFIG, indent=2).replace("\n", "\r\n").encode(encoding)) == read()
+
+
+def test_old_and_new_key_names_read_the_same(read):
+    old = read(torch_dtype="float16", rope_theta=500, rope_scaling={"type": "linear", "factor": 2})
+    new = read(dtype="float16", rope_parameters={"rope_type": "linear", "factor": 2.0, "rope_theta": 500.0})
+    assert old == new != read()
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"hidden_size": None}, "has no hidden_size"),
+        ({"vocab_size": 0}, "vocab_size must be"),
+        ({"num_hidden_layers": "2"}, "num_hidden_layers must be"),
+        ({"num_key_value_heads": 4}, "divisor"),
+        ({"head_dim": 7}, "even head size"),
+        ({"hidden_act": "relu"}, "hidden_act"),
+        ({"rope_scaling": {"type": "longrope"}}, "longrope.*Supported"),
+        ({"architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel.*LlamaForCausalLM, Qwen2ForCausalLM"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "not supported"),
+        ({"architectures": None, "model_type": "mamba"}, "mamba"),
+        ({"quantization_config": {"quant_method": "gptq"}}, "already quantized.*gptq"),
+        ({"content": b'{"a": '}, "not valid JSON"),
+        ({"content": b"[]"}, "JSON object"),
+        ({"content": b"version https://git-lfs.github.com/spec/v1\n"}, "Git LFS pointer"),
+    ],
+)
+def test_a_config_that_cannot_run_says_why(read, changes, message):
+    with pytest.raises(InputError, match=message):
+        read(**changes)
+
+
+def test_a_wrong_path_says_why(tmp_path):
+    (tmp_path / "model.gguf").touch()
+    for name, message in (
+        ("missing", "does not exist"),
+        ("model.gguf", "is a file"),
+        ("", "has no config.json"),
+    ):
+        with pytest.raises(InputError, match=message):
+            ModelSource(str(tmp_path / name)).require("config.json")
+    with pytest.raises(InputError, match="Only safetensors"):
+        ModelSource(str(tmp_path)).weight_files()

@@ -1,0 +1,39 @@
+import os
+
+import pytest
+
+from xpu_llm.spec.host import available_memory_bytes, usable_cores
+from xpu_llm.spec.sizes import GIB
+
+MEMINFO = {"proc/meminfo": f"MemTotal: {16 << 20} kB\nMemAvailable: {8 << 20} kB\n"}
+VERSION_2 = {
+    "proc/self/cgroup": "0::/pod/app\n",
+    "sys/fs/cgroup/pod/app/memory.max": "max",
+    "sys/fs/cgroup/pod/app/cpu.max": "max 100000",
+    "sys/fs/cgroup/pod/memory.max": 4 * GIB,
+    "sys/fs/cgroup/pod/memory.current": 2 * GIB,
+    "sys/fs/cgroup/pod/memory.stat": f"anon {GIB}\ninactive_file {GIB}\n",
+    "sys/fs/cgroup/pod/cpu.max": "250000 100000",
+}
+VERSION_1 = {
+    "proc/self/cgroup": "5:memory:/docker/x\n4:cpu,cpuacct:/docker/x\n",
+    "sys/fs/cgroup/memory/memory.limit_in_bytes": 4 * GIB,
+    "sys/fs/cgroup/memory/memory.usage_in_bytes": 2 * GIB,
+    "sys/fs/cgroup/memory/memory.stat": f"total_inactive_file {GIB}\n",
+    "sys/fs/cgroup/cpu,cpuacct/cpu.cfs_quota_us": 250000,
+    "sys/fs/cgroup/cpu,cpuacct/cpu.cfs_period_us": 100000,
+}
+SIBLINGS = {
+    f"sys/devices/system/cpu/cpu{n}/topology/thread_siblings_list": f"{n % 4},{n % 4 + 4}" for n in range(8)
+}
+
+
+@pytest.mark.parametrize(
+    ("files", "gibibytes", "cores"), [({}, 8, 8), (SIBLINGS, 8, 4), (VERSION_2, 3, 3), (VERSION_1, 3, 3)]
+)
+def test_limits_of_the_machine_and_its_containers(tmp_path, monkeypatch, files, gibibytes, cores):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(8)))
+    for name, content in (MEMINFO | files).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(str(content))
+    assert (available_memory_bytes(tmp_path), usable_cores(tmp_path)) == (gibibytes * GIB, cores)

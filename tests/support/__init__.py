@@ -1,0 +1,12 @@
+from pathlib import Path
+
+REPOSITORY = Path(__file__).parents[2]
+SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+
+PROSE = (
+    "The lighthouse stood on a ledge of granite three miles from the nearest harbour. Its keeper climbed "
+    "the stairs twice a night to wind the clockwork, and wrote the weather in a book that nobody read. In "
+    "winter the supply boat often turned back, so he grew onions in barrels and learned to bake with sea "
+    "water. When the lamp was finally wired to the mainland, he asked to stay on for one more season."
+)

@@ -1,0 +1,42 @@
+"""Small random checkpoints, written by transformers."""
+
+import json
+
+import torch
+import transformers
+
+# No width is a multiple of a vector, a group or a panel.
+ODD_SHAPE = {
+    "vocab_size": 301,
+    "hidden_size": 72,
+    "intermediate_size": 100,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 512,
+}
+
+
+def write_checkpoint(folder, family="llama", dtype=torch.float32, shard_size="1GB", **config):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(family, **ODD_SHAPE | config)
+    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            # Fresh norms are ones and biases zeros, which would hide mistakes in loading them.
+            parameter.normal_(1 if "norm" in name else 0, 0.15)
+    model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+
+
+def edit_json(path, **changes):
+    values = json.loads(path.read_text()) | changes
+    path.unlink()  # it may be a link into the download cache
+    path.write_text(json.dumps(values))
+
+
+def linked_copy(source, folder):
+    folder.mkdir(exist_ok=True)
+    for file in source.iterdir():
+        (folder / file.name).symlink_to(file.resolve())
+    return folder

@@ -1,0 +1,51 @@
+"""An engine in the test's own process."""
+
+from dataclasses import replace
+
+import torch
+
+from xpu_llm.engine.core import Engine
+from xpu_llm.engine.messages import Setup, Update
+from xpu_llm.engine.runner import Runner
+from xpu_llm.spec.families import read_model_spec
+from xpu_llm.spec.formats import RequestedPrecision
+from xpu_llm.spec.run import Limits
+from xpu_llm.spec.source import ModelSource
+
+LIMITS = Limits(
+    threads=2, max_model_len=512, max_num_batched_tokens=256, max_num_seqs=8, block_size=16, kv_blocks=256
+)
+
+
+def make_engine(folder, format="float32", backend="cpu", reuse_prefixes=True, **limits):
+    config = folder / "config.json"
+    setup = Setup(
+        str(config),
+        [str(path) for path in ModelSource(str(folder)).weight_files()],
+        backend,
+        RequestedPrecision(format).resolve(read_model_spec(config).dtype),
+        replace(LIMITS, **limits),
+        reuse_prefixes,
+    )
+    threads = torch.get_num_threads()
+    engine = Engine(setup, Runner(setup))
+    torch.set_num_threads(threads)
+    return engine
+
+
+def run_jobs(engine, jobs):
+    """Each job's updates, merged into one."""
+    results = [Update(index) for index in range(len(jobs))]
+    for index, job in enumerate(jobs):
+        engine.submit(index, job)
+    while engine.busy:
+        for update in engine.step():
+            merged = results[update.request_id]
+            assert (merged.finish_reason, merged.error) == (None, None), "an update came after the last one"
+            update.scored[:0], update.generated[:0] = merged.scored, merged.generated
+            results[update.request_id] = update
+    return results
+
+
+def ids(tokens):
+    return [token.id for token in tokens]

@@ -1,0 +1,109 @@
+"""Operands for calling ops directly."""
+
+from dataclasses import fields
+
+import torch
+
+from xpu_llm.backends.interface import Batch, Matrix, SamplingRows
+from xpu_llm.backends.reference.backend import ReferenceBackend
+from xpu_llm.quant.codecs import codec
+from xpu_llm.spec.model import Attention, Rope
+from xpu_llm.spec.run import Limits, Sampling
+from xpu_llm.spec.sizes import ceil_div
+
+THREADS = 3  # so that tasks divide unevenly
+REFERENCE = ReferenceBackend(THREADS)
+UNTOUCHED = 777.0
+
+
+def ints(*values):
+    return torch.tensor(values, dtype=torch.int32)
+
+
+def output(rows, width):
+    """With two spare rows, which an op must leave alone."""
+    return torch.full((rows + 2, width), UNTOUCHED)
+
+
+def scratch(size):
+    return torch.full((size,), 0xFF, dtype=torch.uint8)  # NaN as floats, so that stale reads show
+
+
+def matrix(backend, format, weight):
+    rows, columns = weight.shape
+    storage = torch.zeros(backend.traits.matrix_bytes(format, rows, columns), dtype=torch.uint8)
+    packed = Matrix(storage, format, rows, columns)
+    backend.pack(packed, 0, codec(format).quantize(weight))
+    return packed
+
+
+def linear(backend, weight, x, bias=None, residual=None):
+    out = output(len(x), weight.rows)
+    if residual is not None:
+        out[: len(x)] = residual
+    space = scratch(backend.traits.linear_scratch_bytes(weight.format, *x.shape))
+    backend.linear(ints(len(x)), x, weight, bias, space, out, accumulate=residual is not None)
+    return out
+
+
+def attention_spec(query_heads, kv_heads, head_dim, window=None):
+    return Attention(query_heads, kv_heads, head_dim, Rope(head_dim, 10_000), window)
+
+
+class PagedSequences:
+    """Random sequences in shuffled blocks, in a cache that is full of NaN to begin with."""
+
+    def __init__(self, backend, spec, lengths, block_size=16, dtype=torch.float32):
+        generator = torch.Generator().manual_seed(0)
+        self.backend, self.spec, self.block_size = backend, spec, block_size
+        self.qkv = [torch.randn(length, spec.qkv_width, generator=generator) for length in lengths]
+        angles = 6 * torch.rand(max(lengths), spec.head_dim // 2, generator=generator)
+        self.cos_sin = torch.cat([angles.cos(), angles.sin()], dim=1)
+        blocks = len(lengths) * ceil_div(max(lengths), block_size)
+        self.tables = torch.randperm(blocks, generator=generator).int().view(len(lengths), -1)
+        slots = backend.traits.cache_slots(blocks * block_size)
+        self.cache = torch.full((2, spec.kv_heads, slots, spec.head_dim), torch.nan, dtype=dtype)
+        self.limits = Limits(THREADS, max(lengths), sum(lengths), len(lengths), block_size, blocks)
+
+    def step(self, *pieces):
+        """Each piece is (sequence, start, end). Returns the rotated qkv and the attention output."""
+        rows = [(sequence, position) for sequence, start, end in pieces for position in range(start, end)]
+        size = self.block_size
+        batch = Batch(
+            token_count=ints(len(rows)),
+            token_ids=ints(),
+            positions=ints(*(position for _, position in rows)),
+            slots=ints(*(self.tables[s, p // size] * size + p % size for s, p in rows)),
+            sequence_count=ints(len(pieces)),
+            query_starts=ints(0, *(end - start for _, start, end in pieces)).cumsum(0).int(),
+            block_tables=self.tables[[sequence for sequence, _, _ in pieces]],
+        )
+        qkv = torch.cat([self.qkv[sequence][start:end] for sequence, start, end in pieces])
+        out = output(len(rows), self.spec.query_width)
+        space = scratch(self.backend.traits.attention_scratch_bytes(self.spec, self.limits))
+        self.backend.rope_store(batch, self.spec, self.cos_sin, qkv, self.cache)
+        self.backend.attention(batch, self.spec, size, qkv, self.cache, space, out)
+        return qkv, out
+
+
+def sample(backend, logits, uniform, history=(), prompt_length=0, given_token=-1, **settings):
+    """One token for each row of logits, each with its own uniform number."""
+    count, vocab_size = logits.shape
+    values = vars(Sampling(**settings)) | {
+        "history_length": len(history),
+        "prompt_length": prompt_length,
+        "given_token": given_token,
+    }
+    whole = ("top_k", "history_length", "prompt_length", "given_token")
+    columns = {
+        field.name: torch.full(
+            (count,), values[field.name], dtype=torch.int32 if field.name in whole else torch.float32
+        )
+        for field in fields(SamplingRows)
+        if field.name in values
+    }
+    rows = SamplingRows(uniform=uniform, history=ints(*history, 0).repeat(count, 1), **columns)
+    out = torch.zeros(count, dtype=torch.int32)
+    space = scratch(backend.traits.sample_scratch_bytes(vocab_size, Limits(THREADS, 1, 1, 1, 1, 1)))
+    backend.sample(ints(count), logits, rows, space, out)
+    return out
