@@ -9,6 +9,7 @@ import socket
 import sys
 import traceback
 from collections.abc import Iterator
+from contextlib import contextmanager
 
 import msgspec
 
@@ -26,8 +27,11 @@ from xpu_llm.engine.messages import (
     frame,
 )
 from xpu_llm.spec.errors import RefusedError, UserError
+from xpu_llm.spec.sizes import MIB
 
+_LIBC = ctypes.CDLL(None)
 _PR_SET_PDEATHSIG = 1
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 class _Channel:
@@ -57,6 +61,18 @@ class _Channel:
         return data
 
 
+@contextmanager
+def _reusing_freed_memory() -> Iterator[None]:
+    """Otherwise glibc unmaps the quantizer's temporaries after every slice, and loading is mostly page faults."""
+    is_glibc = hasattr(_LIBC, "malloc_trim")
+    if is_glibc:
+        _LIBC.mallopt(_M_MMAP_THRESHOLD, 4 * MIB)
+        _LIBC.mallopt(_M_TRIM_THRESHOLD, 16 * MIB)
+    yield
+    if is_glibc:
+        _LIBC.malloc_trim(0)
+
+
 def _serve(channel: _Channel) -> None:
     # Imported here, so that a broken torch is reported like any other failure.
     from xpu_llm.engine.core import Engine
@@ -64,7 +80,8 @@ def _serve(channel: _Channel) -> None:
 
     setup = channel.receive()
     assert isinstance(setup, Setup)
-    runner = Runner(setup, lambda share: channel.send(Loading(share)))
+    with _reusing_freed_memory():
+        runner = Runner(setup, lambda share: channel.send(Loading(share)))
     engine = Engine(setup, runner)
     gc.freeze()  # a full collection over torch's objects would stall a step
     channel.send(Ready(runner.description))
@@ -92,7 +109,7 @@ def main() -> None:
     # The server decides when to stop, also when a terminal or a service manager signals the group.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    _LIBC.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     channel = _Channel(socket.socket(fileno=int(sys.argv[1])))
     try:
         _serve(channel)

@@ -40,9 +40,9 @@ class Grouped(Codec):
         assert size is not None
         if short := -weight.shape[1] % size:
             weight = torch.nn.functional.pad(weight, (0, short))
-        groups = weight.float().unflatten(1, (-1, size))
+        groups = weight.to(torch.float32, copy=True).unflatten(1, (-1, size))
         scales = self._scales(groups)
-        codes = self._encode(groups * torch.where(scales == 0, 0, 1 / scales))
+        codes = self._encode(groups.mul_(torch.where(scales == 0, 0, 1 / scales)))
         return self.join(scales.half(), codes)
 
     def dequantize(self, encoded: Tensor, columns: int) -> Tensor:
@@ -72,10 +72,16 @@ class SymInt4(Grouped):
 
     def _scales(self, groups: Tensor) -> Tensor:
         # The weight of largest size maps to -8, the end of the range that has one step more.
-        return groups.gather(-1, groups.abs().argmax(-1, keepdim=True)) / -8
+        highest, lowest = groups.amax(-1, keepdim=True), groups.amin(-1, keepdim=True)
+        extreme = torch.where(highest > -lowest, highest, lowest)
+        # Of two with opposite signs the first counts. argmax is slow, so only those groups get it.
+        tied = (highest == -lowest).squeeze(-1).nonzero(as_tuple=True)
+        extreme[tied] = groups[tied].gather(-1, groups[tied].abs().argmax(-1, keepdim=True))
+        return extreme / -8
 
     def _encode(self, scaled: Tensor) -> Tensor:
-        low, high = scaled.add_(8.5).clamp_(max=15).to(torch.uint8).chunk(2, dim=-1)
+        # By way of int16, which torch converts with vector instructions.
+        low, high = scaled.add_(8.5).clamp_(max=15).to(torch.int16).to(torch.uint8).chunk(2, dim=-1)
         return torch.add(low, high, alpha=16)
 
     def _decode(self, codes: Tensor) -> Tensor:
@@ -91,7 +97,7 @@ class SymInt8(Grouped):
     def _encode(self, scaled: Tensor) -> Tensor:
         # Halves round away from zero. Adding 0.5 itself would also lift the float just below it.
         below_half = torch.tensor(0.5 - 2**-25)
-        return scaled.add_(below_half.copysign(scaled)).to(torch.int8).view(torch.uint8)
+        return scaled.add_(below_half.copysign(scaled)).to(torch.int16).to(torch.int8).view(torch.uint8)
 
     def _decode(self, codes: Tensor) -> Tensor:
         return codes.view(torch.int8).float()

@@ -18,7 +18,10 @@ def pack(matrix: Matrix, first_row: int, encoded: Tensor) -> None:
     planes = _planes(matrix)
     if isinstance(format := codec(matrix.format), Grouped):
         scales, codes = format.split(encoded)
-        sources = [scales.squeeze(-1), _flip_sign(matrix, codes).clone(memory_format=torch.contiguous_format).view(torch.int32)]
+        sources = [
+            scales.squeeze(-1),
+            _flip_sign(matrix, codes).clone(memory_format=torch.contiguous_format).view(torch.int32),
+        ]
     else:
         sources = [encoded.view(planes[0].dtype)]
     for panels, lanes, rows in _runs(first_row, len(encoded)):

@@ -8,8 +8,6 @@ namespace {
 
 // So many tokens' activations stay in the L2 cache while all panels pass over them.
 constexpr int64_t kSlabTokens = 64;
-// Enough lines on their way to cover the memory's latency.
-constexpr int64_t kPrefetchDistanceBytes = 4096;
 
 template <typename Kernel, int Tokens, int Vectors>
 __attribute__((noinline)) void compute_tile(const LinearArgs& args, const Kernel& kernel, int64_t token,
@@ -33,9 +31,13 @@ template <typename Kernel>
 void compute_panel(const LinearArgs& args, const Kernel& kernel, int64_t panel, int64_t token, int64_t tokens) {
     const uint8_t* weights = args.weight.data + panel * kernel.panel_bytes();
     const int64_t first_row = panel * kPanelRows;
-    if (tokens == 1 && kPanelRows / kLanes <= 4) {
+    constexpr int kPanelVectors = kPanelRows / kLanes;
+    constexpr int kOnePassTokens = 2 * Kernel::kMaxTokens / kPanelVectors;
+    if (tokens <= kOnePassTokens) {
         const Prefetch ahead{weights + kPrefetchDistanceBytes, Kernel::kLinesPerStep};
-        return compute_tile<Kernel, 1, kPanelRows / kLanes>(args, kernel, token, first_row, ahead);
+        return with_constant<kOnePassTokens>(tokens, [&](auto count) {
+            compute_tile<Kernel, count(), kPanelVectors>(args, kernel, token, first_row, ahead);
+        });
     }
     // Several passes read this panel from the cache; between them they fetch the next one, so
     // that the memory works while the multipliers do.
@@ -44,7 +46,7 @@ void compute_panel(const LinearArgs& args, const Kernel& kernel, int64_t panel, 
     const int64_t passes = groups * (kPanelRows / kTileRows);
     int64_t lines_left = Kernel::kLinesPerStep;
     const int64_t lines_per_pass = ceil_div(lines_left, passes);
-    const uint8_t* ahead = weights + (passes == 1 ? kPrefetchDistanceBytes : kernel.panel_bytes());
+    const uint8_t* ahead = weights + kernel.panel_bytes();
     for (int64_t group = 0; group < groups; ++group) {
         const int64_t begin = tokens * group / groups, end = tokens * (group + 1) / groups;
         for (int64_t row = first_row; row < first_row + kPanelRows; row += kTileRows) {

@@ -4,10 +4,21 @@
 
 namespace xl {
 
+// Enough lines on their way to cover the memory's latency.
+constexpr int64_t kPrefetchDistanceBytes = 4096;
+
 // Weights that a tile asks for as it goes: a few cache lines at each step along the columns.
 struct Prefetch {
+    // A tile that fetches as many lines as it reads will need them at once, so they go to the L1
+    // cache. One that fetches fewer prepares for a later tile, and they wait in L2.
+    template <int LinesRead>
     XL_INLINE void step() {
-        for (int64_t line = 0; line < lines_per_step; ++line, next += kCacheLine) __builtin_prefetch(next, 0, 2);
+        if (lines_per_step == LinesRead) {
+            XL_UNROLL for (int line = 0; line < LinesRead; ++line) __builtin_prefetch(next + line * kCacheLine, 0, 3);
+        } else {
+            for (int line = 0; line < lines_per_step; ++line) __builtin_prefetch(next + line * kCacheLine, 0, 2);
+        }
+        next += lines_per_step * kCacheLine;
     }
 
     const uint8_t* next;

@@ -107,15 +107,19 @@ XL_EXPORT void xl_rope_store(Pool* pool, const RopeStoreArgs* args) {
     const int64_t group = args->query_heads / kv_heads, tokens = *args->count;
     with_float_type(args->cache.encoding, [&](auto element) {
         const CacheView<decltype(element)> cache(args->cache);
-        // By head, not by token: neighbouring tokens' keys share cache lines.
-        pool->run(kv_heads, [&](int64_t head, int) {
-            for (int64_t token = 0; token < tokens; ++token) {
+        // Neighbouring tokens' keys share cache lines, so a task takes a tile's worth of tokens.
+        const int64_t shares = std::min<int64_t>(kv_heads, pool->size());
+        pool->run(ceil_div(tokens, kTileSlots) * shares, [&](int64_t task, int) {
+            const int64_t first_token = task / shares * kTileSlots, share = task % shares;
+            for (int64_t token = first_token; token < std::min(tokens, first_token + kTileSlots); ++token) {
                 float* row = args->qkv + token * (args->query_heads + 2 * kv_heads) * dim;
-                float* key = row + (args->query_heads + head) * dim;
                 const float* cos_sin = args->cos_sin + args->positions[token] * dim;
-                for (int64_t i = 0; i < group; ++i) rotate(row + (head * group + i) * dim, cos_sin, dim / 2);
-                rotate(key, cos_sin, dim / 2);
-                store_head(cache, head, args->slots[token], key, key + kv_heads * dim);
+                for (int64_t head = kv_heads * share / shares; head < kv_heads * (share + 1) / shares; ++head) {
+                    float* key = row + (args->query_heads + head) * dim;
+                    for (int64_t i = 0; i < group; ++i) rotate(row + (head * group + i) * dim, cos_sin, dim / 2);
+                    rotate(key, cos_sin, dim / 2);
+                    store_head(cache, head, args->slots[token], key, key + kv_heads * dim);
+                }
             }
         });
     });

@@ -6,8 +6,8 @@
 #include <cpuid.h>
 #endif
 
-#include "layout.h"
 #include "pool.h"
+#include "prefetch.h"
 
 using namespace xl;
 
@@ -46,18 +46,17 @@ XL_EXPORT void xl_replay(Pool* pool, const Call* calls, int64_t count) {
 
 // Reads whole MiBs as fast as the pool can. The checksum keeps the compiler from skipping that.
 XL_EXPORT int64_t xl_read_memory(Pool* pool, const uint8_t* data, int64_t mebibytes) {
-    constexpr int64_t kStreams = 4, kStreamBytes = (1 << 20) / kStreams;
+    constexpr int64_t kMebibyte = 1 << 20;
     std::atomic<uint32_t> checksum{0};
     pool->run(mebibytes, [&](int64_t task, int) {
-        Bits sums[kStreams] = {};
-        for (int64_t at = 0; at < kStreamBytes; at += sizeof(Bits)) {
-            XL_UNROLL for (int stream = 0; stream < kStreams; ++stream) {
-                const uint8_t* source = data + (task * kStreams + stream) * kStreamBytes + at;
-                __builtin_prefetch(source + 1024);
-                sums[stream] += read<Bits>(source);
-            }
+        const uint8_t* start = data + task * kMebibyte;
+        Prefetch prefetch{start + kPrefetchDistanceBytes, 1};
+        Bits sum{};
+        for (const uint8_t* line = start; line < start + kMebibyte; line += kCacheLine) {
+            prefetch.step<1>();
+            XL_UNROLL for (int at = 0; at < kCacheLine; at += sizeof(Bits)) sum += read<Bits>(line + at);
         }
-        for (Bits sum : sums) checksum += sum_lanes(sum);
+        checksum += sum_lanes(sum);
     });
     return checksum;
 }

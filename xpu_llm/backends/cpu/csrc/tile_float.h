@@ -21,7 +21,7 @@ struct FloatKernel {
         const Element* weights = reinterpret_cast<const Element*>(panel) + row;
         const float* inputs = x + token * columns;
         for (int64_t column = 0; column < columns; ++column, weights += kPanelRows) {
-            if (column % kColumnsPerStep == 0) prefetch.step();
+            if (column % kColumnsPerStep == 0) prefetch.step<kLinesPerStep>();
             Floats loaded[Vectors];
             XL_UNROLL for (int v = 0; v < Vectors; ++v) loaded[v] = load(weights + v * kLanes);
             XL_UNROLL for (int t = 0; t < Tokens; ++t) {

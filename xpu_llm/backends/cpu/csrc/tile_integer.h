@@ -53,7 +53,7 @@ struct IntegerKernel {
         const int64_t groups = steps();
         const ActivationGroup* inputs = activations + token * groups;
         for (int64_t group = 0; group < groups; ++group, ++inputs, panel += group_bytes(WeightBits)) {
-            prefetch.step();
+            prefetch.step<kLinesPerStep>();
             const uint8_t* codes = panel + kScaleBytes + row * 4;
             const Half* scales = reinterpret_cast<const Half*>(panel) + row;
             Ints dots[Tokens][Vectors];
