@@ -14,7 +14,7 @@ from tests.support.ops import (
     matrix,
     output,
 )
-from xpu_llm.memory.table import Buffer, Kind
+from xpu_llm.memory.buffer import Buffer, Kind
 from xpu_llm.quant.codecs import codec
 from xpu_llm.spec.formats import FORMATS
 

@@ -1,26 +1,21 @@
 import pytest
 
+from tests.support.plans import parse, planned
 from xpu_llm.cli import flags
-from xpu_llm.cli.parser import Parser
+from xpu_llm.cli.wish import model_name, names_cpu
 from xpu_llm.spec.errors import InputError
 from xpu_llm.spec.sizes import parse_bytes
 
 
-def parse(words):
-    parser = Parser()
-    flags.add_run_flags(parser)
-    return parser.parse(words.split())
-
-
 def precision(words):
-    resolved = flags.requested_precision(parse(words)).resolve("bfloat16")
+    resolved = planned("SmolLM2-1.7B-Instruct", words).precision
     return resolved.layers.name, resolved.vocabulary.name, resolved.kv_dtype
 
 
 def test_spellings():
     options = parse("my_model --max_num_batched_tokens=10000 --max-model 99 --device CPU -tp 1 --api_key=a_b")
-    assert (flags.model_name(options), options.api_key) == ("my_model", "a_b")
-    assert (options.max_num_batched_tokens, options.max_model_len, options.device) == (10000, 99, "cpu")
+    assert (model_name(options), options.api_key) == ("my_model", "a_b")
+    assert (options.max_num_batched_tokens, options.max_model_len, names_cpu(options)) == (10000, 99, True)
 
 
 def test_precision():
@@ -47,8 +42,7 @@ def test_flags_without_effect_are_named():
         ("--memory-limit lots", "such as 6GiB"),
         ("--memory-limit 0", "positive"),
         ("--port 70000", "65535"),
-        ("--tensor-parallel-size 2", "not supported"),
-        ("--quantization sym_int8 --load-in-low-bit sym_int4", "contradicts"),
+        ("--users 9 --max-num-seqs 8", "more than --max-num-seqs"),
     ],
 )
 def test_a_bad_flag_says_why(words, message):

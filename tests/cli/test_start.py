@@ -22,12 +22,21 @@ def test_a_refusal_names_settings_that_then_start(small_model):
         assert server.peak_bytes <= 1 << 30
 
 
+def test_overcommitting_starts_with_a_warning(small_model):
+    flags = [small_model, "--memory-limit", "100MiB"]
+    assert failed_start(*flags)[0] == 3
+    with serving(*flags, "--allow-overcommit") as server:
+        assert re.search(r"Warning: .* needs .* allows 100 MiB", server.log)
+        assert server.http.post("/v1/completions", json={"prompt": "a"}).status_code == 200
+
+
 def test_bad_input_exits_2(small_model):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         for flags, cause in (
             ([], "Name a model"),
             (["./nowhere"], "does not exist"),
             ([small_model, "--device", "xpu"], "xpu"),
+            ([small_model, "-tp", 2], "does not support tensor"),
             ([small_model, "--backend", "nothing"], "cpu, reference"),
             ([small_model, "--port", taken.getsockname()[1]], "already in use"),
             ([small_model, "--chat-template", "nowhere.jinja"], "nowhere.jinja"),

@@ -1,97 +1,212 @@
 import pytest
-from hypothesis import given
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from xpu_llm.cli import flags
-from xpu_llm.cli.parser import Parser
-from xpu_llm.memory.planner import Budget, Wish, plan
+from tests.support.plans import SHAPES, planned, wish_for
+from xpu_llm.memory import report, sizing
+from xpu_llm.memory.buffer import Kind
+from xpu_llm.memory.planner import smallest_plan
+from xpu_llm.memory.speed import tokens_per_second
 from xpu_llm.memory.suggestions import suggestions
-from xpu_llm.memory.table import Kind
-from xpu_llm.spec.backends import CPU
+from xpu_llm.spec.devices import catalogue
 from xpu_llm.spec.errors import InputError
-from xpu_llm.spec.model import Attention, Dense, Layer, ModelSpec, Rope
 from xpu_llm.spec.sizes import GIB, MIB
 
+SMOL, LLAMA = "SmolLM2-1.7B-Instruct", "Llama-3.1-8B-Instruct"
+CASE_E = (
+    "--device arc-a770-16gb --gpu-memory-utilization 0.8 --dtype float16 --enforce-eager "
+    "--load-in-low-bit sym_int4 --max-model-len 9408 --max-num-batched-tokens 9408"
+)
 
-def llama(layers, hidden, heads, kv_heads, width, vocab_size, context, tied):
-    attention = Attention(heads, kv_heads, hidden // heads, Rope(hidden // heads, 1e4))
-    return ModelSpec(
-        "llama",
-        vocab_size,
-        hidden,
-        (Layer(attention, Dense(width)),) * layers,
-        1e-5,
-        tied,
-        context,
-        "bfloat16",
+
+def test_without_a_limit_the_cpu_cache_is_modest():
+    assert planned(SMOL).limits.kv_tokens == planned(SMOL).limits.max_model_len == 8192
+    assert planned(SMOL, "--max-model-len 1024").device.by_kind[Kind.KV_CACHE] <= GIB
+    assert planned(LLAMA).device.by_kind[Kind.KV_CACHE] == 4 * GIB
+
+
+def test_a_budget_is_used_up_but_never_beyond_what_requests_can_use():
+    assert 6 * GIB - 4 * MIB < planned(SMOL, "--memory-limit 6GiB").device.peak_bytes <= 6 * GIB
+    assert (
+        planned(SMOL, "--memory-limit 40GiB --max-num-seqs 3 --max-model-len 1000").limits.kv_blocks == 3 * 63
     )
-
-
-SMOLLM2 = llama(24, 2048, 32, 32, 8192, 49152, 8192, tied=True)
-LLAMA3 = llama(32, 4096, 32, 8, 14336, 128256, 131072, tied=False)
-
-
-def planned(words="", model=SMOLLM2, available=64 * GIB):
-    parser = Parser()
-    flags.add_run_flags(parser)
-    options = parser.parse(words.split())
-    budget = Budget(available, options.memory_limit)
-    return plan(Wish(model, flags.requested_precision(options), flags.requested_limits(options), CPU, budget))
-
-
-def test_weights_match_the_published_parameter_counts():
-    for model, parameters in ((SMOLLM2, 1_711_376_384), (LLAMA3, 8_030_261_248)):
-        assert planned("--dtype float32", model).bytes_of(Kind.WEIGHTS) == 4 * parameters
-
-
-def test_without_a_limit_the_cache_is_modest():
-    assert planned().limits.kv_tokens == planned().limits.max_model_len == 8192
-    assert planned("--max-model-len 1024").bytes_of(Kind.KV_CACHE) <= GIB
-    assert planned(model=LLAMA3).bytes_of(Kind.KV_CACHE) == 4 * GIB
-
-
-def test_a_limit_is_used_up_but_never_beyond_what_requests_can_use():
-    assert 6 * GIB - 4 * MIB < planned("--memory-limit 6GiB").peak_bytes <= 6 * GIB
-    assert planned("--memory-limit 40GiB --max-num-seqs 3 --max-model-len 1000").limits.kv_blocks == 3 * 63
-    assert planned("--max-num-seqs 1 --max-model-len 64").limits.kv_blocks == 4
+    assert planned(SMOL, "--max-num-seqs 1 --max-model-len 64").limits.kv_blocks == 4
+    assert planned(LLAMA, "--device h100").device.peak_bytes == pytest.approx(0.9 * 81079 * MIB, rel=0.002)
 
 
 def test_a_limit_above_the_free_memory_does_not_count():
-    assert planned("--memory-limit 100GiB", available=8 * GIB).peak_bytes < 8 * GIB
+    assert planned(SMOL, "--memory-limit 100GiB", available=8 * GIB).device.peak_bytes < 8 * GIB
 
 
 def test_an_open_context_shrinks_to_the_cache_and_a_given_one_is_refused():
-    assert planned("--num-gpu-blocks-override 256").limits.max_model_len == 4096
-    assert not planned("--num-gpu-blocks-override 256 --max-model-len 4097").fits
-    assert planned("--memory-limit 4GiB").fits
-    assert not planned("--memory-limit 4GiB --max-model-len 8192").fits
+    assert planned(SMOL, "--num-gpu-blocks-override 256").limits.max_model_len == 4096
+    assert not planned(SMOL, "--num-gpu-blocks-override 256 --max-model-len 4097").fits
+    assert planned(SMOL, "--memory-limit 4GiB").fits
+    assert not planned(SMOL, "--memory-limit 4GiB --max-model-len 8192").fits
 
 
-def test_a_context_beyond_the_model_is_bad_input():
-    with pytest.raises(InputError, match=r"8193.*8192"):
-        planned("--max-model-len 8193")
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [("--max-model-len 8193", "8193.*8192"), ("-tp 33", "32 heads"), ("-pp 25", "24 layers")],
+)
+def test_sizes_beyond_the_model_are_bad_input(words, message):
+    with pytest.raises(InputError, match=message):
+        planned(SMOL, words)
+
+
+def test_a_32b_model_with_a_long_prompt_fits_four_a770s_and_not_one():
+    assert planned("Qwen1.5-32B-Chat", f"{CASE_E} -tp 4").fits
+    refused = planned("Qwen1.5-32B-Chat", CASE_E)
+    assert not refused.fits
+    assert "--tensor-parallel-size" in suggestions(refused)[-1].flags
+
+
+def test_suggestions_are_the_mildest_steps_and_the_cheapest_comes_first():
+    refused = planned(
+        "Qwen2.5-7B-Instruct", "--device arc-pro-b50 --load-in-low-bit sym_int8 --context 32768 --users 4"
+    )
+    assert [suggestion.flags for suggestion in suggestions(refused)] == [
+        ("--max-model-len", "20480"),
+        ("--users", "2"),
+        ("--kv-cache-dtype", "fp8"),
+        ("--load-in-low-bit", "sym_int4"),
+        ("--tensor-parallel-size", "2"),
+    ]
+
+
+def test_where_no_one_setting_suffices_several_are_combined():
+    (suggestion,) = suggestions(
+        planned(SMOL, "--memory-limit 2GiB --max-model-len 8192", available=5 * GIB // 2)
+    )
+    assert {"--max-model-len", "--load-in-low-bit"} <= set(suggestion.flags)
+
+
+def test_no_allocation_passes_the_cap_of_an_a770():
+    wide = planned("gemma-2-9b-it", "--device a770 --dtype float32 -pp 8 --max-num-seqs 8")
+    assert report.as_json(wide, [])["per_device"]["largest_allocation_bytes"] <= 4094 * MIB
+    words = "--load-in-low-bit sym_int4 --max-num-batched-tokens 140000"
+    assert planned(SMOL, f"{words} --device arc-pro-b50").fits
+    assert "in one piece" in report.verdict(planned(SMOL, f"{words} --device a770"), SMOL)
+
+
+def test_swap_space_is_on_the_host():
+    def swap(words):
+        result = planned(LLAMA, f"--device h100 {words}")
+        assert result.device.by_kind[Kind.SWAP] == 0
+        return result.host.by_kind[Kind.SWAP]
+
+    assert swap("") == 0
+    assert swap("--preemption-mode swap") == 4 * GIB
+    assert swap("--preemption-mode swap --num-gpu-blocks-override 512") == GIB
+    assert swap("--preemption-mode swap --swap-space 1.5 -tp 2") == 3 * GIB
+    refused = planned(LLAMA, "--device h100 --preemption-mode swap --swap-space 16 --memory-limit 8GiB")
+    assert ("--swap-space", "7") in [suggestion.flags for suggestion in suggestions(refused)]
+
+
+@pytest.mark.parametrize(
+    ("model", "device", "published", "error"),
+    [
+        ("Llama-2-7b-chat-hf", "a770", 55, 0.62),
+        ("Qwen2.5-7B-Instruct", "b580", 66, -0.02),
+        (LLAMA, "b70", 83, -0.02),
+    ],
+)
+def test_the_speed_estimate_has_the_errors_that_the_docs_state(model, device, published, error):
+    estimate = tokens_per_second(planned(model, f"--device {device} --load-in-low-bit sym_int4"))
+    assert estimate / published - 1 == pytest.approx(error, abs=0.005)
+
+
+def test_each_option_is_the_fewest_cards_that_hold_the_users():
+    load = "--users 16 --context 8192"
+    options = sizing.options(wish_for(LLAMA, load))
+    totals = [
+        option.plan.limits.split.ranks * option.plan.wish.budget.card.memory_bytes for option in options
+    ]
+    assert totals == sorted(totals)
+    assert {option.device for option in options} == catalogue().keys()
+    for option in options:
+        words, count = f"{load} {' '.join(option.flags)}", option.plan.limits.split.ranks
+        assert planned(LLAMA, words).limits.kv_tokens >= 16 * 8192
+        assert planned(LLAMA, words).fits
+        assert count == 1 or not planned(LLAMA, f"{words} -tp {count - 1}").fits
+
+
+def test_the_frontier_is_exact():
+    for context, users in sizing.frontier(wish_for(LLAMA, "--device arc-pro-b60")):
+        words = f"--device arc-pro-b60 --context {context} --users"
+        assert users == 0 or planned(LLAMA, f"{words} {users}").fits
+        assert not planned(LLAMA, f"{words} {users + 1}").fits
 
 
 def optional(flag, values):
     return st.just("") | values.map(lambda value: f"{flag} {value}")
 
 
-@given(
-    words=st.tuples(
-        optional("--memory-limit", st.integers(300 * MIB, 8 * GIB)),
-        optional("--max-model-len", st.integers(1, 8192)),
-        optional("--max-num-batched-tokens", st.integers(1, 16384)),
-        optional("--max-num-seqs", st.integers(1, 1024)),
-        optional("--num-gpu-blocks-override", st.integers(1, 2000)),
-        optional("--load-in-low-bit", st.sampled_from(["sym_int4", "sym_int8"])),
-    ).map(" ".join),
-    available=st.integers(GIB, 16 * GIB),
-)
-def test_given_settings_stay_and_every_suggestion_fits(words, available):
-    result = planned(words, available=available)
-    assert all(
-        value in (None, getattr(result.limits, name)) for name, value in vars(result.wish.limits).items()
+def joined(*parts):
+    return st.tuples(*parts).map(" ".join)
+
+
+@st.composite
+def runs(draw):
+    model = draw(st.sampled_from(sorted(SHAPES)))
+    formats = st.sampled_from(["sym_int4", "sym_int8", "nf4", "fp16"])
+    return model, draw(
+        joined(
+            st.sampled_from(["cpu", *catalogue()]).map("--device {}".format),
+            st.just("") if "quantization_config" in SHAPES[model] else optional("--load-in-low-bit", formats),
+            optional("--kv-cache-dtype", st.sampled_from(["fp8", "float32"])),
+            optional("-tp", st.integers(1, 8)),
+            optional("-pp", st.integers(1, 3)),
+            optional("--block-size", st.sampled_from([8, 64])),
+            optional("--preemption-mode", st.just("swap")),
+        )
     )
+
+
+@settings(max_examples=300)
+@given(
+    run=runs(),
+    sizes=joined(
+        optional("--memory-limit", st.integers(300 * MIB, 40 * GIB)),
+        optional("--gpu-memory-utilization", st.integers(30, 100).map(lambda percent: percent / 100)),
+        optional("--max-model-len", st.integers(1, 4096)),
+        optional("--max-num-batched-tokens", st.integers(1, 65536)),
+        optional("--max-num-seqs", st.integers(64, 1024)),
+        optional("--users", st.integers(1, 64)),
+        optional("--num-gpu-blocks-override", st.integers(1, 20000)),
+    ),
+)
+def test_given_settings_stay_and_every_suggestion_fits(run, sizes):
+    model, words = run[0], f"{run[1]} {sizes}"
+    result = planned(model, words)
+    asked = vars(result.wish.limits)
+    assert all(asked[name] in (None, value) for name, value in vars(result.limits).items())
+    assert result.fits == smallest_plan(result.wish).fits
     if not result.fits:
         for suggestion in suggestions(result):
-            assert planned(" ".join([words, *suggestion.flags]), available=available).fits
+            assert planned(model, " ".join([words, *suggestion.flags])).fits
+
+
+@settings(max_examples=300)
+@given(
+    run=runs(),
+    sizes=st.fixed_dictionaries(
+        {
+            "--max-num-batched-tokens": st.integers(1, 9000),
+            "--max-num-seqs": st.integers(1, 300),
+            "--users": st.integers(1, 30),
+            "--max-model-len": st.integers(1, 2000),
+        }
+    ),
+    data=st.data(),
+)
+def test_more_tokens_users_or_context_never_lower_the_need(run, sizes, data):
+    grown = data.draw(st.sampled_from(sorted(sizes)))
+    larger = sizes | {grown: sizes[grown] + data.draw(st.integers(1, sizes[grown]))}
+    assume(all(s["--users"] <= s["--max-num-seqs"] for s in (sizes, larger)))
+    before, after = (
+        smallest_plan(wish_for(run[0], " ".join([run[1], *(f"{flag} {value}" for flag, value in s.items())])))
+        for s in (sizes, larger)
+    )
+    assert after.device.peak_bytes >= before.device.peak_bytes
+    assert after.host.peak_bytes >= before.host.peak_bytes

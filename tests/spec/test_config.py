@@ -3,8 +3,10 @@ import json
 import pytest
 
 from tests.support.checkpoints import ODD_SHAPE
+from tests.support.plans import planned
+from xpu_llm.memory import report
 from xpu_llm.spec.errors import InputError
-from xpu_llm.spec.families import read_model_spec
+from xpu_llm.spec.model_config import read_model_spec
 from xpu_llm.spec.source import ModelSource
 
 CONFIG = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", **ODD_SHAPE}
@@ -39,12 +41,10 @@ def test_old_and_new_key_names_read_the_same(read):
         ({"num_hidden_layers": "2"}, "num_hidden_layers must be"),
         ({"num_key_value_heads": 4}, "divisor"),
         ({"head_dim": 7}, "even head size"),
-        ({"hidden_act": "relu"}, "hidden_act"),
-        ({"rope_scaling": {"type": "longrope"}}, "longrope.*Supported"),
         ({"architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel.*LlamaForCausalLM, Qwen2ForCausalLM"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "not supported"),
         ({"architectures": None, "model_type": "mamba"}, "mamba"),
-        ({"quantization_config": {"quant_method": "gptq"}}, "already quantized.*gptq"),
+        ({"quantization_config": {"quant_method": "gptq"}}, "has no bits"),
         ({"content": b'{"a": '}, "not valid JSON"),
         ({"content": b"[]"}, "JSON object"),
         ({"content": b"version https://git-lfs.github.com/spec/v1\n"}, "Git LFS pointer"),
@@ -53,6 +53,30 @@ def test_old_and_new_key_names_read_the_same(read):
 def test_a_config_that_cannot_run_says_why(read, changes, message):
     with pytest.raises(InputError, match=message):
         read(**changes)
+
+
+def test_a_nested_text_config_reads_the_same(read):
+    nested = {"architectures": ["LlavaForConditionalGeneration"], "dtype": "float16", "text_config": CONFIG}
+    assert read(json.dumps(nested).encode()) == read(dtype="float16")
+
+
+@pytest.mark.parametrize(
+    ("changes", "words", "gap"),
+    [
+        ({"hidden_act": "relu"}, "", "hidden_act relu"),
+        ({"rope_scaling": {"type": "longrope"}}, "", "rope type longrope"),
+        ({"partial_rotary_factor": 0.5}, "", "partial_rotary_factor"),
+        ({"architectures": ["GraniteForCausalLM"]}, "", "granite family"),
+        ({"quantization_config": {"quant_method": "awq"}}, "", "already quantized with awq"),
+        ({}, "--load-in-low-bit nf4", "nf4"),
+        ({}, "--load-in-low-bit sym_int4 --group-size 64", "groups of 64"),
+        ({}, "--kv-cache-dtype fp8", "fp8"),
+        ({}, "-pp 2", "parallelism"),
+    ],
+)
+def test_what_plans_but_cannot_be_served_is_named(read, changes, words, gap):
+    (found,) = report.gaps(planned(read(**changes), words))
+    assert gap in found
 
 
 def test_a_wrong_path_says_why(tmp_path):

@@ -7,8 +7,8 @@ import torch
 from xpu_llm.engine.core import Engine
 from xpu_llm.engine.messages import Setup, Update
 from xpu_llm.engine.runner import Runner
-from xpu_llm.spec.families import read_model_spec
 from xpu_llm.spec.formats import RequestedPrecision
+from xpu_llm.spec.model_config import read_model_spec
 from xpu_llm.spec.run import Limits
 from xpu_llm.spec.source import ModelSource
 

@@ -7,21 +7,23 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from xpu_llm.memory.table import Buffer, total_bytes
+from xpu_llm.memory.buffer import Buffer
 from xpu_llm.spec.backends import BackendTraits
+from xpu_llm.spec.sizes import round_up
 
 
 def allocate_on_host(buffers: Sequence[Buffer], traits: BackendTraits) -> dict[str, Tensor]:
     """One mapping for all, which returns to the system when the last of its tensors is dropped."""
-    mapping = mmap.mmap(-1, max(total_bytes(buffers, traits), 1), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    sizes = [round_up(buffer.bytes, traits.alignment_bytes) for buffer in buffers]
+    mapping = mmap.mmap(-1, max(sum(sizes), 1), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     # Each token reads all the weights; with small pages that is a TLB miss every 4 KiB.
     with contextlib.suppress(OSError):  # a kernel without huge pages
         mapping.madvise(mmap.MADV_HUGEPAGE)
     memory = torch.frombuffer(mapping, dtype=torch.uint8)
     memory[:: mmap.PAGESIZE] = 0  # if the pages are not to be had, fail now and not in mid-reply
     tensors, offset = {}, 0
-    for buffer in buffers:
+    for buffer, size in zip(buffers, sizes, strict=True):
         piece = memory[offset : offset + buffer.bytes]
         tensors[buffer.name] = piece.view(getattr(torch, buffer.dtype)).view(buffer.shape)
-        offset += total_bytes([buffer], traits)
+        offset += size
     return tensors

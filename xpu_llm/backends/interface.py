@@ -12,7 +12,7 @@ from typing import Self
 
 from torch import Tensor
 
-from xpu_llm.memory.table import Buffer
+from xpu_llm.memory.buffer import Buffer
 from xpu_llm.spec.backends import BackendTraits
 from xpu_llm.spec.formats import WeightFormat
 from xpu_llm.spec.model import Attention

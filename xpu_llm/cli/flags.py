@@ -8,11 +8,9 @@ import argparse
 import os
 from collections.abc import Iterator
 
-from xpu_llm.cli.parser import Parser, fraction, one_of, size, whole_number
-from xpu_llm.spec.errors import InputError
-from xpu_llm.spec.formats import FORMATS, SYM_INT4, SYM_INT8, RequestedPrecision
-from xpu_llm.spec.host import usable_cores
-from xpu_llm.spec.run import RequestedLimits
+from xpu_llm.cli.parser import Parser, number, one_of, size, whole_number
+from xpu_llm.spec.formats import FORMATS, PLANNED_FORMATS
+from xpu_llm.spec.quantization_config import METHODS
 
 _FLOATS = {
     "float32": "float32",
@@ -24,7 +22,15 @@ _FLOATS = {
     "half": "float16",
     "fp16": "float16",
 }
-_INTEGERS = {SYM_INT4.name: SYM_INT4.name, SYM_INT8.name: SYM_INT8.name}
+LOW_BIT_NAMES = (
+    {name: name for name in PLANNED_FORMATS} | _FLOATS | {"woq_int4": "sym_int4", "fp8": "fp8_e5m2"}
+)
+_KV_DTYPES = {"auto": None, **_FLOATS, "fp8": "fp8", "fp8_e4m3": "fp8", "fp8_e5m2": "fp8", "int8": "int8"}
+_QUANTIZATIONS = {name: name for name in (*METHODS, *LOW_BIT_NAMES)} | {
+    "gptq_marlin": "gptq",
+    "awq_marlin": "awq",
+}
+PLAN_ONLY = ("json", "html", "users", "card_memory", "card_bandwidth")
 
 # Accepted, and named once as having no effect. The replies are the same without them.
 _IDLE_SWITCHES = (
@@ -43,7 +49,6 @@ _IDLE_SWITCHES = (
     "--enable-auto-tool-choice",
 )
 _IDLE_VALUES = (
-    "--swap-space",
     "--step-timeout",
     "--speculative-config",
     "--tool-call-parser",
@@ -53,12 +58,25 @@ _IDLE_VALUES = (
     "--tokenizer-mode",
 )
 
+_IDLE_IN_SERVE = ("--swap-space", "--gpu-memory-utilization", "--distributed-executor-backend")
+
 
 def _names(*names: str) -> dict[str, str]:
     return {name: name for name in names}
 
 
+def add_plan_flags(parser: Parser) -> None:
+    flag = parser.add_argument_group("planning").add_argument
+    flag("--users", type=whole_number(1), help="who must fit at full context; without --device, lists cards")
+    flag("--context", type=whole_number(1), dest="max_model_len", metavar="TOKENS", help="--max-model-len")
+    flag("--card-memory", type=size, metavar="SIZE", help="describes a card that is not in the catalogue")
+    flag("--card-bandwidth", type=number(0, 1e6), metavar="GB/S", help="of that card, for the speed estimate")
+    flag("--json", action="store_true", help="print JSON")
+    flag("--html", metavar="FILE", help="also write the plan as a page with charts")
+
+
 def add_run_flags(parser: Parser) -> None:
+    parser.set_defaults(users=None, card_memory=None, card_bandwidth=None)
     count = whole_number(1)
     flag = parser.add_argument_group("model").add_argument
     flag("model_argument", nargs="?", metavar="MODEL", help="the same as --model")
@@ -72,19 +90,20 @@ def add_run_flags(parser: Parser) -> None:
     flag("--seed", type=whole_number(-(1 << 63), 1 << 64), help="for requests that bring no seed")
 
     flag = parser.add_argument_group("precision").add_argument
-    dtype = one_of({"auto": None, **_FLOATS})
-    flag("--dtype", type=dtype, help="of float weights and the KV cache (default: the checkpoint's)")
-    flag("--load-in-low-bit", type=one_of(_INTEGERS | _FLOATS), metavar="FORMAT", help=", ".join(FORMATS))
-    flag("--quantization", type=one_of(_INTEGERS), metavar="FORMAT", help="the same as --load-in-low-bit")
-    flag("--group-size", type=one_of({"32": 32}), help="weights per scale: 32")
-    flag("--kv-cache-dtype", type=dtype, help="default: --dtype, or float16 with low-bit weights")
+    flag("--dtype", type=one_of({"auto": None, **_FLOATS}), help="of float weights and the KV cache")
+    flag("--load-in-low-bit", type=one_of(LOW_BIT_NAMES), metavar="FORMAT", help=", ".join(FORMATS))
+    flag("--quantization", type=one_of(_QUANTIZATIONS), help="the checkpoint's method, or a low-bit format")
+    flag("--group-size", type=one_of({"32": 32, "64": 64, "128": 128}), help="weights per scale")
+    flag(
+        "--kv-cache-dtype", type=one_of(_KV_DTYPES), help="default: --dtype, or float16 with low-bit weights"
+    )
 
     flag = parser.add_argument_group("device").add_argument
-    flag("--device", type=one_of(_names("auto", "cpu", "xpu", "cuda")), help="auto or cpu")
+    flag("--device", help="auto or cpu; for `plan` also xpu, cuda, a catalogue name or a .json file")
     flag("--backend", type=str.lower, metavar="NAME", help="cpu (the default), reference, or a plug-in")
     flag("--threads", type=whole_number(1, 1024), help="default: the physical cores that may be used")
     for long, short in (("--tensor-parallel-size", "-tp"), ("--pipeline-parallel-size", "-pp")):
-        flag(long, short, type=one_of({"1": 1}), help=argparse.SUPPRESS)
+        flag(long, short, type=whole_number(1, 1024), default=1, metavar="RANKS", help="for `plan`")
     flag("--distributed-executor-backend", type=one_of(_names("mp", "ray")), help=argparse.SUPPRESS)
 
     flag = parser.add_argument_group("memory").add_argument
@@ -100,8 +119,10 @@ def add_run_flags(parser: Parser) -> None:
     flag("--block-size", type=whole_number(1, 1 << 16), default=16, metavar="TOKENS", help="default: 16")
     flag("--num-gpu-blocks-override", type=count, metavar="BLOCKS", help="the exact size of the KV cache")
     flag("--enable-prefix-caching", action=argparse.BooleanOptionalAction, default=True, help="default: on")
-    flag("--gpu-memory-utilization", type=fraction, help=argparse.SUPPRESS)
-    flag("--preemption-mode", type=one_of(_names("recompute", "swap")), help=argparse.SUPPRESS)
+    flag("--gpu-memory-utilization", type=number(0, 1), metavar="SHARE", help="of each card (default: 0.9)")
+    flag("--preemption-mode", type=one_of(_names("recompute", "swap")), help="`plan` counts swap space")
+    flag("--swap-space", type=number(0, 1e6, may_be_lowest=True), metavar="GIB", help="per rank, for `plan`")
+    flag("--allow-overcommit", action="store_true", help="start even if the plan does not fit")
 
     flag = parser.add_argument_group("server").add_argument
     flag("--host", default="127.0.0.1", help="default: 127.0.0.1, which only this machine can reach")
@@ -115,43 +136,8 @@ def add_run_flags(parser: Parser) -> None:
 
 
 def flags_without_effect(options: argparse.Namespace) -> Iterator[str]:
-    for flag in (
-        *_IDLE_SWITCHES,
-        *_IDLE_VALUES,
-        "--gpu-memory-utilization",
-        "--distributed-executor-backend",
-    ):
+    for flag in (*_IDLE_SWITCHES, *_IDLE_VALUES, *_IDLE_IN_SERVE):
         if getattr(options, flag[2:].replace("-", "_")) is not None:
             yield flag
     if options.preemption_mode == "swap":
         yield "--preemption-mode swap (preempted requests are recomputed)"
-
-
-def model_name(options: argparse.Namespace) -> str:
-    if not (name := options.model or options.model_argument):
-        raise InputError("Name a model, as in --model HuggingFaceTB/SmolLM2-1.7B-Instruct.")
-    return str(name)
-
-
-def backend_name(options: argparse.Namespace) -> str:
-    if options.device in ("xpu", "cuda"):
-        raise InputError(f"--device {options.device} is not supported: this version runs on the CPU only.")
-    return str(options.backend or "cpu")
-
-
-def requested_precision(options: argparse.Namespace) -> RequestedPrecision:
-    low_bit = options.load_in_low_bit or options.quantization
-    if options.quantization not in (None, low_bit):
-        raise InputError(f"--quantization {options.quantization} contradicts --load-in-low-bit {low_bit}.")
-    return RequestedPrecision(low_bit, options.dtype, options.kv_cache_dtype)
-
-
-def requested_limits(options: argparse.Namespace) -> RequestedLimits:
-    return RequestedLimits(
-        threads=options.threads or usable_cores(),
-        max_model_len=options.max_model_len,
-        max_num_batched_tokens=options.max_num_batched_tokens,
-        max_num_seqs=options.max_num_seqs,
-        block_size=options.block_size,
-        kv_blocks=options.num_gpu_blocks_override,
-    )

@@ -1,34 +1,41 @@
 """Picks the command, and turns the failures that a user can mend into a message and an exit status."""
 
+import os
+import signal
 import sys
 from collections.abc import Sequence
 from importlib import import_module
-from importlib.metadata import version
 
 from xpu_llm.spec.errors import InputError, UserError
 
 _COMMANDS = {
     "serve": "serve a model through the OpenAI API",
+    "plan": "work out whether a run fits, or which cards it needs",
     "bench": "measure any OpenAI-style server, alone or beside a peer",
 }
 _USAGE = "usage: xpu-llm COMMAND [flags]\n\n" + "\n".join(
     f"  {name:<8}{text}" for name, text in _COMMANDS.items()
 )
-_INTERRUPTED = 130
 
 
 def main(words: Sequence[str] | None = None) -> int:
     command, *rest = (sys.argv[1:] if words is None else words) or [""]
     try:
         if command in ("-h", "--help", "--version"):
-            print(version("xpu-llm") if command == "--version" else _USAGE)
+            print(
+                import_module("importlib.metadata").version("xpu-llm") if command == "--version" else _USAGE
+            )
             return 0
         if command not in _COMMANDS:
             raise InputError(f"There is no command {command!r}.\n{_USAGE}" if command else _USAGE)
         status: int = import_module(f"xpu_llm.cli.{command}").run(rest)
+        sys.stdout.flush()
     except UserError as error:
         print(error, file=sys.stderr)
         return error.exit_status
     except KeyboardInterrupt:
-        return _INTERRUPTED
+        return 128 + signal.SIGINT
+    except BrokenPipeError:  # as in `xpu-llm plan | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit fails too
+        return 128 + signal.SIGPIPE
     return status

@@ -4,11 +4,11 @@ import argparse
 import difflib
 import math
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
 from xpu_llm.spec.errors import InputError
-from xpu_llm.spec.sizes import parse_bytes
+from xpu_llm.spec.sizes import MIB, parse_bytes
 
 
 class Parser(argparse.ArgumentParser):
@@ -23,12 +23,26 @@ class Parser(argparse.ArgumentParser):
             self.error(f"unknown argument {word}.{_nearest(word.partition('=')[0], flags)}")
         return options
 
+    def words_for(self, options: argparse.Namespace, leave_out: Container[str]) -> Iterator[str]:
+        """Flags that parse to these options again, spelled in full."""
+        for action in {action.dest: action for action in self._actions if action.option_strings}.values():
+            value = getattr(options, action.dest, action.default)
+            if action.dest in leave_out or value == action.default:
+                continue
+            yield action.option_strings[-1 if value is False else 0]
+            if isinstance(value, list):
+                yield from value
+            elif action.nargs != 0:
+                yield f"{value >> 20}MiB" if action.type is size and value % MIB == 0 else str(value)
+
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message}\nSee `{self.prog} --help`.")
 
 
-def _nearest(word: str, known: Iterable[str]) -> str:
-    close = difflib.get_close_matches(word, list(known), n=1)
+def _nearest(word: str, known: Collection[str]) -> str:
+    close = [name for name in known if name.endswith(f"_{word}")] or difflib.get_close_matches(
+        word, known, n=1
+    )
     return f" Did you mean {close[0]}?" if close else ""
 
 
@@ -41,14 +55,20 @@ def whole_number(least: int, most: int = (1 << 31) - 1) -> Callable[[str], int]:
     return parse
 
 
-def fraction(text: str) -> float:
-    try:
-        value = float(text)
-    except ValueError:
-        value = math.nan
-    if not 0 < value <= 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a number above 0 and at most 1.")
-    return value
+def number(lowest: float, highest: float, may_be_lowest: bool = False) -> Callable[[str], float]:
+    def parse(text: str) -> float:
+        try:
+            value = float(text)
+        except ValueError:
+            value = math.nan
+        if not (lowest < value <= highest or (may_be_lowest and value == lowest)):
+            start = "from" if may_be_lowest else "above"
+            raise argparse.ArgumentTypeError(
+                f"{text!r} is not a number {start} {lowest:g} up to {highest:g}."
+            )
+        return value
+
+    return parse
 
 
 def size(text: str) -> int:

@@ -11,20 +11,21 @@ from random import Random
 from xpu_llm.cli import flags
 from xpu_llm.cli.parser import Parser
 from xpu_llm.cli.startup_display import StartupDisplay
+from xpu_llm.cli.wish import backend_name, model_name, names_cpu, read_wish
 from xpu_llm.engine.client import EngineClient
 from xpu_llm.engine.messages import Setup
 from xpu_llm.memory import report
-from xpu_llm.memory.planner import Budget, Plan, Wish, plan
-from xpu_llm.memory.table import kv_bytes_per_token, weight_bytes_per_token
+from xpu_llm.memory.plan import Plan
+from xpu_llm.memory.planner import plan
+from xpu_llm.memory.suggestions import suggestions
+from xpu_llm.memory.table import weight_bytes_per_token
 from xpu_llm.serving import server
 from xpu_llm.serving.app import create_app
 from xpu_llm.serving.defaults import read_defaults
 from xpu_llm.serving.generation import ServedModel
 from xpu_llm.serving.tokenizer import Tokenizer
-from xpu_llm.spec.backends import backend_traits
-from xpu_llm.spec.errors import RefusedError
-from xpu_llm.spec.families import read_model_spec
-from xpu_llm.spec.host import available_memory_bytes
+from xpu_llm.spec.errors import InputError, RefusedError
+from xpu_llm.spec.model_config import read_model_spec
 from xpu_llm.spec.source import ModelSource
 
 
@@ -36,7 +37,7 @@ def run(words: Sequence[str]) -> int:
         print(f"These flags have no effect here: {', '.join(idle)}.", file=sys.stderr)
     _keep_torch_out()
 
-    source = ModelSource(flags.model_name(options), options.revision)
+    source = ModelSource(model_name(options), options.revision)
     with closing(server.bind(options.host, options.port)) as listener:
         planned = _plan(options, source)
         with closing(EngineClient(_setup(options, source, planned))) as engine:
@@ -59,13 +60,21 @@ def _keep_torch_out() -> None:
 
 
 def _plan(options: Namespace, source: ModelSource) -> Plan:
-    precision, traits = flags.requested_precision(options), backend_traits(flags.backend_name(options))
-    model = read_model_spec(source.require("config.json"))
-    budget = Budget(available_memory_bytes(), options.memory_limit)
-    planned = plan(Wish(model, precision, flags.requested_limits(options), traits, budget))
+    if not names_cpu(options):
+        raise InputError(f"--device {options.device} is not supported: this version serves on the CPU only.")
+    options.preemption_mode = None  # the engine recomputes, so it holds no swap space
+    planned = plan(read_wish(options, read_model_spec(source.require("config.json"))))
+    lines = [report.verdict(planned, source.name), f"  {report.breakdown(planned.device)}"]
+    lacking = [f"This version does not support {gap}." for gap in report.gaps(planned)]
+    # Overcommitting may find more memory, but not more blocks than the user fixed.
+    if not planned.fits and not (options.allow_overcommit and planned.holds_its_users):
+        raise RefusedError("\n".join([*lines, *report.way_out(suggestions(planned)), *lacking]))
+    if lacking:
+        raise InputError("\n".join(lacking))
     if not planned.fits:
-        raise RefusedError(report.refusal(planned, source.name))
-    print(report.summary(planned, source.name), flush=True)
+        print(f"Warning: {lines.pop(0).removeprefix('Refused: ')}", file=sys.stderr)
+        print("Starting anyway, as --allow-overcommit asks. The system may kill the server.", file=sys.stderr)
+    print(*lines, report.capacity(planned), *report.choices(planned), sep="\n", flush=True)
     return planned
 
 
@@ -75,7 +84,7 @@ def _setup(options: Namespace, source: ModelSource, planned: Plan) -> Setup:
         weight_paths=None
         if options.load_format == "dummy"
         else [str(path) for path in source.weight_files()],
-        backend=flags.backend_name(options),
+        backend=backend_name(options),
         precision=planned.precision,
         limits=planned.limits,
         reuse_prefixes=options.enable_prefix_caching,
@@ -91,8 +100,8 @@ def _served_model(
         names=options.served_model_name or [source.name],
         context=planned.limits.max_model_len,
         vocab_size=model.vocab_size,
-        weight_bytes_per_token=weight_bytes_per_token(model, planned.precision),
-        kv_bytes_per_token=kv_bytes_per_token(model, planned.precision),
+        weight_bytes_per_token=weight_bytes_per_token(model, planned.precision, planned.fullest_shard),
+        kv_bytes_per_token=planned.kv_bytes_per_token,
         tokenizer=Tokenizer(tokenizer_source, options.chat_template, options.trust_remote_code),
         defaults=read_defaults(source),
         engine=engine,

@@ -9,13 +9,15 @@ import torch
 from xpu_llm.backends.interface import create_backend
 from xpu_llm.engine.messages import Setup
 from xpu_llm.engine.sampler import Sampler, fill
-from xpu_llm.memory.table import Kind, Lifetime, buffers
+from xpu_llm.memory.buffer import Kind, Lifetime
+from xpu_llm.memory.table import buffers
 from xpu_llm.models.checkpoint import Checkpoint, RandomCheckpoint, SafetensorsCheckpoint
 from xpu_llm.models.decoder import Decoder
 from xpu_llm.models.loader import find_parts, load_parts
 from xpu_llm.scheduler.scheduler import StepPlan
 from xpu_llm.spec.backends import backend_traits
-from xpu_llm.spec.families import read_model_spec
+from xpu_llm.spec.model_config import read_model_spec
+from xpu_llm.spec.shards import shards
 
 
 class Runner:
@@ -30,15 +32,13 @@ class Runner:
         traits = backend_traits(setup.backend)
         torch.set_num_threads(setup.limits.threads)
         backend = create_backend(traits, setup.limits.threads)
-        table = buffers(model, setup.precision, setup.limits, traits)
-        tensors = {
-            lifetime: backend.allocate(
-                [b for b in table if b.lifetime is lifetime and b.kind is not Kind.RESERVE]
-            )
-            for lifetime in Lifetime
-        }
-        decoder = Decoder(model, setup.precision, setup.limits.block_size, backend, tensors[Lifetime.SERVE])
-        load_parts(parts, decoder, backend, tensors[Lifetime.LOAD]["load.slice"], progress)
+        (shard,) = shards(model, setup.precision, setup.limits.split)
+        entries = buffers(model, setup.precision, shard, setup.limits, traits)
+        table = [buffer for entry in entries if entry.kind is not Kind.RESERVE for buffer in entry.each()]
+        tensors = backend.allocate([buffer for buffer in table if buffer.lifetime is Lifetime.RUN])
+        staging = backend.allocate([buffer for buffer in table if buffer.lifetime is Lifetime.LOAD])
+        decoder = Decoder(model, setup.precision, setup.limits.block_size, backend, tensors)
+        load_parts(parts, decoder, backend, staging["load.slice"], progress)
         backend.finish_loading()
 
         self.description = backend.description

@@ -63,7 +63,7 @@ class _Channel:
 
 @contextmanager
 def _reusing_freed_memory() -> Iterator[None]:
-    """Otherwise glibc unmaps the quantizer's temporaries after every slice, and loading is mostly page faults."""
+    """Or glibc unmaps the quantizer's temporaries after each slice, and loading is mostly page faults."""
     is_glibc = hasattr(_LIBC, "malloc_trim")
     if is_glibc:
         _LIBC.mallopt(_M_MMAP_THRESHOLD, 4 * MIB)

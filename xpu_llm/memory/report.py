@@ -1,52 +1,153 @@
-"""A plan in words."""
+"""A plan in words, and as JSON."""
 
-from xpu_llm.memory.planner import Plan
-from xpu_llm.memory.suggestions import suggestions
-from xpu_llm.memory.table import Kind
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+from xpu_llm.memory.buffer import Kind
+from xpu_llm.memory.plan import Plan
+from xpu_llm.memory.speed import tokens_per_second
+from xpu_llm.memory.suggestions import Suggestion
+from xpu_llm.memory.usage import Usage
 from xpu_llm.spec.sizes import format_bytes
+from xpu_llm.spec.support import engine_gaps
+
+_JSON_KEYS = {
+    Kind.WEIGHTS: "weights_bytes",
+    Kind.KV_CACHE: "kv_cache_bytes",
+    Kind.STATE: "recurrent_state_bytes",
+    Kind.ACTIVATIONS: "activations_bytes",
+    Kind.SWAP: "swap_bytes",
+    Kind.RESERVE: "reserve_bytes",
+}
 
 
-def summary(plan: Plan, name: str) -> str:
-    limits = plan.limits
-    lines = [
-        f"{_need(plan, name)}; {_offer(plan)}.",
-        _breakdown(plan),
-        f"  {limits.kv_tokens} tokens of KV cache; --max-model-len {limits.max_model_len} "
-        f"--max-num-seqs {limits.max_num_seqs} --max-num-batched-tokens {limits.max_num_batched_tokens}",
-    ]
-    context = plan.wish.model.context_length
-    if plan.wish.limits.max_model_len is None and limits.max_model_len < context:
-        lines.append(f"  The model allows {context} tokens of context; --max-model-len asks for more.")
-    return "\n".join(lines)
-
-
-def refusal(plan: Plan, name: str) -> str:
-    if plan.holds_one_request:
-        cause = f"{_need(plan, name)}, but {_offer(plan)}"
-    else:
-        cause = (
-            f"a KV cache of {plan.limits.kv_tokens} tokens cannot hold one request of "
-            f"--max-model-len {plan.limits.max_model_len}"
+def verdict(plan: Plan, name: str) -> str:
+    run = f"{name} in {plan.precision.layers.name}"
+    limits, need = plan.limits, format_bytes(plan.device.peak_bytes)
+    if plan.fits:
+        return f"Fits: {run} takes {need} {_where(plan)}."
+    if not plan.fits_device:
+        return f"Refused: {run} needs {need} {_where(plan)}."
+    if not plan.fits_host:
+        return f"Refused: {run} needs {format_bytes(plan.host.peak_bytes)} {_on_host(plan)}."
+    if not plan.holds_its_users:
+        return (
+            f"Refused: a KV cache of {limits.kv_tokens} tokens with --max-num-seqs {limits.max_num_seqs} "
+            f"cannot hold {_requests(plan.wish.limits.users or 1)} of {limits.max_model_len} tokens."
         )
-    lines = [f"Refused: {cause}.", _breakdown(plan)]
-    if found := suggestions(plan):
-        lines.append("These fit:")
-        lines += [f"  {' '.join(suggestion.flags):<36}{suggestion.cost}" for suggestion in found]
-    else:
-        lines.append("No single setting makes it fit. Lower several, or take a smaller model.")
-    return "\n".join(lines)
+    assert plan.allocation_cap is not None
+    return (
+        f"Refused: a step of {run} needs {format_bytes(plan.largest_indivisible_bytes)} in one piece, "
+        f"and the card allocates at most {format_bytes(plan.allocation_cap)}."
+    )
 
 
-def _need(plan: Plan, name: str) -> str:
-    return f"{name} in {plan.precision.layers.name} needs {format_bytes(plan.peak_bytes)}"
+def breakdown(usage: Usage) -> str:
+    return "   ".join(f"{kind.value} {format_bytes(size)}" for kind, size in usage.by_kind.items() if size)
 
 
-def _offer(plan: Plan) -> str:
+def capacity(plan: Plan) -> str:
+    limits = plan.limits
+    return (
+        f"The KV cache holds {limits.kv_tokens} tokens: {_requests(plan.full_length_requests)} of "
+        f"{limits.max_model_len} tokens, or up to {limits.max_num_seqs} shorter ones."
+    )
+
+
+def chosen_flags(plan: Plan) -> list[str]:
+    """The settings that the user left open, as the planner chose them."""
+    names = ("max_model_len", "max_num_seqs", "max_num_batched_tokens")
+    chosen = [name for name in names if getattr(plan.wish.limits, name) is None]
+    return [
+        word for name in chosen for word in (f"--{name.replace('_', '-')}", str(getattr(plan.limits, name)))
+    ]
+
+
+def choices(plan: Plan) -> list[str]:
+    lines = [f"Chosen: {' '.join(flags)}"] if (flags := chosen_flags(plan)) else []
+    if plan.wish.limits.max_model_len is None and plan.limits.max_model_len < plan.wish.model.context_length:
+        lines.append(
+            f"The model allows a context of {plan.wish.model.context_length} tokens, given the memory."
+        )
+    return lines
+
+
+def way_out(found: Sequence[Suggestion]) -> list[str]:
+    if not found:
+        return ["No setting makes it fit. Free some memory, or take a smaller model or a larger device."]
+    width = min(48, max(len(" ".join(suggestion.flags)) for suggestion in found))
+    return ["These fit:", *(f"  {' '.join(s.flags):<{width}}    {s.cost}" for s in found)]
+
+
+def gaps(plan: Plan) -> list[str]:
+    """What `serve` lacks to run this plan."""
+    lacking = [f"a backend for {card.kind} (supported: cpu)"] if (card := plan.wish.budget.card) else []
+    return [*lacking, *dict.fromkeys(engine_gaps(plan.wish.model, plan.precision, plan.limits))]
+
+
+def as_json(plan: Plan, found: Sequence[Suggestion]) -> dict[str, Any]:
+    budget, limits = plan.wish.budget, plan.limits
+    return {
+        "fits": plan.fits,
+        "device": budget.card.name if budget.card else "cpu",
+        "format": plan.precision.layers.name,
+        "per_device": _usage_json(plan.device, plan.allocation_cap) | {"budget_bytes": budget.device_bytes},
+        "host": _usage_json(plan.host, None) | {"budget_bytes": budget.host_bytes},
+        "ranks": sorted(
+            (
+                {"rank": rank} | _usage_json(usage, plan.allocation_cap)
+                for s, usage in plan.by_shard.items()
+                for rank in s.ranks
+            ),
+            key=lambda entry: entry["rank"],
+        ),
+        "kv_bytes_per_token": plan.kv_bytes_per_token,
+        "kv_tokens": limits.kv_tokens,
+        "full_length_requests": plan.full_length_requests,
+        "max_model_len": limits.max_model_len,
+        "max_num_seqs": limits.max_num_seqs,
+        "max_num_batched_tokens": limits.max_num_batched_tokens,
+        "estimated_tokens_per_second": tokens_per_second(plan),
+        "unsupported_by_serve": gaps(plan),
+        "suggestions": [asdict(suggestion) for suggestion in found],
+    }
+
+
+def largest_allocation(usage: Usage, cap: int | None) -> int:
+    """What is above the card's cap is cut to it, if it can be cut."""
+    cut = min(usage.largest_allocation_bytes, cap or usage.largest_allocation_bytes)
+    return max(cut, usage.largest_indivisible_bytes)
+
+
+def _usage_json(usage: Usage, cap: int | None) -> dict[str, Any]:
+    return {_JSON_KEYS[kind]: size for kind, size in usage.by_kind.items()} | {
+        "peak_bytes": usage.peak_bytes,
+        "loading_peak_bytes": usage.loading_bytes,
+        "largest_allocation_bytes": largest_allocation(usage, cap),
+        "reserves": usage.reserves,
+    }
+
+
+def _requests(count: int) -> str:
+    return "1 request" if count == 1 else f"{count} requests"
+
+
+def _on_host(plan: Plan) -> str:
     budget = plan.wish.budget
-    if budget.bytes == budget.limit_bytes:
-        return f"--memory-limit allows {format_bytes(budget.bytes)}"
-    return f"this machine offers {format_bytes(budget.bytes)} (of {format_bytes(budget.available_bytes)} available)"
+    assert budget.host_bytes is not None
+    offer = format_bytes(budget.host_bytes)
+    if budget.available_bytes is None or budget.host_bytes == budget.limit_bytes:
+        return f"of main memory, where --memory-limit allows {offer}"
+    available = format_bytes(budget.available_bytes)
+    return f"of main memory, where this machine offers {offer} (of {available} available)"
 
 
-def _breakdown(plan: Plan) -> str:
-    return "  " + "   ".join(f"{kind.value} {format_bytes(plan.bytes_of(kind))}" for kind in Kind)
+def _where(plan: Plan) -> str:
+    budget, ranks = plan.wish.budget, plan.limits.split.ranks
+    if budget.card is None or budget.device_bytes == budget.host_bytes:
+        return _on_host(plan)
+    card = budget.card.name if ranks == 1 else f"the fullest of {ranks} {budget.card.name}"
+    share = "what is free" if budget.device_bytes == budget.card.free_bytes else f"{budget.utilization:.0%}"
+    offer = f"{format_bytes(budget.device_bytes)} ({share} of {format_bytes(budget.card.memory_bytes)})"
+    return f"on {card}, which offers {offer}"

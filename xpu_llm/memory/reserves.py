@@ -1,24 +1,65 @@
-"""Memory that cannot be derived from shapes. docs/memory.md says how each figure was measured."""
+"""Memory that cannot be derived from shapes. docs/memory.md gives each figure's source."""
 
+from collections.abc import Iterator
+from functools import cache
+
+from xpu_llm.memory.buffer import Buffer, Kind, Lifetime, Place
+from xpu_llm.spec.backends import BackendTraits
 from xpu_llm.spec.model import ModelSpec
 from xpu_llm.spec.run import Limits
 from xpu_llm.spec.sizes import MIB
 
-QUANTIZER_BYTES_PER_ELEMENT = 32
-
-_ENGINE_PROCESS_BYTES = 180 * MIB
-_SERVER_PROCESS_BYTES = 80 * MIB
-_TOKENIZER_BYTES_PER_TOKEN = 1200
-_PARSING_BYTES = 48 * MIB
-_REQUEST_BYTES_PER_TOKEN = 160
+_ENGINE_PROCESS_BYTES = 149 * MIB
+_GPU_BUILD_OF_TORCH_BYTES = 160 * MIB
+_THREAD_BYTES = 256 << 10
 _BLOCK_BYTES = 400
+_QUANTIZER_BYTES_PER_ELEMENT = 24
+_SERVER_PROCESS_BYTES = 68 * MIB
+_TOKENIZER_BYTES_PER_TOKEN = 700
+_REQUEST_BYTES = 64 << 10
+_REQUEST_BYTES_PER_TOKEN = 128
+_PARSING_BYTES = 12 * MIB
+_PARSING_BYTES_PER_TOKEN = 1000
 
 
-def host_reserves(model: ModelSpec, limits: Limits) -> dict[str, int]:
-    return {
-        "engine process": _ENGINE_PROCESS_BYTES,
-        "server process": _SERVER_PROCESS_BYTES,
-        "tokenizer": _TOKENIZER_BYTES_PER_TOKEN * model.vocab_size,
-        "open requests": _PARSING_BYTES + _REQUEST_BYTES_PER_TOKEN * limits.kv_tokens,
-        "block bookkeeping": _BLOCK_BYTES * limits.kv_blocks,
-    }
+def _on_host(name: str, size: int, lifetime: Lifetime = Lifetime.RUN) -> Buffer:
+    return Buffer(name, Kind.RESERVE, (size,), lifetime=lifetime, place=Place.HOST)
+
+
+def quantizer(slice_elements: int) -> Buffer:
+    return _on_host("quantizer", _QUANTIZER_BYTES_PER_ELEMENT * slice_elements, Lifetime.LOAD)
+
+
+def of_rank(limits: Limits, traits: BackendTraits) -> Iterator[Buffer]:
+    yield _on_host("engine process", _ENGINE_PROCESS_BYTES + _THREAD_BYTES * limits.threads)
+    if traits.on_gpu or _has_gpu_build_of_torch():
+        yield _on_host("torch's GPU libraries", _GPU_BUILD_OF_TORCH_BYTES)
+    for name, size in traits.device_reserves(limits).items():
+        yield Buffer(name, Kind.RESERVE, (size,))
+
+
+def of_server(model: ModelSpec, limits: Limits) -> list[Buffer]:
+    """What a run holds once, however many ranks it has."""
+    per_request = _REQUEST_BYTES + _REQUEST_BYTES_PER_TOKEN * limits.max_model_len
+    return [
+        _on_host("server process", _SERVER_PROCESS_BYTES),
+        _on_host("tokenizer", _TOKENIZER_BYTES_PER_TOKEN * model.vocab_size),
+        _on_host("block bookkeeping", _BLOCK_BYTES * limits.kv_blocks),
+        _on_host("open requests", limits.max_num_seqs * per_request, Lifetime.SERVE),
+        _on_host(
+            "parsing a request",
+            _PARSING_BYTES + _PARSING_BYTES_PER_TOKEN * limits.max_model_len,
+            Lifetime.SERVE,
+        ),
+    ]
+
+
+@cache
+def _has_gpu_build_of_torch() -> bool:
+    """Such a build loads its GPU libraries even to run on the CPU. Without torch, assume the larger."""
+    from importlib.metadata import PackageNotFoundError, version  # slow, and only the CPU needs it
+
+    try:
+        return not version("torch").endswith("+cpu")
+    except PackageNotFoundError:
+        return True

@@ -1,11 +1,20 @@
-"""Flags that would make a refused run fit. Each one is checked by planning it."""
+"""Flags that would make a refused run fit. Each suggestion is checked by planning it."""
 
-from collections.abc import Iterator
+from bisect import bisect_left
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
+from typing import Any
 
-from xpu_llm.memory.planner import Plan, Wish, plan
+from xpu_llm.memory.buffer import Kind
+from xpu_llm.memory.plan import Plan, Wish
+from xpu_llm.memory.planner import smallest_plan
 from xpu_llm.spec.formats import SYM_INT4, SYM_INT8
-from xpu_llm.spec.sizes import MIB, ceil_div
+from xpu_llm.spec.run import Split
+from xpu_llm.spec.sizes import DTYPE_BYTES, GIB, MIB, ceil_div
+
+_MOST_UTILIZATION_PERCENT = 95
+_MOST_CARDS = 64
 
 
 @dataclass(frozen=True)
@@ -14,70 +23,146 @@ class Suggestion:
     cost: str
 
 
+@dataclass(frozen=True)
+class _Change:
+    """A flag, and the field of the wish that it sets."""
+
+    flag: str
+    text: object
+    cost: str
+    part: str
+    field: str
+    value: Any
+
+    def apply(self, wish: Wish) -> Wish:
+        return replace(wish, **{self.part: replace(getattr(wish, self.part), **{self.field: self.value})})
+
+
+_Ladder = Sequence[_Change]  # one kind of sacrifice, the mildest step first
+
+
 def suggestions(refused: Plan) -> list[Suggestion]:
-    """For each kind of sacrifice the mildest that suffices, the cheapest kind first."""
-    found = []
-    for ladder in (
-        _more_memory,
-        _other_cache,
-        _smaller_steps,
-        _fewer_requests,
-        _shorter_context,
-        _fewer_bits,
-    ):
-        fitting = (suggestion for suggestion, wish in ladder(refused) if plan(wish).fits)
-        if (mildest := next(fitting, None)) is not None:
-            found.append(mildest)
-    return found
+    """For each kind of sacrifice the mildest that suffices, the cheapest kind first; else several at once."""
+    here = [ladder for build in _SAME_HARDWARE if (ladder := list(build(refused)))]
+    cards = list(_more_cards(refused))
+    found = [changes for ladder in here if (changes := _mildest(refused.wish, [ladder]))]
+    if not found:
+        found.append(_mildest(refused.wish, here))
+    if cards:
+        found.append(_mildest(refused.wish, [cards]))
+        found.append([] if any(found) else _mildest(refused.wish, [*here, cards]))
+    return [
+        Suggestion(
+            tuple(word for change in changes for word in (change.flag, str(change.text))),
+            ", ".join(change.cost for change in changes),
+        )
+        for changes in found
+        if changes
+    ]
 
 
-_Ladder = Iterator[tuple[Suggestion, Wish]]
+def _mildest(wish: Wish, ladders: Sequence[_Ladder]) -> list[_Change]:
+    """Starts at the far end of every ladder, then gives back what it can, the dearest sacrifice first."""
+
+    def fits(steps: Sequence[_Change | None]) -> bool:
+        return smallest_plan(reduce(lambda wish, step: step.apply(wish) if step else wish, steps, wish)).fits
+
+    chosen: list[_Change | None] = [ladder[-1] for ladder in ladders]
+    if not fits(chosen):
+        return []
+    for index in reversed(range(len(ladders))):
+        steps = [None, *ladders[index][:-1]]
+        at = bisect_left(steps, True, key=lambda step: fits([*chosen[:index], step, *chosen[index + 1 :]]))
+        if at < len(steps):
+            chosen[index] = steps[at]
+    return [step for step in chosen if step]
 
 
-def _halvings(value: int, least: int) -> Iterator[int]:
-    """Powers of two below `value`, the largest first."""
-    return (1 << bit for bit in reversed(range((value - 1).bit_length())) if 1 << bit >= least)
-
-
-def _limit(refused: Plan, field: str, flag: str, value: int, cost: str) -> tuple[Suggestion, Wish]:
-    wish = refused.wish
-    return Suggestion((flag, str(value)), cost), replace(wish, limits=replace(wish.limits, **{field: value}))
-
-
-def _more_memory(refused: Plan) -> _Ladder:
-    mebibytes = ceil_div(refused.peak_bytes, MIB)
-    budget = replace(refused.wish.budget, limit_bytes=mebibytes * MIB)
-    yield (
-        Suggestion(("--memory-limit", f"{mebibytes}MiB"), "more memory"),
-        replace(refused.wish, budget=budget),
+def _round_values_below(value: int | None, least: int) -> Iterator[int]:
+    """Four to an octave, the largest first: 8192, 7168, 6144, 5120, 4096, 3584 and so on."""
+    values = {(eighths << shift) >> 3 for shift in range(32) for eighths in (5, 6, 7, 8)}
+    return iter(
+        sorted((candidate for candidate in values if least <= candidate < (value or 0)), reverse=True)
     )
 
 
-def _other_cache(refused: Plan) -> _Ladder:
-    if refused.wish.limits.kv_blocks is not None:
-        blocks = refused.limits.blocks_per_request
-        yield _limit(
-            refused, "kv_blocks", "--num-gpu-blocks-override", blocks, "a cache for one full request"
+def _lower(field: str, least: int, cost: str) -> Callable[[Plan], Iterator[_Change]]:
+    """Only for a setting that the user gave: the planner has already lowered the open ones."""
+
+    def ladder(refused: Plan) -> Iterator[_Change]:
+        floor = max(least, refused.wish.limits.users or 1) if field == "max_num_seqs" else least
+        for value in _round_values_below(getattr(refused.wish.limits, field), floor):
+            yield _Change(f"--{field.replace('_', '-')}", value, cost, "limits", field, value)
+
+    return ladder
+
+
+def _higher_limit(refused: Plan) -> Iterator[_Change]:
+    limit, mebibytes = refused.wish.budget.limit_bytes, ceil_div(refused.host.peak_bytes, MIB)
+    if limit is not None and limit < mebibytes * MIB:
+        yield _Change(
+            "--memory-limit", f"{mebibytes}MiB", "more memory", "budget", "limit_bytes", mebibytes * MIB
         )
 
 
-def _smaller_steps(refused: Plan) -> _Ladder:
-    for tokens in _halvings(refused.limits.max_num_batched_tokens, 16):
-        yield _limit(refused, "max_num_batched_tokens", "--max-num-batched-tokens", tokens, "smaller steps")
+def _higher_utilization(refused: Plan) -> Iterator[_Change]:
+    budget = refused.wish.budget
+    if budget.card is not None:
+        for percent in range(int(budget.utilization * 100) + 1, _MOST_UTILIZATION_PERCENT + 1):
+            share = percent / 100
+            yield _Change(
+                "--gpu-memory-utilization", share, "less room for others", "budget", "utilization", share
+            )
 
 
-def _fewer_requests(refused: Plan) -> _Ladder:
-    for sequences in _halvings(refused.limits.max_num_seqs, 1):
-        yield _limit(refused, "max_num_seqs", "--max-num-seqs", sequences, "fewer requests at once")
+def _smaller_swap(refused: Plan) -> Iterator[_Change]:
+    if refused.host.by_kind[Kind.SWAP] and not refused.fits_host:
+        per_rank = ceil_div(refused.host.by_kind[Kind.SWAP], refused.limits.split.ranks * GIB)
+        for size in (*_round_values_below(per_rank, 1), 0):
+            yield _Change("--swap-space", size, "more recomputation", "limits", "swap_bytes", size * GIB)
 
 
-def _shorter_context(refused: Plan) -> _Ladder:
-    for context in _halvings(refused.limits.max_model_len, 128):
-        yield _limit(refused, "max_model_len", "--max-model-len", context, "shorter context")
+def _other_cache(refused: Plan) -> Iterator[_Change]:
+    asked = refused.wish.limits
+    needed = refused.limits.blocks_per_request * (asked.users or 1)
+    if asked.kv_blocks not in (None, needed):
+        for blocks in (*_round_values_below(asked.kv_blocks, needed + 1), needed):
+            cost = "a smaller KV cache" if blocks < refused.limits.kv_blocks else "a larger KV cache"
+            yield _Change("--num-gpu-blocks-override", blocks, cost, "limits", "kv_blocks", blocks)
 
 
-def _fewer_bits(refused: Plan) -> _Ladder:
-    for format in (SYM_INT8, SYM_INT4):
-        if format.bits < refused.precision.layers.bits:
-            wish = replace(refused.wish, precision=replace(refused.wish.precision, low_bit=format.name))
-            yield Suggestion(("--load-in-low-bit", format.name), f"{format.bits}-bit weights"), wish
+def _narrower_cache(refused: Plan) -> Iterator[_Change]:
+    for dtype in ("float16", "fp8") if refused.wish.traits.on_gpu else ("float16",):
+        if DTYPE_BYTES[dtype] < DTYPE_BYTES[refused.precision.kv_dtype]:
+            cost = f"{8 * DTYPE_BYTES[dtype]}-bit KV cache"
+            yield _Change("--kv-cache-dtype", dtype, cost, "precision", "kv_dtype", dtype)
+
+
+def _fewer_bits(refused: Plan) -> Iterator[_Change]:
+    if refused.wish.model.stored_format is None:
+        for name, bits in (("bfloat16", 16), (SYM_INT8.name, SYM_INT8.bits), (SYM_INT4.name, SYM_INT4.bits)):
+            if bits < refused.precision.layers.bits:
+                yield _Change("--load-in-low-bit", name, f"{bits}-bit weights", "precision", "low_bit", name)
+
+
+def _more_cards(refused: Plan) -> Iterator[_Change]:
+    split = refused.limits.split
+    if not refused.wish.budget.is_one_memory and not refused.fits_device:
+        most = min(refused.wish.model.fewest_heads, _MOST_CARDS // split.pipeline)
+        for size in range(split.tensor + 1, most + 1):
+            wider = Split(size, split.pipeline)
+            yield _Change("--tensor-parallel-size", size, f"{wider.ranks} cards", "limits", "split", wider)
+
+
+_SAME_HARDWARE = (
+    _higher_limit,
+    _higher_utilization,
+    _smaller_swap,
+    _other_cache,
+    _lower("max_num_batched_tokens", 16, "smaller steps"),
+    _lower("max_num_seqs", 1, "fewer requests at once"),
+    _lower("max_model_len", 256, "shorter context"),
+    _lower("users", 1, "fewer users"),
+    _narrower_cache,
+    _fewer_bits,
+)

@@ -1,185 +1,113 @@
-"""Every buffer that a run holds. The planner sums this table, and the engine allocates from it."""
+"""Every buffer that a rank holds. The planner sums this table, and the engine allocates from it."""
 
-import math
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from enum import Enum
+from collections.abc import Iterator
+from functools import lru_cache
 
-from xpu_llm.memory import reserves
+from xpu_llm.memory import activations, reserves
+from xpu_llm.memory.buffer import Buffer, Kind, Lifetime, Place
 from xpu_llm.spec.backends import BackendTraits
 from xpu_llm.spec.formats import Precision
-from xpu_llm.spec.model import ModelSpec
-from xpu_llm.spec.run import MAX_ALTERNATIVES, Limits
-from xpu_llm.spec.sizes import DTYPE_BYTES, round_up
-from xpu_llm.spec.weights import layer_buffer_name, model_weights
+from xpu_llm.spec.model import Attention, ModelSpec
+from xpu_llm.spec.run import Limits
+from xpu_llm.spec.shards import Shard
+from xpu_llm.spec.sizes import DTYPE_BYTES, GIB, ceil_div
+from xpu_llm.spec.support import trims_windows
+from xpu_llm.spec.weights import Weight, end_weights, layer_weights
 
 # The loader converts so many weights at a time: few enough to stay in the processor's cache.
 LOAD_SLICE_ELEMENTS = 1 << 19
+_MOST_DEFAULT_SWAP_BYTES = 4 * GIB
 
 
-class Kind(Enum):
-    WEIGHTS = "weights"
-    KV_CACHE = "KV cache"
-    ACTIVATIONS = "activations"
-    RESERVE = "reserve"  # counted, but allocated by someone else
-
-
-class Lifetime(Enum):
-    LOAD = "load"
-    SERVE = "serve"
-
-
-class Place(Enum):
-    DEVICE = "device"
-    HOST = "host"
-
-
-@dataclass(frozen=True)
-class Buffer:
-    name: str
-    kind: Kind
-    shape: tuple[int, ...]
-    dtype: str = "uint8"
-    lifetime: Lifetime = Lifetime.SERVE
-    place: Place = Place.DEVICE
-    rank: int = 0
-
-    @property
-    def bytes(self) -> int:
-        return math.prod(self.shape) * DTYPE_BYTES[self.dtype]
-
-
-def total_bytes(table: Iterable[Buffer], traits: BackendTraits) -> int:
-    return sum(round_up(buffer.bytes, traits.alignment_bytes) for buffer in table)
-
-
-def buffers(model: ModelSpec, precision: Precision, limits: Limits, traits: BackendTraits) -> list[Buffer]:
-    return [
-        *_weights(model, precision, traits),
-        *_caches(model, precision, limits, traits),
-        *_step(model, limits, traits),
-        *_head(model, limits, traits),
-        _scratch(model, precision, limits, traits),
-        *_loading(model, precision),
-        *_reserves(model, limits, traits),
+def buffers(
+    model: ModelSpec, precision: Precision, shard: Shard, limits: Limits, traits: BackendTraits
+) -> list[Buffer]:
+    dtype = traits.activation_dtype(precision)
+    table = [
+        *_weights(model, precision, shard, traits),
+        *_caches(model, precision, shard, limits, traits),
+        *activations.step_buffers(model, shard, limits, dtype),
+        *(activations.head_buffers(model, shard, limits, dtype) if shard.last else ()),
+        *activations.op_buffers(model, precision, shard, limits, traits),
+        *reserves.of_rank(limits, traits),
     ]
+    if limits.swaps:
+        cache_bytes = sum(b.bytes * len(b.layers) for b in table if b.kind in (Kind.KV_CACHE, Kind.STATE))
+        size = min(cache_bytes, _MOST_DEFAULT_SWAP_BYTES) if limits.swap_bytes is None else limits.swap_bytes
+        table.append(Buffer("swap", Kind.SWAP, (size,), place=Place.HOST))
+    return table
 
 
-def kv_bytes_per_token(model: ModelSpec, precision: Precision) -> int:
-    elements = sum(2 * attention.kv_width for attention, _ in model.dense_attention_layers())
+def kv_bytes_per_token(precision: Precision, shard: Shard) -> int:
+    """For a token that is inside every window."""
+    layers = ((layer.mixer, len(indices)) for layer, indices in shard.layers.items())
+    elements = sum(2 * mixer.kv_width * count for mixer, count in layers if isinstance(mixer, Attention))
     return elements * DTYPE_BYTES[precision.kv_dtype]
 
 
-def weight_bytes_per_token(model: ModelSpec, precision: Precision) -> int:
-    """What one decoding step reads: every matrix, but of a separate embedding only a row."""
-    weights = (w for w in model_weights(model, precision) if w.name != "embedding" or model.tied_head)
-    return sum(w.rows * w.format.row_bytes(w.columns) for w in weights if w.format is not None)
+def weight_bytes_per_token(model: ModelSpec, precision: Precision, shard: Shard) -> int:
+    """What one user's decoding step reads: the routed experts only, and no separate embedding."""
+    return round(
+        sum(
+            weight.format.matrix_bytes(weight.rows, weight.columns)
+            * weight.copies
+            * weight.share_read
+            * (len(layers) or 1)
+            for weight, layers in _shard_weights(model, precision, shard)
+            if weight.format is not None
+        )
+    )
 
 
-def _weights(model: ModelSpec, precision: Precision, traits: BackendTraits) -> Iterator[Buffer]:
-    for weight in model_weights(model, precision):
+def _shard_weights(
+    model: ModelSpec, precision: Precision, shard: Shard
+) -> Iterator[tuple[Weight, tuple[int, ...]]]:
+    for weight in end_weights(model, precision, shard.vocab_rows, shard.first, shard.last):
+        yield weight, ()
+    for layer, indices in shard.layers.items():
+        for weight in layer_weights(layer, model.hidden_size, precision):
+            yield weight, indices
+
+
+@lru_cache(maxsize=256)
+def _weights(model: ModelSpec, precision: Precision, shard: Shard, traits: BackendTraits) -> list[Buffer]:
+    """The weights, and what it takes to load them."""
+    table, slice_elements = [], LOAD_SLICE_ELEMENTS
+    for weight, layers in _shard_weights(model, precision, shard):
+        slice_elements = max(slice_elements, weight.columns)
         if weight.format is None:
-            yield Buffer(weight.buffer_name, Kind.WEIGHTS, (weight.rows,), "float32")
+            table.append(Buffer(weight.name, Kind.WEIGHTS, (weight.rows,), "float32", layers=layers))
         else:
-            size = traits.matrix_bytes(weight.format, weight.rows, weight.columns)
-            yield Buffer(weight.buffer_name, Kind.WEIGHTS, (size,))
+            size = weight.copies * traits.matrix_bytes(weight.format, weight.rows, weight.columns)
+            table.append(Buffer(weight.name, Kind.WEIGHTS, (size,), layers=layers))
+    staging = Buffer(
+        "load.slice", Kind.ACTIVATIONS, (4 * slice_elements,), lifetime=Lifetime.LOAD, place=Place.HOST
+    )
+    return [*table, staging, reserves.quantizer(slice_elements)]
 
 
 def _caches(
-    model: ModelSpec, precision: Precision, limits: Limits, traits: BackendTraits
+    model: ModelSpec, precision: Precision, shard: Shard, limits: Limits, traits: BackendTraits
 ) -> Iterator[Buffer]:
-    for index, (attention, _) in enumerate(model.dense_attention_layers()):
-        shape = (2, attention.kv_heads, traits.cache_slots(limits.kv_tokens), attention.head_dim)
-        yield Buffer(layer_buffer_name(index, "kv_cache"), Kind.KV_CACHE, shape, precision.kv_dtype)
+    for layer, indices in shard.layers.items():
+        if isinstance(mixer := layer.mixer, Attention):
+            tokens = _cached_tokens(mixer.window if trims_windows(model) else None, limits)
+            shape = (2, mixer.kv_heads, traits.cache_slots(tokens), mixer.head_dim)
+            yield Buffer("kv_cache", Kind.KV_CACHE, shape, precision.kv_dtype, layers=indices)
+        else:
+            state = (limits.max_num_seqs, mixer.value_heads, mixer.key_dim, mixer.value_dim)
+            tail = (limits.max_num_seqs, mixer.convolution_channels, mixer.convolution_width - 1)
+            yield Buffer("state", Kind.STATE, state, "float32", layers=indices)
+            yield Buffer(
+                "convolution_tail", Kind.STATE, tail, traits.activation_dtype(precision), layers=indices
+            )
 
 
-def _activation_widths(model: ModelSpec) -> dict[str, int]:
-    layers = model.dense_attention_layers()
-    return {
-        "hidden": model.hidden_size,
-        "normed": model.hidden_size,
-        # Attention and the feed-forward network take turns with these two.
-        "projected": max(max(attention.qkv_width, 2 * dense.width) for attention, dense in layers),
-        "mixed": max(max(attention.query_width, dense.width) for attention, dense in layers),
-    }
-
-
-def _activations(prefix: str, dtype: str, **shapes: tuple[int, ...]) -> Iterator[Buffer]:
-    return (Buffer(f"{prefix}.{name}", Kind.ACTIVATIONS, shape, dtype) for name, shape in shapes.items())
-
-
-def _step(model: ModelSpec, limits: Limits, traits: BackendTraits) -> Iterator[Buffer]:
-    tokens, sequences = limits.max_num_batched_tokens, limits.sequences_per_step
-    yield from _activations(
-        "batch",
-        "int32",
-        token_count=(1,),
-        token_ids=(tokens,),
-        positions=(tokens,),
-        slots=(tokens,),
-        sequence_count=(1,),
-        query_starts=(sequences + 1,),
-        block_tables=(sequences, limits.blocks_per_request),
-    )
-    shapes = {name: (tokens, width) for name, width in _activation_widths(model).items()}
-    yield from _activations("step", traits.activation_dtype, **shapes)
-    for index, rope in enumerate(model.ropes):
-        yield Buffer(f"rope.{index}", Kind.ACTIVATIONS, (limits.max_model_len, rope.width), "float32")
-
-
-def _head(model: ModelSpec, limits: Limits, traits: BackendTraits) -> Iterator[Buffer]:
-    rows = limits.logit_rows
-    each, top = (rows,), (rows, MAX_ALTERNATIVES)
-    yield from _activations("head", traits.activation_dtype, hidden=(rows, model.hidden_size))
-    yield from _activations("head", "float32", logits=(rows, model.vocab_size))
-    yield from _activations("head", "int32", count=(1,), rows=each, tokens=each)
-    yield from _activations(
-        "sampling",
-        "float32",
-        temperature=each,
-        top_p=each,
-        min_p=each,
-        uniform=each,
-        repetition_penalty=each,
-        presence_penalty=each,
-        frequency_penalty=each,
-    )
-    yield from _activations(
-        "sampling",
-        "int32",
-        top_k=each,
-        history=(rows, limits.max_model_len),
-        history_length=each,
-        prompt_length=each,
-        given_token=each,
-    )
-    yield from _activations("scores", "int32", alternatives=each, top_tokens=top)
-    yield from _activations("scores", "float32", chosen=each, top_values=top)
-
-
-def _scratch(model: ModelSpec, precision: Precision, limits: Limits, traits: BackendTraits) -> Buffer:
-    sizes = [
-        traits.sample_scratch_bytes(model.vocab_size, limits),
-        traits.linear_scratch_bytes(precision.vocabulary, limits.logit_rows, model.hidden_size),
-    ]
-    for attention, dense in set(model.dense_attention_layers()):
-        columns = max(model.hidden_size, attention.query_width, dense.width)
-        sizes.append(traits.linear_scratch_bytes(precision.layers, limits.max_num_batched_tokens, columns))
-        sizes.append(traits.attention_scratch_bytes(attention, limits))
-    return Buffer("scratch", Kind.ACTIVATIONS, (max(sizes),))
-
-
-def _loading(model: ModelSpec, precision: Precision) -> Iterator[Buffer]:
-    elements = max(LOAD_SLICE_ELEMENTS, *(weight.columns for weight in model_weights(model, precision)))
-    yield Buffer("load.slice", Kind.ACTIVATIONS, (4 * elements,), lifetime=Lifetime.LOAD, place=Place.HOST)
-    temporaries = (reserves.QUANTIZER_BYTES_PER_ELEMENT * elements,)
-    yield Buffer("load.quantizer", Kind.RESERVE, temporaries, lifetime=Lifetime.LOAD, place=Place.HOST)
-
-
-def _reserves(model: ModelSpec, limits: Limits, traits: BackendTraits) -> Iterator[Buffer]:
-    for name, size in reserves.host_reserves(model, limits).items():
-        yield Buffer(name, Kind.RESERVE, (size,), place=Place.HOST)
-    widest = max(_activation_widths(model).values())
-    attentions = {attention for attention, _ in model.dense_attention_layers()}
-    temporaries = max(traits.temporary_bytes(widest, attention, limits) for attention in attentions)
-    yield Buffer("op temporaries", Kind.RESERVE, (temporaries,))
+def _cached_tokens(window: int | None, limits: Limits) -> int:
+    """A windowed layer serves as many full-length requests as a full one, and one step's new tokens."""
+    if window is None:
+        return limits.kv_tokens
+    requests = ceil_div(limits.kv_blocks, limits.blocks_per_request)
+    per_request = ceil_div(window, limits.block_size) + 1  # a window need not start where a block does
+    blocks = requests * per_request + ceil_div(limits.max_num_batched_tokens, limits.block_size)
+    return min(limits.kv_blocks, blocks) * limits.block_size

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from xpu_llm.spec.model import LinearScaling, Llama3Scaling, Rope, YarnScaling
+from xpu_llm.spec.model import LinearScaling, Llama3Scaling, OtherScaling, Rope, YarnScaling
 
 _POSITIONS_AT_A_TIME = 1024
 
@@ -25,6 +25,8 @@ def _frequencies(rope: Rope) -> Tensor:
     match scaling := rope.scaling:
         case None:
             return base
+        case OtherScaling():
+            raise NotImplementedError(f"rope type {scaling.kind}")
         case LinearScaling():
             slowed = torch.ones_like(base)
         case Llama3Scaling():

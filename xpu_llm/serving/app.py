@@ -19,16 +19,12 @@ from xpu_llm.serving.protocol import ChatRequest, CompletionRequest, GenerationR
 from xpu_llm.serving.rendering import ChatRenderer, CompletionRenderer, Json, Renderer
 from xpu_llm.serving.reply import Reply
 
-_LEAST_BODY_LIMIT_BYTES = 4 << 20
-_BODY_BYTES_PER_TOKEN = 32
-
 R = TypeVar("R", bound=GenerationRequest)
 
 
 def create_app(model: ServedModel, api_key: str | None) -> FastAPI:
     app = FastAPI(title="xpu-llm", version=version("xpu-llm"), docs_url=None, redoc_url=None)
-    max_body_bytes = max(_LEAST_BODY_LIMIT_BYTES, _BODY_BYTES_PER_TOKEN * model.context)
-    app.add_middleware(Guards, api_key=api_key, max_body_bytes=max_body_bytes)
+    app.add_middleware(Guards, api_key=api_key, context=model.context)
     for kind in (ApiError, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, _error_response)
     started = int(time.time())

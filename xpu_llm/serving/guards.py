@@ -6,14 +6,18 @@ from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from xpu_llm.serving.errors import ApiError
+from xpu_llm.serving.errors import ApiError, context_exceeded
+
+_LEAST_BODY_LIMIT_BYTES = 1 << 20
+_BODY_BYTES_PER_TOKEN = 32
 
 
 class Guards:
-    def __init__(self, app: ASGIApp, api_key: str | None, max_body_bytes: int) -> None:
+    def __init__(self, app: ASGIApp, api_key: str | None, context: int) -> None:
         self._app = app
         self._api_key = api_key
-        self._max_body_bytes = max_body_bytes
+        self._max_body_bytes = max(_LEAST_BODY_LIMIT_BYTES, _BODY_BYTES_PER_TOKEN * context)
+        self._context = context
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -50,8 +54,6 @@ class Guards:
             if size <= self._max_body_bytes:
                 pieces.append(piece)
         if size > self._max_body_bytes:
-            raise ApiError(
-                f"The request has {size} bytes, far beyond this model's maximum context length. "
-                f"The limit is {self._max_body_bytes} bytes."
-            )
+            detail = f"the request has {size} bytes, and more than {self._max_body_bytes} are not read"
+            raise context_exceeded(self._context, detail, "prompt")
         return b"".join(pieces)

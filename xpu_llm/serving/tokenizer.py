@@ -14,7 +14,7 @@ from xpu_llm.spec.errors import InputError
 from xpu_llm.spec.source import ModelSource
 
 # Tokenizing takes some hundred bytes per character, so longer texts are first counted in pieces.
-_PIECE_CHARACTERS = 1 << 17
+_PIECE_CHARACTERS = 1 << 15
 _VOCABULARY_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model")
 
 # Byte-level vocabularies write printable bytes as themselves and the others from U+0100 on.

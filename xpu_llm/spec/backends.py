@@ -4,22 +4,31 @@ The entry point group `xpu_llm.backends` names one `BackendTraits` object per ba
 """
 
 from abc import ABC, abstractmethod
-from importlib.metadata import entry_points
 
 from xpu_llm.spec.errors import InputError
-from xpu_llm.spec.formats import WeightFormat
+from xpu_llm.spec.formats import Precision, WeightFormat
 from xpu_llm.spec.model import Attention
 from xpu_llm.spec.run import Limits
-from xpu_llm.spec.sizes import ceil_div, round_up
+from xpu_llm.spec.sizes import GIB, MIB, ceil_div, round_up
 
 
 class BackendTraits(ABC):
     implementation: str  # "module:class" of the Backend
-    activation_dtype = "float32"
+    on_gpu = False
+    # Buffers are carved from one allocation, but for those of `own_allocation_bytes` or more.
     alignment_bytes = 64
+    page_bytes = 4096
+    own_allocation_bytes: int | None = None
+
+    def activation_dtype(self, precision: Precision) -> str:
+        return "float32"
 
     def matrix_bytes(self, format: WeightFormat, rows: int, columns: int) -> int:
-        return rows * format.row_bytes(columns)
+        return format.matrix_bytes(rows, columns)
+
+    def device_reserves(self, limits: Limits) -> dict[str, int]:
+        """What the device's runtime takes outside any buffer, by name."""
+        return {}
 
     def cache_slots(self, tokens: int) -> int:
         return tokens
@@ -36,7 +45,7 @@ class BackendTraits(ABC):
         return 0
 
     @abstractmethod
-    def temporary_bytes(self, widest_activation: int, attention: Attention, limits: Limits) -> int:
+    def temporary_bytes(self, widest_activation: int, head_dim: int, limits: Limits) -> int:
         """A bound on what the ops allocate themselves while one layer runs."""
 
 
@@ -47,7 +56,7 @@ class CpuTraits(BackendTraits):
     panel_rows = 32
 
     def matrix_bytes(self, format: WeightFormat, rows: int, columns: int) -> int:
-        return round_up(rows, self.panel_rows) * format.row_bytes(columns)
+        return format.matrix_bytes(round_up(rows, self.panel_rows), columns)
 
     def cache_slots(self, tokens: int) -> int:
         return round_up(tokens, 16)
@@ -65,7 +74,7 @@ class CpuTraits(BackendTraits):
         # Per thread a weight and a count for each token.
         return limits.threads * round_up(vocab_size, 16) * 8
 
-    def temporary_bytes(self, widest_activation: int, attention: Attention, limits: Limits) -> int:
+    def temporary_bytes(self, widest_activation: int, head_dim: int, limits: Limits) -> int:
         return 0
 
 
@@ -73,18 +82,54 @@ class ReferenceTraits(BackendTraits):
     implementation = "xpu_llm.backends.reference.backend:ReferenceBackend"
     slice_elements = 1 << 20  # of a weight matrix, expanded at a time
 
-    def temporary_bytes(self, widest_activation: int, attention: Attention, limits: Limits) -> int:
+    def temporary_bytes(self, widest_activation: int, head_dim: int, limits: Limits) -> int:
         tokens, context = limits.max_num_batched_tokens, limits.max_model_len
-        one_head = context * (tokens + attention.head_dim)
+        one_head = context * (tokens + head_dim)
         # No op holds more than four float32 copies of its largest operand.
         return 4 * 4 * max(self.slice_elements, tokens * widest_activation, one_head)
 
 
+class GpuTraits(BackendTraits):
+    """What a backend for XPU or CUDA may take. None exists, so these are allowances, not measurements."""
+
+    on_gpu = True
+    # As torch's caching allocator rounds (c10/core/AllocatorConfig.h). Below 10 MiB it would put
+    # buffers into segments of 20 MiB and waste up to half, so those share one allocation.
+    alignment_bytes = 512
+    page_bytes = 2 * MIB
+    own_allocation_bytes = 10 * MIB
+
+    def activation_dtype(self, precision: Precision) -> str:
+        return precision.dtype
+
+    def device_reserves(self, limits: Limits) -> dict[str, int]:
+        # Users report 1.0 to 1.5 GiB outside torch on an Arc Pro B60.
+        return {"driver, kernels and graphs": GIB, "collectives": GIB // 2 if limits.split.ranks > 1 else 0}
+
+    def linear_scratch_bytes(self, format: WeightFormat, tokens: int, columns: int) -> int:
+        # 2,048 rows of weights, expanded to 16 bits for a prompt.
+        return 2048 * columns * 2 if format.group_size else 0
+
+    def attention_scratch_bytes(self, attention: Attention, limits: Limits) -> int:
+        # Each decoding query's context in 16 parts, each with an output, a maximum and a sum.
+        return limits.sequences_per_step * attention.query_heads * 16 * (attention.head_dim + 2) * 4
+
+    def sample_scratch_bytes(self, vocab_size: int, limits: Limits) -> int:
+        # As on the CPU, but all rows at once.
+        return limits.logit_rows * vocab_size * 8
+
+    def temporary_bytes(self, widest_activation: int, head_dim: int, limits: Limits) -> int:
+        return 0
+
+
+GPU = GpuTraits()
 CPU = CpuTraits()
 REFERENCE = ReferenceTraits()
 
 
 def backend_traits(name: str) -> BackendTraits:
+    from importlib.metadata import entry_points  # slow, and a plan for a card does not need it
+
     registered = entry_points(group="xpu_llm.backends")
     if name not in registered.names:
         known = ", ".join(sorted(registered.names)) or "none, since xpu-llm is not installed (pip install .)"

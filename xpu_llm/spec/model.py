@@ -1,6 +1,9 @@
 """A model's shape, layer by layer, whichever family it comes from."""
 
 from dataclasses import dataclass
+from functools import cached_property
+
+from xpu_llm.spec.formats import WeightFormat
 
 
 @dataclass(frozen=True)
@@ -26,7 +29,14 @@ class YarnScaling:
     truncate: bool
 
 
-RopeScaling = LinearScaling | Llama3Scaling | YarnScaling
+@dataclass(frozen=True)
+class OtherScaling:
+    """One that the engine cannot compute. It takes no more memory than the others."""
+
+    kind: str
+
+
+RopeScaling = LinearScaling | Llama3Scaling | YarnScaling | OtherScaling
 
 
 @dataclass(frozen=True)
@@ -47,6 +57,8 @@ class Attention:
     window: int | None = None
     qkv_bias: bool = False
     output_bias: bool = False
+    qk_norm: bool = False
+    output_gate: bool = False  # projected beside the queries, and as wide
 
     @property
     def query_width(self) -> int:
@@ -58,7 +70,7 @@ class Attention:
 
     @property
     def qkv_width(self) -> int:
-        return self.query_width + 2 * self.kv_width
+        return self.query_width * (1 + self.output_gate) + 2 * self.kv_width
 
 
 @dataclass(frozen=True)
@@ -71,10 +83,18 @@ class RecurrentState:
     value_dim: int
     convolution_width: int
 
+    @property
+    def value_width(self) -> int:
+        return self.value_heads * self.value_dim
+
+    @property
+    def convolution_channels(self) -> int:
+        return 2 * self.key_heads * self.key_dim + self.value_width
+
 
 @dataclass(frozen=True)
 class Dense:
-    """A SiLU-gated feed-forward network."""
+    """A gated feed-forward network."""
 
     width: int
     bias: bool = False
@@ -83,15 +103,23 @@ class Dense:
 @dataclass(frozen=True)
 class Experts:
     count: int
+    held: int  # by one rank
     active: int
     width: int
     shared_width: int = 0
+
+    @property
+    def most_routed(self) -> int:
+        """How many of the held experts one token can go to."""
+        return min(self.active, self.held)
 
 
 @dataclass(frozen=True)
 class Layer:
     mixer: Attention | RecurrentState
     feed_forward: Dense | Experts
+    post_norms: bool = False
+    float_weights: frozenset[str] = frozenset()  # those that a quantized checkpoint left in floats
 
 
 @dataclass(frozen=True)
@@ -104,6 +132,12 @@ class ModelSpec:
     tied_head: bool
     context_length: int
     dtype: str
+    activation: str = "silu"
+    stored_format: WeightFormat | None = None  # of a ready-quantized checkpoint
+
+    def __hash__(self) -> int:
+        # The planner's caches hash a spec thousands of times, and all the layers would take too long.
+        return hash((self.family, self.hidden_size, len(self.layers)))
 
     def dense_attention_layers(self) -> list[tuple[Attention, Dense]]:
         """The layers, for code that handles no other kinds."""
@@ -114,7 +148,15 @@ class ModelSpec:
             pairs.append((layer.mixer, layer.feed_forward))
         return pairs
 
-    @property
+    @cached_property
+    def fewest_heads(self) -> int:
+        """The most ranks that can each have a head in every layer."""
+        mixers = (layer.mixer for layer in self.layers)
+        return min(
+            mixer.query_heads if isinstance(mixer, Attention) else mixer.value_heads for mixer in mixers
+        )
+
+    @cached_property
     def ropes(self) -> list[Rope]:
         """The distinct position encodings, in order of first use."""
         mixers = (layer.mixer for layer in self.layers)

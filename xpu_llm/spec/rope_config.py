@@ -3,18 +3,16 @@
 import math
 
 from xpu_llm.spec.config_file import Fields
-from xpu_llm.spec.errors import InputError
-from xpu_llm.spec.model import LinearScaling, Llama3Scaling, Rope, RopeScaling, YarnScaling
+from xpu_llm.spec.model import LinearScaling, Llama3Scaling, OtherScaling, Rope, RopeScaling, YarnScaling
 
 
 def read_rope(config: Fields, head_dim: int, context: int) -> Rope:
     rope = config.section("rope_scaling" if config.values.get("rope_scaling") else "rope_parameters")
-    if rope.number("partial_rotary_factor", config.number("partial_rotary_factor", 1)) != 1:
-        raise InputError(f"{config.origin}: a partial_rotary_factor other than 1 is not supported.")
+    share = rope.number("partial_rotary_factor", config.number("partial_rotary_factor", 1))
     theta = rope.number("rope_theta", config.number("rope_theta", 10_000))
     original_key = "original_max_position_embeddings"
     original_context = config.count(original_key, rope.count(original_key, context))
-    return Rope(head_dim, theta, _read_scaling(rope, context, original_context))
+    return Rope(int(head_dim * min(share, 1)), theta, _read_scaling(rope, context, original_context))
 
 
 def _read_scaling(rope: Fields, context: int, original_context: int) -> RopeScaling | None:
@@ -37,10 +35,7 @@ def _read_scaling(rope: Fields, context: int, original_context: int) -> RopeScal
                 amplitude=rope.number("attention_factor", _yarn_amplitude(rope, factor)),
                 truncate=rope.flag("truncate", True),
             )
-    raise InputError(
-        f"{rope.origin}: rope type {kind!r} is not supported. "
-        "Supported: default, dynamic, linear, llama3, yarn."
-    )
+    return OtherScaling(kind)
 
 
 def _yarn_amplitude(rope: Fields, factor: float) -> float:

@@ -10,6 +10,16 @@ _LEAST_LOGIT_ROWS = 16
 
 
 @dataclass(frozen=True)
+class Split:
+    tensor: int = 1
+    pipeline: int = 1
+
+    @property
+    def ranks(self) -> int:
+        return self.tensor * self.pipeline
+
+
+@dataclass(frozen=True)
 class RequestedLimits:
     """What the user asked for; None is left to the planner."""
 
@@ -19,6 +29,10 @@ class RequestedLimits:
     max_num_seqs: int | None = None
     block_size: int = 16
     kv_blocks: int | None = None
+    users: int | None = None  # who must all fit at full length
+    split: Split = Split()
+    swaps: bool = False
+    swap_bytes: int | None = None
 
 
 @dataclass(frozen=True)
@@ -29,6 +43,9 @@ class Limits:
     max_num_seqs: int
     block_size: int
     kv_blocks: int
+    split: Split = Split()
+    swaps: bool = False
+    swap_bytes: int | None = None  # per rank; None: as much as the cache, up to a bound
 
     @property
     def blocks_per_request(self) -> int:

@@ -5,7 +5,7 @@ import re
 MIB = 1 << 20
 GIB = 1 << 30
 
-DTYPE_BYTES = {"uint8": 1, "int32": 4, "float32": 4, "float16": 2, "bfloat16": 2}
+DTYPE_BYTES = {"uint8": 1, "int32": 4, "float32": 4, "float16": 2, "bfloat16": 2, "fp8": 1, "int8": 1}
 
 
 def ceil_div(value: int, divisor: int) -> int:
@@ -29,4 +29,4 @@ def parse_bytes(text: str) -> int:
 def format_bytes(count: int) -> str:
     if count >= GIB:
         return f"{count / GIB:.2f} GiB"
-    return f"{count / MIB:.0f} MiB" if count >= MIB else f"{count} bytes"
+    return f"{count / MIB:.0f} MiB" if count >= MIB else f"{ceil_div(count, 1024)} KiB"

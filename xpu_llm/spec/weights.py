@@ -1,10 +1,10 @@
 """The weights of a model as the engine holds them. The memory table and the loader share this list."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from xpu_llm.spec.formats import Precision, WeightFormat
-from xpu_llm.spec.model import ModelSpec
+from xpu_llm.spec.formats import FORMATS, Precision, WeightFormat
+from xpu_llm.spec.model import Attention, Dense, Experts, Layer, ModelSpec, RecurrentState
 
 
 @dataclass(frozen=True)
@@ -12,10 +12,12 @@ class Weight:
     """A matrix, or without `format` a float32 vector. Its `parts` are stacked, each with its row count."""
 
     name: str
-    layer: int | None
     parts: dict[str, int]
     columns: int = 1
     format: WeightFormat | None = None
+    layer: int | None = None
+    copies: int = 1  # one for each expert
+    share_read: float = 1  # by one token
 
     @property
     def rows(self) -> int:
@@ -31,21 +33,93 @@ def layer_buffer_name(layer: int, name: str) -> str:
 
 
 def model_weights(model: ModelSpec, precision: Precision) -> Iterator[Weight]:
-    hidden = model.hidden_size
-    yield Weight("embedding", None, {"embedding": model.vocab_size}, hidden, precision.vocabulary)
-    for index, (attention, dense) in enumerate(model.dense_attention_layers()):
-        for name in ("mixer_norm", "feed_forward_norm"):
-            yield Weight(name, index, {name: hidden})
-        qkv = {"query": attention.query_width, "key": attention.kv_width, "value": attention.kv_width}
-        for name, parts, columns, bias in (
-            ("qkv", qkv, hidden, attention.qkv_bias),
-            ("output", {"output": hidden}, attention.query_width, attention.output_bias),
-            ("gate_up", {"gate": dense.width, "up": dense.width}, hidden, dense.bias),
-            ("down", {"down": hidden}, dense.width, dense.bias),
-        ):
-            yield Weight(name, index, parts, columns, precision.layers)
-            if bias:
-                yield Weight(f"{name}_bias", index, {f"{part}_bias": rows for part, rows in parts.items()})
-    yield Weight("final_norm", None, {"final_norm": hidden})
-    if not model.tied_head:
-        yield Weight("head", None, {"head": model.vocab_size}, hidden, precision.vocabulary)
+    """Of a model on one rank."""
+    yield from end_weights(model, precision, model.vocab_size, first=True, last=True)
+    for index, layer in enumerate(model.layers):
+        yield from (
+            replace(weight, layer=index) for weight in layer_weights(layer, model.hidden_size, precision)
+        )
+
+
+def end_weights(
+    model: ModelSpec, precision: Precision, vocab_rows: int, first: bool, last: bool
+) -> Iterator[Weight]:
+    """What comes before and after the layers. Across a pipeline, a tied head is a second copy."""
+    hidden, is_head = model.hidden_size, last and model.tied_head
+    if first:
+        yield Weight("embedding", {"embedding": vocab_rows}, hidden, precision.vocabulary, share_read=is_head)
+    if last:
+        yield _vector("final_norm", hidden)
+        if not (first and is_head):
+            yield Weight("head", {"head": vocab_rows}, hidden, precision.vocabulary)
+
+
+def layer_weights(layer: Layer, hidden: int, precision: Precision) -> Iterator[Weight]:
+    for place in ("mixer", "feed_forward"):
+        yield _vector(f"{place}_norm", hidden)
+        if layer.post_norms:
+            yield _vector(f"{place}_post_norm", hidden)
+    mixer, network, format, floats = (
+        layer.mixer,
+        layer.feed_forward,
+        precision.layers,
+        FORMATS[precision.dtype],
+    )
+    for weight in (
+        *(
+            _attention(mixer, hidden, format)
+            if isinstance(mixer, Attention)
+            else _state(mixer, hidden, format, floats)
+        ),
+        *(
+            _dense(network, hidden, format)
+            if isinstance(network, Dense)
+            else _experts(network, hidden, format, floats)
+        ),
+    ):
+        yield replace(weight, format=floats) if weight.name in layer.float_weights else weight
+
+
+def _vector(name: str, length: int) -> Weight:
+    return Weight(name, {name: length})
+
+
+def _linear(
+    name: str, parts: dict[str, int], columns: int, format: WeightFormat, bias: bool
+) -> Iterator[Weight]:
+    yield Weight(name, parts, columns, format)
+    if bias:
+        yield Weight(f"{name}_bias", {f"{part}_bias": rows for part, rows in parts.items()})
+
+
+def _attention(spec: Attention, hidden: int, format: WeightFormat) -> Iterator[Weight]:
+    qkv = {"query": spec.qkv_width - 2 * spec.kv_width, "key": spec.kv_width, "value": spec.kv_width}
+    yield from _linear("qkv", qkv, hidden, format, spec.qkv_bias)
+    yield from _linear("output", {"output": hidden}, spec.query_width, format, spec.output_bias)
+    if spec.qk_norm:
+        yield from (_vector(name, spec.head_dim) for name in ("query_norm", "key_norm"))
+
+
+def _state(spec: RecurrentState, hidden: int, format: WeightFormat, floats: WeightFormat) -> Iterator[Weight]:
+    yield Weight("state_input", {"qkv": spec.convolution_channels, "gate": spec.value_width}, hidden, format)
+    yield Weight("state_rates", {"write": spec.value_heads, "decay": spec.value_heads}, hidden, floats)
+    yield Weight("state_output", {"output": hidden}, spec.value_width, format)
+    yield _vector("convolution", spec.convolution_channels * spec.convolution_width)
+    yield Weight("state_decay", {"log_rate": spec.value_heads, "step_bias": spec.value_heads})
+    yield _vector("state_norm", spec.value_dim)
+
+
+def _dense(spec: Dense, hidden: int, format: WeightFormat) -> Iterator[Weight]:
+    yield from _linear("gate_up", {"gate": spec.width, "up": spec.width}, hidden, format, spec.bias)
+    yield from _linear("down", {"down": hidden}, spec.width, format, spec.bias)
+
+
+def _experts(spec: Experts, hidden: int, format: WeightFormat, floats: WeightFormat) -> Iterator[Weight]:
+    yield Weight("router", {"router": spec.count}, hidden, floats)  # too small and too sensitive to quantize
+    for weight in _dense(Dense(spec.width), hidden, format):
+        yield replace(
+            weight, name=f"experts_{weight.name}", copies=spec.held, share_read=spec.active / spec.count
+        )
+    if spec.shared_width:
+        yield from _dense(Dense(spec.shared_width), hidden, format)
+        yield _vector("shared_gate", hidden)

@@ -13,7 +13,7 @@ from xpu_llm.backends.cpu import abi, packing
 from xpu_llm.backends.cpu.library import Kernels, chosen_library
 from xpu_llm.backends.host_memory import allocate_on_host
 from xpu_llm.backends.interface import Backend, Batch, Matrix, SamplingRows, Scores
-from xpu_llm.memory.table import Buffer
+from xpu_llm.memory.buffer import Buffer
 from xpu_llm.spec.backends import CPU
 from xpu_llm.spec.model import Attention
 

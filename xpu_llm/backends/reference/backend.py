@@ -8,7 +8,7 @@ from torch import Tensor
 from xpu_llm.backends.host_memory import allocate_on_host
 from xpu_llm.backends.interface import NO_TOKEN, Backend, Batch, Matrix, SamplingRows, Scores
 from xpu_llm.backends.reference.sampling import sample_row
-from xpu_llm.memory.table import Buffer
+from xpu_llm.memory.buffer import Buffer
 from xpu_llm.quant.codecs import codec
 from xpu_llm.spec.backends import REFERENCE
 from xpu_llm.spec.model import Attention

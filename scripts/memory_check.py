@@ -1,0 +1,121 @@
+"""Serves random configurations under the worst load that each admits, and sets the peak beside the plan.
+
+The load is a full batch of distinct full-length prompts, all sampling with top-p. The peak is the
+largest sum of Pss_Anon and Pss_Shmem over the server's processes, from its start on.
+"""
+
+import argparse
+import json
+import random
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import httpx
+
+# Each model with the most prompt tokens that a run may take, to keep its time in bounds.
+MODELS = {"135M": 12288, "360M": 6144, "1.7B": 2048}
+LEAST_SHARE = 0.93
+REPLY_TOKENS = 8
+
+
+def random_flags(generator: random.Random, most_tokens: int) -> list[str]:
+    context = generator.choice(
+        [size for size in (128, 256, 512, 1000, 2048, 4096) if size <= most_tokens // 2]
+    )
+    sequences = generator.randint(2, min(64, most_tokens // context))
+    values = {
+        "--load-in-low-bit": generator.choice(["sym_int4", "sym_int4", "sym_int8", "bfloat16", "float32"]),
+        "--max-model-len": context,
+        "--max-num-seqs": sequences,
+        "--max-num-batched-tokens": generator.choice([32, 256, 1000, 4096]),
+        "--block-size": generator.choice([16, 32, 64]),
+    }
+    if generator.random() < 0.3:  # too small for the batch, so that requests wait
+        values["--num-gpu-blocks-override"] = (context + 63) // values["--block-size"] * (sequences // 2)
+    return [str(word) for pair in values.items() for word in pair]
+
+
+def used_bytes(pid: int) -> int:
+    children = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
+    own = re.findall(r"Pss_(?:Anon|Shmem): +(\d+)", Path(f"/proc/{pid}/smaps_rollup").read_text())
+    return 1024 * sum(map(int, own)) + sum(used_bytes(int(child)) for child in children)
+
+
+def load(log: Path, context: int, sequences: int) -> None:
+    while not (ready := re.search(r"Ready on (\S+)", log.read_text())):
+        time.sleep(0.1)
+
+    def ask(seed: int) -> None:
+        prompt = random.Random(seed).choices(range(100, 40_000), k=context - REPLY_TOKENS)
+        body = {
+            "prompt": prompt,
+            "max_tokens": REPLY_TOKENS,
+            "temperature": 1,
+            "top_p": 0.9,
+            "ignore_eos": True,
+        }
+        client.post("/v1/completions", json=body).raise_for_status()
+
+    with (
+        httpx.Client(base_url=ready[1], timeout=3600, trust_env=False) as client,
+        ThreadPoolExecutor(sequences) as pool,
+    ):
+        list(pool.map(ask, range(sequences)))
+
+
+def measure(flags: list[str]) -> tuple[dict, int]:
+    command = [sys.executable, "-m", "xpu_llm.serve", *flags, "--port", "0"]
+    planning = [str(Path(sys.executable).with_name("xpu-llm")), "plan", *flags, "--json"]
+    plan = json.loads(subprocess.run(planning, stdout=subprocess.PIPE, check=True).stdout)
+    peak = 0
+    with tempfile.NamedTemporaryFile() as log, subprocess.Popen(command, stdout=log) as server:
+        try:
+            loading = ThreadPoolExecutor(1).submit(
+                load, Path(log.name), plan["max_model_len"], plan["max_num_seqs"]
+            )
+            while not loading.done():
+                if server.poll() is not None:
+                    Path(log.name).unlink()  # ends the thread that waits for it
+                    raise SystemExit(f"The server ended with status {server.returncode}.")
+                peak = max(peak, used_bytes(server.pid))
+                time.sleep(0.02)
+            loading.result()
+            return plan, max(peak, used_bytes(server.pid))
+        finally:
+            server.kill()
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--count", type=int, default=21)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    options = parser.parse_args()
+
+    generator, failures = random.Random(options.seed), 0
+    print("| Model | Format | Context | Requests | Step | KV tokens | Plan, MiB | Peak, MiB | Share |")
+    print("|---|---|--:|--:|--:|--:|--:|--:|--:|")
+    for index in range(options.count):
+        model = options.models[index % len(options.models)]
+        plan, peak = measure(
+            [f"HuggingFaceTB/SmolLM2-{model}-Instruct", *random_flags(generator, MODELS[model])]
+        )
+        planned = plan["per_device"]["peak_bytes"]
+        failures += not LEAST_SHARE * planned <= peak <= planned
+        sizes = (
+            plan[key]
+            for key in ("format", "max_model_len", "max_num_seqs", "max_num_batched_tokens", "kv_tokens")
+        )
+        cells = (model, *sizes, planned >> 20, peak >> 20, f"{peak / planned:.1%}")
+        print("|", " | ".join(map(str, cells)), "|", flush=True)
+    print(f"\n{failures} of {options.count} peaks are above the plan or below {LEAST_SHARE:.0%} of it.")
+    return 1 if failures else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,50 @@
+"""Plans from command lines, on the published shapes of real models."""
+
+import functools
+import json
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+from tests.support import REPOSITORY
+from xpu_llm.cli import flags
+from xpu_llm.cli.parser import Parser
+from xpu_llm.cli.wish import read_wish
+from xpu_llm.memory.planner import plan
+from xpu_llm.spec.model_config import read_model_spec
+from xpu_llm.spec.sizes import GIB
+
+# The shape fields of each model's config.json on the Hugging Face hub.
+SHAPES = json.loads((REPOSITORY / "tests/memory/data/shapes.json").read_text())
+
+
+def write_config(folder, config):
+    path = Path(folder) / "config.json"
+    path.write_text(json.dumps(SHAPES[config] if isinstance(config, str) else config))
+    return path
+
+
+def spec_of(config):
+    with tempfile.TemporaryDirectory() as folder:
+        return read_model_spec(write_config(folder, config))
+
+
+named_spec = functools.cache(spec_of)
+
+
+def parse(words):
+    parser = Parser()
+    flags.add_plan_flags(parser)
+    flags.add_run_flags(parser)
+    return parser.parse(words.split())
+
+
+def wish_for(model, words="", available=64 * GIB):
+    wish = read_wish(parse(words), named_spec(model) if isinstance(model, str) else model)
+    if wish.budget.available_bytes is None:
+        return wish
+    return replace(wish, budget=replace(wish.budget, available_bytes=available))
+
+
+def planned(model, words="", available=64 * GIB):
+    return plan(wish_for(model, words, available))

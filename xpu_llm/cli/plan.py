@@ -1,0 +1,128 @@
+"""xpu-llm plan: does this run fit, which cards would a load need, and roughly how fast would it be."""
+
+import json
+import shlex
+from argparse import Namespace
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from xpu_llm.cli import flags, plan_display
+from xpu_llm.cli.parser import Parser
+from xpu_llm.cli.wish import model_name, read_wish
+from xpu_llm.memory import report, sizing
+from xpu_llm.memory.plan import Plan, Wish
+from xpu_llm.memory.planner import plan
+from xpu_llm.memory.speed import tokens_per_second
+from xpu_llm.memory.suggestions import Suggestion, suggestions
+from xpu_llm.spec.errors import InputError, RefusedError
+from xpu_llm.spec.model_config import read_model_spec
+from xpu_llm.spec.sizes import format_bytes
+from xpu_llm.spec.source import ModelSource
+
+_USUAL_CONTEXT = 8192  # for --users without --context
+
+
+def run(words: Sequence[str]) -> int:
+    parser = Parser(prog="xpu-llm plan", description="Works out a run's memory from config.json alone.")
+    flags.add_plan_flags(parser)
+    flags.add_run_flags(parser)
+    options = parser.parse(words)
+    name = model_name(options)
+    path = Path(name).expanduser()
+    is_config = path.is_file() and path.suffix.lower() not in (".gguf", ".safetensors", ".bin")
+    config = path if is_config else ModelSource(name, options.revision).require("config.json")
+    wish = read_wish(options, read_model_spec(config))
+    if is_config and path.name == "config.json":
+        name = str(path.parent)
+    if options.users and options.device is None and wish.budget.card is None:
+        fits = _find_cards(options, wish, name)
+    else:
+        fits = _judge(parser, options, wish, name)
+    return 0 if fits else RefusedError.exit_status
+
+
+def _judge(parser: Parser, options: Namespace, wish: Wish, name: str) -> bool:
+    planned = plan(wish)
+    found = [] if planned.fits else suggestions(planned)
+    details = _details(planned, found, _serve_command(parser, options, planned, name))
+    _write_page(options, planned, name, details)
+    if options.json:
+        print(json.dumps(report.as_json(planned, found), indent=1))
+    else:
+        plan_display.show_plan(planned, name, details)
+    return planned.fits
+
+
+def _find_cards(options: Namespace, wish: Wish, name: str) -> bool:
+    context = wish.limits.max_model_len or min(_USUAL_CONTEXT, wish.model.context_length)
+    wish = replace(wish, limits=replace(wish.limits, max_model_len=context))
+    found = sizing.options(wish)
+    if found and options.html:
+        first = plan(found[0].plan.wish)
+        _write_page(options, first, name, _details(first, [], None))
+    if options.json:
+        entries = [
+            {
+                "device": option.device,
+                "count": option.plan.limits.split.ranks,
+                "format": option.plan.precision.layers.name,
+                "flags": option.flags,
+                "peak_bytes": option.plan.device.peak_bytes,
+                "budget_bytes": option.plan.wish.budget.device_bytes,
+                "estimated_tokens_per_second": tokens_per_second(option.plan),
+            }
+            for option in found
+        ]
+        print(
+            json.dumps(
+                {"fits": bool(found), "users": options.users, "context": context, "options": entries},
+                indent=1,
+            )
+        )
+    else:
+        plan_display.show_options(found, name, options.users, context)
+    return bool(found)
+
+
+def _details(planned: Plan, found: list[Suggestion], command: str | None) -> list[str]:
+    device = planned.device
+    lines = [
+        "Reserve: " + ", ".join(f"{name} {format_bytes(size)}" for name, size in device.reserves.items())
+    ]
+    if not planned.wish.budget.is_one_memory:
+        largest = report.largest_allocation(device, planned.allocation_cap)
+        lines.append(f"Largest allocation: {format_bytes(largest)}")
+        lines.append(
+            f"Main memory: {format_bytes(planned.host.peak_bytes)} ({report.breakdown(planned.host)})"
+        )
+    if not planned.fits:
+        lines += report.way_out(found)
+    else:
+        lines += [report.capacity(planned), *report.choices(planned)]
+        if (speed := tokens_per_second(planned)) is not None:
+            lines.append(f"Estimate, from the card's bandwidth: about {speed:.0f} tokens/s for one user.")
+        if command is not None:
+            lines += ["", command]
+    if gaps := report.gaps(planned):
+        lines += ["", f"This version plans the run but cannot serve it. It lacks {'; '.join(gaps)}."]
+    return lines
+
+
+def _serve_command(parser: Parser, options: Namespace, planned: Plan, name: str) -> str:
+    device = ["--device", card.kind] if (card := planned.wish.budget.card) else []
+    # A key must not end up in a report that people pass around.
+    given = parser.words_for(options, leave_out={"model", "device", "api_key", *flags.PLAN_ONLY})
+    return shlex.join(["xpu-llm", "serve", "--model", name, *device, *given, *report.chosen_flags(planned)])
+
+
+def _write_page(options: Namespace, planned: Plan, name: str, details: list[str]) -> None:
+    if options.html is not None:
+        from xpu_llm.memory.page import page  # its template engine is slow to import
+
+        try:
+            Path(options.html).expanduser().write_text(
+                page(planned, name, details), "utf-8", errors="replace"
+            )
+        except OSError as error:
+            raise InputError(f"Cannot write --html {options.html}: {error.strerror}.") from None

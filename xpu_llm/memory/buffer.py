@@ -1,0 +1,51 @@
+"""One entry of the buffer table."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from enum import StrEnum
+
+from xpu_llm.spec.sizes import DTYPE_BYTES
+from xpu_llm.spec.weights import layer_buffer_name
+
+
+class Kind(StrEnum):
+    WEIGHTS = "weights"
+    KV_CACHE = "KV cache"
+    STATE = "recurrent state"
+    ACTIVATIONS = "activations"
+    SWAP = "swap space"
+    RESERVE = "reserve"  # counted, but allocated by someone else
+
+
+class Lifetime(StrEnum):
+    RUN = "run"  # from before loading to the end
+    LOAD = "load"
+    SERVE = "serve"  # only once loading is over
+
+
+class Place(StrEnum):
+    DEVICE = "device"
+    HOST = "host"
+
+
+@dataclass(frozen=True)
+class Buffer:
+    name: str
+    kind: Kind
+    shape: tuple[int, ...]
+    dtype: str = "uint8"
+    lifetime: Lifetime = Lifetime.RUN
+    place: Place = Place.DEVICE
+    layers: tuple[int, ...] = ()  # if any, each of them has a buffer like this; it keeps the table short
+
+    @property
+    def bytes(self) -> int:
+        return math.prod(self.shape) * DTYPE_BYTES[self.dtype]
+
+    def each(self) -> Iterator["Buffer"]:
+        """The single buffers that this entry stands for."""
+        if not self.layers:
+            yield self
+        for layer in self.layers:
+            yield replace(self, name=layer_buffer_name(layer, self.name), layers=())

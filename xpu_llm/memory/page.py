@@ -1,0 +1,56 @@
+"""A plan as one self-contained HTML page."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from jinja2 import Environment
+
+from xpu_llm.memory import report
+from xpu_llm.memory.charts import line_chart
+from xpu_llm.memory.plan import Plan, Wish
+from xpu_llm.memory.planner import smallest_plan
+from xpu_llm.memory.sizing import frontier, in_each_format
+from xpu_llm.spec.sizes import GIB, format_bytes
+
+_STEP_SIZES = [1 << bit for bit in range(6, 16)]
+
+
+def page(plan: Plan, name: str, details: list[str]) -> str:
+    wishes = {smallest_plan(wish).precision.layers.name: wish for wish in in_each_format(plan.wish)}
+    budget, usage = plan.wish.budget.device_bytes, plan.device
+    full = max(budget, usage.peak_bytes)
+    peaks = {format: _peaks(wish, plan) for format, wish in wishes.items()}
+    frontiers = {format: list(frontier(wish)) for format, wish in wishes.items()}
+    template = Environment(autoescape=True).from_string(
+        Path(__file__).with_name("page.html").read_text("utf-8")
+    )
+    return template.render(
+        name=name,
+        fits=plan.fits,
+        verdict=report.verdict(plan, name),
+        details="\n".join(details),
+        context=plan.limits.max_model_len,
+        budget_percent=round(100 * budget / full, 2),
+        parts=[
+            {
+                "colour": colour,
+                "percent": round(100 * size / full, 2),
+                "label": f"{kind.value} {format_bytes(size)}",
+            }
+            for colour, (kind, size) in enumerate(usage.by_kind.items())
+            if size
+        ],
+        step_chart=line_chart(peaks, "--max-num-batched-tokens", "GiB", limit=budget / GIB),
+        frontier_chart=line_chart(frontiers, "context in tokens", "users", log_y=True),
+        frontiers=frontiers,
+        frontier_rows=zip(*frontiers.values(), strict=True),
+    )
+
+
+def _peaks(wish: Wish, plan: Plan) -> list[tuple[int, float]]:
+    fixed = replace(
+        wish.limits, max_model_len=plan.limits.max_model_len, max_num_seqs=plan.limits.max_num_seqs
+    )
+    least = smallest_plan(replace(wish, limits=fixed))
+    sizes = sorted({*_STEP_SIZES, plan.limits.max_num_batched_tokens})
+    return [(size, least.with_limits(max_num_batched_tokens=size).device.peak_bytes / GIB) for size in sizes]

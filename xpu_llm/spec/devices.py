@@ -1,0 +1,91 @@
+"""Cards: from the catalogue, from a user's file, or as a present one reports itself."""
+
+import difflib
+import re
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from xpu_llm.spec.config_file import Fields
+from xpu_llm.spec.errors import InputError
+from xpu_llm.spec.sizes import MIB
+
+GPU_KINDS = ("xpu", "cuda")
+_FILE_VERSION = 1
+_KEYS = (
+    "format_version",
+    "name",
+    "kind",
+    "memory_mib",
+    "bandwidth_gb_per_s",
+    "max_allocation_mib",
+    "integrated",
+    "sources",
+)
+
+
+@dataclass(frozen=True)
+class Card:
+    name: str
+    kind: str
+    memory_bytes: int
+    bytes_per_second: float | None = None
+    max_allocation_bytes: int | None = None
+    integrated: bool = False  # its memory is the host's
+    free_bytes: int | None = None  # known for a card that is present
+
+
+@cache
+def catalogue() -> dict[str, Card]:
+    entries = Fields.read(Path(__file__).with_name("devices.json"))
+    return {key: _card(entries.section(key), key) for key in entries.values}
+
+
+def find_card(name: str) -> Card:
+    """A catalogue name, which may lose words where that leaves no doubt (`b580`, `h100`), or a file."""
+    if name.lower().endswith(".json") or "/" in name:
+        path = Path(name).expanduser()
+        return _card(Fields.read(path), path.stem)
+    words = _words(name)
+    if len(matches := [card for key, card in catalogue().items() if words <= _words(key)]) == 1:
+        return matches[0]
+    close = difflib.get_close_matches(name.lower(), catalogue(), n=1)
+    raise InputError(
+        f"There is no device named {name!r}.{f' Did you mean {close[0]}?' if close else ''} "
+        f"Known: cpu, xpu, cuda, {', '.join(catalogue())}. "
+        "Describe any other with --card-memory or a .json file."
+    )
+
+
+def catalogue_twin(reported_name: str) -> Card | None:
+    """The entry whose model number is in the name that a driver reports."""
+    reported = _words(reported_name)
+    for key, card in catalogue().items():
+        if {word for word in _words(key) if re.search(r"\d{2}$", word)} <= reported:
+            return card
+    return None
+
+
+def _words(name: str) -> set[str]:
+    return set(re.findall("[a-z0-9]+", name.lower()))
+
+
+def _card(fields: Fields, default_name: str) -> Card:
+    if (version := fields.count("format_version", _FILE_VERSION)) > _FILE_VERSION:
+        raise InputError(f"{fields.origin} has format_version {version}, which needs a newer xpu-llm.")
+    if unknown := fields.values.keys() - _KEYS:
+        raise InputError(f"{fields.origin} has the unknown key {min(unknown)}. Known: {', '.join(_KEYS)}.")
+    if (kind := fields.text("kind").lower()) not in GPU_KINDS:
+        raise fields.invalid("kind", " or ".join(GPU_KINDS))
+    return Card(
+        name=fields.text("name", default_name),
+        kind=kind,
+        memory_bytes=fields.count("memory_mib") * MIB,
+        bytes_per_second=fields.number("bandwidth_gb_per_s") * 1e9
+        if "bandwidth_gb_per_s" in fields
+        else None,
+        max_allocation_bytes=fields.count("max_allocation_mib") * MIB
+        if "max_allocation_mib" in fields
+        else None,
+        integrated=fields.flag("integrated", False),
+    )
