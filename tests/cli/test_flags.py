@@ -18,6 +18,12 @@ def test_spellings():
     assert (options.max_num_batched_tokens, options.max_model_len, names_cpu(options)) == (10000, 99, True)
 
 
+def test_the_last_model_named_counts():
+    assert {
+        model_name(parse(words)) for words in ("b", "--model b", "a --model b", "--model a --port 1 b")
+    } == {"b"}
+
+
 def test_precision():
     assert precision("") == ("bfloat16",) * 3
     assert precision("--dtype half") == precision("--load-in-low-bit fp16") == ("float16",) * 3

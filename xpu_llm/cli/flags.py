@@ -79,7 +79,7 @@ def add_run_flags(parser: Parser) -> None:
     parser.set_defaults(users=None, card_memory=None, card_bandwidth=None)
     count = whole_number(1)
     flag = parser.add_argument_group("model").add_argument
-    flag("model_argument", nargs="?", metavar="MODEL", help="the same as --model")
+    flag("model", nargs="?", default=argparse.SUPPRESS, metavar="MODEL", help="the same as --model")
     flag("--model", help="a hub id or a folder")
     flag("--tokenizer", help="where the tokenizer is, if not with the model")
     flag("--revision", help="a branch, tag or commit on the hub")

@@ -17,9 +17,9 @@ from xpu_llm.spec.sizes import GIB
 
 
 def model_name(options: Namespace) -> str:
-    if not (name := options.model or options.model_argument):
+    if not options.model:
         raise InputError("Name a model, as in --model HuggingFaceTB/SmolLM2-1.7B-Instruct.")
-    return str(name)
+    return str(options.model)
 
 
 def backend_name(options: Namespace) -> str:

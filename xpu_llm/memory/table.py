@@ -15,7 +15,7 @@ from xpu_llm.spec.support import trims_windows
 from xpu_llm.spec.weights import Weight, end_weights, layer_weights
 
 # The loader converts so many weights at a time: few enough to stay in the processor's cache.
-LOAD_SLICE_ELEMENTS = 1 << 19
+LOAD_SLICE_ELEMENTS = 1 << 18
 _MOST_DEFAULT_SWAP_BYTES = 4 * GIB
 
 
