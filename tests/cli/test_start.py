@@ -65,3 +65,14 @@ def test_dummy_weights_need_no_weight_file(small_model, tmp_path):
     ) as server:
         reply = server.http.post("/v1/completions", json={"prompt": "a", "max_tokens": 2, "ignore_eos": True})
         assert reply.json()["usage"]["completion_tokens"] == 2
+
+
+def test_json_files_saved_on_windows_serve_as_usual(small_model, tmp_path):
+    for path in linked_copy(small_model, tmp_path).glob("*.json"):
+        content = path.read_bytes().replace(b"\n", b"\r\n")
+        path.unlink()
+        path.write_bytes(b"\xef\xbb\xbf" + content)
+    with serving(tmp_path, "--max-model-len", 128) as server:
+        messages = [{"role": "user", "content": "What is the capital of France?"}]
+        reply = server.client.chat.completions.create(model=str(tmp_path), messages=messages, temperature=0)
+        assert "Paris" in reply.choices[0].message.content

@@ -48,10 +48,11 @@ def breakdown(usage: Usage) -> str:
 
 
 def capacity(plan: Plan) -> str:
-    limits = plan.limits
+    limits, requests = plan.limits, plan.full_length_requests
+    more = f", or up to {limits.max_num_seqs} shorter ones" if requests < limits.max_num_seqs else ""
     return (
-        f"The KV cache holds {limits.kv_tokens} tokens: {_requests(plan.full_length_requests)} of "
-        f"{limits.max_model_len} tokens, or up to {limits.max_num_seqs} shorter ones."
+        f"The KV cache holds {limits.kv_tokens} tokens: "
+        f"{_requests(requests)} of {limits.max_model_len} tokens{more}."
     )
 
 

@@ -10,7 +10,7 @@ from xpu_llm.spec.run import Limits
 from xpu_llm.spec.sizes import MIB
 
 _ENGINE_PROCESS_BYTES = 149 * MIB
-_GPU_BUILD_OF_TORCH_BYTES = 160 * MIB
+_GPU_BUILD_OF_TORCH_BYTES = 140 * MIB
 _THREAD_BYTES = 256 << 10
 _BLOCK_BYTES = 400
 _QUANTIZER_BYTES_PER_ELEMENT = 48

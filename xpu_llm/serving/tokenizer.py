@@ -2,6 +2,9 @@
 
 import json
 import re
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -115,9 +118,10 @@ def _load(source: ModelSource, trust_remote_code: bool) -> Any:
     from transformers import AutoTokenizer  # slow, and not needed by a run that is refused
 
     try:
-        tokenizer = AutoTokenizer.from_pretrained(
-            source.folder or source.name, revision=source.revision, trust_remote_code=trust_remote_code
-        )
+        with _readable(source) as location:
+            tokenizer = AutoTokenizer.from_pretrained(
+                location, revision=source.revision, trust_remote_code=trust_remote_code
+            )
     except Exception as error:  # the library raises whatever its parsers do
         for name in (vocabulary.name, "tokenizer_config.json", "special_tokens_map.json"):
             if name.endswith(".json") and (path := source.find(name)):
@@ -126,6 +130,22 @@ def _load(source: ModelSource, trust_remote_code: bool) -> Any:
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise InputError(f"The tokenizer of {source.name} is not supported: it needs a tokenizer.json.")
     return tokenizer
+
+
+@contextmanager
+def _readable(source: ModelSource) -> Iterator[str]:
+    """transformers rejects a byte order mark, which Windows editors add. It gets copies without one."""
+    if (folder := source.folder) is None:
+        yield source.name
+        return
+    with tempfile.TemporaryDirectory() as view:
+        for path in folder.iterdir():
+            data = path.read_bytes() if path.suffix in (".json", ".jinja") and path.is_file() else b""
+            if (encoding := json.detect_encoding(data)) == "utf-8":
+                Path(view, path.name).symlink_to(path.absolute())
+            else:
+                Path(view, path.name).write_text(data.decode(encoding), "utf-8")
+        yield view
 
 
 def _read_template(path_or_text: str) -> str:

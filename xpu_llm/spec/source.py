@@ -1,6 +1,7 @@
 """Finds a model's files, in a folder or on the Hugging Face hub."""
 
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 from xpu_llm.spec.config_file import Fields
@@ -31,26 +32,7 @@ class ModelSource:
         """The file's local path, after downloading it if need be."""
         if (folder := self.folder) is not None:
             return folder / filename if (folder / filename).is_file() else None
-        # Imported here because it is slow, and a folder does not need it.
-        from huggingface_hub import errors, hf_hub_download
-
-        try:
-            return Path(hf_hub_download(self.name, filename, revision=self.revision))
-        except errors.GatedRepoError:
-            reason = "it is gated. Accept its terms on huggingface.co and run `hf auth login`"
-        except errors.RevisionNotFoundError:
-            reason = f"it has no revision {self.revision!r}"
-        except (errors.RepositoryNotFoundError, errors.HFValidationError):
-            reason = "there is no such folder or hub model. If it is private, run `hf auth login`"
-        except errors.LocalEntryNotFoundError:
-            if filename != "config.json":  # offline, a file that is not in the cache counts as absent
-                return None
-            reason = "it is not a folder, and the hub does not serve it. Check the spelling and the network"
-        except errors.EntryNotFoundError:
-            return None
-        except Exception as error:  # a full disk, or whatever the hub's HTTP client raises
-            reason = f"downloading {filename} failed: {error}"
-        raise InputError(f"Cannot get {self.name}: {reason}.")
+        return _download(self, filename)
 
     def require(self, filename: str) -> Path:
         if (path := self.find(filename)) is None:
@@ -69,3 +51,27 @@ class ModelSource:
             f"{self.name} has neither {_SINGLE_FILE} nor {_SHARD_INDEX}, or they could not be downloaded. "
             "Only safetensors weights are read."
         )
+
+
+@cache  # each call asks the hub, even for a file that is already here
+def _download(source: ModelSource, filename: str) -> Path | None:
+    # Imported here because it is slow, and a folder does not need it.
+    from huggingface_hub import errors, hf_hub_download
+
+    try:
+        return Path(hf_hub_download(source.name, filename, revision=source.revision))
+    except errors.GatedRepoError:
+        reason = "it is gated. Accept its terms on huggingface.co and run `hf auth login`"
+    except errors.RevisionNotFoundError:
+        reason = f"it has no revision {source.revision!r}"
+    except (errors.RepositoryNotFoundError, errors.HFValidationError):
+        reason = "there is no such folder or hub model. If it is private, run `hf auth login`"
+    except errors.LocalEntryNotFoundError:
+        if filename != "config.json":  # offline, a file that is not in the cache counts as absent
+            return None
+        reason = "it is not a folder, and the hub does not serve it. Check the spelling and the network"
+    except errors.EntryNotFoundError:
+        return None
+    except Exception as error:  # a full disk, or whatever the hub's HTTP client raises
+        reason = f"downloading {filename} failed: {error}"
+    raise InputError(f"Cannot get {source.name}: {reason}.")
