@@ -16,6 +16,7 @@ def test_a_refusal_names_settings_that_then_start(small_model):
     assert {flag.split()[0] for flag in suggested} == {
         "--memory-limit",
         "--max-model-len",
+        "--kv-cache-dtype",
         "--load-in-low-bit",
     }
     with serving(*flags, *suggested[-1].split()) as server:

@@ -97,7 +97,7 @@ def _details(planned: Plan, found: list[Suggestion], command: str | None) -> lis
             f"Main memory: {format_bytes(planned.host.peak_bytes)} ({report.breakdown(planned.host)})"
         )
     if not planned.fits:
-        lines += report.way_out(found)
+        lines += report.way_out(planned, found)
     else:
         lines += [report.capacity(planned), *report.choices(planned)]
         if (speed := tokens_per_second(planned)) is not None:

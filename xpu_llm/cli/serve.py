@@ -68,7 +68,7 @@ def _plan(options: Namespace, source: ModelSource) -> Plan:
     lacking = [f"This version does not support {gap}." for gap in report.gaps(planned)]
     # Overcommitting may find more memory, but not more blocks than the user fixed.
     if not planned.fits and not (options.allow_overcommit and planned.holds_its_users):
-        raise RefusedError("\n".join([*lines, *report.way_out(suggestions(planned)), *lacking]))
+        raise RefusedError("\n".join([*lines, *report.way_out(planned, suggestions(planned)), *lacking]))
     if lacking:
         raise InputError("\n".join(lacking))
     if not planned.fits:

@@ -11,7 +11,8 @@ from xpu_llm.spec.shards import shards
 from xpu_llm.spec.sizes import GIB, ceil_div
 
 # Tokens per step and requests at once: a GPU's default, the CPU's, then what they may shrink to.
-_GPU_BATCH = (2048, 256)
+GPU_STEP_TOKENS = 2048
+_GPU_BATCH = (GPU_STEP_TOKENS, 256)
 _BATCHES = ((256, 64), (64, 16), (16, 4))
 # An open context shrinks to the first figure before an open batch does, and never below the second.
 _USEFUL_CONTEXT = 2048

@@ -74,11 +74,19 @@ def choices(plan: Plan) -> list[str]:
     return lines
 
 
-def way_out(found: Sequence[Suggestion]) -> list[str]:
+def way_out(refused: Plan, found: Sequence[Suggestion]) -> list[str]:
+    lines = (
+        [f"That is with the smallest open settings: {' '.join(flags)}"]
+        if (flags := chosen_flags(refused))
+        else []
+    )
     if not found:
-        return ["No setting makes it fit. Free some memory, or take a smaller model or a larger device."]
+        return [
+            *lines,
+            "No setting makes it fit. Free some memory, or take a smaller model or a larger device.",
+        ]
     width = min(48, max(len(" ".join(suggestion.flags)) for suggestion in found))
-    return ["These fit:", *(f"  {' '.join(s.flags):<{width}}    {s.cost}" for s in found)]
+    return [*lines, "These fit:", *(f"  {' '.join(s.flags):<{width}}    {s.cost}" for s in found)]
 
 
 def gaps(plan: Plan) -> list[str]:

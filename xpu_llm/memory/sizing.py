@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from xpu_llm.memory.plan import Plan, Wish
-from xpu_llm.memory.planner import largest, smallest_plan
+from xpu_llm.memory.planner import GPU_STEP_TOKENS, largest, smallest_plan
 from xpu_llm.spec.backends import GPU
 from xpu_llm.spec.devices import catalogue
 from xpu_llm.spec.formats import FLOAT_DTYPES, SYM_INT4, SYM_INT8
@@ -24,13 +24,14 @@ class Option:
     def flags(self) -> list[str]:
         """With the user's own, these plan this option."""
         low_bit, limits = self.plan.wish.precision.low_bit, self.plan.limits
-        sizes = [
-            "--tensor-parallel-size",
-            str(limits.split.tensor),
-            "--max-model-len",
-            str(limits.max_model_len),
-        ]
-        return ["--device", self.device, *sizes, *(["--load-in-low-bit", low_bit] if low_bit else [])]
+        values = {
+            "--device": self.device,
+            "--tensor-parallel-size": limits.split.tensor,
+            "--load-in-low-bit": low_bit,
+            "--max-model-len": limits.max_model_len,
+            "--max-num-batched-tokens": limits.max_num_batched_tokens,
+        }
+        return [str(word) for flag, value in values.items() if value for word in (flag, value)]
 
 
 def in_each_format(wish: Wish) -> list[Wish]:
@@ -45,6 +46,9 @@ def in_each_format(wish: Wish) -> list[Wish]:
 
 def options(wish: Wish) -> list[Option]:
     """For each card and format the fewest cards that do; the least memory in all comes first."""
+    # Nobody should buy a card that fits only because the planner starved its steps.
+    tokens = wish.limits.max_num_batched_tokens or max(GPU_STEP_TOKENS, wish.limits.users or 1)
+    wish = replace(wish, limits=replace(wish.limits, max_num_batched_tokens=tokens))
     found = []
     for formatted in [wish] if wish.precision.low_bit else in_each_format(wish):
         counts = (count for count in _CARD_COUNTS if count <= wish.model.fewest_heads)
