@@ -16,8 +16,9 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM
 
 from xpu_llm.engine.core import Engine
-from xpu_llm.engine.messages import Job, Setup
+from xpu_llm.engine.messages import Job, Setup, Submit
 from xpu_llm.engine.runner import Runner
+from xpu_llm.engine.vitals import Vitals
 from xpu_llm.spec.formats import RequestedPrecision
 from xpu_llm.spec.host import usable_cores
 from xpu_llm.spec.run import Limits
@@ -63,7 +64,7 @@ def main() -> None:
     setup = Setup(
         str(source.require("config.json")), list(map(str, source.weight_files())), "cpu", precision, limits
     )
-    runner = Runner(setup)
+    runner = Runner(setup, Vitals())
     engine = Engine(setup, runner)
     torch.set_num_threads(usable_cores())
     exact = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
@@ -77,8 +78,9 @@ def main() -> None:
         for tokens, peer in read_saved_logits(saved):
             reference = exact(torch.tensor([tokens])).logits[0, SCORED].log_softmax(1)
             # A chunk is one step and one slice of logits, so the buffer then holds them all.
-            engine.submit(0, Job(tokens, 0, alternatives=0, scores_prompt=True))
-            engine.step()
+            engine.submit(Submit(0, Job(tokens, 0, alternatives=0, scores_prompt=True)))
+            engine.launch()
+            engine.collect()
             ours.append(divergence(reference, runner.sampler.logits[SCORED].log_softmax(1)))
             theirs.append(divergence(reference, peer))
     our_mean, their_mean = torch.cat(ours).mean(), torch.cat(theirs).mean()

@@ -4,6 +4,7 @@ import functools
 import hashlib
 import os
 import subprocess
+from ctypes import c_int64
 from importlib.metadata import entry_points
 from pathlib import Path
 
@@ -63,10 +64,10 @@ def emulated_library(instruction_set):
 @functools.cache
 def backend_named(name):
     if name in OTHERS:
-        return create_backend(backend_traits(name), THREADS)
+        return create_backend(backend_traits(name), THREADS, c_int64())
     if name in RUNNABLE:
-        return CpuBackend(THREADS, library_path(name))
-    return CpuBackend(THREADS, emulated_library(name.removeprefix("emulated_")))
+        return CpuBackend(THREADS, c_int64(), library_path(name))
+    return CpuBackend(THREADS, c_int64(), emulated_library(name.removeprefix("emulated_")))
 
 
 @pytest.fixture(params=[*OTHERS, *CPU_VARIANTS])

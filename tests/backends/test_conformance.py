@@ -14,6 +14,7 @@ from tests.support.ops import (
     matrix,
     output,
 )
+from xpu_llm.backends.interface import BlockCopies
 from xpu_llm.memory.buffer import Buffer, Kind
 from xpu_llm.quant.codecs import codec
 from xpu_llm.spec.formats import FORMATS
@@ -162,6 +163,35 @@ def test_the_cache_rounds_to_nearest_even(backend, dtype):
     sequences = PagedSequences(backend, attention_spec(1, 1, 64), [1], dtype=dtype)
     sequences.qkv[0][0, -64:] = values
     assert torch.equal(sequences.step((0, 0, 1))[1][0], values.to(dtype).float())
+
+
+@pytest.mark.parametrize(
+    ("block_size", "dtype"),
+    [(16, torch.float16), (32, torch.float32), (5, torch.bfloat16), (24, torch.float16)],
+)
+def test_blocks_that_were_copied_away_and_back_elsewhere_attend_the_same(backend, block_size, dtype):
+    spec = attention_spec(4, 2, 20)
+    moved, still = (PagedSequences(backend, spec, [100, 100], block_size, dtype) for _ in range(2))
+    for sequences in (moved, still):
+        sequences.step((0, 0, 99), (1, 0, 99))
+    blocks = moved.tables[0].clone()
+    count, swapped = ints(len(blocks)), torch.arange(len(blocks), dtype=torch.int32) + 1
+    slots = backend.traits.cache_slots((len(blocks) + 1) * block_size)
+    swap = torch.full((2, spec.kv_heads, slots, spec.head_dim), torch.nan, dtype=dtype)
+    backend.copy_blocks(BlockCopies(count, blocks, swapped), block_size, moved.cache, swap)
+    moved.tables[0] = blocks.roll(1)
+    backend.copy_blocks(BlockCopies(count, swapped, moved.tables[0]), block_size, swap, moved.cache)
+    last = ((0, 99, 100), (1, 99, 100))
+    assert torch.equal(moved.step(*last)[1], still.step(*last)[1])
+
+
+def test_work_shows_as_progress(backend):
+    weight = matrix(backend, FORMATS["sym_int4"], torch.randn(64, 64))
+    before = backend.progress.value
+    linear(backend, weight, torch.randn(2, 64))
+    after_linear = backend.progress.value
+    PagedSequences(backend, attention_spec(2, 1, 16), [20]).step((0, 0, 20))
+    assert before < after_linear < backend.progress.value
 
 
 def test_a_recording_reads_its_buffers_anew_at_each_replay(backend):

@@ -1,6 +1,7 @@
 """What the native backend promises beyond conformance: a row's bits do not depend on the other rows."""
 
 import itertools
+from ctypes import c_int64
 from pathlib import Path
 
 import pytest
@@ -31,7 +32,7 @@ def test_attention_is_the_same_however_it_is_cut_and_paged(cpu, spec):
 
 
 def test_more_threads_than_cores_lose_no_task():
-    crowded, alone = CpuBackend(16), CpuBackend(1)
+    crowded, alone = CpuBackend(16, c_int64()), CpuBackend(1, c_int64())
     weight = matrix(alone, SYM_INT4, torch.randn(700, 64))
     for tokens in [1, 2, 9, 70] * 200:
         x = torch.randn(tokens, 64)
@@ -39,7 +40,7 @@ def test_more_threads_than_cores_lose_no_task():
 
 
 def test_too_little_scratch_is_an_error_not_an_overrun():
-    backend = CpuBackend(1)
+    backend = CpuBackend(1, c_int64())
     weight = matrix(backend, SYM_INT4, torch.randn(32, 64))
     with pytest.raises(ValueError, match="scratch"):
         backend.linear(ints(4), torch.randn(4, 64), weight, None, scratch(100), output(4, 32))
@@ -47,12 +48,12 @@ def test_too_little_scratch_is_an_error_not_an_overrun():
 
 def test_the_instruction_set_is_the_fastest_unless_one_is_named(monkeypatch):
     monkeypatch.delenv(INSTRUCTION_SET_VARIABLE, raising=False)
-    assert runnable_instruction_sets()[0] in CpuBackend(1).description
+    assert runnable_instruction_sets()[0] in CpuBackend(1, c_int64()).description
     monkeypatch.setenv(INSTRUCTION_SET_VARIABLE, "Portable")
-    assert "portable" in CpuBackend(1).description
+    assert "portable" in CpuBackend(1, c_int64()).description
     monkeypatch.setenv(INSTRUCTION_SET_VARIABLE, "mmx")
     with pytest.raises(InputError, match=r"mmx cannot run here.*portable"):
-        CpuBackend(1)
+        CpuBackend(1, c_int64())
 
 
 def test_detection_agrees_with_the_kernel():

@@ -33,9 +33,17 @@ def test_precision():
 
 
 def test_flags_without_effect_are_named():
-    assert not list(flags.flags_without_effect(parse("--preemption-mode recompute")))
-    idle = flags.flags_without_effect(parse("--disable-log-requests --gpu-memory-utilization 0.9"))
-    assert list(idle) == ["--disable-log-requests", "--gpu-memory-utilization"]
+    assert not list(
+        flags.flags_without_effect(parse("--preemption-mode swap --swap-space 1 --async-scheduling"))
+    )
+    idle = flags.flags_without_effect(
+        parse("--disable-log-stats --gpu-memory-utilization 0.9 --swap-space 1")
+    )
+    assert [flag.split()[0] for flag in idle] == [
+        "--disable-log-stats",
+        "--gpu-memory-utilization",
+        "--swap-space",
+    ]
 
 
 @pytest.mark.parametrize(

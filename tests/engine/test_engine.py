@@ -62,9 +62,18 @@ def test_they_are_the_same_from_a_reused_prefix(small_model, alone):
     assert content(together) == content(again) == alone
 
 
-@pytest.mark.parametrize("reuse_prefixes", [False, True])
-def test_they_are_the_same_after_preemption(small_model, alone, reuse_prefixes):
-    engine = make_engine(small_model, "sym_int4", reuse_prefixes=reuse_prefixes, kv_blocks=14)
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"reuse_prefixes": False},
+        {"overlap": True},
+        {"swaps": True},
+        {"swaps": True, "overlap": True, "reuse_prefixes": False, "block_size": 7, "kv_blocks": 32},
+    ],
+    ids=["recomputed", "overlapped", "swapped", "swapped_in_odd_blocks"],
+)
+def test_they_are_the_same_after_preemption(small_model, alone, settings):
+    engine = make_engine(small_model, "sym_int4", **{"kv_blocks": 14} | settings)
     assert content(run_jobs(engine, mixed_jobs())) == alone
     assert engine.scheduler.preemptions > 0
 

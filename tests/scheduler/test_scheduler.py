@@ -1,66 +1,32 @@
-from hypothesis import given, settings
-from hypothesis import strategies as st
+import pytest
 
+from tests.support.simulation import BLOCK, SimulatedCache, next_token
 from xpu_llm.scheduler.cache_group import FullAttentionGroup
 from xpu_llm.scheduler.request import Request
 from xpu_llm.scheduler.scheduler import Scheduler
 
-BLOCK = 4
-
-
-def next_token(context):
-    return hash(tuple(context)) % 3
-
 
 class Simulation:
-    """Runs plans on a cache whose slots hold the context that wrote them, and checks every read."""
-
-    def __init__(self, blocks=32, budget=16, running=4, reuse=True):
-        self.group = FullAttentionGroup(blocks, BLOCK, reuse)
+    def __init__(self, blocks=32, budget=16, running=4, reuse=True, swap_blocks=0):
+        self.group = FullAttentionGroup(blocks, BLOCK, reuse, swap_blocks)
         self.scheduler = Scheduler([self.group], budget, running)
-        self.budget, self.running = budget, running
-        self.slots, self.requests, self.finished, self.scored = {}, [], {}, {}
+        self._cache = SimulatedCache(budget, running)
+        self.requests, self.finished = [], {}
 
-    def add(self, prompt, max_tokens, **options):
-        self.requests.append(Request(len(self.requests), list(prompt), max_tokens, **options))
+    def add(self, prompt, max_tokens):
+        self.requests.append(Request(len(self.requests), list(prompt), max_tokens))
         self.scheduler.add(self.requests[-1])
         return self.requests[-1]
 
     def step(self):
         plan = self.scheduler.schedule()
-        assert 0 < sum(len(row.token_ids) for row in plan.rows) <= self.budget
-        assert len(plan.rows) <= self.running
-        written = [
-            (self._slot(row, p), self._context(row, p))
-            for row in plan.rows
-            for p in range(row.start, row.end)
-        ]
-        assert len(dict(written)) == len(written), "two writers for one slot"
-        self.slots.update(written)
-        for row in plan.rows:
-            assert all(self.slots[self._slot(row, p)] == self._context(row, p) for p in range(row.end))
-            assert all(row.start <= position < row.end for position in row.scored)
-            self.scored.setdefault(row.request_id, []).extend(row.scored)
-        tokens = {
-            row.request_id: [next_token(self._context(row, row.end - 1))] for row in plan.rows if row.samples
-        }
-        finished = self.scheduler.commit(plan, tokens)
-        assert not finished.keys() & self.finished.keys()
-        self.finished |= finished
+        self._cache.run(plan, {})
+        sampled = (self.requests[row.request_id] for row in plan.rows if row.samples)
+        self.finished |= self.scheduler.commit(plan, {r.id: [next_token(r.tokens)] for r in sampled})
         return [(row.request_id, row.start, row.end) for row in plan.rows]
 
     def finish(self):
-        for _ in range(5000):
-            if not self.scheduler.requests:
-                return
-            self.step()
-        raise AssertionError("a request starves")
-
-    def _slot(self, row, position):
-        return row.block_tables[0][position // BLOCK], position % BLOCK
-
-    def _context(self, row, position):
-        return self.requests[row.request_id].tokens[: position + 1]
+        return [row for _ in range(100) if self.scheduler.requests for row in self.step()]
 
 
 def test_running_requests_go_first_and_a_long_prompt_takes_the_rest():
@@ -118,37 +84,41 @@ def test_an_abort_during_a_step_frees_the_blocks():
     assert simulation.group.pool.free_count == 32
 
 
-arrivals = st.tuples(
-    st.integers(0, 12), st.lists(st.integers(0, 1), min_size=1, max_size=8), st.integers(0, 12), st.booleans()
-)
+@pytest.mark.parametrize(("swap_blocks", "resumed_at"), [(2, 8), (1, 0)])
+def test_a_swapped_request_resumes_where_it_was_unless_the_space_is_full(swap_blocks, resumed_at):
+    simulation = Simulation(blocks=4, reuse=False, swap_blocks=swap_blocks)
+    simulation.add(range(7), 8)
+    simulation.add(range(10, 17), 8)
+    assert [row for row in simulation.finish() if row[0] == 1][2] == (1, resumed_at, 9)
+    assert simulation.group.swap_pool.free_count == swap_blocks
 
 
-@settings(max_examples=300)
-@given(
-    events=st.lists(arrivals | st.just("step") | st.integers(0, 9), min_size=5, max_size=40),
-    blocks=st.integers(8, 14),
-    budget=st.integers(1, 24),
-    running=st.integers(1, 6),
-)
-def test_any_traffic_reads_the_right_cache_ends_once_and_leaks_nothing(events, blocks, budget, running):
-    simulation, aborted = Simulation(blocks, budget, running), set()
-    for event in events:
-        if isinstance(event, tuple):
-            shared, own, max_tokens, scores = event
-            simulation.add([0] * shared + own, max_tokens, scores_prompt=scores)
-        elif isinstance(event, int):
-            aborted |= {event} & simulation.scheduler.requests.keys()
-            simulation.scheduler.remove(event)
-        elif simulation.scheduler.requests:
-            simulation.step()
+def test_a_long_prompt_is_not_overtaken_while_it_waits_for_blocks():
+    simulation = Simulation(blocks=8)
+    simulation.add(range(8), 6)
+    simulation.add(range(10, 38), 1)
+    simulation.add([1], 1)
     simulation.finish()
-    assert simulation.group.pool.free_count == blocks
-    assert simulation.finished.keys() == set(range(len(simulation.requests))) - aborted
-    for request in (simulation.requests[index] for index in simulation.finished):
-        expected = request.tokens[: request.prompt_length]
-        for _ in range(request.max_tokens):
-            expected.append(next_token(expected))
-        assert request.tokens == expected
-        assert simulation.scored[request.id] == list(
-            range(request.prompt_length - 1 if request.scores_prompt else 0)
-        )
+    assert list(simulation.finished) == [0, 1, 2]
+
+
+def test_planning_ahead_refers_to_tokens_not_yet_chosen_and_drops_who_stops():
+    scheduler = Simulation().scheduler
+    for index, max_tokens in enumerate([5, 1, 5]):
+        scheduler.add(Request(index, [1, 2], max_tokens, frozenset([0])))
+    first = scheduler.schedule()
+    ahead = scheduler.plan_ahead(first)
+    assert [(row.request_id, row.start, row.token_ids) for row in ahead] == [(0, 2, ()), (2, 2, ())]
+    scheduler.commit(first, {0: [0], 1: [3], 2: [3]})
+    scheduler.add(Request(3, [7], 1))
+    second = scheduler.schedule(ahead)
+    assert (second.rows[0], [row.request_id for row in second.rows]) == (ahead[1], [2, 3])
+
+
+def test_an_id_that_is_open_is_refused_and_harms_nothing():
+    simulation = Simulation()
+    first = simulation.add(range(5), 3)
+    with pytest.raises(ValueError, match="open already"):
+        simulation.scheduler.add(Request(first.id, [1], 1))
+    simulation.finish()
+    assert (len(first.tokens), simulation.finished) == (8, {0: "length"})

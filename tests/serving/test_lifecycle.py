@@ -1,42 +1,26 @@
-"""Clients that leave, engines that die, signals, and memory."""
+"""Clients that leave or crowd in, signals, and memory."""
 
-import json
 import random
 import signal
+import subprocess
 from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import ExitStack
 
 import httpx
 import openai
 import psutil
 import pytest
 
-from tests.support import DEFAULT_MODEL
-from tests.support.checkpoints import write_checkpoint
-from tests.support.servers import serving, wait_for
+from tests.support import DEFAULT_MODEL, SMALL_MODEL
+from tests.support.servers import ENDLESS, SERVE, last_error, serving, wait_for
 from xpu_llm.spec.sizes import GIB, MIB
-
-# On the model below this would run for many minutes.
-ENDLESS = {"prompt": [1, 2, 3], "max_tokens": 400_000, "ignore_eos": True}
-
-
-@pytest.fixture(scope="module")
-def tiny(small_model, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("tiny")
-    write_checkpoint(folder, "qwen2", max_position_embeddings=1 << 19)
-    return folder, "--tokenizer", small_model, "--max-num-seqs", 1
-
-
-def last_events(lines):
-    *_, error, done = (line.removeprefix("data: ") for line in lines if line)
-    assert done == "[DONE]"
-    return json.loads(error)["error"]["message"]
 
 
 def test_a_client_that_leaves_frees_its_place_and_the_key_is_checked(tiny):
     with serving(*tiny, "--api-key", "secret") as server:
         with pytest.raises(openai.AuthenticationError):
             server.client.models.list()
-        assert server.http.get("/health").status_code == 200
+        assert server.http.get("/health").status_code == server.http.get("/live").status_code == 200
         server.http.headers["Authorization"] = "Bearer secret"
 
         with server.http.stream("POST", "/v1/completions", json=ENDLESS | {"stream": True}) as response:
@@ -50,31 +34,102 @@ def test_a_client_that_leaves_frees_its_place_and_the_key_is_checked(tiny):
         assert "Traceback" not in server.log
 
 
-def test_when_the_engine_dies_every_request_is_told_why(tiny):
-    with serving(*tiny) as server, ThreadPoolExecutor() as pool:
-        with server.http.stream("POST", "/v1/completions", json=ENDLESS | {"stream": True}) as response:
-            lines = response.iter_lines()
-            next(lines)
-            unstreamed = pool.submit(server.http.post, "/v1/completions", json=ENDLESS)
-            wait([unstreamed], timeout=1)
-            server.engine.kill()
-            assert "killed" in last_events(lines)
-        assert unstreamed.result().status_code == 503
-        assert server.process.wait(60) == 1
+@pytest.mark.parametrize("overlap", ["--async-scheduling", "--no-async-scheduling"])
+def test_work_stops_within_two_steps_of_a_client_leaving(faults, overlap):
+    # Steps of 64 tokens on one thread take long, beside the moment that the server needs to notice.
+    flags = (SMALL_MODEL, "--threads", 1, "--max-num-batched-tokens", 64, "--api-key", "k", overlap)
+    with serving(*flags, *faults.flags, env=faults.env) as server:
+        server.http.headers["Authorization"] = "Bearer k"
+        for stream in (False, True):
+            first = len(faults.steps)
+            body = {"prompt": [1000 + stream] * 4000, "stream": stream}
+            with server.connect(body, "Authorization: Bearer k"):
+                wait_for(lambda first=first: len(faults.steps) > first)
+            left = len(faults.steps)
+            server.wait_for_log("The client left", times=1 + stream)
+            server.http.post("/v1/completions", json={"prompt": [1], "max_tokens": 1}).raise_for_status()
+            assert len(faults.steps) - 1 - left <= 2
 
 
-def test_sigterm_ends_open_streams_properly(tiny):
-    with serving(*tiny) as server:
+def test_a_client_that_does_not_read_holds_up_neither_others_nor_the_exit(tiny):
+    chatty = ENDLESS | {"stream": True, "logprobs": 20, "n": 4}
+    with serving(*tiny, "--max-num-seqs", 5, "--shutdown-timeout", 0) as server, server.connect(chatty):
+        # By its end the other client has been sent far more than sockets hold.
+        reply = server.http.post("/v1/completions", json=ENDLESS | {"max_tokens": 4000})
+        assert reply.json()["usage"]["completion_tokens"] == 4000
+        server.process.terminate()
+        assert server.process.wait(60) == 0
+        assert "Traceback" not in server.log
+
+
+def test_a_full_queue_answers_429_and_takes_requests_again(tiny):
+    with serving(*tiny, "--max-queued-requests", 2) as server, ExitStack() as streams:
+        for _ in range(3):
+            response = server.http.stream("POST", "/v1/completions", json=ENDLESS | {"stream": True})
+            assert streams.enter_context(response).status_code == 200
+        with pytest.raises(openai.RateLimitError, match="--max-queued-requests") as refused:
+            server.client.completions.create(model="", prompt=[1], stream=True)
+        assert int(refused.value.response.headers["Retry-After"]) > 0
+        assert server.http.get("/health").status_code == 200
+        streams.close()
+        server.wait_for_log("The client left", times=3)
+        assert server.http.post("/v1/completions", json={"prompt": [1], "n": 9}).status_code == 200
+
+
+def test_every_response_carries_its_request_id(server):
+    for method, path, status in [
+        ("GET", "/live", 200),
+        ("GET", "/none", 404),
+        ("POST", "/v1/completions", 400),
+    ]:
+        response = server.http.request(method, path, headers={"X-Request-Id": f"a b{status}"})
+        assert (response.status_code, response.headers["X-Request-Id"]) == (status, f"a b{status}")
+        server.wait_for_log(f"Request a b{status}: {method} {path}, {status}")
+    assert len({server.http.get("/health").headers["X-Request-Id"] for _ in range(2)}) == 2
+
+
+def test_a_log_that_nobody_reads_stops_nothing(tiny):
+    command = [*SERVE, *map(str, tiny), "--port", "0"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            url = next(line for line in process.stdout if line.startswith("Ready")).split()[2]
+            with httpx.Client(base_url=url, headers={"X-Request-Id": "x" * 200}, trust_env=False) as http:
+                assert {http.get("/live").status_code for _ in range(1500)} == {200}
+            process.terminate()
+            assert process.wait(60) == 0
+        finally:
+            process.kill()
+
+
+def test_sigterm_lets_requests_finish_even_through_a_restart(tiny):
+    with serving(*tiny, "--shutdown-timeout", 600) as server:
+        body = ENDLESS | {"stream": True, "max_tokens": 3000}
+        with server.http.stream("POST", "/v1/completions", json=body) as response:
+            server.kill_engine()
+            server.process.terminate()
+            *_, last, done = filter(None, response.iter_lines())
+        assert ('"finish_reason":"length"' in last, done) == (True, "data: [DONE]")
+        assert server.process.wait(60) == 0
+        assert "1 open requests get 600 seconds" in server.log
+
+
+@pytest.mark.parametrize(("seconds", "signals"), [(0.5, 1), (600, 2)])
+def test_sigterm_ends_the_rest_properly(tiny, seconds, signals):
+    with serving(*tiny, "--shutdown-timeout", seconds) as server:
         engine = server.engine
         with server.http.stream("POST", "/v1/completions", json=ENDLESS | {"stream": True}) as response:
-            server.process.send_signal(signal.SIGTERM)
-            assert "shutting down" in last_events(response.iter_lines())
+            for _ in range(signals):
+                server.process.terminate()
+                server.wait_for_log("Shutting down")
+            assert "shutting down" in last_error(response.iter_lines())
         assert server.process.wait(60) == 0
         assert not engine.is_running()
 
 
 def test_the_engine_has_torch_to_itself_and_does_not_outlive_the_server(tiny):
     with serving(*tiny) as server:
+        server.kill_engine()
+        server.wait_for_health("ok")
         engine = server.engine
         for process, has_torch in ((engine, True), (psutil.Process(server.process.pid), False)):
             assert any("libtorch" in region.path for region in process.memory_maps()) == has_torch
@@ -85,6 +140,7 @@ def test_the_engine_has_torch_to_itself_and_does_not_outlive_the_server(tiny):
             except psutil.NoSuchProcess:
                 return True
 
+        engine.send_signal(signal.SIGSTOP)  # so that it cannot leave by itself
         server.process.kill()
         wait_for(gone)
 

@@ -5,8 +5,9 @@ from dataclasses import replace
 import torch
 
 from xpu_llm.engine.core import Engine
-from xpu_llm.engine.messages import Setup, Update
+from xpu_llm.engine.messages import Setup, Submit, Update
 from xpu_llm.engine.runner import Runner
+from xpu_llm.engine.vitals import Vitals
 from xpu_llm.spec.formats import RequestedPrecision
 from xpu_llm.spec.model_config import read_model_spec
 from xpu_llm.spec.run import Limits
@@ -17,7 +18,7 @@ LIMITS = Limits(
 )
 
 
-def make_engine(folder, format="float32", backend="cpu", reuse_prefixes=True, **limits):
+def make_engine(folder, format="float32", backend="cpu", reuse_prefixes=True, overlap=False, **limits):
     config = folder / "config.json"
     setup = Setup(
         str(config),
@@ -26,9 +27,10 @@ def make_engine(folder, format="float32", backend="cpu", reuse_prefixes=True, **
         RequestedPrecision(format).resolve(read_model_spec(config).dtype),
         replace(LIMITS, **limits),
         reuse_prefixes,
+        overlap,
     )
     threads = torch.get_num_threads()
-    engine = Engine(setup, Runner(setup))
+    engine = Engine(setup, Runner(setup, Vitals()))
     torch.set_num_threads(threads)
     return engine
 
@@ -37,9 +39,10 @@ def run_jobs(engine, jobs):
     """Each job's updates, merged into one."""
     results = [Update(index) for index in range(len(jobs))]
     for index, job in enumerate(jobs):
-        engine.submit(index, job)
+        engine.submit(Submit(index, job))
     while engine.busy:
-        for update in engine.step():
+        engine.launch()
+        for update in engine.collect():
             merged = results[update.request_id]
             assert (merged.finish_reason, merged.error) == (None, None), "an update came after the last one"
             update.scored[:0], update.generated[:0] = merged.scored, merged.generated

@@ -1,5 +1,6 @@
 """Operands for calling ops directly."""
 
+from ctypes import c_int64
 from dataclasses import fields
 
 import torch
@@ -12,7 +13,7 @@ from xpu_llm.spec.run import Limits, Sampling
 from xpu_llm.spec.sizes import ceil_div
 
 THREADS = 3  # so that tasks divide unevenly
-REFERENCE = ReferenceBackend(THREADS)
+REFERENCE = ReferenceBackend(THREADS, c_int64())
 UNTOUCHED = 777.0
 
 

@@ -1,6 +1,8 @@
 """A real server process on a free loopback port."""
 
+import json
 import re
+import socket
 import subprocess
 import sys
 import tempfile
@@ -13,6 +15,8 @@ import openai
 import psutil
 
 SERVE = (sys.executable, "-m", "xpu_llm.serve")
+# On the `tiny` model this would run for many minutes.
+ENDLESS = {"prompt": [1, 2, 3], "max_tokens": 400_000, "ignore_eos": True}
 
 
 def wait_for(condition, seconds=120):
@@ -21,6 +25,13 @@ def wait_for(condition, seconds=120):
         assert time.monotonic() < deadline, "waited in vain"
         time.sleep(0.02)
     return result
+
+
+def last_error(lines):
+    """The message of the error event with which a stream ends."""
+    *_, error, done = (line.removeprefix("data: ") for line in lines if line)
+    assert done == "[DONE]"
+    return json.loads(error)["error"]["message"]
 
 
 class Server:
@@ -37,6 +48,35 @@ class Server:
     def engine(self):
         (child,) = psutil.Process(self.process.pid).children()
         return child
+
+    def connect(self, body, *headers):
+        """Sends a completion request on a bare socket, of which nothing is read."""
+        url, content = httpx.URL(self.url), json.dumps(body)
+        head = [
+            "POST /v1/completions HTTP/1.1",
+            f"Host: {url.host}",
+            "Content-Type: application/json",
+            *headers,
+        ]
+        connection = socket.create_connection((url.host, url.port))
+        connection.sendall("\r\n".join([*head, f"Content-Length: {len(content)}", "", content]).encode())
+        return connection
+
+    def kill_engine(self):
+        self.engine.kill()
+        self.wait_for_health("restarting")
+
+    def wait_for_health(self, words):
+        def shown():
+            response = self.http.get("/health")
+            if words == "ok":
+                return response.status_code == 200
+            return response.status_code == 503 and words in response.text
+
+        wait_for(shown)
+
+    def wait_for_log(self, words, times=1):
+        wait_for(lambda: self.log.count(words) == times, 30)
 
     def measure(self):
         """Notes the sum of Pss_Anon and Pss_Shmem over the server's processes."""
@@ -63,10 +103,10 @@ class Server:
 
 
 @contextmanager
-def serving(*flags, command=SERVE, cwd=None, start_seconds=300):
+def serving(*flags, command=SERVE, cwd=None, env=None, start_seconds=300):
     with tempfile.NamedTemporaryFile() as log:
         words = [*map(str, command), *map(str, flags), "--port", "0"]
-        process = subprocess.Popen(words, stdout=log, stderr=subprocess.STDOUT, cwd=cwd)
+        process = subprocess.Popen(words, stdout=log, stderr=subprocess.STDOUT, cwd=cwd, env=env)
         try:
             server = Server(process, Path(log.name))
             server.wait_until_ready(start_seconds)
@@ -77,9 +117,9 @@ def serving(*flags, command=SERVE, cwd=None, start_seconds=300):
             process.wait()
 
 
-def failed_start(*flags):
+def failed_start(*flags, env=None):
     result = subprocess.run(
-        [*SERVE, "--port", "0", *map(str, flags)], capture_output=True, text=True, timeout=120
+        [*SERVE, "--port", "0", *map(str, flags)], capture_output=True, text=True, timeout=120, env=env
     )
     assert "Traceback" not in result.stderr, result.stderr
     return result.returncode, result.stderr

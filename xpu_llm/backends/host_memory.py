@@ -3,16 +3,21 @@
 import contextlib
 import mmap
 from collections.abc import Sequence
+from ctypes import c_int64
 
 import torch
 from torch import Tensor
 
 from xpu_llm.memory.buffer import Buffer
 from xpu_llm.spec.backends import BackendTraits
-from xpu_llm.spec.sizes import round_up
+from xpu_llm.spec.sizes import MIB, round_up
+
+_TOUCHED_AT_ONCE_BYTES = 64 * MIB
 
 
-def allocate_on_host(buffers: Sequence[Buffer], traits: BackendTraits) -> dict[str, Tensor]:
+def allocate_on_host(
+    buffers: Sequence[Buffer], traits: BackendTraits, progress: c_int64
+) -> dict[str, Tensor]:
     """One mapping for all, which returns to the system when the last of its tensors is dropped."""
     sizes = [round_up(buffer.bytes, traits.alignment_bytes) for buffer in buffers]
     mapping = mmap.mmap(-1, max(sum(sizes), 1), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
@@ -20,7 +25,9 @@ def allocate_on_host(buffers: Sequence[Buffer], traits: BackendTraits) -> dict[s
     with contextlib.suppress(OSError):  # a kernel without huge pages
         mapping.madvise(mmap.MADV_HUGEPAGE)
     memory = torch.frombuffer(mapping, dtype=torch.uint8)
-    memory[:: mmap.PAGESIZE] = 0  # if the pages are not to be had, fail now and not in mid-reply
+    for piece in memory.split(_TOUCHED_AT_ONCE_BYTES):
+        piece[:: mmap.PAGESIZE] = 0  # if the pages are not to be had, fail now and not in mid-reply
+        progress.value += 1
     tensors, offset = {}, 0
     for buffer, size in zip(buffers, sizes, strict=True):
         piece = memory[offset : offset + buffer.bytes]

@@ -6,6 +6,7 @@ so a recorded step can be replayed on new contents. Rows past the count are left
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from ctypes import c_int64
 from dataclasses import dataclass, fields
 from pkgutil import resolve_name
 from typing import Self
@@ -49,6 +50,15 @@ class Batch(BufferSet):
 
 
 @dataclass(frozen=True)
+class BlockCopies(BufferSet):
+    """Pairs of blocks. No target occurs twice."""
+
+    count: Tensor
+    source_blocks: Tensor
+    target_blocks: Tensor
+
+
+@dataclass(frozen=True)
 class SamplingRows(BufferSet):
     """How each row of logits is sampled: penalties, temperature, top-k, top-p, min-p, in that order."""
 
@@ -80,9 +90,14 @@ NO_TOKEN = -1  # sampled from a row whose logits are not all finite
 
 
 class Backend(ABC):
-    """Constructed as `Backend(threads)`. A cache is [2, KV heads, slots, head size] in any inner order."""
+    """Constructed as `Backend(threads, progress)`.
+
+    The work itself must raise `progress`, inside long ops too: when it stands still for --step-timeout,
+    the process counts as hung. A cache is [2, KV heads, slots, head size] in any inner order.
+    """
 
     traits: BackendTraits
+    progress: c_int64
     description: str
 
     @abstractmethod
@@ -153,6 +168,10 @@ class Backend(ABC):
         """Causal attention of the queries in `qkv` over their sequences' cached keys and values."""
 
     @abstractmethod
+    def copy_blocks(self, copies: BlockCopies, block_size: int, source: Tensor, target: Tensor) -> None:
+        """Between two caches that differ only in their slots, and perhaps in which memory holds them."""
+
+    @abstractmethod
     def sample(
         self, count: Tensor, logits: Tensor, rows: SamplingRows, scratch: Tensor, out: Tensor
     ) -> None: ...
@@ -162,6 +181,6 @@ class Backend(ABC):
         """Alternatives come best first, the lowest token among equals. Rows of NO_TOKEN are skipped."""
 
 
-def create_backend(traits: BackendTraits, threads: int) -> Backend:
-    backend: Backend = resolve_name(traits.implementation)(threads)
+def create_backend(traits: BackendTraits, threads: int, progress: c_int64) -> Backend:
+    backend: Backend = resolve_name(traits.implementation)(threads, progress)
     return backend

@@ -15,7 +15,7 @@ _PASSES = 10
 def read_bytes_per_second() -> float:
     """The best of some passes over a buffer far larger than the caches."""
     mebibytes = max(1, min(GIB, available_memory_bytes() // 4) // MIB)
-    kernels = Kernels(chosen_library(), usable_cores())
+    kernels = Kernels(chosen_library(), usable_cores(), ctypes.c_int64())
     memory = mmap.mmap(-1, mebibytes * MIB, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     with contextlib.suppress(OSError):
         memory.madvise(mmap.MADV_HUGEPAGE)

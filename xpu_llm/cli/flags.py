@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from xpu_llm.cli.parser import Parser, number, one_of, size, whole_number
 from xpu_llm.spec.formats import FORMATS, PLANNED_FORMATS
 from xpu_llm.spec.quantization_config import METHODS
+from xpu_llm.spec.run import DEFAULT_QUEUED_REQUESTS
 
 _FLOATS = {
     "float32": "float32",
@@ -35,21 +36,17 @@ PLAN_ONLY = ("json", "html", "users", "card_memory", "card_bandwidth")
 # Accepted, and named once as having no effect. The replies are the same without them.
 _IDLE_SWITCHES = (
     "--enforce-eager",
-    "--async-scheduling",
-    "--no-async-scheduling",
     "--disable-custom-all-reduce",
     "--disable-async-output-proc",
     "--worker-use-ray",
     "--enable-chunked-prefill",
     "--no-enable-chunked-prefill",
-    "--disable-log-requests",
     "--disable-log-stats",
     "--disable-frontend-multiprocessing",
     "--use-v2-block-manager",
     "--enable-auto-tool-choice",
 )
 _IDLE_VALUES = (
-    "--step-timeout",
     "--speculative-config",
     "--tool-call-parser",
     "--reasoning-parser",
@@ -58,7 +55,7 @@ _IDLE_VALUES = (
     "--tokenizer-mode",
 )
 
-_IDLE_IN_SERVE = ("--swap-space", "--gpu-memory-utilization", "--distributed-executor-backend")
+_IDLE_IN_SERVE = ("--gpu-memory-utilization", "--distributed-executor-backend")
 
 
 def _names(*names: str) -> dict[str, str]:
@@ -118,16 +115,47 @@ def add_run_flags(parser: Parser) -> None:
     flag("--max-num-seqs", type=count, metavar="COUNT", help="requests that run at once (default: 64)")
     flag("--block-size", type=whole_number(1, 1 << 16), default=16, metavar="TOKENS", help="default: 16")
     flag("--num-gpu-blocks-override", type=count, metavar="BLOCKS", help="the exact size of the KV cache")
-    flag("--enable-prefix-caching", action=argparse.BooleanOptionalAction, default=True, help="default: on")
     flag("--gpu-memory-utilization", type=number(0, 1), metavar="SHARE", help="of each card (default: 0.9)")
-    flag("--preemption-mode", type=one_of(_names("recompute", "swap")), help="`plan` counts swap space")
-    flag("--swap-space", type=number(0, 1e6, may_be_lowest=True), metavar="GIB", help="per rank, for `plan`")
+    flag("--preemption-mode", type=one_of(_names("recompute", "swap")), help="default: recompute")
+    flag(
+        "--swap-space",
+        type=number(0, 1e6, may_be_lowest=True),
+        metavar="GIB",
+        help="per rank (default: the KV cache's size, up to 4)",
+    )
     flag("--allow-overcommit", action="store_true", help="start even if the plan does not fit")
+
+    flag = parser.add_argument_group("scheduling").add_argument
+    switch = argparse.BooleanOptionalAction
+    flag("--enable-prefix-caching", action=switch, default=True, help="default: on")
+    flag("--async-scheduling", action=switch, default=False, help="plan a step while the last one runs")
+    flag(
+        "--step-timeout",
+        type=number(0, 1e9),
+        default=30,
+        metavar="SECONDS",
+        help="restart an engine that makes no progress for so long (default: 30)",
+    )
+    flag(
+        "--max-queued-requests",
+        type=whole_number(0),
+        default=DEFAULT_QUEUED_REQUESTS,
+        metavar="COUNT",
+        help=f"beyond --max-num-seqs; more get a 429 (default: {DEFAULT_QUEUED_REQUESTS})",
+    )
 
     flag = parser.add_argument_group("server").add_argument
     flag("--host", default="127.0.0.1", help="default: 127.0.0.1, which only this machine can reach")
     flag("--port", type=whole_number(0, 65535), default=8000, help="default: 8000; 0 takes a free one")
     flag("--api-key", default=os.environ.get("XPU_LLM_API_KEY"), help="default: $XPU_LLM_API_KEY, or none")
+    flag("--disable-log-requests", action="store_true", help="log only the requests that fail")
+    flag(
+        "--shutdown-timeout",
+        type=number(0, 1e9, may_be_lowest=True),
+        default=5,
+        metavar="SECONDS",
+        help="for open requests to finish after SIGTERM (default: 5)",
+    )
 
     for name in _IDLE_SWITCHES:
         parser.add_argument(name, action="store_const", const=True, help=argparse.SUPPRESS)
@@ -139,5 +167,5 @@ def flags_without_effect(options: argparse.Namespace) -> Iterator[str]:
     for flag in (*_IDLE_SWITCHES, *_IDLE_VALUES, *_IDLE_IN_SERVE):
         if getattr(options, flag[2:].replace("-", "_")) is not None:
             yield flag
-    if options.preemption_mode == "swap":
-        yield "--preemption-mode swap (preempted requests are recomputed)"
+    if options.swap_space is not None and options.preemption_mode != "swap":
+        yield "--swap-space (without --preemption-mode swap)"

@@ -42,6 +42,7 @@ def read_wish(options: Namespace, model: ModelSpec) -> Wish:
         split=Split(options.tensor_parallel_size, options.pipeline_parallel_size),
         swaps=options.preemption_mode == "swap",
         swap_bytes=None if options.swap_space is None else int(options.swap_space * GIB),
+        max_queued_requests=options.max_queued_requests,
     )
     if limits.users and limits.max_num_seqs and limits.users > limits.max_num_seqs:
         raise InputError(f"--users {limits.users} is more than --max-num-seqs {limits.max_num_seqs}.")

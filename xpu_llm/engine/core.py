@@ -1,14 +1,19 @@
 """The scheduler and the runner together: jobs go in, and each step yields updates."""
 
+from array import array
+from collections.abc import Callable
 from itertools import islice
 
+from msgspec.structs import replace
+
 from xpu_llm.backends.interface import NO_TOKEN
-from xpu_llm.engine.messages import Job, Setup, Update
+from xpu_llm.engine.messages import Job, Setup, Submit, Token, Update
 from xpu_llm.engine.runner import Runner
 from xpu_llm.engine.sampler import Pick
 from xpu_llm.scheduler.cache_group import FullAttentionGroup
 from xpu_llm.scheduler.request import Request
-from xpu_llm.scheduler.scheduler import Scheduler, StepPlan
+from xpu_llm.scheduler.scheduler import Scheduler
+from xpu_llm.scheduler.step_plan import Row, StepPlan
 
 _NOT_FINITE = (
     "The model produced logits that are NaN or infinite. If the weights or the KV cache are float16, "
@@ -17,32 +22,55 @@ _NOT_FINITE = (
 
 
 class Engine:
+    """A step is `launch`, then `collect`. Jobs come and go between steps."""
+
     def __init__(self, setup: Setup, runner: Runner) -> None:
         limits = setup.limits
-        group = FullAttentionGroup(limits.kv_blocks, limits.block_size, setup.reuse_prefixes)
-        self.scheduler = Scheduler([group], limits.max_num_batched_tokens, limits.sequences_per_step)
+        self.cache = FullAttentionGroup(
+            limits.kv_blocks, limits.block_size, setup.reuse_prefixes, runner.swap_blocks
+        )
+        self.scheduler = Scheduler([self.cache], limits.max_num_batched_tokens, limits.sequences_per_step)
         self._runner = runner
+        self._overlap = setup.overlap
         self._jobs: dict[int, Job] = {}
+        self._in_flight: tuple[StepPlan, Callable[[], list[Token]]] | None = None
+        self._ahead: list[Row] = []
+        self._chosen: dict[int, list[int]] = {}  # by the latest step
 
     @property
     def busy(self) -> bool:
         return bool(self._jobs)
 
-    def submit(self, request_id: int, job: Job) -> None:
-        self._jobs[request_id] = job
-        self.scheduler.add(
-            Request(request_id, list(job.prompt), job.max_tokens, job.stop_tokens, job.scores_prompt)
-        )
+    def submit(self, message: Submit) -> None:
+        job = message.job
+        tokens = array("i", job.prompt)  # a tenth of a list's size, which counts in a long queue
+        request = Request(message.request_id, tokens, job.max_tokens, job.stop_tokens, job.scores_prompt)
+        request.resume(message.reply, message.scored)
+        self.scheduler.add(request)
+        self._jobs[request.id] = replace(job, prompt=())
 
     def abort(self, request_id: int) -> None:
         self._jobs.pop(request_id, None)
         self.scheduler.remove(request_id)
 
-    def step(self) -> list[Update]:
-        plan = self.scheduler.schedule()
-        self._runner.forward(plan)
-        tokens = iter(self._runner.sampler.run(self._picks(plan)))
+    def launch(self) -> None:
+        """Starts a step, if there is work."""
+        ahead, self._ahead = self._ahead, []
+        if self.busy:
+            plan = self.scheduler.schedule(ahead)
+            self._in_flight = plan, self._runner.start(plan, self._chosen, self._picks(plan))
 
+    def collect(self) -> list[Update]:
+        """Waits for the launched step, if there is one."""
+        if self._in_flight is None:
+            return []
+        (plan, wait), self._in_flight = self._in_flight, None
+        if self._overlap:
+            self._ahead = self.scheduler.plan_ahead(plan)
+        return self._commit(plan, wait())
+
+    def _commit(self, plan: StepPlan, picked: list[Token]) -> list[Update]:
+        tokens = iter(picked)
         updates: dict[int, Update] = {}
         for row in plan.rows:
             scored, generated = list(islice(tokens, len(row.scored))), list(islice(tokens, row.samples))
@@ -52,10 +80,10 @@ class Engine:
             else:
                 reused = self.scheduler.requests[row.request_id].reused or 0
                 updates[row.request_id] = Update(row.request_id, scored, generated, reused)
-        chosen = {
+        self._chosen = {
             request_id: [token.id for token in update.generated] for request_id, update in updates.items()
         }
-        for request_id, reason in self.scheduler.commit(plan, chosen).items():
+        for request_id, reason in self.scheduler.commit(plan, self._chosen).items():
             updates[request_id].finish_reason = reason
             del self._jobs[request_id]
         return [u for u in updates.values() if u.scored or u.generated or u.finish_reason or u.error]
@@ -64,12 +92,13 @@ class Engine:
         picks: list[Pick] = []
         first_row = 0
         for row in plan.rows:
-            job, tokens = self._jobs[row.request_id], self.scheduler.requests[row.request_id].tokens
+            job, request = self._jobs[row.request_id], self.scheduler.requests[row.request_id]
+            tokens = request.tokens
             for position in row.scored:
                 picks.append(Pick(first_row + position - row.start, job.alternatives, tokens[position + 1]))
-            first_row += len(row.token_ids)
+            first_row += row.length
             if row.samples:
                 picks.append(
-                    Pick(first_row - 1, job.alternatives, None, job.sampling, tokens, len(job.prompt))
+                    Pick(first_row - 1, job.alternatives, None, job.sampling, tokens, request.prompt_length)
                 )
         return picks

@@ -1,6 +1,8 @@
 """What the server and the engine process say to each other, and how it is framed."""
 
 import struct
+from array import array
+from collections.abc import Sequence
 
 import msgspec
 
@@ -24,12 +26,13 @@ class Setup(Message):
     precision: Precision
     limits: Limits
     reuse_prefixes: bool = True
+    overlap: bool = False
 
 
 class Job(msgspec.Struct, array_like=True):
     """One reply to generate. The sender has checked that it fits the context and the vocabulary."""
 
-    prompt: list[int]
+    prompt: Sequence[int]
     max_tokens: int
     sampling: Sampling = Sampling()
     stop_tokens: frozenset[int] = frozenset()
@@ -40,10 +43,17 @@ class Job(msgspec.Struct, array_like=True):
 class Submit(Message):
     request_id: int
     job: Job
+    # What an earlier engine process has delivered already.
+    reply: Sequence[int] = ()
+    scored: int = 0
 
 
 class Abort(Message):
     request_id: int
+
+
+class Ping(Message):
+    """Makes an idle engine show progress."""
 
 
 class Loading(Message):
@@ -57,6 +67,7 @@ class Ready(Message):
 class Failed(Message):
     reason: str
     exit_status: int
+    from_outside: bool = False  # someone killed or stopped the process
 
 
 class Token(msgspec.Struct, array_like=True):
@@ -80,10 +91,10 @@ class Step(Message):
     updates: list[Update]
 
 
-ToEngine = Setup | Submit | Abort
+ToEngine = Setup | Submit | Abort | Ping
 FromEngine = Loading | Ready | Failed | Step
 
 
 def frame(message: Message) -> bytes:
-    body = msgspec.msgpack.encode(message)
+    body = msgspec.msgpack.encode(message, enc_hook=array.tolist)
     return FRAME_HEADER.pack(len(body)) + body

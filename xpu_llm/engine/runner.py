@@ -1,27 +1,33 @@
 """A loaded model with all its buffers, which runs the steps that the scheduler plans."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import accumulate
 from pathlib import Path
 
 import torch
 
 from xpu_llm.backends.interface import create_backend
-from xpu_llm.engine.messages import Setup
-from xpu_llm.engine.sampler import Sampler, fill
+from xpu_llm.engine.messages import Setup, Token
+from xpu_llm.engine.sampler import Pick, Sampler, fill
+from xpu_llm.engine.swap_space import SwapSpace
+from xpu_llm.engine.vitals import Vitals
 from xpu_llm.memory.buffer import Kind, Lifetime
 from xpu_llm.memory.table import buffers
 from xpu_llm.models.checkpoint import Checkpoint, RandomCheckpoint, SafetensorsCheckpoint
 from xpu_llm.models.decoder import Decoder
 from xpu_llm.models.loader import find_parts, load_parts
-from xpu_llm.scheduler.scheduler import StepPlan
+from xpu_llm.scheduler.step_plan import StepPlan
 from xpu_llm.spec.backends import backend_traits
 from xpu_llm.spec.model_config import read_model_spec
 from xpu_llm.spec.shards import shards
 
 
 class Runner:
-    def __init__(self, setup: Setup, progress: Callable[[float], None] = lambda share: None) -> None:
+    def __init__(
+        self, setup: Setup, vitals: Vitals, on_loading: Callable[[float], None] = lambda share: None
+    ) -> None:
         model = read_model_spec(Path(setup.config_path))
         checkpoint: Checkpoint = RandomCheckpoint()
         if setup.weight_paths is not None:
@@ -31,24 +37,62 @@ class Runner:
 
         traits = backend_traits(setup.backend)
         torch.set_num_threads(setup.limits.threads)
-        backend = create_backend(traits, setup.limits.threads)
+        backend = create_backend(traits, setup.limits.threads, vitals.progress)
         (shard,) = shards(model, setup.precision, setup.limits.split)
         entries = buffers(model, setup.precision, shard, setup.limits, traits)
         table = [buffer for entry in entries if entry.kind is not Kind.RESERVE for buffer in entry.each()]
         tensors = backend.allocate([buffer for buffer in table if buffer.lifetime is Lifetime.RUN])
         staging = backend.allocate([buffer for buffer in table if buffer.lifetime is Lifetime.LOAD])
         decoder = Decoder(model, setup.precision, setup.limits.block_size, backend, tensors)
-        load_parts(parts, decoder, backend, staging["load.slice"], progress)
+        load_parts(parts, decoder, backend, staging["load.slice"], on_loading)
         backend.finish_loading()
 
         self.description = backend.description
         self.sampler = Sampler(decoder, backend)
         self._batch = decoder.batch
         self._block_size = setup.limits.block_size
-        self._replay = backend.record(decoder.run_layers)
+        self._run_layers = backend.record(decoder.run_layers)
+        self._swap_space = SwapSpace(decoder, backend, self._block_size) if setup.limits.swaps else None
+        self.swap_blocks = self._swap_space.blocks if self._swap_space else 0
+        # It only replays, without the GIL; so it is to the CPU what a queue is to a GPU.
+        self._thread = ThreadPoolExecutor(1, "step") if setup.overlap else None
+        self._vitals = vitals
 
-    def forward(self, plan: StepPlan) -> None:
-        """Computes the plan's tokens. Their step rows follow the order of the plan's rows."""
+    def start(
+        self, plan: StepPlan, chosen: Mapping[int, Sequence[int]], picks: Sequence[Pick]
+    ) -> Callable[[], list[Token]]:
+        """Returns a function that waits for the picks' tokens. Without overlap, the step runs only then.
+
+        `chosen` has the tokens of the step before. A pick's step row counts through the plan's rows.
+        """
+        self._vitals.newest_request.value = plan.rows[-1].request_id
+        if self._swap_space is not None:
+            self._swap_space.copy(*plan.swaps)
+        self._write_batch(plan, chosen)
+        slices = self.sampler.slices(picks)
+        if first := next(slices, ()):
+            self.sampler.write(first)
+        compute = partial(self._compute, bool(first))
+        wait = self._thread.submit(compute).result if self._thread else compute
+        return partial(self._read_tokens, wait, first, slices)
+
+    def _compute(self, samples: bool) -> None:
+        self._run_layers()
+        if samples:
+            self.sampler.replay()
+
+    def _read_tokens(
+        self, wait: Callable[[], None], first: Sequence[Pick], others: Iterator[Sequence[Pick]]
+    ) -> list[Token]:
+        wait()
+        tokens = list(self.sampler.read(first))
+        for picks in others:
+            self.sampler.write(picks)
+            self.sampler.replay()
+            tokens += self.sampler.read(picks)
+        return tokens
+
+    def _write_batch(self, plan: StepPlan, chosen: Mapping[int, Sequence[int]]) -> None:
         batch, size = self._batch, self._block_size
         token_ids: list[int] = []
         positions: list[int] = []
@@ -56,7 +100,7 @@ class Runner:
         for sequence, row in enumerate(plan.rows):
             (blocks,) = row.block_tables
             fill(batch.block_tables[sequence], blocks)
-            token_ids += row.token_ids
+            token_ids += row.token_ids or chosen[row.request_id]
             positions += range(row.start, row.end)
             slots += (
                 blocks[position // size] * size + position % size for position in range(row.start, row.end)
@@ -66,5 +110,4 @@ class Runner:
         fill(batch.positions, positions)
         fill(batch.slots, slots)
         fill(batch.sequence_count, [len(plan.rows)])
-        fill(batch.query_starts, [0, *accumulate(len(row.token_ids) for row in plan.rows)])
-        self._replay()
+        fill(batch.query_starts, [0, *accumulate(row.length for row in plan.rows)])

@@ -54,18 +54,14 @@ class Sampler:
             backend.sample(self._count, self.logits, self._rows, tensors["scratch"], self._tokens)
             backend.log_probabilities(self._count, self.logits, self._tokens, self._scores)
 
-        self._replay = backend.record(ops)
+        self.replay = backend.record(ops)
 
-    def run(self, picks: Sequence[Pick]) -> list[Token]:
-        tokens: list[Token] = []
-        for first in range(0, len(picks), len(self.logits)):
-            some = picks[first : first + len(self.logits)]
-            self._write(some)
-            self._replay()
-            tokens += self._read(some)
-        return tokens
+    def slices(self, picks: Sequence[Pick]) -> Iterator[Sequence[Pick]]:
+        """Each goes through `write`, `replay` and `read`."""
+        rows = len(self.logits)
+        return (picks[first : first + rows] for first in range(0, len(picks), rows))
 
-    def _write(self, picks: Sequence[Pick]) -> None:
+    def write(self, picks: Sequence[Pick]) -> None:
         rows, vocab_size = self._rows, self.logits.shape[1]
         fill(self._count, [len(picks)])
         fill(self._step_rows, [pick.step_row for pick in picks])
@@ -82,7 +78,7 @@ class Sampler:
         wanted = [-1 if pick.alternatives is None else min(pick.alternatives, vocab_size) for pick in picks]
         fill(self._scores.alternatives, wanted)
 
-    def _read(self, picks: Sequence[Pick]) -> Iterator[Token]:
+    def read(self, picks: Sequence[Pick]) -> Iterator[Token]:
         scores = self._scores
         for row, (pick, token) in enumerate(zip(picks, self._tokens.tolist(), strict=False)):
             if pick.alternatives is None:

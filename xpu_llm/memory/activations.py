@@ -106,6 +106,12 @@ def head_buffers(model: ModelSpec, shard: Shard, limits: Limits, dtype: str) -> 
     yield from _named("scores", "float32", chosen=each, top_values=top)
 
 
+def copy_buffers(limits: Limits) -> Iterator[Buffer]:
+    """Which blocks are swapped out or in."""
+    blocks = (limits.blocks_per_request,)
+    return _named("copies", "int32", count=(1,), source_blocks=blocks, target_blocks=blocks)
+
+
 def op_buffers(
     model: ModelSpec, precision: Precision, shard: Shard, limits: Limits, traits: BackendTraits
 ) -> Iterator[Buffer]:

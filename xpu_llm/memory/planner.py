@@ -70,6 +70,7 @@ def _least(wish: Wish, context: int, batch: tuple[int, int]) -> Plan:
         split=asked.split,
         swaps=asked.swaps,
         swap_bytes=asked.swap_bytes,
+        max_queued_requests=asked.max_queued_requests,
     )
     return Plan(wish, wish.precision.resolve(wish.model.dtype, wish.model.stored_format), limits)
 

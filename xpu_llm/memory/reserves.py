@@ -18,6 +18,8 @@ _SERVER_PROCESS_BYTES = 68 * MIB
 _TOKENIZER_BYTES_PER_TOKEN = 700
 _REQUEST_BYTES = 64 << 10
 _REQUEST_BYTES_PER_TOKEN = 128
+_QUEUED_BYTES = 24 << 10
+_QUEUED_BYTES_PER_TOKEN = 10
 _PARSING_BYTES = 12 * MIB
 _PARSING_BYTES_PER_TOKEN = 1000
 
@@ -41,11 +43,13 @@ def of_rank(limits: Limits, traits: BackendTraits) -> Iterator[Buffer]:
 def of_server(model: ModelSpec, limits: Limits) -> list[Buffer]:
     """What a run holds once, however many ranks it has."""
     per_request = _REQUEST_BYTES + _REQUEST_BYTES_PER_TOKEN * limits.max_model_len
+    queue = _QUEUED_BYTES * limits.max_queued_requests + _QUEUED_BYTES_PER_TOKEN * limits.queued_tokens
     return [
         _on_host("server process", _SERVER_PROCESS_BYTES),
         _on_host("tokenizer", _TOKENIZER_BYTES_PER_TOKEN * model.vocab_size),
         _on_host("block bookkeeping", _BLOCK_BYTES * limits.kv_blocks),
         _on_host("open requests", limits.max_num_seqs * per_request, Lifetime.SERVE),
+        _on_host("queued requests", queue, Lifetime.SERVE),
         _on_host(
             "parsing a request",
             _PARSING_BYTES + _PARSING_BYTES_PER_TOKEN * limits.max_model_len,

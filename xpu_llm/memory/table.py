@@ -35,6 +35,7 @@ def buffers(
         cache_bytes = sum(b.bytes * len(b.layers) for b in table if b.kind in (Kind.KV_CACHE, Kind.STATE))
         size = min(cache_bytes, _MOST_DEFAULT_SWAP_BYTES) if limits.swap_bytes is None else limits.swap_bytes
         table.append(Buffer("swap", Kind.SWAP, (size,), place=Place.HOST))
+        table += activations.copy_buffers(limits)
     return table
 
 

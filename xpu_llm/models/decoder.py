@@ -29,6 +29,7 @@ class Decoder:
             for weight in model_weights(model, precision)
             if weight.format is not None
         }
+        self.caches = [tensors[layer_buffer_name(layer, "kv_cache")] for layer in range(len(model.layers))]
         self._model = model
         self._block_size = block_size
         self._backend = backend
@@ -57,7 +58,7 @@ class Decoder:
 
     def _attend(self, layer: int, spec: Attention) -> None:
         qkv, mixed = self._view("step.projected", spec.qkv_width), self._view("step.mixed", spec.query_width)
-        cache = self.tensors[layer_buffer_name(layer, "kv_cache")]
+        cache = self.caches[layer]
         self._linear(layer, "qkv", self._norm(layer, "mixer_norm"), qkv)
         self._backend.rope_store(self.batch, spec, self._rope_tables[spec.rope], qkv, cache)
         self._backend.attention(self.batch, spec, self._block_size, qkv, cache, self._scratch, mixed)

@@ -36,9 +36,9 @@ def find_parts(model: ModelSpec, precision: Precision, checkpoint: Checkpoint) -
 
 
 def load_parts(
-    parts: list[Part], decoder: Decoder, backend: Backend, buffer: Tensor, progress: Callable[[float], None]
+    parts: list[Part], decoder: Decoder, backend: Backend, buffer: Tensor, on_loading: Callable[[float], None]
 ) -> None:
-    """`progress` is told the share done, after each tensor."""
+    """`on_loading` is told the share done, after each tensor."""
     done, total = 0, sum(part.rows * part.weight.columns for part in parts)
     for part in parts:
         weight = part.weight
@@ -50,5 +50,6 @@ def load_parts(
                 decoder.tensors[weight.buffer_name][row : row + len(values)] = values[:, 0]
             else:
                 backend.pack(decoder.matrices[weight.buffer_name], row, codec(weight.format).quantize(values))
+            backend.progress.value += 1
         done += part.rows * weight.columns
-        progress(done / total)
+        on_loading(done / total)

@@ -1,5 +1,6 @@
 """A request as the scheduler sees it: known tokens, and how many of them are computed."""
 
+from collections.abc import MutableSequence, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -9,7 +10,7 @@ FinishReason = Literal["stop", "length"]
 @dataclass(eq=False)
 class Request:
     id: int
-    tokens: list[int]  # the prompt, then the reply so far
+    tokens: MutableSequence[int]  # the prompt, then the reply so far
     max_tokens: int
     stop_tokens: frozenset[int] = frozenset()
     scores_prompt: bool = False
@@ -21,6 +22,15 @@ class Request:
 
     def __post_init__(self) -> None:
         self.prompt_length = len(self.tokens)
+
+    def resume(self, reply: Sequence[int], scored: int) -> None:
+        """Takes over what an earlier engine has done."""
+        self.tokens.extend(reply)
+        self.scored = scored
+
+    @property
+    def tokens_left(self) -> int:
+        return self.prompt_length + self.max_tokens - len(self.tokens)
 
     @property
     def unscored(self) -> range:
@@ -36,4 +46,4 @@ class Request:
         self.tokens.append(token)
         if token in self.stop_tokens:
             return "stop"
-        return "length" if len(self.tokens) - self.prompt_length >= self.max_tokens else None
+        return "length" if self.tokens_left <= 0 else None

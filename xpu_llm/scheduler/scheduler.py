@@ -6,31 +6,10 @@ far as the budget goes; chunked prefill, prefix reuse and recomputation are all 
 
 from collections import deque
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 
 from xpu_llm.scheduler.cache_group import FullAttentionGroup
 from xpu_llm.scheduler.request import FinishReason, Request
-
-
-@dataclass(frozen=True)
-class Row:
-    """One request's part in a step."""
-
-    request_id: int
-    start: int
-    token_ids: tuple[int, ...]
-    block_tables: tuple[tuple[int, ...], ...]  # one per cache group
-    scored: range  # positions whose logits score the next prompt token
-    samples: bool  # whether the last position's logits choose a new token
-
-    @property
-    def end(self) -> int:
-        return self.start + len(self.token_ids)
-
-
-@dataclass(frozen=True)
-class StepPlan:
-    rows: tuple[Row, ...]
+from xpu_llm.scheduler.step_plan import Row, StepPlan
 
 
 class Scheduler:
@@ -45,6 +24,8 @@ class Scheduler:
 
     def add(self, request: Request) -> None:
         """The request, at its full length, must fit in the cache when it is alone."""
+        if request.id in self.requests:
+            raise ValueError(f"request {request.id} is open already")
         self.requests[request.id] = request
         self._waiting.append(request)
 
@@ -52,24 +33,41 @@ class Scheduler:
         """Ends a request, at any time. One that has ended already is no error."""
         if (request := self.requests.pop(request_id, None)) is not None:
             (self._running if request in self._running else self._waiting).remove(request)
-            self._release(request)
+            for group in self._groups:
+                group.release(request)
 
-    def schedule(self) -> StepPlan:
-        """Plans the next step, which must then run: later rows count on the blocks that it fills."""
+    def plan_ahead(self, in_flight: StepPlan) -> list[Row]:
+        """While a step runs: the rows of the next one that continue from the tokens it will choose.
+
+        They promise nothing but a block, so any may be dropped. Preempting and admitting wait for
+        `schedule`, when the step has ended and it is known who has finished and who has arrived.
+        """
         rows: list[Row] = []
-        budget = self._max_step_tokens
+        for row in in_flight.rows:
+            request = self.requests.get(row.request_id)
+            if request is None or (row.samples and request.tokens_left == 1):
+                continue
+            if not (row.samples and all(group.grow(request, row.end + 1) for group in self._groups)):
+                break
+            rows.append(Row(request.id, row.end, (), self._tables(request), range(0), samples=True))
+        return rows
+
+    def schedule(self, ahead: Sequence[Row] = ()) -> StepPlan:
+        """Plans the step after the last committed one. It must run: rows count on each other's blocks."""
+        rows = [row for row in ahead if row.request_id in self.requests]  # a prefix of the running
+        budget = self._max_step_tokens - len(rows)
         preemptions = self.preemptions
         while budget > 0:
             # Nothing is admitted right after a preemption: there is no room to spare.
             if len(rows) == len(self._running) and (self.preemptions > preemptions or not self._admit_next()):
                 break
             request = self._running[len(rows)]
-            if all(group.grow(request) for group in self._groups):
+            if all(group.grow(request, len(request.tokens)) for group in self._groups):
                 rows.append(self._row(request, budget))
-                budget -= len(rows[-1].token_ids)
+                budget -= rows[-1].length
             else:
                 self._preempt_newest()
-        return StepPlan(tuple(rows))
+        return StepPlan(tuple(rows), tuple(group.take_swaps() for group in self._groups))
 
     def commit(self, plan: StepPlan, tokens: Mapping[int, Sequence[int]]) -> dict[int, FinishReason]:
         """Records a step and the tokens that it chose. Returns the requests that this ended."""
@@ -78,6 +76,8 @@ class Scheduler:
             if (request := self.requests.get(row.request_id)) is None:
                 continue
             request.computed = row.end
+            if not row.token_ids:  # its token was not known when it was planned
+                self._publish(request, row.end)
             request.scored += len(row.scored)
             reason: FinishReason | None = None
             if request.max_tokens == 0 and row.end == request.prompt_length:
@@ -107,7 +107,8 @@ class Scheduler:
     def _preempt_newest(self) -> None:
         """The oldest request is never preempted for another, so every request ends."""
         request = self._running.pop()
-        self._release(request)
+        for group in self._groups:
+            group.preempt(request)
         request.computed = 0
         self._waiting.appendleft(request)
         self.preemptions += 1
@@ -116,17 +117,19 @@ class Scheduler:
         start, end = request.computed, min(len(request.tokens), request.computed + budget)
         # Published before they are filled: each layer stores the whole step's keys before any row
         # attends, so requests that arrive together share their prefix within one step.
-        for group in self._groups:
-            group.publish(request, end)
+        self._publish(request, end)
         return Row(
             request_id=request.id,
             start=start,
             token_ids=tuple(request.tokens[start:end]),
-            block_tables=tuple(group.table(request) for group in self._groups),
+            block_tables=self._tables(request),
             scored=range(request.unscored.start, min(request.unscored.stop, end)),
             samples=end == len(request.tokens) and request.max_tokens > 0,
         )
 
-    def _release(self, request: Request) -> None:
+    def _tables(self, request: Request) -> tuple[tuple[int, ...], ...]:
+        return tuple(group.table(request) for group in self._groups)
+
+    def _publish(self, request: Request, tokens: int) -> None:
         for group in self._groups:
-            group.release(request)
+            group.publish(request, tokens)

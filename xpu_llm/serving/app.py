@@ -11,46 +11,58 @@ from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
+from starlette.types import ASGIApp
 
 from xpu_llm.serving.errors import ApiError
-from xpu_llm.serving.generation import Generation, ServedModel
+from xpu_llm.serving.generation import Generation, ServedModel, check_open, queue_full
 from xpu_llm.serving.guards import Guards
+from xpu_llm.serving.identity import Identity
 from xpu_llm.serving.protocol import ChatRequest, CompletionRequest, GenerationRequest
 from xpu_llm.serving.rendering import ChatRenderer, CompletionRenderer, Json, Renderer
-from xpu_llm.serving.reply import Reply
+from xpu_llm.serving.reply import Reply, SendsReplies
 
 R = TypeVar("R", bound=GenerationRequest)
 
 
-def create_app(model: ServedModel, api_key: str | None) -> FastAPI:
+def create_app(model: ServedModel, api_key: str | None) -> ASGIApp:
     app = FastAPI(title="xpu-llm", version=version("xpu-llm"), docs_url=None, redoc_url=None)
     app.add_middleware(Guards, api_key=api_key, context=model.context)
     for kind in (ApiError, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, _error_response)
-    started = int(time.time())
+    engine, started = model.engine, int(time.time())
     # Off the event loop, so that a long prompt stalls no stream; one thread, so that memory is bounded.
     tokenizing = ThreadPoolExecutor(1, "tokenizer")
-
-    def check_available() -> None:
-        if model.engine.unavailable is not None:
-            raise ApiError(model.engine.unavailable, status=503)
+    being_prepared = 0
 
     async def answer(request: R, prepare: Callable[[R], Generation], renderer: type[Renderer]) -> Response:
-        check_available()
+        nonlocal being_prepared
+        check_open(engine)
         if request.model and request.model not in model.names:
             message = f"The model {request.model!r} does not exist. This server has {model.names[0]!r}."
             raise ApiError(message, status=404, param="model", code="model_not_found")
-        generation = await asyncio.get_running_loop().run_in_executor(tokenizing, prepare, request)
+        if being_prepared >= engine.jobs.free_places:
+            raise queue_full(engine)
+        being_prepared += 1
+        try:
+            generation = await asyncio.get_running_loop().run_in_executor(tokenizing, prepare, request)
+        finally:
+            being_prepared -= 1
+        generation.start()
         return Reply(renderer(model, request, generation), request.stream)
 
     @app.get("/health")
     async def health() -> Json:
-        check_available()
+        if engine.unhealthy is not None:
+            raise ApiError(engine.unhealthy, status=503)
+        return {"status": "ok"}
+
+    @app.get("/live")
+    async def live() -> Json:
         return {"status": "ok"}
 
     @app.get("/v1/models")
     async def models() -> Json:
-        check_available()
+        check_open(engine)
         card = {
             "object": "model",
             "created": started,
@@ -69,7 +81,7 @@ def create_app(model: ServedModel, api_key: str | None) -> FastAPI:
     async def chat_completions(request: ChatRequest) -> Response:
         return await answer(request, model.chat, ChatRenderer)
 
-    return app
+    return Identity(SendsReplies(app))
 
 
 async def _error_response(request: Request, error: Exception) -> Response:

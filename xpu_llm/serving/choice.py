@@ -1,5 +1,6 @@
 """One reply of a request: turns the engine's updates into text and scored tokens."""
 
+from array import array
 from dataclasses import dataclass, field
 
 from xpu_llm.engine.messages import Job, Token, Update
@@ -46,7 +47,7 @@ class Choice:
         after = prompt.token_ids if continues_prompt else ()
         self._detokenizer = Detokenizer(tokenizer.backend, request.skip_special_tokens, after)
         self._scanner = StopScanner(request.stop)
-        self._unechoed = prompt if echo else None
+        self._unechoed = Prompt(job.prompt, prompt.text, array("i", prompt.offsets or ())) if echo else None
         self._scored_prompt = [Token(prompt.token_ids[0])]
         self._length = 0
 
@@ -81,9 +82,9 @@ class Choice:
             delta.text += self._scanner.push(text)
 
     def _echo(self, prompt: Prompt, delta: Delta) -> None:
-        text, offsets = prompt.text, prompt.offsets
-        if text is None or offsets is None:
-            text, offsets = "", []
+        text, offsets = prompt.text, list(prompt.offsets or ())
+        if text is None:
+            text = ""
             detokenizer = Detokenizer(self._tokenizer.backend, skip_special_tokens=False)
             for token in prompt.token_ids:
                 offsets.append(len(text))

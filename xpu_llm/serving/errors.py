@@ -5,6 +5,8 @@ from typing import Any
 import msgspec
 from starlette.responses import Response
 
+_RETRY_AFTER_SECONDS = 2
+
 
 class ApiError(Exception):
     def __init__(
@@ -18,10 +20,12 @@ class ApiError(Exception):
 
     def body(self) -> dict[str, Any]:
         kind = "server_error" if self.status >= 500 else "invalid_request_error"
+        kind = "rate_limit_error" if self.status == 429 else kind
         return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
 
     def response(self) -> Response:
-        return Response(msgspec.json.encode(self.body()), self.status, media_type="application/json")
+        headers = {"Retry-After": str(_RETRY_AFTER_SECONDS)} if self.status in (429, 503) else None
+        return Response(msgspec.json.encode(self.body()), self.status, headers, "application/json")
 
 
 def context_exceeded(context: int, detail: str, param: str) -> ApiError:

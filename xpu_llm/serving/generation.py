@@ -1,14 +1,15 @@
 """Checks a request against the model, and runs its choices on the engine."""
 
 import asyncio
+from array import array
 from collections.abc import AsyncGenerator
 from dataclasses import dataclass
 from functools import partial
 from random import Random
 from typing import Any
 
-from xpu_llm.engine.client import EngineClient
 from xpu_llm.engine.messages import Job, Update
+from xpu_llm.engine.supervisor import Supervisor
 from xpu_llm.serving.choice import Choice, Delta
 from xpu_llm.serving.defaults import GenerationDefaults
 from xpu_llm.serving.errors import ApiError, context_exceeded
@@ -25,42 +26,71 @@ from xpu_llm.spec.run import Sampling
 _COMPLETION_TOKENS = 16  # OpenAI's default for /v1/completions
 
 
+def check_open(engine: Supervisor) -> None:
+    if engine.refusal is not None:
+        raise ApiError(engine.refusal, status=503)
+
+
+def queue_full(engine: Supervisor) -> ApiError:
+    limits = engine.jobs.limits
+    message = (
+        f"The queue is full: beside {limits.max_num_seqs} running requests it holds "
+        f"{limits.max_queued_requests}, with {limits.queued_tokens} prompt tokens in all. "
+        "Try again later, or start the server with a higher --max-queued-requests."
+    )
+    return ApiError(message, status=429, code="queue_full")
+
+
 class Generation:
     """The choices of one HTTP request."""
 
-    def __init__(self, engine: EngineClient, choices: list[Choice], choices_per_prompt: int) -> None:
+    def __init__(self, engine: Supervisor, choices: list[Choice], choices_per_prompt: int) -> None:
         self.choices = choices
         self._engine = engine
         self._first_choices = choices[::choices_per_prompt]
+        self._deltas: asyncio.Queue[Delta | ApiError] = asyncio.Queue()
+        self._job_ids: list[int] = []
+        self._generated = 0
+
+    def start(self) -> None:
+        """Raises ApiError if the request cannot be taken now."""
+        jobs = self._engine.jobs
+        check_open(self._engine)
+        if not jobs.has_room_for([choice.job for choice in self.choices]):
+            raise queue_full(self._engine)
+        self._job_ids = [jobs.add(choice.job, partial(self._receive, choice)) for choice in self.choices]
+
+    def close(self) -> None:
+        """Ends whatever work is left."""
+        for job_id in self._job_ids:
+            self._engine.jobs.abort(job_id)
 
     async def deltas(self) -> AsyncGenerator[Delta]:
-        """Raises ApiError if the engine fails. However this ends, the engine's work ends too."""
-        deltas: asyncio.Queue[Delta | ApiError] = asyncio.Queue()
+        """Raises ApiError if a choice fails."""
+        unfinished = len(self.choices)
+        while unfinished:
+            if isinstance(delta := await self._deltas.get(), ApiError):
+                raise delta
+            unfinished -= delta.finish_reason is not None
+            yield delta
 
-        # Runs as the update arrives, so that a stop string ends the work even if the client is slow.
-        def receive(choice: Choice, update: Update) -> None:
-            if update.error is not None:
-                deltas.put_nowait(ApiError(update.error, status=503 if self._engine.unavailable else 500))
-                return
-            try:
-                if (delta := choice.apply(update)) is not None:
-                    deltas.put_nowait(delta)
-            except Exception as error:  # must not reach the loop that serves the other requests
-                deltas.put_nowait(ApiError(f"Decoding the reply failed: {error!r}", status=500))
-            if choice.finished:
-                self._engine.abort(update.request_id)
+    def summary(self) -> str:
+        usage = self.usage(self._generated)
+        return f"{usage['prompt_tokens']} tokens in, {usage['completion_tokens']} out."
 
-        request_ids = [self._engine.submit(choice.job, partial(receive, choice)) for choice in self.choices]
+    def _receive(self, choice: Choice, update: Update) -> None:
+        """Runs as the update arrives, so that a stop string ends the work even if the client is slow."""
+        if update.error is not None:
+            self._deltas.put_nowait(ApiError(update.error, status=503 if self._engine.refusal else 500))
+            return
         try:
-            unfinished = len(self.choices)
-            while unfinished:
-                if isinstance(delta := await deltas.get(), ApiError):
-                    raise delta
-                unfinished -= delta.finish_reason is not None
-                yield delta
-        finally:
-            for request_id in request_ids:
-                self._engine.abort(request_id)
+            if (delta := choice.apply(update)) is not None:
+                self._generated += len(delta.generated_ids)
+                self._deltas.put_nowait(delta)
+        except Exception as error:  # must not reach the loop that serves the other requests
+            self._deltas.put_nowait(ApiError(f"Decoding the reply failed: {error!r}", status=500))
+        if choice.finished:
+            self._engine.jobs.abort(update.request_id)
 
     def usage(self, completion_tokens: int) -> dict[str, Any]:
         prompt_tokens = sum(len(choice.job.prompt) for choice in self._first_choices)
@@ -77,14 +107,18 @@ class Generation:
 @dataclass(frozen=True)
 class ServedModel:
     names: list[str]
-    context: int
     vocab_size: int
     weight_bytes_per_token: int
     kv_bytes_per_token: int
     tokenizer: Tokenizer
     defaults: GenerationDefaults
-    engine: EngineClient
+    engine: Supervisor
     seeds: Random  # for requests that bring none
+
+    @property
+    def context(self) -> int:
+        """A restart with less memory may shorten it."""
+        return self.engine.jobs.limits.max_model_len
 
     def completion(self, request: CompletionRequest) -> Generation:
         if len(request.prompt) * request.n > MAX_CHOICES:
@@ -156,6 +190,5 @@ class ServedModel:
         settings["top_k"] = max(settings["top_k"], 0)
         seed = self.seeds.getrandbits(64) if request.seed is None else request.seed
         samplings = (Sampling(**settings, seed=(seed + index) % (1 << 64)) for index in range(request.n))
-        return [
-            Job(prompt.token_ids, max_tokens, sampling, stop_tokens, alternatives) for sampling in samplings
-        ]
+        token_ids = array("i", prompt.token_ids)  # a tenth of a list's size, which counts in a long queue
+        return [Job(token_ids, max_tokens, sampling, stop_tokens, alternatives) for sampling in samplings]

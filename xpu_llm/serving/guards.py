@@ -23,7 +23,7 @@ class Guards:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
         try:
-            if scope["path"] != "/health":
+            if scope["path"] not in ("/health", "/live"):
                 self._check_key(Headers(scope=scope))
             unread = [await self._read_body(Request(scope, receive))]
         except ApiError as error:

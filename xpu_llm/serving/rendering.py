@@ -21,8 +21,9 @@ class Renderer(ABC):
 
     def __init__(self, model: ServedModel, request: GenerationRequest, generation: Generation) -> None:
         self._tokenizer = model.tokenizer
-        self._request = request
-        self._generation = generation
+        self._stream_options = request.stream_options
+        self._returns_token_ids = request.return_token_ids
+        self.generation = generation
         self._envelope = {
             "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
             "created": int(time.time()),
@@ -30,22 +31,22 @@ class Renderer(ABC):
         }
 
     async def whole(self) -> Json:
-        replies = [Delta(choice.index) for choice in self._generation.choices]
-        async with aclosing(self._generation.deltas()) as deltas:
+        replies = [Delta(choice.index) for choice in self.generation.choices]
+        async with aclosing(self.generation.deltas()) as deltas:
             async for delta in deltas:
                 replies[delta.index].extend(delta)
         return self._envelope | {
             "object": self.whole_object,
             "choices": [self._choice(reply, self._whole_text(reply.text), first=True) for reply in replies],
-            "usage": self._generation.usage(sum(len(reply.generated_ids) for reply in replies)),
+            "usage": self.generation.usage(sum(len(reply.generated_ids) for reply in replies)),
         }
 
     async def chunks(self) -> AsyncGenerator[Json]:
-        options = self._request.stream_options
+        options = self._stream_options
         envelope = self._envelope | {"object": self.chunk_object}
         started: set[int] = set()
         generated = 0
-        async with aclosing(self._generation.deltas()) as deltas:
+        async with aclosing(self.generation.deltas()) as deltas:
             async for delta in deltas:
                 first = delta.index not in started
                 started.add(delta.index)
@@ -55,18 +56,21 @@ class Renderer(ABC):
                 }
                 if options.include_usage:
                     chunk["usage"] = (
-                        self._generation.usage(generated) if options.continuous_usage_stats else None
+                        self.generation.usage(generated) if options.continuous_usage_stats else None
                     )
                 yield chunk
         if options.include_usage:
-            yield envelope | {"choices": [], "usage": self._generation.usage(generated)}
+            yield envelope | {"choices": [], "usage": self.generation.usage(generated)}
 
     def _choice(self, delta: Delta, text: Json, first: bool) -> Json:
-        job = self._generation.choices[delta.index].job
+        job = self.generation.choices[delta.index].job
         logprobs = None if job.alternatives is None else self._logprobs(delta)
         choice = {"index": delta.index, **text, "logprobs": logprobs, "finish_reason": delta.finish_reason}
-        if self._request.return_token_ids:
-            choice |= {"token_ids": delta.generated_ids, "prompt_token_ids": job.prompt if first else None}
+        if self._returns_token_ids:
+            choice |= {
+                "token_ids": delta.generated_ids,
+                "prompt_token_ids": list(job.prompt) if first else None,
+            }
         return choice
 
     @abstractmethod

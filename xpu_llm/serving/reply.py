@@ -6,9 +6,10 @@ from contextlib import aclosing
 
 import msgspec
 from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from xpu_llm.serving.errors import ApiError
+from xpu_llm.serving.identity import note_outcome
 from xpu_llm.serving.rendering import Json, Renderer
 
 _STREAM_HEADERS = [
@@ -16,56 +17,106 @@ _STREAM_HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # or nginx holds the events back
 ]
+_KEEP_ALIVE_SECONDS = 1
+_SCOPE_KEY = "xpu_llm.replies"
 
 
 class Reply(Response):
+    """To the framework it is sent at once. `SendsReplies` sends it when the framework has returned.
+
+    The framework holds a request's body in three forms until then, which in a queue is most of the memory.
+    """
+
     def __init__(self, renderer: Renderer, stream: bool) -> None:
         super().__init__()
         self._renderer = renderer
         self._stream = stream
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        scope[_SCOPE_KEY].append(self)
+
+    async def send(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def disconnected() -> None:
             while (await receive())["type"] != "http.disconnect":
                 pass
 
         sending = asyncio.create_task(
-            self._send_events(send) if self._stream else self._send_whole(scope, receive, send)
+            self._send_events(scope, send) if self._stream else self._send_whole(scope, receive, send)
         )
         watching = asyncio.create_task(disconnected())
+        note_outcome(scope, "The client left.")
         try:
             await asyncio.wait([sending, watching], return_when=asyncio.FIRST_COMPLETED)
             if sending.done():
                 sending.result()
         finally:
+            self._renderer.generation.close()
             sending.cancel()
             watching.cancel()
 
     async def _send_whole(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            response = Response(
-                msgspec.json.encode(await self._renderer.whole()), media_type="application/json"
-            )
-        except ApiError as error:
-            response = error.response()
+            body = msgspec.json.encode(await self._renderer.whole())
+            response = Response(body, media_type="application/json")
+            note_outcome(scope, self._renderer.generation.summary())
+        except Exception as error:
+            response = _noted(scope, error).response()
         await response(scope, receive, send)
 
-    async def _send_events(self, send: Send) -> None:
-        async def event(data: Json) -> None:
-            # Some clients split lines at these characters too, so they must not appear as such.
-            line = msgspec.json.encode(data)
-            for separator in "\x85\u2028\u2029":
-                line = line.replace(separator.encode(), b"\\u%04x" % ord(separator))
-            await send({"type": "http.response.body", "body": b"data: " + line + b"\n\n", "more_body": True})
+    async def _send_events(self, scope: Scope, send: Send) -> None:
+        quiet = True
+
+        async def write(body: bytes) -> None:
+            nonlocal quiet
+            quiet = False
+            await send({"type": "http.response.body", "body": body, "more_body": True})
+
+        async def keep_alive() -> None:
+            """With blank lines: some clients parse a comment as JSON."""
+            nonlocal quiet
+            while True:
+                quiet = True
+                await asyncio.sleep(_KEEP_ALIVE_SECONDS)
+                if quiet:
+                    await write(b"\n\n")
 
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        keeping_alive = asyncio.create_task(keep_alive())
         try:
             async with aclosing(self._renderer.chunks()) as chunks:
                 async for chunk in chunks:
-                    await event(chunk)
-        except ApiError as error:
-            await event(error.body())
+                    await write(_event(chunk))
+            note_outcome(scope, self._renderer.generation.summary())
         except Exception as error:  # the status is sent, so only an event can say what happened
-            logging.getLogger(__name__).exception("A stream failed")
-            await event(ApiError(f"The server failed: {error!r}", status=500).body())
+            await write(_event(_noted(scope, error).body()))
+        finally:
+            keeping_alive.cancel()
         await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
+
+
+class SendsReplies:
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        replies: list[Reply] = []
+        inner = {**scope, _SCOPE_KEY: replies}
+        await self._app(inner, receive, send)
+        inner.clear()  # the framework leaves cycles in there, which only a full collection would free
+        for reply in replies:
+            await reply.send(scope, receive, send)
+
+
+def _event(data: Json) -> bytes:
+    line = msgspec.json.encode(data)
+    for separator in "\x85\u2028\u2029":  # some clients split lines at these too
+        line = line.replace(separator.encode(), b"\\u%04x" % ord(separator))
+    return b"data: " + line + b"\n\n"
+
+
+def _noted(scope: Scope, error: Exception) -> ApiError:
+    if not isinstance(error, ApiError):
+        logging.getLogger(__name__).error("A reply failed", exc_info=error)
+        error = ApiError(f"The server failed: {error!r}", status=500)
+    note_outcome(scope, f"Failed: {error}", failed=True)
+    return error

@@ -2,21 +2,25 @@
 
 import asyncio
 import contextlib
+import logging
+import resource
 import signal
 import socket
 from collections.abc import Callable, Generator
+from typing import Any
 
 import uvicorn
-from fastapi import FastAPI
+from starlette.types import ASGIApp
 
-from xpu_llm.engine.client import EngineClient
 from xpu_llm.engine.messages import Failed
+from xpu_llm.engine.supervisor import Supervisor
 from xpu_llm.spec.errors import InputError
 
-_DRAIN_SECONDS = 5  # for open requests to finish after a signal
 _FLUSH_SECONDS = 3  # for slow clients to take their last event
 # Longer than clients keep an idle connection, or a request can meet one that is just closing.
 _KEEP_ALIVE_SECONDS = 75
+
+_log = logging.getLogger(__name__)
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -43,35 +47,51 @@ class _HttpServer(uvicorn.Server):
 
 
 async def serve(
-    app: FastAPI,
+    app: ASGIApp,
     listener: socket.socket,
-    engine: EngineClient,
+    engine: Supervisor,
+    drain_seconds: float,
     on_loading: Callable[[float], None],
     on_ready: Callable[[str], None],
 ) -> Failed | None:
-    """Serves until a signal, or until the engine fails; then returns that failure."""
-    signalled = asyncio.Event()
+    """Serves until a signal, or until the engine cannot be restarted; then returns that failure."""
+    signals: asyncio.Queue[None] = asyncio.Queue()
     for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, signalled.set)
+        asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, None)
+    _allow_many_connections()
     config = uvicorn.Config(
-        app,
-        log_level="warning",
-        lifespan="off",
-        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-        timeout_graceful_shutdown=_DRAIN_SECONDS + _FLUSH_SECONDS,
+        app, log_config=None, log_level="warning", lifespan="off", timeout_keep_alive=_KEEP_ALIVE_SECONDS
     )
     server = _HttpServer(config)
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     listener.listen(config.backlog)
     http = asyncio.create_task(server.serve([listener]))
     running = asyncio.create_task(engine.run(on_loading, on_ready))
-    await asyncio.wait(
-        [http, running, asyncio.create_task(signalled.wait())], return_when=asyncio.FIRST_COMPLETED
-    )
 
-    failure = running.result() if running.done() else None
+    async def wait(timeout: float | None, *tasks: asyncio.Task[Any]) -> None:
+        signalled = asyncio.create_task(signals.get())
+        await asyncio.wait([*tasks, signalled], timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
+        signalled.cancel()
+
+    await wait(None, http, running)
     server.should_exit = True
-    await asyncio.wait([http], timeout=_DRAIN_SECONDS)
-    engine.fail_all("The server is shutting down.")
+    if engine.jobs:
+        _log.warning(
+            "Shutting down. %d open requests get %g seconds to finish.", len(engine.jobs), drain_seconds
+        )
+    await wait(drain_seconds, http, running)  # a second signal ends this early
+    failure = running.result() if running.done() else None
+    running.cancel()
+    engine.stop(failure.reason if failure else "The server is shutting down.")
+    await asyncio.wait([http], timeout=_FLUSH_SECONDS)
+    for connection in list(server.server_state.connections):
+        connection.transport.abort()
     await http
     return failure
+
+
+def _allow_many_connections() -> None:
+    """With the usual 1,024 files, a crowd of clients could leave none to start an engine process with."""
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(OSError, ValueError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))

@@ -3,7 +3,7 @@
 import json
 import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -29,9 +29,9 @@ _BYTE_OF_CHARACTER = {chr(byte): byte for byte in _PRINTABLE} | {
 
 @dataclass(frozen=True)
 class Prompt:
-    token_ids: list[int]
+    token_ids: Sequence[int]
     text: str | None = None  # if it came as text; then with each token's place in it
-    offsets: list[int] | None = None
+    offsets: Sequence[int] | None = None
 
 
 class Tokenizer:

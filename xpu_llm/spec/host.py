@@ -25,6 +25,14 @@ def available_memory_bytes(root: Path = ROOT) -> int:
     return max(available, 0)
 
 
+def out_of_memory_kills(root: Path = ROOT) -> int:
+    """How many processes the kernel has killed for their memory: in this control group, or else at all."""
+    names = ("memory.events", "memory.oom_control")
+    files = (group / name for group in _control_groups(root, "memory") for name in names)
+    tables = map(_table, (*files, root / "proc/vmstat"))
+    return next((table["oom_kill"] for table in tables if "oom_kill" in table), 0)
+
+
 def usable_cores(root: Path = ROOT) -> int:
     """Physical cores: a second thread on one core shares its multipliers and its memory reads."""
     cores = set()

@@ -7,6 +7,8 @@ from xpu_llm.spec.sizes import ceil_div
 MAX_ALTERNATIVES = 20  # top log-probabilities per token, as in OpenAI's API
 # Prompts are scored in slices of logit rows; fewer would read the head too often.
 _LEAST_LOGIT_ROWS = 16
+DEFAULT_QUEUED_REQUESTS = 256
+_QUEUED_TOKENS_PER_REQUEST = 1024  # on average
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,7 @@ class RequestedLimits:
     split: Split = Split()
     swaps: bool = False
     swap_bytes: int | None = None
+    max_queued_requests: int = DEFAULT_QUEUED_REQUESTS
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,7 @@ class Limits:
     split: Split = Split()
     swaps: bool = False
     swap_bytes: int | None = None  # per rank; None: as much as the cache, up to a bound
+    max_queued_requests: int = DEFAULT_QUEUED_REQUESTS  # open ones beyond max_num_seqs
 
     @property
     def blocks_per_request(self) -> int:
@@ -54,6 +58,12 @@ class Limits:
     @property
     def kv_tokens(self) -> int:
         return self.kv_blocks * self.block_size
+
+    @property
+    def queued_tokens(self) -> int:
+        """How many tokens the queue's prompts may have together. Any single one fits."""
+        on_average = min(self.max_model_len, _QUEUED_TOKENS_PER_REQUEST)
+        return max(self.max_model_len, self.max_queued_requests * on_average)
 
     @property
     def sequences_per_step(self) -> int:

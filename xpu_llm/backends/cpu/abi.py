@@ -56,6 +56,14 @@ OP_ARGUMENTS = {
         scratch=_POINTER,
         out=_POINTER,
     ),
+    "copy_blocks": _structure(
+        count=_POINTER,
+        source_blocks=_POINTER,
+        target_blocks=_POINTER,
+        block_size=_INT,
+        source=Cache,
+        target=Cache,
+    ),
     "sample": _structure(
         count=_POINTER,
         logits=_POINTER,
@@ -92,7 +100,7 @@ OP_ARGUMENTS = {
 # The other exported functions: result type, then argument types.
 SIGNATURES: dict[str, tuple[Any, ...]] = {
     "xl_supports": (_INT, ctypes.c_char_p),
-    "xl_pool_create": (_POINTER, _INT),
+    "xl_pool_create": (_POINTER, _INT, _POINTER),
     "xl_pool_destroy": (None, _POINTER),
     "xl_replay": (None, _POINTER, _POINTER, _INT),
     "xl_read_memory": (_INT, _POINTER, _POINTER, _INT),

@@ -12,7 +12,7 @@ from torch import Tensor
 from xpu_llm.backends.cpu import abi, packing
 from xpu_llm.backends.cpu.library import Kernels, chosen_library
 from xpu_llm.backends.host_memory import allocate_on_host
-from xpu_llm.backends.interface import Backend, Batch, Matrix, SamplingRows, Scores
+from xpu_llm.backends.interface import Backend, Batch, BlockCopies, Matrix, SamplingRows, Scores
 from xpu_llm.memory.buffer import Buffer
 from xpu_llm.spec.backends import CPU
 from xpu_llm.spec.model import Attention
@@ -65,13 +65,14 @@ def _check_scratch(scratch: Tensor, needed_bytes: int) -> None:
 class CpuBackend(Backend):
     traits = CPU
 
-    def __init__(self, threads: int, library: Path | None = None) -> None:
-        self._kernels = Kernels(library or chosen_library(), threads)
+    def __init__(self, threads: int, progress: ctypes.c_int64, library: Path | None = None) -> None:
+        self.progress = progress
+        self._kernels = Kernels(library or chosen_library(), threads, progress)
         self._recorded: list[tuple[str, dict[str, Any]]] | None = None
         self.description = f"native {self._kernels.instruction_set} kernels, {threads} threads"
 
     def allocate(self, buffers: Sequence[Buffer]) -> dict[str, Tensor]:
-        return allocate_on_host(buffers, self.traits)
+        return allocate_on_host(buffers, self.traits, self.progress)
 
     def pack(self, matrix: Matrix, first_row: int, encoded: Tensor) -> None:
         packing.pack(matrix, first_row, encoded)
@@ -173,6 +174,11 @@ class CpuBackend(Backend):
             cache=_Cache(cache),
             scratch=scratch,
             out=out,
+        )
+
+    def copy_blocks(self, copies: BlockCopies, block_size: int, source: Tensor, target: Tensor) -> None:
+        self._call(
+            "copy_blocks", block_size=block_size, source=_Cache(source), target=_Cache(target), **vars(copies)
         )
 
     def sample(self, count: Tensor, logits: Tensor, rows: SamplingRows, scratch: Tensor, out: Tensor) -> None:

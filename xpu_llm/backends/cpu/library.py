@@ -40,11 +40,12 @@ def chosen_library() -> Path:
 class Kernels:
     """A loaded library with a pool of its own. ctypes releases the GIL around each call."""
 
-    def __init__(self, path: Path, threads: int) -> None:
+    def __init__(self, path: Path, threads: int, progress: ctypes.c_int64) -> None:
         self.instruction_set = path.stem.removeprefix("libkernels_")
         self.threads = threads
         self.library = _open(path)
-        self.pool = self.library.xl_pool_create(threads)
+        self._progress = progress  # the pool writes to it
+        self.pool = self.library.xl_pool_create(threads, ctypes.byref(progress))
         if not self.pool:
             raise InputError(f"The system refused to start {threads} threads. Lower --threads.")
         weakref.finalize(self, self.library.xl_pool_destroy, self.pool)

@@ -1,12 +1,13 @@
 """The ops in plain torch, computed in float32. Weights stay in their canonical bytes."""
 
 from collections.abc import Sequence
+from ctypes import c_int64
 
 import torch
 from torch import Tensor
 
 from xpu_llm.backends.host_memory import allocate_on_host
-from xpu_llm.backends.interface import NO_TOKEN, Backend, Batch, Matrix, SamplingRows, Scores
+from xpu_llm.backends.interface import NO_TOKEN, Backend, Batch, BlockCopies, Matrix, SamplingRows, Scores
 from xpu_llm.backends.reference.sampling import sample_row
 from xpu_llm.memory.buffer import Buffer
 from xpu_llm.quant.codecs import codec
@@ -17,12 +18,13 @@ from xpu_llm.spec.model import Attention
 class ReferenceBackend(Backend):
     traits = REFERENCE
 
-    def __init__(self, threads: int) -> None:
+    def __init__(self, threads: int, progress: c_int64) -> None:
+        self.progress = progress
         self._threads = threads
         self.description = f"reference ops in torch, {threads} threads"
 
     def allocate(self, buffers: Sequence[Buffer]) -> dict[str, Tensor]:
-        return allocate_on_host(buffers, self.traits)
+        return allocate_on_host(buffers, self.traits, self.progress)
 
     def pack(self, matrix: Matrix, first_row: int, encoded: Tensor) -> None:
         self.unpack(matrix)[first_row : first_row + len(encoded)] = encoded
@@ -59,6 +61,7 @@ class ReferenceBackend(Backend):
             if bias is not None:
                 product += bias[rows]
             out[:count, rows] = out[:count, rows] + product if accumulate else product
+            self.progress.value += 1
 
     def gated_activation(self, count: Tensor, gate_up: Tensor, out: Tensor) -> None:
         gate, up = gate_up[:count].chunk(2, dim=1)
@@ -95,10 +98,18 @@ class ReferenceBackend(Backend):
                 columns = slice(head * spec.head_dim, (head + 1) * spec.head_dim)
                 scores = (qkv[tokens, columns] @ keys.T).mul_(spec.head_dim**-0.5)
                 out[tokens, columns] = scores.masked_fill_(hidden, -torch.inf).softmax(-1) @ values
+                self.progress.value += 1
+
+    def copy_blocks(self, copies: BlockCopies, block_size: int, source: Tensor, target: Tensor) -> None:
+        for pair in range(int(copies.count)):
+            read, written = (int(b[pair]) * block_size for b in (copies.source_blocks, copies.target_blocks))
+            target[:, :, written : written + block_size] = source[:, :, read : read + block_size]
+            self.progress.value += 1
 
     def sample(self, count: Tensor, logits: Tensor, rows: SamplingRows, scratch: Tensor, out: Tensor) -> None:
         for row in range(int(count)):
             out[row] = sample_row(logits[row], rows, row)
+            self.progress.value += 1
 
     def log_probabilities(self, count: Tensor, logits: Tensor, tokens: Tensor, scores: Scores) -> None:
         for row in range(int(count)):

@@ -99,6 +99,15 @@ struct AttentionArgs {
     float* out;
 };
 
+struct CopyBlocksArgs {
+    const int32_t* count;
+    const int32_t* source_blocks;
+    const int32_t* target_blocks;
+    int64_t block_size;
+    Cache source;
+    Cache target;
+};
+
 struct SampleArgs {
     const int32_t* count;
     const float* logits;

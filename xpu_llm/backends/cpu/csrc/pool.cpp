@@ -40,7 +40,7 @@ void Pool::Signal::wake() {
     if (sleepers != 0) syscall(SYS_futex, &value, FUTEX_WAKE_PRIVATE, INT_MAX, nullptr, nullptr, 0);
 }
 
-Pool::Pool(int threads) : shares_(threads) {
+Pool::Pool(int threads, int64_t* progress) : progress_(progress), shares_(threads) {
     try {
         for (int thread = 1; thread < threads; ++thread) workers_.emplace_back(&Pool::serve, this, thread);
     } catch (...) {
@@ -69,6 +69,7 @@ void Pool::distribute(uint32_t tasks) {
     generation_.wake();
     drain(0);
     while (const uint32_t left = unfinished_.value) unfinished_.wait_while(left);
+    advance();  // the others may have taken every task
 }
 
 void Pool::drain(int thread) {
@@ -80,6 +81,7 @@ void Pool::drain(int thread) {
             if (!share.compare_exchange_weak(range, range + 1, std::memory_order_acquire)) continue;
             // Read only after a claim: the job cannot be replaced while a task of it is open.
             invoke_(body_, static_cast<uint32_t>(range), thread);
+            if (thread == 0) advance();
             ++finished;
             ++range;
         }

@@ -14,7 +14,9 @@ namespace xl {
 
 class Pool {
 public:
-    explicit Pool(int threads);
+    // `progress` goes up with each task that thread 0 finishes. That thread waits for the others
+    // after every job, so it stops counting if any of them hangs.
+    Pool(int threads, int64_t* progress);
     ~Pool();
 
     int size() const { return static_cast<int>(shares_.size()); }
@@ -23,7 +25,10 @@ public:
     template <typename Body>
     void run(int64_t tasks, const Body& body) {
         if (tasks <= 1 || size() == 1) {
-            for (int64_t task = 0; task < tasks; ++task) body(task, 0);
+            for (int64_t task = 0; task < tasks; ++task) {
+                body(task, 0);
+                advance();
+            }
             return;
         }
         body_ = &body;
@@ -49,11 +54,13 @@ private:
         std::atomic<uint64_t> range{0};
     };
 
+    void advance() { *progress_ = *progress_ + 1; }
     void distribute(uint32_t tasks);
     void drain(int thread);
     void serve(int thread);
     void stop();
 
+    volatile int64_t* const progress_;  // another process reads it
     std::vector<Share> shares_;
     std::vector<std::thread> workers_;
     const void* body_ = nullptr;

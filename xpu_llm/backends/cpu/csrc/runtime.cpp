@@ -30,9 +30,9 @@ XL_EXPORT int64_t xl_supports(const char* instruction_set) {
 }
 
 // Null if the system refuses the threads.
-XL_EXPORT Pool* xl_pool_create(int64_t threads) {
+XL_EXPORT Pool* xl_pool_create(int64_t threads, int64_t* progress) {
     try {
-        return new Pool(static_cast<int>(threads));
+        return new Pool(static_cast<int>(threads), progress);
     } catch (const std::exception&) {
         return nullptr;
     }

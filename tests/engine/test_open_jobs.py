@@ -1,0 +1,89 @@
+from dataclasses import replace
+
+import pytest
+
+from tests.support.engines import LIMITS
+from xpu_llm.engine.messages import Failed, Job, Token, Update
+from xpu_llm.engine.open_jobs import OpenJobs
+
+CRASH, KILL = Failed("crashed", 1), Failed("killed", 1, from_outside=True)
+
+
+class Ledger:
+    """Jobs are known by their prompt's one token."""
+
+    def __init__(self, count):
+        self.jobs, self.errors = OpenJobs(LIMITS), {}
+        for index in range(count):
+            self.jobs.add(Job([index], 100), lambda update, index=index: self._note(index, update))
+        self._restart()
+
+    @property
+    def submitted(self):
+        return [message.job.prompt[0] for message in self._sent]
+
+    def generate(self, tokens):
+        for message in list(self._sent):
+            ended = len(message.reply) + tokens >= message.job.max_tokens
+            self._sent = [] if ended else self._sent
+            self.jobs.deliver(
+                Update(message.request_id, [], [Token(1)] * tokens, 0, "length" if ended else None)
+            )
+
+    def lose(self, failure, running=None):
+        self.jobs.engine_lost(failure, self._sent[:running][-1].request_id)
+        self._restart()
+
+    def _restart(self):
+        self._sent = []
+        self.jobs.engine_ready(lambda message: self._sent.append(message), LIMITS)
+
+    def _note(self, index, update):
+        assert update.finish_reason is None
+        if update.error:
+            self.errors[index] = update.error
+
+
+def test_suspects_run_alone_in_turn_until_one_fails():
+    ledger = Ledger(4)
+    ledger.lose(CRASH, running=3)
+    assert ledger.submitted == [0, 1, 2, 3]
+    ledger.lose(CRASH, running=3)
+    assert ledger.submitted == [0]
+    ledger.generate(4)
+    assert ledger.submitted == [1]
+    ledger.lose(CRASH)
+    assert (list(ledger.errors), ledger.submitted) == ([1], [0, 2, 3])
+
+
+def test_a_job_that_only_waited_is_no_suspect():
+    ledger = Ledger(2)
+    for _ in range(2):
+        ledger.lose(CRASH, running=1)
+    ledger.generate(4)
+    assert (ledger.errors, ledger.submitted) == ({}, [0, 1])
+
+
+@pytest.mark.parametrize(
+    ("failure", "tokens_between", "survived"), [(CRASH, 1, 1), (CRASH, 4, 10), (KILL, 0, 3), (KILL, 1, 10)]
+)
+def test_how_many_failures_a_lone_job_survives(failure, tokens_between, survived):
+    ledger = Ledger(1)
+    for _ in range(survived):
+        ledger.lose(failure)
+        ledger.generate(tokens_between)
+    assert not ledger.errors
+    ledger.lose(failure)
+    assert bool(ledger.errors) == (survived < 10)
+
+
+def test_the_queue_is_bounded_in_tokens_too():
+    jobs = OpenJobs(replace(LIMITS, max_model_len=4096, max_num_seqs=1, max_queued_requests=8))
+    long = Job([1] * 4000, 1)
+    assert jobs.has_room_for([long] * 50)
+    for _ in range(3):
+        assert jobs.has_room_for([long])
+        jobs.add(long, print)
+    assert not jobs.has_room_for([long])
+    assert jobs.has_room_for([Job([1], 1)] * 6)
+    assert not jobs.has_room_for([Job([1], 1)] * 7)

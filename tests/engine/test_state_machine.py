@@ -1,0 +1,212 @@
+"""The job ledger, the engine and the scheduler together, over a runner that checks every plan."""
+
+from collections import deque
+from dataclasses import replace
+
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+
+from tests.support.simulation import BLOCK, SimulatedCache, next_token
+from xpu_llm.engine.core import Engine
+from xpu_llm.engine.messages import Abort, Failed, Job, Setup, Token
+from xpu_llm.engine.open_jobs import OpenJobs
+from xpu_llm.spec.run import Limits
+
+CONTEXT = 8 * BLOCK
+POISON = 9
+STOP = 4
+
+
+class CrashError(Exception):
+    pass
+
+
+class SimulatedRunner:
+    def __init__(self, limits, swap_blocks):
+        self.swap_blocks = swap_blocks
+        self.newest_request = 0
+        self._cache = SimulatedCache(limits.max_num_batched_tokens, limits.sequences_per_step)
+
+    def start(self, plan, chosen, picks):
+        self.newest_request = plan.rows[-1].request_id
+        contexts = self._cache.run(plan, chosen)
+        if any(POISON in context for context in contexts):
+            raise CrashError
+        # A score is stood in for by the length of the context that it came from.
+        tokens = [
+            Token(
+                next_token(contexts[p.step_row]) if p.given_token is None else p.given_token,
+                len(contexts[p.step_row]),
+            )
+            for p in picks
+        ]
+        assert all(
+            pick.given_token is not None or tuple(pick.history) == contexts[pick.step_row] for pick in picks
+        )
+        return lambda: tokens
+
+
+def expected(job):
+    tokens = list(job.prompt)
+    scored = [Token(token, at) for at, token in enumerate(tokens) if at and job.scores_prompt]
+    generated = []
+    while len(generated) < job.max_tokens:
+        generated.append(Token(next_token(tokens), len(tokens)))
+        tokens.append(generated[-1].id)
+        if tokens[-1] in job.stop_tokens:
+            return scored, generated, "stop"
+    return scored, generated, "length"
+
+
+class Client:
+    def __init__(self, jobs, job, leaves_after):
+        self.job, self.scored, self.generated, self.end, self.left = job, [], [], None, False
+        self._jobs, self._leaves_after = jobs, leaves_after
+        self.id = jobs.add(job, self._receive)
+
+    def leave(self):
+        self.left = self.end is None
+        self._jobs.abort(self.id)
+
+    def _receive(self, update):
+        assert (self.end, self.left) == (None, False), "an update came after the end"
+        self.scored += update.scored
+        self.generated += update.generated
+        self.end = update.finish_reason or update.error
+        if len(self.generated) == self._leaves_after:  # as at a stop string
+            self.leave()
+
+
+jobs = st.builds(
+    lambda shared, own, **rest: Job([0] * shared + own, **rest),
+    shared=st.integers(0, 12),
+    own=st.lists(st.integers(0, 1), min_size=1, max_size=6),
+    max_tokens=st.sampled_from([14, 14, 9, 5, 1, 0]),
+    stop_tokens=st.sampled_from([frozenset(), frozenset(), frozenset([STOP])]),
+    scores_prompt=st.booleans(),
+)
+
+
+class Server(RuleBasedStateMachine):
+    """Messages wait in both directions, so aborts and crashes meet updates that are under way."""
+
+    @initialize(
+        blocks=st.integers(8, 11),
+        budget=st.integers(1, 24),
+        running=st.integers(1, 6),
+        swap_blocks=st.sampled_from([0, 4, 40]),
+        overlap=st.booleans(),
+        reuse=st.booleans(),
+    )
+    def start(self, blocks, budget, running, swap_blocks, overlap, reuse):
+        self.setup = Setup(
+            "", None, "", None, Limits(1, CONTEXT, budget, running, BLOCK, blocks), reuse, overlap
+        )
+        self.swap_blocks, self.clients, self.jobs = swap_blocks, [], OpenJobs(self.setup.limits)
+        self.kills, self.shrunk = 0, False
+        self.restart(CONTEXT)
+
+    @rule(batch=st.lists(jobs, min_size=1, max_size=4), leaves_after=st.none() | st.integers(1, 14))
+    def arrive(self, batch, leaves_after):
+        self.clients += [Client(self.jobs, job, leaves_after) for job in batch]
+
+    @precondition(lambda self: self.clients)
+    @rule(index=st.integers(0, 99))
+    def arrive_again(self, index):
+        """The same request under the same name: to the server they are two."""
+        self.clients.append(Client(self.jobs, self.clients[index % len(self.clients)].job, None))
+
+    @precondition(lambda self: len(self.clients) > 3)
+    @rule(length=st.integers(0, 9))
+    def arrive_poisoned(self, length):
+        self.clients.append(Client(self.jobs, Job([0] * length + [POISON], 3), None))
+
+    @precondition(lambda self: self.clients)
+    @rule(index=st.integers(0, 99))
+    def leave(self, index):
+        self.clients[index % len(self.clients)].leave()
+
+    @rule(steps=st.integers(1, 12), delivers=st.booleans())
+    def run(self, steps, delivers):
+        for _ in range(steps):
+            while self.to_engine:
+                message = self.to_engine.popleft()
+                if isinstance(message, Abort):
+                    self.engine.abort(message.request_id)
+                else:
+                    self.engine.submit(message)
+            try:
+                self.engine.launch()
+            except CrashError:
+                self.deliver()
+                self.lose(from_outside=False)
+            self.to_server += self.engine.collect()
+            self.blocks_are_accounted_for()
+            if delivers:
+                self.deliver()
+
+    @rule(context=st.sampled_from([CONTEXT, CONTEXT, CONTEXT, 20]))
+    def kill(self, context):
+        self.kills += 1
+        self.shrunk |= context < CONTEXT
+        self.lose(from_outside=True, context=context)
+
+    @invariant()
+    def blocks_are_accounted_for(self):
+        group = self.engine.cache
+        holdings = group._holdings
+        assert holdings.keys() <= self.engine.scheduler.requests.keys()
+        held = {block for holding in holdings.values() for block in holding.blocks}
+        swapped = [block for holding in holdings.values() for block in holding.swapped]
+        assert len(held) + group.pool.free_count == self.setup.limits.kv_blocks
+        assert len(swapped) == len(set(swapped)) == self.swap_blocks - group.swap_pool.free_count
+
+    def teardown(self):
+        if not hasattr(self, "jobs"):
+            return
+        for _ in range(20_000):
+            if not (self.jobs or self.to_engine):
+                break
+            self.run(1, delivers=True)
+        assert not self.jobs, "a request starves"
+        assert not self.engine.busy
+        assert self.engine.cache.pool.free_count == self.setup.limits.kv_blocks
+        for client in self.clients:
+            self.check(client)
+
+    def check(self, client):
+        scored, generated, reason = expected(client.job)
+        assert client.scored == scored[: len(client.scored)]
+        assert client.generated == generated[: len(client.generated)]
+        if client.left:
+            return
+        if client.end is not None and "out of memory" in client.end:
+            assert self.shrunk
+            assert len(client.job.prompt) + len(generated) > 20
+        elif POISON in client.job.prompt:
+            assert "ran alone" in client.end
+        elif "ran alone" in client.end:
+            assert "killed" in client.end, "it was blamed for another's crash"
+        else:
+            assert (client.scored, client.generated, client.end) == (scored, generated, reason)
+
+    def deliver(self):
+        while self.to_server:
+            self.jobs.deliver(self.to_server.popleft())
+
+    def lose(self, from_outside, context=CONTEXT):
+        failure = Failed("killed" if from_outside else "crashed", 1, from_outside)
+        self.jobs.engine_lost(failure, self.runner.newest_request)
+        self.restart(context)
+
+    def restart(self, context):
+        limits = replace(self.setup.limits, max_model_len=context)
+        self.to_engine, self.to_server = deque(), deque()
+        self.runner = SimulatedRunner(limits, self.swap_blocks)
+        self.engine = Engine(self.setup, self.runner)
+        self.jobs.engine_ready(self.to_engine.append, limits)
+
+
+TestServer = Server.TestCase
+TestServer.settings = settings(settings.default, max_examples=300, stateful_step_count=25)

@@ -1,0 +1,10 @@
+"""What the planner reads of the faulty backend. The server process imports it, so it has no torch."""
+
+from xpu_llm.spec.backends import CpuTraits
+
+
+class FaultyTraits(CpuTraits):
+    implementation = "tests.support.faulty_backend:FaultyBackend"
+
+
+TRAITS = FaultyTraits()

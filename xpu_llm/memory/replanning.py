@@ -1,0 +1,31 @@
+"""The plan for a restart, by when another program may have taken some of the memory."""
+
+from dataclasses import replace
+
+from xpu_llm.memory import reserves
+from xpu_llm.memory.buffer import Lifetime
+from xpu_llm.memory.plan import Plan
+from xpu_llm.memory.planner import plan
+
+# More than a first plan may take, so that an ordinary change in what is free changes nothing.
+_MOST_SHARE_KEPT = 0.95
+
+
+def plan_restart(first: Plan, available_bytes: int) -> Plan:
+    """The first plan if it still fits. Otherwise the cache shrinks, and only then the other open settings.
+
+    `available_bytes` is measured with the server process running and the engine gone.
+    """
+    server = reserves.of_server(first.wish.model, first.limits)
+    available_bytes += sum(buffer.bytes for buffer in server if buffer.lifetime is Lifetime.RUN)
+    if first.host.peak_bytes <= _MOST_SHARE_KEPT * available_bytes:
+        return first
+    wish = replace(first.wish, budget=replace(first.wish.budget, available_bytes=available_bytes))
+    as_before = replace(
+        wish.limits,
+        max_model_len=first.limits.max_model_len,
+        max_num_seqs=first.limits.max_num_seqs,
+        max_num_batched_tokens=first.limits.max_num_batched_tokens,
+    )
+    smaller_cache = plan(replace(wish, limits=as_before))
+    return smaller_cache if smaller_cache.fits else plan(wish)

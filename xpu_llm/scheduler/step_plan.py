@@ -1,0 +1,39 @@
+"""What one step does."""
+
+from dataclasses import dataclass
+
+Copies = tuple[tuple[int, int], ...]  # from which block to which
+
+
+@dataclass(frozen=True)
+class Row:
+    """One request's part in a step."""
+
+    request_id: int
+    start: int
+    token_ids: tuple[int, ...]  # empty: the token that the step before chooses for this request
+    block_tables: tuple[tuple[int, ...], ...]  # one per cache group
+    scored: range  # positions whose logits score the next prompt token
+    samples: bool  # whether the last position's logits choose a new token
+
+    @property
+    def length(self) -> int:
+        return len(self.token_ids) or 1
+
+    @property
+    def end(self) -> int:
+        return self.start + self.length
+
+
+@dataclass(frozen=True)
+class Swaps:
+    """One cache group's copies. They come before the step's rows, and `out` before `back`."""
+
+    out: Copies = ()
+    back: Copies = ()
+
+
+@dataclass(frozen=True)
+class StepPlan:
+    rows: tuple[Row, ...]
+    swaps: tuple[Swaps, ...]  # one per cache group
