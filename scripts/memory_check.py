@@ -1,7 +1,8 @@
 """Serves random configurations under the worst load that each admits, and sets the peak beside the plan.
 
-The load is a full batch of distinct full-length prompts, all sampling with top-p. The peak is the
-largest sum of Pss_Anon and Pss_Shmem over the server's processes, from its start on.
+The load is a full batch of distinct full-length prompts, all sampling with top-p, with a full queue
+behind it. The peak is the largest sum of Pss_Anon and Pss_Shmem over the server's processes, from its
+start on.
 """
 
 import argparse
@@ -13,9 +14,13 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
+from http.client import HTTPConnection
 from pathlib import Path
 
 import httpx
+
+from xpu_llm.spec.run import DEFAULT_QUEUED_REQUESTS, QUEUED_TOKENS_PER_REQUEST
 
 # Each model with the most prompt tokens that a run may take, to keep its time in bounds.
 MODELS = {"135M": 12288, "360M": 6144, "1.7B": 2048}
@@ -40,32 +45,47 @@ def random_flags(generator: random.Random, most_tokens: int) -> list[str]:
     return [str(word) for pair in values.items() for word in pair]
 
 
+def children(pid: int) -> list[int]:
+    return list(map(int, Path(f"/proc/{pid}/task/{pid}/children").read_text().split()))
+
+
 def used_bytes(pid: int) -> int:
-    children = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
-    own = re.findall(r"Pss_(?:Anon|Shmem): +(\d+)", Path(f"/proc/{pid}/smaps_rollup").read_text())
-    return 1024 * sum(map(int, own)) + sum(used_bytes(int(child)) for child in children)
+    try:
+        own = re.findall(r"Pss_(?:Anon|Shmem): +(\d+)", Path(f"/proc/{pid}/smaps_rollup").read_text())
+        return 1024 * sum(map(int, own)) + sum(map(used_bytes, children(pid)))
+    except (FileNotFoundError, ProcessLookupError):  # it has just ended
+        return 0
 
 
 def load(log: Path, context: int, sequences: int) -> None:
     while not (ready := re.search(r"Ready on (\S+)", log.read_text())):
         time.sleep(0.1)
 
-    def ask(seed: int) -> None:
-        prompt = random.Random(seed).choices(range(100, 40_000), k=context - REPLY_TOKENS)
-        body = {
+    def body(seed: int, length: int) -> dict:
+        prompt = random.Random(seed).choices(range(100, 40_000), k=length - REPLY_TOKENS)
+        return {
             "prompt": prompt,
             "max_tokens": REPLY_TOKENS,
             "temperature": 1,
             "top_p": 0.9,
             "ignore_eos": True,
         }
-        client.post("/v1/completions", json=body).raise_for_status()
 
     with (
         httpx.Client(base_url=ready[1], timeout=3600, trust_env=False) as client,
         ThreadPoolExecutor(sequences) as pool,
+        ExitStack() as queue,
     ):
-        list(pool.map(ask, range(sequences)))
+        batch = [
+            pool.submit(client.post, "/v1/completions", json=body(seed, context)) for seed in range(sequences)
+        ]
+        time.sleep(1)  # so that the batch comes first
+        for seed in range(DEFAULT_QUEUED_REQUESTS):
+            waiting = queue.enter_context(closing(HTTPConnection(client.base_url.host, client.base_url.port)))
+            content = json.dumps(body(-1 - seed, min(context, QUEUED_TOKENS_PER_REQUEST)) | {"stream": True})
+            waiting.request("POST", "/v1/completions", content, {"Content-Type": "application/json"})
+        for reply in batch:
+            reply.result().raise_for_status()
 
 
 def measure(flags: list[str]) -> tuple[dict, int]:

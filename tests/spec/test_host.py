@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from xpu_llm.spec.host import available_memory_bytes, usable_cores
+from xpu_llm.spec.host import available_memory_bytes, out_of_memory_kills, usable_cores
 from xpu_llm.spec.sizes import GIB
 
 MEMINFO = {"proc/meminfo": f"MemTotal: {16 << 20} kB\nMemAvailable: {8 << 20} kB\n"}
@@ -28,12 +28,29 @@ SIBLINGS = {
 }
 
 
+def write(root, files):
+    for name, content in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(str(content))
+
+
 @pytest.mark.parametrize(
     ("files", "gibibytes", "cores"), [({}, 8, 8), (SIBLINGS, 8, 4), (VERSION_2, 3, 3), (VERSION_1, 3, 3)]
 )
 def test_limits_of_the_machine_and_its_containers(tmp_path, monkeypatch, files, gibibytes, cores):
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(8)))
-    for name, content in (MEMINFO | files).items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(str(content))
+    write(tmp_path, MEMINFO | files)
     assert (available_memory_bytes(tmp_path), usable_cores(tmp_path)) == (gibibytes * GIB, cores)
+
+
+@pytest.mark.parametrize(
+    ("files", "kills"),
+    [
+        ({}, 7),
+        (VERSION_2 | {"sys/fs/cgroup/pod/app/memory.events": "oom 3\noom_kill 2\n"}, 2),
+        (VERSION_1 | {"sys/fs/cgroup/memory/memory.oom_control": "under_oom 0\noom_kill 1\n"}, 1),
+    ],
+)
+def test_kills_for_memory_are_counted_in_the_nearest_group(tmp_path, files, kills):
+    write(tmp_path, {"proc/vmstat": "pgfault 9\noom_kill 7\n"} | files)
+    assert out_of_memory_kills(tmp_path) == kills

@@ -33,8 +33,7 @@ class _OpenJob:
     reused_tokens: int | None = None
     blame: int = 0
     cleared_at: int = 0  # a length of the reply
-    # Its id in the engine. Each submission has a new one, so a late update is never taken twice.
-    submission: int | None = None
+    submission: int | None = None  # its id in the engine; these rise in the order in which jobs will run
 
 
 class OpenJobs:

@@ -8,7 +8,7 @@ MAX_ALTERNATIVES = 20  # top log-probabilities per token, as in OpenAI's API
 # Prompts are scored in slices of logit rows; fewer would read the head too often.
 _LEAST_LOGIT_ROWS = 16
 DEFAULT_QUEUED_REQUESTS = 256
-_QUEUED_TOKENS_PER_REQUEST = 1024  # on average
+QUEUED_TOKENS_PER_REQUEST = 1024  # on average
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ class Limits:
     @property
     def queued_tokens(self) -> int:
         """How many tokens the queue's prompts may have together. Any single one fits."""
-        on_average = min(self.max_model_len, _QUEUED_TOKENS_PER_REQUEST)
+        on_average = min(self.max_model_len, QUEUED_TOKENS_PER_REQUEST)
         return max(self.max_model_len, self.max_queued_requests * on_average)
 
     @property
