@@ -1,7 +1,9 @@
 """Clients that leave or crowd in, signals, and memory."""
 
+import os
 import random
 import signal
+import socket
 import subprocess
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack
@@ -86,6 +88,26 @@ def test_every_response_carries_its_request_id(server):
         assert (response.status_code, response.headers["X-Request-Id"]) == (status, f"a b{status}")
         server.wait_for_log(f"Request a b{status}: {method} {path}, {status}")
     assert len({server.http.get("/health").headers["X-Request-Id"] for _ in range(2)}) == 2
+
+
+def test_probes_are_answered_while_files_are_still_coming(tiny, tmp_path):
+    template = tmp_path / "template.jinja"
+    os.mkfifo(template)  # reading it never ends
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = free.getsockname()[1]
+    command = [*SERVE, *map(str, (*tiny, "--port", port, "--chat-template", template))]
+    transport = httpx.HTTPTransport(retries=8)
+    with (
+        subprocess.Popen(command, stdout=subprocess.DEVNULL) as process,
+        httpx.Client(base_url=f"http://127.0.0.1:{port}", transport=transport, timeout=60) as http,
+    ):
+        try:
+            assert http.get("/live").status_code == 200
+            health = http.get("/health")
+            assert (health.status_code, "downloading" in health.text) == (503, True)
+        finally:
+            process.kill()
 
 
 def test_a_log_that_nobody_reads_stops_nothing(tiny):

@@ -26,7 +26,7 @@ from xpu_llm.memory.replanning import plan_restart
 from xpu_llm.memory.suggestions import suggestions
 from xpu_llm.memory.table import weight_bytes_per_token
 from xpu_llm.serving import server
-from xpu_llm.serving.app import create_app
+from xpu_llm.serving.app import create_app, create_starting_app
 from xpu_llm.serving.defaults import read_defaults
 from xpu_llm.serving.generation import ServedModel
 from xpu_llm.serving.tokenizer import Tokenizer
@@ -47,11 +47,12 @@ def run(words: Sequence[str]) -> int:
     source = ModelSource(model_name(options), options.revision)
     with closing(server.bind(options.host, options.port)) as listener, ExitStack() as stack:
         planned = _plan(options, source)
-        setup = _setup(options, source, planned)
         stack.enter_context(logging_to_stderr(log_requests=not options.disable_log_requests))
-        next_setup = partial(_restart_setup, setup, planned, source.name, options.allow_overcommit)
-        engine = stack.enter_context(closing(Supervisor(setup, next_setup, options.step_timeout)))
-        model = _served_model(options, source, planned, engine)
+        with server.serving_meanwhile(create_starting_app(), listener):
+            setup = _setup(options, source, planned)
+            next_setup = partial(_restart_setup, setup, planned, source.name, options.allow_overcommit)
+            engine = stack.enter_context(closing(Supervisor(setup, next_setup, options.step_timeout)))
+            model = _served_model(options, source, planned, engine)
         app = create_app(model, options.api_key or None)
         display = stack.enter_context(
             closing(StartupDisplay(listener, model.names[0], bool(options.api_key)))

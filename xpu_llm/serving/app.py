@@ -10,8 +10,8 @@ from typing import TypeVar
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
-from starlette.responses import Response
-from starlette.types import ASGIApp
+from starlette.responses import JSONResponse, Response
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from xpu_llm.serving.errors import ApiError
 from xpu_llm.serving.generation import Generation, ServedModel, check_open, queue_full
@@ -22,6 +22,17 @@ from xpu_llm.serving.rendering import ChatRenderer, CompletionRenderer, Json, Re
 from xpu_llm.serving.reply import Reply, SendsReplies
 
 R = TypeVar("R", bound=GenerationRequest)
+_OK = {"status": "ok"}
+
+
+def create_starting_app() -> ASGIApp:
+    """For the time before there is a tokenizer or an engine."""
+
+    async def app(scope: Scope, receive: Receive, send: Send) -> None:
+        starting = ApiError("The model is downloading or loading.", status=503).response()
+        await (JSONResponse(_OK) if scope["path"] == "/live" else starting)(scope, receive, send)
+
+    return Identity(app)
 
 
 def create_app(model: ServedModel, api_key: str | None) -> ASGIApp:
@@ -54,11 +65,11 @@ def create_app(model: ServedModel, api_key: str | None) -> ASGIApp:
     async def health() -> Json:
         if engine.unhealthy is not None:
             raise ApiError(engine.unhealthy, status=503)
-        return {"status": "ok"}
+        return _OK
 
     @app.get("/live")
     async def live() -> Json:
-        return {"status": "ok"}
+        return _OK
 
     @app.get("/v1/models")
     async def models() -> Json:

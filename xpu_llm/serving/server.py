@@ -6,6 +6,7 @@ import logging
 import resource
 import signal
 import socket
+import threading
 from collections.abc import Callable, Generator
 from typing import Any
 
@@ -32,8 +33,7 @@ def bind(host: str, port: int) -> socket.socket:
         listener = socket.socket(family, kind, protocol)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind(address)
-        # Two sockets that both allow reuse may hold one port until either listens.
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)
+        listener.listen()
     except (OSError, UnicodeError) as error:
         reason = getattr(error, "strerror", None) or error
         raise InputError(f"Cannot listen on {host} port {port}: {reason}. Change --host or --port.") from None
@@ -41,9 +41,33 @@ def bind(host: str, port: int) -> socket.socket:
 
 
 class _HttpServer(uvicorn.Server):
+    def __init__(self, app: ASGIApp) -> None:
+        super().__init__(
+            uvicorn.Config(
+                app,
+                log_config=None,
+                log_level="warning",
+                lifespan="off",
+                timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+            )
+        )
+
     @contextlib.contextmanager
     def capture_signals(self) -> Generator[None]:
         yield  # `serve` below handles them
+
+
+@contextlib.contextmanager
+def serving_meanwhile(app: ASGIApp, listener: socket.socket) -> Generator[None]:
+    """Answers from another thread while this one is busy, as with a download."""
+    server = _HttpServer(app)
+    thread = threading.Thread(target=server.run, args=[[listener.dup()]], daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        server.should_exit = True
+        thread.join(_FLUSH_SECONDS)
 
 
 async def serve(
@@ -59,12 +83,7 @@ async def serve(
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, None)
     _allow_many_connections()
-    config = uvicorn.Config(
-        app, log_config=None, log_level="warning", lifespan="off", timeout_keep_alive=_KEEP_ALIVE_SECONDS
-    )
-    server = _HttpServer(config)
-    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    listener.listen(config.backlog)
+    server = _HttpServer(app)
     http = asyncio.create_task(server.serve([listener]))
     running = asyncio.create_task(engine.run(on_loading, on_ready))
 
