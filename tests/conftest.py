@@ -1,10 +1,15 @@
+import os
 from pathlib import Path
 
 import pytest
+import torch
 from hypothesis import settings
 
 from tests.support import SMALL_MODEL
 from xpu_llm.spec.source import ModelSource
+
+if not (torch.xpu.is_available() or torch.cuda.is_available()):
+    os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

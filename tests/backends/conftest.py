@@ -12,6 +12,7 @@ import pytest
 import torch
 
 from tests.support import REPOSITORY
+from tests.support.candidates import PRESENT_GPU, CandidateBackend, candidate_names
 from tests.support.ops import THREADS
 from xpu_llm.backends.cpu.backend import CpuBackend
 from xpu_llm.backends.cpu.library import INSTRUCTION_SETS, library_path, runnable_instruction_sets
@@ -30,7 +31,14 @@ CPU_VARIANTS = [
         if name != "portable"
     ),
 ]
-OTHERS = sorted(entry_points(group="xpu_llm.backends").names - {"cpu"})
+REGISTERED = entry_points(group="xpu_llm.backends").names
+OTHERS = sorted(name for name in REGISTERED - {"cpu"} if not backend_traits(name).on_gpu)
+# A card's candidates: on the card if there is one, and those that can on the CPU too.
+CANDIDATES = [
+    f"{name}_on_{place}" for place in ("cpu", PRESENT_GPU) if place for name in candidate_names(place)
+]
+if PRESENT_GPU:
+    OTHERS.remove("triton")  # a process cannot both interpret and compile
 
 
 def emulated_library(instruction_set):
@@ -65,12 +73,14 @@ def emulated_library(instruction_set):
 def backend_named(name):
     if name in OTHERS:
         return create_backend(backend_traits(name), THREADS, c_int64())
+    if name in CANDIDATES:
+        return CandidateBackend(*name.split("_on_"))
     if name in RUNNABLE:
         return CpuBackend(THREADS, c_int64(), library_path(name))
     return CpuBackend(THREADS, c_int64(), emulated_library(name.removeprefix("emulated_")))
 
 
-@pytest.fixture(params=[*OTHERS, *CPU_VARIANTS])
+@pytest.fixture(params=[*OTHERS, *CANDIDATES, *CPU_VARIANTS])
 def backend(request):
     torch.manual_seed(0)
     return backend_named(request.param)

@@ -2,7 +2,7 @@ import pytest
 
 from tests.support.plans import parse, planned
 from xpu_llm.cli import flags
-from xpu_llm.cli.wish import model_name, names_cpu
+from xpu_llm.cli.wish import model_name
 from xpu_llm.spec.errors import InputError
 from xpu_llm.spec.sizes import parse_bytes
 
@@ -15,7 +15,7 @@ def precision(words):
 def test_spellings():
     options = parse("my_model --max_num_batched_tokens=10000 --max-model 99 --device CPU -tp 1 --api_key=a_b")
     assert (model_name(options), options.api_key) == ("my_model", "a_b")
-    assert (options.max_num_batched_tokens, options.max_model_len, names_cpu(options)) == (10000, 99, True)
+    assert (options.max_num_batched_tokens, options.max_model_len, options.device) == (10000, 99, "CPU")
 
 
 def test_the_last_model_named_counts():

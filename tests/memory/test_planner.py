@@ -2,7 +2,7 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from tests.support.plans import SHAPES, planned, wish_for
+from tests.support.plans import CASE_E, SHAPES, planned, wish_for
 from xpu_llm.memory import report, sizing
 from xpu_llm.memory.buffer import Kind
 from xpu_llm.memory.planner import smallest_plan
@@ -13,10 +13,6 @@ from xpu_llm.spec.errors import InputError
 from xpu_llm.spec.sizes import GIB, MIB
 
 SMOL, LLAMA = "SmolLM2-1.7B-Instruct", "Llama-3.1-8B-Instruct"
-CASE_E = (
-    "--device arc-a770-16gb --gpu-memory-utilization 0.8 --dtype float16 --enforce-eager "
-    "--load-in-low-bit sym_int4 --max-model-len 9408 --max-num-batched-tokens 9408"
-)
 
 
 def test_without_a_limit_the_cpu_cache_is_modest():

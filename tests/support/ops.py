@@ -105,6 +105,6 @@ def sample(backend, logits, uniform, history=(), prompt_length=0, given_token=-1
     }
     rows = SamplingRows(uniform=uniform, history=ints(*history, 0).repeat(count, 1), **columns)
     out = torch.zeros(count, dtype=torch.int32)
-    space = scratch(backend.traits.sample_scratch_bytes(vocab_size, Limits(THREADS, 1, 1, 1, 1, 1)))
+    space = scratch(backend.traits.sample_scratch_bytes(vocab_size, Limits(THREADS, 1, count, count, 1, 1)))
     backend.sample(ints(count), logits, rows, space, out)
     return out

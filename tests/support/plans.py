@@ -16,6 +16,10 @@ from xpu_llm.spec.sizes import GIB
 
 # The shape fields of each model's config.json on the Hugging Face hub.
 SHAPES = json.loads((REPOSITORY / "tests/memory/data/shapes.json").read_text())
+CASE_E = (
+    "--device arc-a770-16gb --gpu-memory-utilization 0.8 --dtype float16 --enforce-eager "
+    "--load-in-low-bit sym_int4 --max-model-len 9408 --max-num-batched-tokens 9408"
+)
 
 
 def write_config(folder, config):

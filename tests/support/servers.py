@@ -15,6 +15,7 @@ import openai
 import psutil
 
 SERVE = (sys.executable, "-m", "xpu_llm.serve")
+ON_THE_CPU = ("--device", "cpu")  # whatever the machine has; a later flag overrides it
 # On the `tiny` model this would run for many minutes.
 ENDLESS = {"prompt": [1, 2, 3], "max_tokens": 400_000, "ignore_eos": True}
 
@@ -105,7 +106,7 @@ class Server:
 @contextmanager
 def serving(*flags, command=SERVE, cwd=None, env=None, start_seconds=300):
     with tempfile.NamedTemporaryFile() as log:
-        words = [*map(str, command), *map(str, flags), "--port", "0"]
+        words = [*map(str, command), *ON_THE_CPU, *map(str, flags), "--port", "0"]
         process = subprocess.Popen(words, stdout=log, stderr=subprocess.STDOUT, cwd=cwd, env=env)
         try:
             server = Server(process, Path(log.name))
@@ -119,7 +120,11 @@ def serving(*flags, command=SERVE, cwd=None, env=None, start_seconds=300):
 
 def failed_start(*flags, env=None):
     result = subprocess.run(
-        [*SERVE, "--port", "0", *map(str, flags)], capture_output=True, text=True, timeout=120, env=env
+        [*SERVE, *ON_THE_CPU, "--port", "0", *map(str, flags)],
+        capture_output=True,
+        text=True,
+        timeout=120,
+        env=env,
     )
     assert "Traceback" not in result.stderr, result.stderr
     return result.returncode, result.stderr

@@ -15,6 +15,8 @@ from torch import Tensor
 
 from xpu_llm.memory.buffer import Buffer
 from xpu_llm.spec.backends import BackendTraits
+from xpu_llm.spec.devices import CardUse
+from xpu_llm.spec.errors import InputError
 from xpu_llm.spec.formats import WeightFormat
 from xpu_llm.spec.model import Attention
 
@@ -89,36 +91,8 @@ class Scores(BufferSet):
 NO_TOKEN = -1  # sampled from a row whose logits are not all finite
 
 
-class Backend(ABC):
-    """Constructed as `Backend(threads, progress)`.
-
-    The work itself must raise `progress`, inside long ops too: when it stands still for --step-timeout,
-    the process counts as hung. A cache is [2, KV heads, slots, head size] in any inner order.
-    """
-
-    traits: BackendTraits
-    progress: c_int64
-    description: str
-
-    @abstractmethod
-    def allocate(self, buffers: Sequence[Buffer]) -> dict[str, Tensor]:
-        """Zeroed tensors by name, really in memory."""
-
-    @abstractmethod
-    def pack(self, matrix: Matrix, first_row: int, encoded: Tensor) -> None:
-        """Stores rows that are given in the format's canonical bytes."""
-
-    @abstractmethod
-    def unpack(self, matrix: Matrix) -> Tensor:
-        """The canonical bytes that were packed."""
-
-    @abstractmethod
-    def finish_loading(self) -> None:
-        """Called once, between the last `pack` and the first step."""
-
-    def record(self, ops: Callable[[], None]) -> Callable[[], None]:
-        """Returns a function that has the effect of calling `ops`, which does nothing but call ops."""
-        return ops
+class Ops(ABC):
+    """A cache is [2, KV heads, slots, head size] in any inner order."""
 
     @abstractmethod
     def embed(self, count: Tensor, token_ids: Tensor, table: Matrix, out: Tensor) -> None: ...
@@ -168,10 +142,6 @@ class Backend(ABC):
         """Causal attention of the queries in `qkv` over their sequences' cached keys and values."""
 
     @abstractmethod
-    def copy_blocks(self, copies: BlockCopies, block_size: int, source: Tensor, target: Tensor) -> None:
-        """Between two caches that differ only in their slots, and perhaps in which memory holds them."""
-
-    @abstractmethod
     def sample(
         self, count: Tensor, logits: Tensor, rows: SamplingRows, scratch: Tensor, out: Tensor
     ) -> None: ...
@@ -181,6 +151,53 @@ class Backend(ABC):
         """Alternatives come best first, the lowest token among equals. Rows of NO_TOKEN are skipped."""
 
 
-def create_backend(traits: BackendTraits, threads: int, progress: c_int64) -> Backend:
-    backend: Backend = resolve_name(traits.implementation)(threads, progress)
+class Backend(Ops):
+    """Constructed as `Backend(threads, progress)`; one for a card also gets its `CardUse`.
+
+    The work itself must raise `progress`, inside long ops too: when it stands still for --step-timeout,
+    the process counts as hung.
+    """
+
+    traits: BackendTraits
+    progress: c_int64
+    description: str
+
+    @abstractmethod
+    def allocate(self, buffers: Sequence[Buffer]) -> dict[str, Tensor]:
+        """Zeroed tensors by name, really in memory."""
+
+    @abstractmethod
+    def pack(self, matrix: Matrix, first_row: int, encoded: Tensor) -> None:
+        """Stores rows that are given in the format's canonical bytes."""
+
+    @abstractmethod
+    def unpack(self, matrix: Matrix, rows: slice = slice(None)) -> Tensor:
+        """The canonical bytes that were packed, in the host's memory."""
+
+    @abstractmethod
+    def finish_loading(self) -> None:
+        """Called once, between the last `pack` and the first step."""
+
+    def record(self, ops: Callable[[], None]) -> Callable[[], None]:
+        """Returns a function that has the effect of calling `ops`, which does nothing but call ops."""
+        return ops
+
+    @abstractmethod
+    def copy_blocks(self, copies: BlockCopies, block_size: int, source: Tensor, target: Tensor) -> None:
+        """Between two caches that differ only in their slots, and perhaps in which memory holds them."""
+
+    def peak_bytes(self) -> int | None:
+        """The most that a card's allocator has held since the last recording."""
+        return None
+
+
+def create_backend(
+    traits: BackendTraits, threads: int, progress: c_int64, use: CardUse | None = None
+) -> Backend:
+    try:
+        backend_type = resolve_name(traits.implementation)
+    except ImportError as error:
+        extra = " Install it: pip install 'xpu-llm[triton]'" if error.name == "triton" else ""
+        raise InputError(f"This backend cannot be loaded: {error}.{extra}") from None
+    backend: Backend = backend_type(threads, progress, *([use] if use else []))
     return backend

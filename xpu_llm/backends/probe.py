@@ -18,6 +18,10 @@ def describe(api: Any, index: int) -> dict[str, Any]:
         free_bytes = None
     return {
         "name": properties.name,
+        "index": index,
+        "uuid": str(getattr(properties, "uuid", "")),
+        "driver": getattr(properties, "driver_version", None),
+        "device_id": getattr(properties, "device_id", None),
         "memory_bytes": properties.total_memory,
         "free_bytes": free_bytes,
         "integrated": bool(

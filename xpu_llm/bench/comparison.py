@@ -27,7 +27,7 @@ def compare(
     workloads: Sequence[Workload],
     runs: int,
     vocab_size: int,
-    read_bytes_per_second: float,
+    read_bytes_per_second: float | None,
     report: Callable[[str], None],
 ) -> list[Result]:
     endpoints = [ours, *peers]
@@ -50,7 +50,7 @@ def compare(
         peer_rate = max((median(rates[workload, peer]) for peer in peers), default=None)
         limit = (
             workload.read_limit(read_bytes_per_second, weight_bytes, kv_bytes)
-            if weight_bytes and kv_bytes
+            if read_bytes_per_second and weight_bytes and kv_bytes
             else None
         )
         by_url = {endpoint.url: rates[workload, endpoint] for endpoint in endpoints}

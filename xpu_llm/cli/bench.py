@@ -43,7 +43,8 @@ def run(words: Sequence[str]) -> int:
         options.url or options.url_argument or "http://127.0.0.1:8000", options.api_key, options.model
     )
     peers = [Endpoint(url, options.peer_api_key, options.model) for url in options.peer_url]
-    read_speed = read_bytes_per_second()
+    on_card = (device := ours.card.get("device", "cpu")) != "cpu"
+    read_speed = ours.card.get("device_bytes_per_second") if on_card else read_bytes_per_second()
     workloads = list(dict.fromkeys(options.workload or WORKLOADS))
     results = compare(ours, peers, workloads, options.runs, options.vocab_size, read_speed, _progress)
     if options.json:
@@ -54,7 +55,9 @@ def run(words: Sequence[str]) -> int:
         )
     else:
         Console().print(_table(results))
-        print(f"Tokens a second, median of {options.runs}. This machine reads {read_speed / 1e9:.1f} GB/s.")
+        reader = f"The {device} is rated at" if on_card else "This machine reads"
+        speed = f" {reader} {read_speed / 1e9:.1f} GB/s." if read_speed else ""
+        print(f"Tokens a second, median of {options.runs}.{speed}")
     return 0
 
 

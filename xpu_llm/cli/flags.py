@@ -35,7 +35,6 @@ PLAN_ONLY = ("json", "html", "users", "card_memory", "card_bandwidth")
 
 # Accepted, and named once as having no effect. The replies are the same without them.
 _IDLE_SWITCHES = (
-    "--enforce-eager",
     "--disable-custom-all-reduce",
     "--disable-async-output-proc",
     "--worker-use-ray",
@@ -55,7 +54,8 @@ _IDLE_VALUES = (
     "--tokenizer-mode",
 )
 
-_IDLE_IN_SERVE = ("--gpu-memory-utilization", "--distributed-executor-backend")
+_IDLE_IN_SERVE = ("--distributed-executor-backend",)
+_IDLE_ON_CPU = ("--enforce-eager", "--gpu-memory-utilization")
 
 
 def _names(*names: str) -> dict[str, str]:
@@ -96,8 +96,14 @@ def add_run_flags(parser: Parser) -> None:
     )
 
     flag = parser.add_argument_group("device").add_argument
-    flag("--device", help="auto or cpu; for `plan` also xpu, cuda, a catalogue name or a .json file")
-    flag("--backend", type=str.lower, metavar="NAME", help="cpu (the default), reference, or a plug-in")
+    flag("--device", help="auto, cpu, xpu or cuda; for `plan` also a catalogue name or a .json file")
+    flag(
+        "--backend",
+        type=str.lower,
+        metavar="NAME",
+        help="instead of the device's own: reference, triton, a plug-in",
+    )
+    flag("--enforce-eager", action="store_const", const=True, help="capture no graphs on a card")
     flag("--threads", type=whole_number(1, 1024), help="default: the physical cores that may be used")
     for long, short in (("--tensor-parallel-size", "-tp"), ("--pipeline-parallel-size", "-pp")):
         flag(long, short, type=whole_number(1, 1024), default=1, metavar="RANKS", help="for `plan`")
@@ -163,8 +169,8 @@ def add_run_flags(parser: Parser) -> None:
         parser.add_argument(name, help=argparse.SUPPRESS)
 
 
-def flags_without_effect(options: argparse.Namespace) -> Iterator[str]:
-    for flag in (*_IDLE_SWITCHES, *_IDLE_VALUES, *_IDLE_IN_SERVE):
+def flags_without_effect(options: argparse.Namespace, on_card: bool = False) -> Iterator[str]:
+    for flag in (*_IDLE_SWITCHES, *_IDLE_VALUES, *_IDLE_IN_SERVE, *(() if on_card else _IDLE_ON_CPU)):
         if getattr(options, flag[2:].replace("-", "_")) is not None:
             yield flag
     if options.swap_space is not None and options.preemption_mode != "swap":

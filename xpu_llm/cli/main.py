@@ -11,6 +11,7 @@ from xpu_llm.spec.errors import InputError, UserError
 _COMMANDS = {
     "serve": "serve a model through the OpenAI API",
     "plan": "work out whether a run fits, or which cards it needs",
+    "doctor": "list devices and what is missing, and check the kernels on this machine",
     "bench": "measure any OpenAI-style server, alone or beside a peer",
 }
 _USAGE = "usage: xpu-llm COMMAND [flags]\n\n" + "\n".join(

@@ -32,10 +32,12 @@ def run(words: Sequence[str]) -> int:
     path = Path(name).expanduser()
     is_config = path.is_file() and path.suffix.lower() not in (".gguf", ".safetensors", ".bin")
     config = path if is_config else ModelSource(name, options.revision).require("config.json")
+    if lists_cards := bool(options.users and options.device is None and not options.card_memory):
+        options.device, options.backend = "cpu", None  # whatever this machine has is beside the point
     wish = read_wish(options, read_model_spec(config))
     if is_config and path.name == "config.json":
         name = str(path.parent)
-    if options.users and options.device is None and wish.budget.card is None:
+    if lists_cards:
         fits = _find_cards(options, wish, name)
     else:
         fits = _judge(parser, options, wish, name)
@@ -110,7 +112,8 @@ def _details(planned: Plan, found: list[Suggestion], command: str | None) -> lis
 
 
 def _serve_command(parser: Parser, options: Namespace, planned: Plan, name: str) -> str:
-    device = ["--device", card.kind] if (card := planned.wish.budget.card) else []
+    card = planned.wish.budget.card
+    device = ["--device", card.kind if card else "cpu"] if card or options.device else []
     # A key must not end up in a report that people pass around.
     given = parser.words_for(options, leave_out={"model", "device", "api_key", *flags.PLAN_ONLY})
     return shlex.join(["xpu-llm", "serve", "--model", name, *device, *given, *report.chosen_flags(planned)])

@@ -70,4 +70,4 @@ def show_options(options: Sequence[Option], name: str, users: int, context: int)
         "\nSpeeds are estimates for one user, from bandwidth alone; several cards lose some to collectives."
     )
     print(f"For one row's plan, add its flags, as in: {' '.join(options[0].flags)}")
-    print("This version plans for cards, but serves on the CPU only.")
+    print("This version serves on one card at most.")

@@ -3,9 +3,12 @@
 import json
 import shlex
 import socket
+from ipaddress import ip_address
 
 from rich.console import Console
 from rich.progress import Progress
+
+from xpu_llm.spec.host import in_container
 
 
 class StartupDisplay:
@@ -13,6 +16,7 @@ class StartupDisplay:
 
     def __init__(self, listener: socket.socket, model_name: str, needs_key: bool) -> None:
         host, port = listener.getsockname()[:2]
+        self._is_shut_in = in_container() and ip_address(host).is_loopback
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
         self._url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
         self._model_name = model_name
@@ -36,6 +40,8 @@ class StartupDisplay:
             "messages": [{"role": "user", "content": "Why is the sky blue?"}],
         }
         key = " -H 'Authorization: Bearer KEY'" if self._needs_key else ""
+        if self._is_shut_in:
+            print("This is a container: to be reached from outside it, the server needs --host 0.0.0.0.")
         print(
             f"Ready on {self._url} ({description}). Try:\n\n"
             f"  curl {self._url}/v1/chat/completions -H 'Content-Type: application/json'{key} \\\n"

@@ -7,6 +7,8 @@ from collections.abc import Sequence
 import msgspec
 
 from xpu_llm.scheduler.request import FinishReason
+from xpu_llm.spec.devices import CardUse
+from xpu_llm.spec.findings import Finding
 from xpu_llm.spec.formats import Precision
 from xpu_llm.spec.run import Limits, Sampling
 
@@ -27,6 +29,8 @@ class Setup(Message):
     limits: Limits
     reuse_prefixes: bool = True
     overlap: bool = False
+    card_use: CardUse | None = None
+    environment: dict[str, str] = msgspec.field(default_factory=dict)  # added for the process
 
 
 class Job(msgspec.Struct, array_like=True):
@@ -62,6 +66,11 @@ class Loading(Message):
 
 class Ready(Message):
     description: str
+
+
+class Examined(Message):
+    description: str
+    findings: list[Finding]
 
 
 class Failed(Message):

@@ -57,7 +57,7 @@ class EngineProcess:
                 [sys.executable, "-P", "-m", "xpu_llm.engine.worker", *map(str, (os.getpid(), *files))],
                 stdin=subprocess.DEVNULL,
                 pass_fds=files,
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+                env=os.environ | setup.environment | {"PYTHONPATH": os.pathsep.join(sys.path)},
             )
             self._socket.sendall(frame(setup))
 

@@ -1,5 +1,6 @@
 """A loaded model with all its buffers, which runs the steps that the scheduler plans."""
 
+import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -10,6 +11,7 @@ import torch
 
 from xpu_llm.backends.interface import create_backend
 from xpu_llm.engine.messages import Setup, Token
+from xpu_llm.engine.rehearsal import largest_step
 from xpu_llm.engine.sampler import Pick, Sampler, fill
 from xpu_llm.engine.swap_space import SwapSpace
 from xpu_llm.engine.vitals import Vitals
@@ -21,7 +23,9 @@ from xpu_llm.models.loader import find_parts, load_parts
 from xpu_llm.scheduler.step_plan import StepPlan
 from xpu_llm.spec.backends import backend_traits
 from xpu_llm.spec.model_config import read_model_spec
+from xpu_llm.spec.run import Limits
 from xpu_llm.spec.shards import shards
+from xpu_llm.spec.sizes import format_bytes
 
 
 class Runner:
@@ -37,7 +41,7 @@ class Runner:
 
         traits = backend_traits(setup.backend)
         torch.set_num_threads(setup.limits.threads)
-        backend = create_backend(traits, setup.limits.threads, vitals.progress)
+        backend = create_backend(traits, setup.limits.threads, vitals.progress, setup.card_use)
         (shard,) = shards(model, setup.precision, setup.limits.split)
         entries = buffers(model, setup.precision, shard, setup.limits, traits)
         table = [buffer for entry in entries if entry.kind is not Kind.RESERVE for buffer in entry.each()]
@@ -48,15 +52,19 @@ class Runner:
         backend.finish_loading()
 
         self.description = backend.description
+        self.backend, self.decoder = backend, decoder
         self.sampler = Sampler(decoder, backend)
         self._batch = decoder.batch
         self._block_size = setup.limits.block_size
-        self._run_layers = backend.record(decoder.run_layers)
+        self._run_step = backend.record(self._step_ops)
+        self._run_sampler = backend.record(self.sampler.run_ops)
         self._swap_space = SwapSpace(decoder, backend, self._block_size) if setup.limits.swaps else None
         self.swap_blocks = self._swap_space.blocks if self._swap_space else 0
-        # It only replays, without the GIL; so it is to the CPU what a queue is to a GPU.
+        # It only replays, which leaves the GIL free while the device works.
         self._thread = ThreadPoolExecutor(1, "step") if setup.overlap else None
         self._vitals = vitals
+        if setup.card_use is not None:
+            self._rehearse(setup.limits, setup.card_use.planned_bytes)
 
     def start(
         self, plan: StepPlan, chosen: Mapping[int, Sequence[int]], picks: Sequence[Pick]
@@ -70,16 +78,24 @@ class Runner:
             self._swap_space.copy(*plan.swaps)
         self._write_batch(plan, chosen)
         slices = self.sampler.slices(picks)
-        if first := next(slices, ()):
-            self.sampler.write(first)
-        compute = partial(self._compute, bool(first))
-        wait = self._thread.submit(compute).result if self._thread else compute
+        self.sampler.write(first := next(slices, ()))
+        wait = self._thread.submit(self._run_step).result if self._thread else self._run_step
         return partial(self._read_tokens, wait, first, slices)
 
-    def _compute(self, samples: bool) -> None:
-        self._run_layers()
-        if samples:
-            self.sampler.replay()
+    def _step_ops(self) -> None:
+        self.decoder.run_layers()
+        self.sampler.run_ops()
+
+    def _rehearse(self, limits: Limits, planned_bytes: int) -> None:
+        plan, picks = largest_step(limits)
+        self.start(plan, {}, picks)()
+        if (peak_bytes := self.backend.peak_bytes()) is not None:
+            measured = (
+                f"its largest step took {format_bytes(peak_bytes)} of {format_bytes(planned_bytes)} planned"
+            )
+            self.description += f"; {measured}"
+            if peak_bytes > planned_bytes:
+                logging.getLogger(__name__).warning("Warning: the engine passed its plan: %s.", measured)
 
     def _read_tokens(
         self, wait: Callable[[], None], first: Sequence[Pick], others: Iterator[Sequence[Pick]]
@@ -88,7 +104,7 @@ class Runner:
         tokens = list(self.sampler.read(first))
         for picks in others:
             self.sampler.write(picks)
-            self.sampler.replay()
+            self._run_sampler()
             tokens += self.sampler.read(picks)
         return tokens
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from xpu_llm.backends.interface import Backend, SamplingRows, Scores
+from xpu_llm.backends.interface import Ops, SamplingRows, Scores
 from xpu_llm.engine.messages import Token
 from xpu_llm.models.decoder import Decoder
 from xpu_llm.spec.run import Sampling
@@ -40,7 +40,7 @@ def fill(buffer: Tensor, values: Sequence[float]) -> None:
 
 
 class Sampler:
-    def __init__(self, decoder: Decoder, backend: Backend) -> None:
+    def __init__(self, decoder: Decoder, ops: Ops) -> None:
         tensors = decoder.tensors
         self.logits = tensors["head.logits"]
         self._count, self._step_rows, self._tokens = (
@@ -48,16 +48,16 @@ class Sampler:
         )
         self._rows = SamplingRows.bind(tensors, "sampling")
         self._scores = Scores.bind(tensors, "scores")
+        self._decoder = decoder
+        self._ops = ops
 
-        def ops() -> None:
-            decoder.run_head(self._count, self._step_rows, self.logits)
-            backend.sample(self._count, self.logits, self._rows, tensors["scratch"], self._tokens)
-            backend.log_probabilities(self._count, self.logits, self._tokens, self._scores)
-
-        self.replay = backend.record(ops)
+    def run_ops(self) -> None:
+        self._decoder.run_head(self._count, self._step_rows, self.logits)
+        self._ops.sample(self._count, self.logits, self._rows, self._decoder.tensors["scratch"], self._tokens)
+        self._ops.log_probabilities(self._count, self.logits, self._tokens, self._scores)
 
     def slices(self, picks: Sequence[Pick]) -> Iterator[Sequence[Pick]]:
-        """Each goes through `write`, `replay` and `read`."""
+        """Each goes through `write`, `run_ops` and `read`."""
         rows = len(self.logits)
         return (picks[first : first + rows] for first in range(0, len(picks), rows))
 

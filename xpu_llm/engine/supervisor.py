@@ -86,7 +86,7 @@ class Supervisor:
             _log.warning("The engine is back after %.1f seconds.", time.monotonic() - detected)
 
         try:
-            self._process = EngineProcess(self._next_setup(), self._step_timeout)
+            self._process = EngineProcess(await asyncio.to_thread(self._next_setup), self._step_timeout)
         except UserError as error:
             return Failed(str(error), error.exit_status), False
         except OSError as error:

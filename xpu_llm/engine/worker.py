@@ -2,10 +2,8 @@
 
 import contextlib
 import ctypes
-import errno
 import gc
 import os
-import re
 import select
 import signal
 import socket
@@ -16,6 +14,7 @@ from pathlib import Path
 
 import msgspec
 
+from xpu_llm.backends.faults import is_device_lost, is_out_of_memory
 from xpu_llm.engine.messages import (
     FRAME_HEADER,
     Abort,
@@ -38,10 +37,6 @@ from xpu_llm.spec.sizes import MIB
 _LIBC = ctypes.CDLL(None)
 _PR_SET_PDEATHSIG = 1
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-# torch and C++ report a failed allocation as an ordinary RuntimeError.
-_OUT_OF_MEMORY = re.compile(
-    "out.?of.?(device.|host.)?memory|can(no|')t allocate memory|bad_alloc", re.IGNORECASE
-)
 _TRIAL_ID = -1
 
 
@@ -120,13 +115,11 @@ def _failure(error: Exception) -> Failed:
     if isinstance(error, UserError):
         return Failed(str(error), error.exit_status)
     text = f"{type(error).__name__}: {error}".removesuffix(": ")
-    if (
-        isinstance(error, MemoryError)
-        or getattr(error, "errno", 0) == errno.ENOMEM
-        or _OUT_OF_MEMORY.search(text)
-    ):
-        reason = f"The engine ran out of memory ({text}). Free some, or set a lower --memory-limit."
-        return Failed(reason, RefusedError.exit_status)
+    if is_out_of_memory(error):
+        advice = "Free some, or lower --memory-limit, or on a card --gpu-memory-utilization."
+        return Failed(f"The engine ran out of memory ({text}). {advice}", RefusedError.exit_status)
+    if is_device_lost(error):
+        return Failed(f"The device was lost ({text}).", UserError.exit_status)
     if not isinstance(error, ConnectionError):
         traceback.print_exception(error)
     return Failed(f"The engine failed with {text}", UserError.exit_status)

@@ -1,9 +1,9 @@
 """The table's buffers for one step. They follow the token budget and the sampled rows."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from xpu_llm.memory.buffer import Buffer, Kind
+from xpu_llm.memory.buffer import Buffer, Flow, Kind, Place
 from xpu_llm.spec.backends import BackendTraits
 from xpu_llm.spec.formats import Precision
 from xpu_llm.spec.model import Attention, Experts, ModelSpec
@@ -36,8 +36,13 @@ def _blocks(shard: Shard) -> Iterator[_Block]:
             yield _Block(2 * network.width, network.width)
 
 
-def _named(prefix: str, dtype: str, **shapes: tuple[int, ...]) -> Iterator[Buffer]:
-    return (Buffer(f"{prefix}.{name}", Kind.ACTIVATIONS, shape, dtype) for name, shape in shapes.items())
+def _named(
+    prefix: str, dtype: str, flow: Flow | None = None, /, **shapes: tuple[int, ...]
+) -> Iterator[Buffer]:
+    return (
+        Buffer(f"{prefix}.{name}", Kind.ACTIVATIONS, shape, dtype, flow=flow)
+        for name, shape in shapes.items()
+    )
 
 
 def step_buffers(model: ModelSpec, shard: Shard, limits: Limits, dtype: str) -> Iterator[Buffer]:
@@ -45,6 +50,7 @@ def step_buffers(model: ModelSpec, shard: Shard, limits: Limits, dtype: str) -> 
     yield from _named(
         "batch",
         "int32",
+        Flow.IN,
         token_count=(1,),
         token_ids=(tokens,),
         positions=(tokens,),
@@ -81,10 +87,12 @@ def head_buffers(model: ModelSpec, shard: Shard, limits: Limits, dtype: str) -> 
     yield from _named("head", "float32", logits=(rows, model.vocab_size))
     if limits.split.tensor > 1:
         yield from _named("head", "float32", own_logits=(rows, shard.vocab_rows))
-    yield from _named("head", "int32", count=(1,), rows=each, tokens=each)
+    yield from _named("head", "int32", Flow.IN, count=(1,), rows=each)
+    yield from _named("head", "int32", Flow.OUT, tokens=each)
     yield from _named(
         "sampling",
         "float32",
+        Flow.IN,
         temperature=each,
         top_p=each,
         min_p=each,
@@ -96,20 +104,23 @@ def head_buffers(model: ModelSpec, shard: Shard, limits: Limits, dtype: str) -> 
     yield from _named(
         "sampling",
         "int32",
+        Flow.IN,
         top_k=each,
         history=(rows, limits.max_model_len),
         history_length=each,
         prompt_length=each,
         given_token=each,
     )
-    yield from _named("scores", "int32", alternatives=each, top_tokens=top)
-    yield from _named("scores", "float32", chosen=each, top_values=top)
+    yield from _named("scores", "int32", Flow.IN, alternatives=each)
+    yield from _named("scores", "int32", Flow.OUT, top_tokens=top)
+    yield from _named("scores", "float32", Flow.OUT, chosen=each, top_values=top)
 
 
 def copy_buffers(limits: Limits) -> Iterator[Buffer]:
     """Which blocks are swapped out or in."""
     blocks = (limits.blocks_per_request,)
-    return _named("copies", "int32", count=(1,), source_blocks=blocks, target_blocks=blocks)
+    lists = _named("copies", "int32", count=(1,), source_blocks=blocks, target_blocks=blocks)
+    return (replace(buffer, place=Place.HOST) for buffer in lists)
 
 
 def op_buffers(
@@ -126,6 +137,9 @@ def op_buffers(
         sizes.append(traits.sample_scratch_bytes(model.vocab_size, limits))
         sizes.append(traits.linear_scratch_bytes(precision.vocabulary, limits.logit_rows, hidden))
     yield Buffer("scratch", Kind.ACTIVATIONS, (max(sizes),))
+    shapes = (shape for block in blocks for shape in ((block.projected, hidden), (hidden, block.mixed)))
+    if zero_points := max(traits.zero_point_bytes(precision.layers, *shape) for shape in shapes):
+        yield Buffer("zero_points", Kind.ACTIVATIONS, (zero_points,), "int8")
     widest = max(hidden, *(block.rows * block.projected for block in blocks))
     head_dim = max((attention.head_dim for attention in attentions), default=0)
     yield Buffer("op temporaries", Kind.RESERVE, (traits.temporary_bytes(widest, head_dim, limits),))

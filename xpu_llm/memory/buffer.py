@@ -29,6 +29,13 @@ class Place(StrEnum):
     HOST = "host"
 
 
+class Flow(StrEnum):
+    """Of a buffer that the host writes before each step, or reads after it. With a card it exists twice."""
+
+    IN = "in"
+    OUT = "out"
+
+
 @dataclass(frozen=True)
 class Buffer:
     name: str
@@ -38,6 +45,7 @@ class Buffer:
     lifetime: Lifetime = Lifetime.RUN
     place: Place = Place.DEVICE
     layers: tuple[int, ...] = ()  # if any, each of them has a buffer like this; it keeps the table short
+    flow: Flow | None = None
 
     @property
     def bytes(self) -> int:

@@ -8,7 +8,7 @@ from xpu_llm.memory import reserves
 from xpu_llm.memory.buffer import Buffer, Place
 from xpu_llm.memory.table import buffers, kv_bytes_per_token
 from xpu_llm.memory.usage import Usage, usage
-from xpu_llm.spec.backends import BackendTraits
+from xpu_llm.spec.backends import DRIVER_RESERVE, BackendTraits
 from xpu_llm.spec.devices import Card
 from xpu_llm.spec.formats import Precision, RequestedPrecision
 from xpu_llm.spec.model import ModelSpec
@@ -93,6 +93,12 @@ class Plan:
         return self.host if self.wish.budget.is_one_memory else self.by_shard[self.fullest_shard]
 
     @property
+    def allocator_bytes(self) -> int:
+        """What torch's allocator may hold on the fullest card."""
+        rank = self.by_shard[self.fullest_shard]
+        return rank.peak_bytes - rank.reserves.get(DRIVER_RESERVE, 0)
+
+    @property
     def kv_bytes_per_token(self) -> int:
         return kv_bytes_per_token(self.precision, self.fullest_shard)
 
@@ -135,3 +141,5 @@ class Plan:
             for buffer in table:
                 if buffer.place is Place.HOST or self.wish.budget.is_one_memory:
                     yield buffer, len(shard.ranks)
+                if buffer.flow is not None and self.wish.traits.on_gpu:
+                    yield replace(buffer, place=Place.HOST), len(shard.ranks)

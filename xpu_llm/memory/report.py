@@ -91,7 +91,11 @@ def way_out(refused: Plan, found: Sequence[Suggestion]) -> list[str]:
 
 def gaps(plan: Plan) -> list[str]:
     """What `serve` lacks to run this plan."""
-    lacking = [f"a backend for {card.kind} (supported: cpu)"] if (card := plan.wish.budget.card) else []
+    lacking = []
+    if (cap := plan.allocation_cap) and plan.by_shard[plan.fullest_shard].largest_allocation_bytes > cap:
+        lacking.append(
+            f"one matrix, or one layer's KV cache, above the card's {format_bytes(cap)} for an allocation"
+        )
     return [*lacking, *dict.fromkeys(engine_gaps(plan.wish.model, plan.precision, plan.limits))]
 
 

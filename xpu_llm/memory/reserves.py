@@ -1,16 +1,17 @@
 """Memory that cannot be derived from shapes. docs/memory.md gives each figure's source."""
 
 from collections.abc import Iterator
-from functools import cache
 
 from xpu_llm.memory.buffer import Buffer, Kind, Lifetime, Place
 from xpu_llm.spec.backends import BackendTraits
 from xpu_llm.spec.model import ModelSpec
 from xpu_llm.spec.run import Limits
 from xpu_llm.spec.sizes import MIB
+from xpu_llm.spec.torch_build import torch_build
 
 _ENGINE_PROCESS_BYTES = 149 * MIB
 _GPU_BUILD_OF_TORCH_BYTES = 140 * MIB
+_GPU_DRIVER_BYTES = 1024 * MIB
 _THREAD_BYTES = 256 << 10
 _BLOCK_BYTES = 400
 _QUANTIZER_BYTES_PER_ELEMENT = 48
@@ -34,8 +35,11 @@ def quantizer(slice_elements: int) -> Buffer:
 
 def of_rank(limits: Limits, traits: BackendTraits) -> Iterator[Buffer]:
     yield _on_host("engine process", _ENGINE_PROCESS_BYTES + _THREAD_BYTES * limits.threads)
-    if traits.on_gpu or _has_gpu_build_of_torch():
+    # Such a build loads its GPU libraries even to run on the CPU. Without torch, assume the larger.
+    if traits.on_gpu or torch_build() != "cpu":
         yield _on_host("torch's GPU libraries", _GPU_BUILD_OF_TORCH_BYTES)
+    if traits.on_gpu:
+        yield _on_host("GPU driver and compiler", _GPU_DRIVER_BYTES)
     for name, size in traits.device_reserves(limits).items():
         yield Buffer(name, Kind.RESERVE, (size,))
 
@@ -56,14 +60,3 @@ def of_server(model: ModelSpec, limits: Limits) -> list[Buffer]:
             Lifetime.SERVE,
         ),
     ]
-
-
-@cache
-def _has_gpu_build_of_torch() -> bool:
-    """Such a build loads its GPU libraries even to run on the CPU. Without torch, assume the larger."""
-    from importlib.metadata import PackageNotFoundError, version  # slow, and only the CPU needs it
-
-    try:
-        return not version("torch").endswith("+cpu")
-    except PackageNotFoundError:
-        return True

@@ -51,4 +51,10 @@ def usage(entries: Iterable[tuple[Buffer, int]], traits: BackendTraits) -> Usage
     loading_bytes = sum(by_kind.values()) + always.total() + reserves[Lifetime.LOAD].total()
     at_peak = always + max(reserves[Lifetime.SERVE], reserves[Lifetime.LOAD], key=Counter.total)
     by_kind[Kind.RESERVE] = at_peak.total()
-    return Usage(by_kind, dict(at_peak), loading_bytes, max(largest, pool), indivisible)
+    return Usage(
+        by_kind,
+        dict(at_peak),
+        loading_bytes,
+        max(largest, min(pool, traits.most_shared_bytes or pool)),
+        indivisible,
+    )

@@ -81,6 +81,8 @@ def create_app(model: ServedModel, api_key: str | None) -> ASGIApp:
             "max_model_len": model.context,
             "weight_bytes_per_token": model.weight_bytes_per_token,
             "kv_bytes_per_token": model.kv_bytes_per_token,
+            "device": model.card.name if model.card else "cpu",
+            "device_bytes_per_second": model.card and model.card.bytes_per_second,
         }
         return {"object": "list", "data": [{"id": name, **card} for name in model.names]}
 

@@ -21,6 +21,7 @@ from xpu_llm.serving.protocol import (
     SamplingFields,
 )
 from xpu_llm.serving.tokenizer import Prompt, Tokenizer
+from xpu_llm.spec.devices import Card
 from xpu_llm.spec.run import Sampling
 
 _COMPLETION_TOKENS = 16  # OpenAI's default for /v1/completions
@@ -110,6 +111,7 @@ class ServedModel:
     vocab_size: int
     weight_bytes_per_token: int
     kv_bytes_per_token: int
+    card: Card | None
     tokenizer: Tokenizer
     defaults: GenerationDefaults
     engine: Supervisor

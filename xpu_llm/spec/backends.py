@@ -4,21 +4,27 @@ The entry point group `xpu_llm.backends` names one `BackendTraits` object per ba
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from types import MappingProxyType
 
 from xpu_llm.spec.errors import InputError
-from xpu_llm.spec.formats import Precision, WeightFormat
+from xpu_llm.spec.formats import SYM_INT4, Precision, WeightFormat
 from xpu_llm.spec.model import Attention
 from xpu_llm.spec.run import Limits
 from xpu_llm.spec.sizes import GIB, MIB, ceil_div, round_up
+
+DRIVER_RESERVE = "driver and kernels"  # the part of a card that is taken outside torch's allocator
 
 
 class BackendTraits(ABC):
     implementation: str  # "module:class" of the Backend
     on_gpu = False
+    environment: Mapping[str, str] = MappingProxyType({})  # of the engine's process
     # Buffers are carved from one allocation, but for those of `own_allocation_bytes` or more.
     alignment_bytes = 64
     page_bytes = 4096
     own_allocation_bytes: int | None = None
+    most_shared_bytes: int | None = None  # beyond it, another shared allocation begins
 
     def activation_dtype(self, precision: Precision) -> str:
         return "float32"
@@ -32,6 +38,10 @@ class BackendTraits(ABC):
 
     def cache_slots(self, tokens: int) -> int:
         return tokens
+
+    def zero_point_bytes(self, format: WeightFormat, rows: int, columns: int) -> int:
+        """For a kernel that wants zero points with a format that has none. All matrices share them."""
+        return 0
 
     # Scratch is handed to an op by its caller. Ops run one at a time, so they share one buffer.
 
@@ -89,41 +99,68 @@ class ReferenceTraits(BackendTraits):
         return 4 * 4 * max(self.slice_elements, tokens * widest_activation, one_head)
 
 
-class GpuTraits(BackendTraits):
-    """What a backend for XPU or CUDA may take. None exists, so these are allowances, not measurements."""
+class TritonTraits(BackendTraits):
+    """The scratch of the kernels in backends/triton."""
 
+    context_parts = 16
+
+    def attention_scratch_bytes(self, attention: Attention, limits: Limits) -> int:
+        # Each part of each decoding query's context has an output, a maximum and a sum.
+        queries = limits.sequences_per_step * attention.query_heads
+        return queries * self.context_parts * (attention.head_dim + 2) * 4
+
+    def sample_scratch_bytes(self, vocab_size: int, limits: Limits) -> int:
+        # How each token occurs in each row's history.
+        return limits.logit_rows * vocab_size * 4
+
+
+class InterpretedTraits(TritonTraits):
+    implementation = "xpu_llm.backends.triton.interpreted:InterpretedBackend"
+    environment = MappingProxyType({"TRITON_INTERPRET": "1"})
+
+    def device_reserves(self, limits: Limits) -> dict[str, int]:
+        return {"Triton": 64 * MIB}
+
+    def temporary_bytes(self, widest_activation: int, head_dim: int, limits: Limits) -> int:
+        # The interpreter holds a tile's values, addresses and masks as arrays.
+        return 128 * MIB
+
+
+class GpuTraits(TritonTraits):
+    """For XPU and CUDA alike. The reserves are allowances, not measurements."""
+
+    implementation = "xpu_llm.backends.gpu.backend:GpuBackend"
     on_gpu = True
     # As torch's caching allocator rounds (c10/core/AllocatorConfig.h). Below 10 MiB it would put
     # buffers into segments of 20 MiB and waste up to half, so those share one allocation.
     alignment_bytes = 512
     page_bytes = 2 * MIB
-    own_allocation_bytes = 10 * MIB
+    own_allocation_bytes: int = 10 * MIB
+    most_shared_bytes: int = 2 * GIB  # below every card's cap on one allocation
 
     def activation_dtype(self, precision: Precision) -> str:
         return precision.dtype
 
     def device_reserves(self, limits: Limits) -> dict[str, int]:
         # Users report 1.0 to 1.5 GiB outside torch on an Arc Pro B60.
-        return {"driver, kernels and graphs": GIB, "collectives": GIB // 2 if limits.split.ranks > 1 else 0}
+        collectives = GIB // 2 if limits.split.ranks > 1 else 0
+        return {DRIVER_RESERVE: 960 * MIB, "graphs": 64 * MIB, "collectives": collectives}
+
+    def zero_point_bytes(self, format: WeightFormat, rows: int, columns: int) -> int:
+        return rows * ceil_div(columns, 32) if format == SYM_INT4 else 0
 
     def linear_scratch_bytes(self, format: WeightFormat, tokens: int, columns: int) -> int:
         # 2,048 rows of weights, expanded to 16 bits for a prompt.
         return 2048 * columns * 2 if format.group_size else 0
 
-    def attention_scratch_bytes(self, attention: Attention, limits: Limits) -> int:
-        # Each decoding query's context in 16 parts, each with an output, a maximum and a sum.
-        return limits.sequences_per_step * attention.query_heads * 16 * (attention.head_dim + 2) * 4
-
-    def sample_scratch_bytes(self, vocab_size: int, limits: Limits) -> int:
-        # As on the CPU, but all rows at once.
-        return limits.logit_rows * vocab_size * 8
-
     def temporary_bytes(self, widest_activation: int, head_dim: int, limits: Limits) -> int:
-        return 0
+        # Slices of torch_ops.py in the allocator's segments, and one KV head's context in two types.
+        return 96 * MIB + limits.max_model_len * (12 * head_dim + 32)
 
 
 GPU = GpuTraits()
 CPU = CpuTraits()
+INTERPRETED = InterpretedTraits()
 REFERENCE = ReferenceTraits()
 
 

@@ -32,7 +32,22 @@ class Card:
     bytes_per_second: float | None = None
     max_allocation_bytes: int | None = None
     integrated: bool = False  # its memory is the host's
-    free_bytes: int | None = None  # known for a card that is present
+    # Known for a card that is present:
+    free_bytes: int | None = None
+    index: int = 0  # among those that torch sees
+    uuid: str = ""
+    driver: str | None = None
+
+
+@dataclass(frozen=True)
+class CardUse:
+    """How an engine may use its card. The sizes are those of torch's allocator."""
+
+    card: Card
+    planned_bytes: int
+    allowed_bytes: int
+    graphs: bool = True
+    thorough: bool = False  # the self-check times every candidate, whatever it remembers
 
 
 @cache

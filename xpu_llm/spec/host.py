@@ -33,11 +33,16 @@ def out_of_memory_kills(root: Path = ROOT) -> int:
     return next((table["oom_kill"] for table in tables if "oom_kill" in table), 0)
 
 
+def in_container(root: Path = ROOT) -> bool:
+    marked = any((root / name).exists() for name in (".dockerenv", "run/.containerenv"))
+    return marked or "KUBERNETES_SERVICE_HOST" in os.environ
+
+
 def usable_cores(root: Path = ROOT) -> int:
     """Physical cores: a second thread on one core shares its multipliers and its memory reads."""
     cores = set()
     for cpu in os.sched_getaffinity(0):
-        siblings = _text(root / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
+        siblings = read_text(root / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
         cores.add(siblings or str(cpu))
     count = len(cores)
     for group in _control_groups(root, "cpu"):
@@ -52,7 +57,7 @@ def usable_cores(root: Path = ROOT) -> int:
 
 def _control_groups(root: Path, controller: str) -> Iterator[Path]:
     """This process's group and its ancestors, under cgroup v1 and v2."""
-    for line in _text(root / "proc/self/cgroup").splitlines():
+    for line in read_text(root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
             relative = Path(path.lstrip("/"))
@@ -60,7 +65,7 @@ def _control_groups(root: Path, controller: str) -> Iterator[Path]:
                 yield root / "sys/fs/cgroup" / controllers / group
 
 
-def _text(path: Path) -> str:
+def read_text(path: Path) -> str:
     try:
         return path.read_text()
     except OSError:
@@ -68,8 +73,8 @@ def _text(path: Path) -> str:
 
 
 def _numbers(path: Path) -> list[int]:
-    return [int(word) for word in _text(path).split() if word.isdigit()]
+    return [int(word) for word in read_text(path).split() if word.isdigit()]
 
 
 def _table(path: Path) -> dict[str, int]:
-    return {words[0]: int(words[1]) for words in map(str.split, _text(path).splitlines())}
+    return {words[0]: int(words[1]) for words in map(str.split, read_text(path).splitlines())}

@@ -77,8 +77,8 @@ class CpuBackend(Backend):
     def pack(self, matrix: Matrix, first_row: int, encoded: Tensor) -> None:
         packing.pack(matrix, first_row, encoded)
 
-    def unpack(self, matrix: Matrix) -> Tensor:
-        return packing.unpack(matrix)
+    def unpack(self, matrix: Matrix, rows: slice = slice(None)) -> Tensor:
+        return packing.unpack(matrix, rows)
 
     def finish_loading(self) -> None:
         torch.set_num_threads(1)  # its threads would spin against the pool's after each small copy

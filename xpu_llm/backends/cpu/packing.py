@@ -30,12 +30,13 @@ def pack(matrix: Matrix, first_row: int, encoded: Tensor) -> None:
             target.copy_(source[rows].view(target.shape))
 
 
-def unpack(matrix: Matrix) -> Tensor:
-    planes = [plane.contiguous().flatten(0, 1)[: matrix.rows] for plane in _planes(matrix)]
+def unpack(matrix: Matrix, rows: slice) -> Tensor:
+    wanted = torch.arange(matrix.rows)[rows]
+    planes = [plane[wanted // _PANEL, wanted % _PANEL].contiguous() for plane in _planes(matrix)]
     if isinstance(format := codec(matrix.format), Grouped):
         scales, codes = planes
         return format.join(scales.unsqueeze(-1), _flip_sign(matrix, codes.view(torch.uint8)))
-    return planes[0].flatten().view(torch.uint8).view(matrix.rows, -1)
+    return planes[0].flatten().view(torch.uint8).view(len(wanted), -1)
 
 
 def _planes(matrix: Matrix) -> list[Tensor]:

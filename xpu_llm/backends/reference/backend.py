@@ -8,6 +8,7 @@ from torch import Tensor
 
 from xpu_llm.backends.host_memory import allocate_on_host
 from xpu_llm.backends.interface import NO_TOKEN, Backend, Batch, BlockCopies, Matrix, SamplingRows, Scores
+from xpu_llm.backends.plain_cache import copy_plain_blocks
 from xpu_llm.backends.reference.sampling import sample_row
 from xpu_llm.memory.buffer import Buffer
 from xpu_llm.quant.codecs import codec
@@ -29,8 +30,8 @@ class ReferenceBackend(Backend):
     def pack(self, matrix: Matrix, first_row: int, encoded: Tensor) -> None:
         self.unpack(matrix)[first_row : first_row + len(encoded)] = encoded
 
-    def unpack(self, matrix: Matrix) -> Tensor:
-        return matrix.storage.view(matrix.rows, -1)
+    def unpack(self, matrix: Matrix, rows: slice = slice(None)) -> Tensor:
+        return matrix.storage.view(matrix.rows, -1)[rows]
 
     def finish_loading(self) -> None:
         torch.set_num_threads(self._threads)
@@ -57,7 +58,7 @@ class ReferenceBackend(Backend):
         step = max(1, REFERENCE.slice_elements // max(weight.columns, int(count)))
         for first in range(0, weight.rows, step):
             rows = slice(first, first + step)
-            product = x[:count] @ codec(weight.format).dequantize(self.unpack(weight)[rows], weight.columns).T
+            product = x[:count] @ codec(weight.format).dequantize(self.unpack(weight, rows), weight.columns).T
             if bias is not None:
                 product += bias[rows]
             out[:count, rows] = out[:count, rows] + product if accumulate else product
@@ -101,10 +102,7 @@ class ReferenceBackend(Backend):
                 self.progress.value += 1
 
     def copy_blocks(self, copies: BlockCopies, block_size: int, source: Tensor, target: Tensor) -> None:
-        for pair in range(int(copies.count)):
-            read, written = (int(b[pair]) * block_size for b in (copies.source_blocks, copies.target_blocks))
-            target[:, :, written : written + block_size] = source[:, :, read : read + block_size]
-            self.progress.value += 1
+        copy_plain_blocks(copies, block_size, source, target, self.progress)
 
     def sample(self, count: Tensor, logits: Tensor, rows: SamplingRows, scratch: Tensor, out: Tensor) -> None:
         for row in range(int(count)):

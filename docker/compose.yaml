@@ -1,0 +1,23 @@
+services:
+  xpu-llm:
+    build:
+      context: ..
+      dockerfile: docker/Dockerfile
+    command: >-
+      serve ${MODEL:-HuggingFaceTB/SmolLM2-1.7B-Instruct} --device xpu --load-in-low-bit sym_int4 --host 0.0.0.0
+    devices:
+      - /dev/dri:/dev/dri
+    ports:
+      - 127.0.0.1:8000:8000
+    environment:
+      - HF_TOKEN
+      - XPU_LLM_API_KEY
+    volumes:
+      - cache:/cache
+    stop_grace_period: 15s
+    healthcheck:
+      test: [CMD, python, -c, "import urllib.request as r; r.urlopen('http://127.0.0.1:8000/health')"]
+      start_period: 30m
+
+volumes:
+  cache:

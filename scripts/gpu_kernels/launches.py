@@ -1,0 +1,89 @@
+"""Finds which kernels a model needs, by running its steps on tensors that have shapes and no memory."""
+
+import json
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from xpu_llm.backends.triton.ops import Launch, TritonOps
+from xpu_llm.backends.triton.tiles import Tiles
+from xpu_llm.engine.sampler import Sampler
+from xpu_llm.memory.buffer import Kind
+from xpu_llm.memory.table import buffers
+from xpu_llm.models.decoder import Decoder
+from xpu_llm.spec.backends import GPU
+from xpu_llm.spec.formats import RequestedPrecision
+from xpu_llm.spec.model_config import read_model_spec
+from xpu_llm.spec.run import Limits
+from xpu_llm.spec.shards import shards
+
+# Qwen2.5-7B. Its layers are all alike.
+CONFIG = {
+    "model_type": "qwen2",
+    "hidden_size": 3584,
+    "intermediate_size": 18944,
+    "num_attention_heads": 28,
+    "num_key_value_heads": 4,
+    "num_hidden_layers": 1,
+    "vocab_size": 152064,
+    "max_position_embeddings": 32768,
+    "rms_norm_eps": 1e-6,
+    "rope_theta": 1e6,
+    "torch_dtype": "bfloat16",
+}
+LIMITS = Limits(1, 8192, max_num_batched_tokens=2048, max_num_seqs=256, block_size=16, kv_blocks=4096)
+TYPES = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16", torch.int32: "i32"}
+
+
+class Listener(TritonOps):
+    def __init__(self, tiles: Tiles) -> None:
+        self.tiles, self.tokens = tiles, 0
+        self.heard: list[Launch] = []
+
+    def bound(self, count: Tensor) -> int:
+        return self.tokens
+
+    def launch(self, launch: Launch) -> None:
+        self.heard.append(launch)
+
+
+def needed_kernels(tiles: Tiles, format: str) -> list[dict[str, Any]]:
+    with tempfile.NamedTemporaryFile("w", suffix=".json") as file:
+        print(json.dumps(CONFIG), file=file, flush=True)
+        model = read_model_spec(Path(file.name))
+    precision = RequestedPrecision(format).resolve(model.dtype)
+    (shard,) = shards(model, precision, LIMITS.split)
+    table = [b for b in buffers(model, precision, shard, LIMITS, GPU) if b.kind is not Kind.RESERVE]
+    backend = Listener(tiles)
+    tensors = {
+        b.name: torch.empty(b.shape, dtype=getattr(torch, b.dtype), device="meta")
+        for entry in table
+        for b in entry.each()
+    }
+    decoder = Decoder(model, precision, LIMITS.block_size, backend, tensors)
+    for backend.tokens in (1, tiles.batch.tokens, LIMITS.max_num_batched_tokens):
+        decoder.run_layers()
+        Sampler(decoder, backend).run_ops()
+    return [_describe(launch, tiles) for launch in backend.heard]
+
+
+def _describe(launch: Launch, tiles: Tiles) -> dict[str, Any]:
+    operands = dict(zip(launch.kernel.arg_names, launch.operands, strict=False))
+    tensors = {name: value for name, value in operands.items() if isinstance(value, Tensor)}
+    constants = {name: None for name, value in operands.items() if value is None} | launch.constants
+    types = {name: f"*{TYPES[tensor.dtype]}" for name, tensor in tensors.items()} | dict.fromkeys(
+        constants, "constexpr"
+    )
+    return {
+        "module": launch.kernel.__module__,
+        "name": launch.kernel.__name__,
+        "signature": {name: types.get(name, "i32") for name in launch.kernel.arg_names},
+        "constants": constants,
+        # As Triton's launcher notes it: wide loads depend on it.
+        "aligned": [name for name, t in tensors.items() if t.storage_offset() * t.itemsize % 16 == 0],
+        "warps": launch.warps,
+        "threads_per_warp": tiles.threads_per_warp,
+    }

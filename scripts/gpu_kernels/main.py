@@ -1,0 +1,77 @@
+"""Builds every Triton kernel that a 7B model needs, for GPUs that need not be present.
+
+The binaries go to OUT/TARGET. It fails if a kernel does not build or uses float64, or if one that
+decoding needs spills registers.
+"""
+
+import argparse
+import json
+import os
+import shutil
+import subprocess
+import sys
+import venv
+from pathlib import Path
+
+from xpu_llm.backends.triton import tiles
+from xpu_llm.spec.formats import FORMATS
+
+HERE = Path(__file__).resolve().parent
+ROOT = HERE.parents[1]
+TARGETS = {
+    "sm_80": tiles.NVIDIA,
+    "sm_90": tiles.NVIDIA,
+    "acm-g10": tiles.INTEL_A_SERIES,
+    "pvc": tiles.INTEL_XE,
+}
+DEFAULT_FORMATS = ("sym_int4", "sym_int8", "bfloat16")
+INTEL_TRITON = "triton-xpu==3.3.0b1"  # the newest on PyPI
+
+
+def intel_python() -> Path:
+    """Intel's Triton and NVIDIA's are both the package `triton`, so it gets an environment of its own."""
+    if shutil.which("ocloc") is None:
+        if os.geteuid() != 0 or shutil.which("apt-get") is None:
+            raise SystemExit(
+                "Intel's offline compiler, ocloc, is missing: 'sudo apt install intel-opencl-icd'."
+            )
+        subprocess.run(["apt-get", "update", "-qq"])
+        subprocess.run(
+            ["apt-get", "install", "-qq", "--yes", "intel-opencl-icd"], check=True, stdout=sys.stderr
+        )
+    folder = ROOT / "build" / INTEL_TRITON.replace("==", "-")
+    if not (folder / "installed").exists():
+        venv.create(folder, clear=True, with_pip=True)
+        subprocess.run([folder / "bin/pip", "install", "--quiet", INTEL_TRITON, "setuptools"], check=True)
+        (folder / "installed").touch()
+    return folder / "bin/python"
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser("scripts/compile-gpu-kernels", description=__doc__)
+    parser.add_argument("--out", type=Path, required=True)
+    parser.add_argument("--target", action="append", choices=TARGETS, help="default: all")
+    parser.add_argument(
+        "--format", action="append", choices=FORMATS, help=f"default: {', '.join(DEFAULT_FORMATS)}"
+    )
+    options = parser.parse_args()
+
+    os.environ.pop("TRITON_INTERPRET", None)
+    from launches import needed_kernels  # Triton reads that variable when it is imported
+
+    failed = False
+    for target in options.target or TARGETS:
+        formats = options.format or DEFAULT_FORMATS
+        kernels = {json.dumps(k): k for format in formats for k in needed_kernels(TARGETS[target], format)}
+        python = sys.executable if target.startswith("sm_") else intel_python()
+        done = subprocess.run(
+            [python, HERE / "build.py", target, options.out / target],
+            input=json.dumps(list(kernels.values())).encode(),
+            env=os.environ | {"PYTHONPATH": str(ROOT)},
+        )
+        failed |= done.returncode != 0
+    return int(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,163 @@
+"""The GPU backend in real server processes, on a strict stand-in for the card."""
+
+import json
+import re
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.support.cards import A770, B70, H100, INTEGRATED, StandIn
+from tests.support.servers import failed_start, serving
+
+SMALL_STEPS = ("--max-num-batched-tokens", 4, "--max-model-len", 64)
+GREEDY = {"prompt": [5, 6, 7, 8, 9, 10], "temperature": 0}
+SAMPLED = {"prompt": [20, 21, 22], "top_k": 3, "top_p": 0.9, "repetition_penalty": 1.5, "seed": 4}
+
+
+def complete(server, body):
+    common = {"max_tokens": 5, "ignore_eos": True, "return_token_ids": True, "logprobs": 1}
+    response = server.http.post("/v1/completions", json=common | body)
+    assert response.status_code == 200, response.text
+    (choice,) = response.json()["choices"]
+    return choice["token_ids"], choice["logprobs"]["token_logprobs"][1:]
+
+
+def assert_agrees(server, reference, *bodies):
+    with ThreadPoolExecutor() as pool:
+        for body, (tokens, scores) in zip(
+            bodies, pool.map(lambda b: complete(server, b), bodies), strict=True
+        ):
+            expected_tokens, expected_scores = complete(reference, body)
+            assert tokens == expected_tokens
+            assert scores == pytest.approx(expected_scores, abs=0.02)
+
+
+def test_the_interpreted_kernels_give_the_tokens_of_the_reference(model, reference):
+    with serving(*model, "--backend", "triton", "--preemption-mode", "swap", *SMALL_STEPS) as server:
+        assert_agrees(server, reference, GREEDY | {"echo": True}, SAMPLED)
+
+
+def test_an_a770_reads_prompts_through_onednn_and_decodes_in_graphs(model, reference, tmp_path):
+    card = StandIn(tmp_path, INTEGRATED, A770)
+    with serving(*model, *card.flags, "--max-num-batched-tokens", 260, env=card.env) as server:
+        assert card.take_notes()["card 1"] == 1
+        assert_agrees(server, reference, {"prompt": list(range(1, 281)), "temperature": 0})
+        notes = card.take_notes()
+        assert notes["int4"] > 0
+        assert notes["fused attention"] > 0
+        assert (notes["upload"], notes["download"], notes["graph"]) == (6, 6, 5), "one each way for each step"
+        assert_agrees(server, reference, GREEDY, SAMPLED)
+        assert "Warning" not in server.log
+        assert re.search(r"A770 Graphics; its largest step took .* of .* planned", server.log)
+        assert server.http.get("/v1/models").json()["data"][0]["device_bytes_per_second"] == 560e9
+
+
+def test_a_lost_device_is_named_and_the_stream_goes_on(model, reference, tmp_path):
+    card = StandIn(tmp_path, A770, B70, A770)
+    env = card.env | {"ZE_AFFINITY_MASK": "1,2"}
+    with serving(*model, *card.flags, *SMALL_STEPS, "--enforce-eager", env=env) as server:
+        body = GREEDY | {"max_tokens": 5, "ignore_eos": True, "stream": True, "return_token_ids": True}
+        with server.http.stream("POST", "/v1/completions", json=body) as response:
+            events = (json.loads(line[6:]) for line in response.iter_lines() if line.startswith("data: {"))
+            first = next(events)
+            card.lose()
+            tokens = [token for event in (first, *events) for token in event["choices"][0]["token_ids"]]
+        assert tokens == complete(reference, GREEDY)[0]
+        server.wait_for_log("The device was lost")
+        notes = card.take_notes()
+        assert (notes["card 1"], notes["graph"]) == (2, 0)
+
+
+def test_cuda_with_swapping(model, reference, tmp_path):
+    card = StandIn(tmp_path, H100, kind="cuda")
+    flags = (
+        "--preemption-mode",
+        "swap",
+        "--max-model-len",
+        12,
+        "--block-size",
+        4,
+        "--num-gpu-blocks-override",
+        4,
+    )
+    with serving(*model, *card.flags, *SMALL_STEPS, *flags, env=card.env) as server:
+        card.take_notes()
+        assert_agrees(server, reference, GREEDY, GREEDY | {"prompt": [30, 31, 32, 33, 34, 35, 36]})
+        notes = card.take_notes()
+        assert notes["upload"] > notes["graph"] > 0, "nothing was swapped"
+        assert "Warning" not in server.log
+
+
+def test_wrong_and_unbuildable_kernels_are_replaced(model, reference, tmp_path):
+    faults = {"norm": "wrong", "rope_store": "wrong", "sample": "unbuildable"}
+    card = StandIn(tmp_path, B70, kernel_faults=faults)
+    with serving(*model, *card.flags, *SMALL_STEPS, env=card.env) as server:
+        assert_agrees(server, reference, GREEDY, SAMPLED)
+        assert (
+            set(re.findall(r"Warning: Triton failed the self-check for (\w+)", server.log)) == faults.keys()
+        )
+
+
+def test_without_any_kernel_it_serves_in_plain_torch(model, reference, tmp_path):
+    card = StandIn(tmp_path, A770, kernel_faults={"*": "unbuildable"})
+    with serving(*model, *card.flags, "--max-num-batched-tokens", 260, env=card.env) as server:
+        assert_agrees(
+            server, reference, {"prompt": list(range(1, 281)), "temperature": 0, "echo": True}, SAMPLED
+        )
+
+
+def test_a_kernel_that_ends_the_process_is_avoided_at_the_next_start(model, reference, tmp_path):
+    card = StandIn(tmp_path, B70, kernel_faults={"embed": "fatal"}, graphs=False)
+    status, message = failed_start(*model, *card.flags, *SMALL_STEPS, env=card.env)
+    assert (status, "status 70" in message) == (1, True)
+    with serving(*model, *card.flags, *SMALL_STEPS, env=card.env) as server:
+        assert_agrees(server, reference, GREEDY)
+        assert "an earlier start ended while trying it" in server.log
+        assert "capturing a graph failed" in server.log
+
+
+def test_an_allocation_that_the_driver_refuses_is_out_of_memory(model, tmp_path):
+    card = StandIn(tmp_path, A770, max_allocation=1000)
+    status, message = failed_start(*model, *card.flags, env=card.env)
+    assert (status, "ran out of memory" in message) == (3, True)
+
+
+def doctor(*words, env=None):
+    command = [
+        sys.executable,
+        "-c",
+        "import sys, xpu_llm.cli.main as m; sys.exit(m.main())",
+        "doctor",
+        *words,
+    ]
+    return subprocess.run(list(map(str, command)), capture_output=True, text=True, env=env)
+
+
+def test_doctor_on_the_cpu(model):
+    config = model[0] / "config.json"
+    result = doctor("--json", "--device", "cpu", "--config", config)
+    report = json.loads(result.stdout)
+    assert (result.returncode, report["ok"], report["devices"][0]["kind"]) == (0, True, "cpu")
+    assert len({kernel["call"].split()[0] for kernel in report["self_check"]["kernels"]}) == 9
+    assert all(kernel["seconds"] > 0 for kernel in report["self_check"]["kernels"])
+
+
+@pytest.mark.slow
+def test_doctor_reports_a_wrong_kernel(model, tmp_path):
+    card = StandIn(tmp_path, B70, kernel_faults={"*": "unbuildable", "norm": "wrong"})
+    result = doctor(*card.flags, "--config", model[0] / "config.json", env=card.env)
+    assert result.returncode == 1, result.stderr
+    assert "xpu: Intel(R) Graphics [0xe223], 8.00 GiB" in result.stdout
+    assert re.search(r"norm 64 float16, Triton +1: FAILED \(its result is off", result.stdout)
+    assert re.search(r"norm 64 float16, plain torch +1: \d+\*", result.stdout)
+
+
+def test_a_named_device_that_is_absent_is_bad_input(model, tmp_path):
+    card = StandIn(tmp_path)
+    assert (
+        failed_start(*model, *card.flags, env=card.env)[0]
+        == doctor(*card.flags, env=card.env).returncode
+        == 2
+    )

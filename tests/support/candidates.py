@@ -1,0 +1,49 @@
+"""One of the GPU backend's candidates as a backend of its own, for the conformance suite."""
+
+from ctypes import c_int64
+
+import torch
+
+from xpu_llm.backends.calls import Recorder
+from xpu_llm.backends.gpu.backend import tiles_for
+from xpu_llm.backends.gpu.compiled_ops import CompiledOps
+from xpu_llm.backends.gpu.library_ops import FusedAttention, Ipex
+from xpu_llm.backends.gpu.memory import HostView
+from xpu_llm.backends.gpu.torch_ops import TorchOps
+from xpu_llm.backends.triton.interpreted import InterpretedBackend
+from xpu_llm.spec.backends import GPU
+from xpu_llm.spec.torch_build import ipex_is_usable
+
+PRESENT_GPU = next((kind for kind in ("xpu", "cuda") if getattr(torch, kind).is_available()), None)
+
+
+def candidate_names(place):
+    return (
+        ["torch", "compiled" if place == "cuda" else "fused"]
+        + ["compiled"] * (place == "xpu")
+        + ["ipex"] * ipex_is_usable()
+    )
+
+
+class CandidateBackend(Recorder, InterpretedBackend):
+    """Takes operands in the host's memory, copies them to the device for each op, and copies them back."""
+
+    traits = GPU
+
+    def __init__(self, name, place):
+        self.receive, self.progress, self._place = self._run_there, c_int64(), place
+        self._ops = {
+            "torch": TorchOps,
+            "fused": lambda view: FusedAttention(view, None),
+            "ipex": Ipex,
+            "compiled": lambda view: CompiledOps(
+                view, tiles_for(place, getattr(torch, place).get_device_properties(0))
+            ),
+        }[name](HostView())
+
+    def _run_there(self, call):
+        copies = {}
+        call.with_tensors(lambda t: copies.setdefault(id(t), (t, t.to(self._place)))[1]).run(self._ops)
+        for original, copy in copies.values():
+            original.copy_(copy)
+        self.progress.value += 1

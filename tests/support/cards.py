@@ -1,0 +1,56 @@
+"""Gives the processes that a test starts a stand-in card, under the real torch.xpu or torch.cuda."""
+
+import json
+import os
+from collections import Counter
+from pathlib import Path
+
+from xpu_llm.spec.sizes import GIB
+
+
+def card(name, device_id=0, sub_group_sizes=(16, 32), integrated=False):
+    return {
+        "name": name,
+        "device_id": device_id,
+        "total_memory": 8 * GIB,
+        "sub_group_sizes": sub_group_sizes,
+        "is_integrated_gpu": integrated,
+        "driver_version": "1.6",
+    }
+
+
+A770 = card("Intel(R) Arc(TM) A770 Graphics", 0x56A0, (8, 16, 32))
+B70 = card("Intel(R) Graphics [0xe223]", 0xE223)
+INTEGRATED = card("Intel(R) Graphics", 0x7D55, (8, 16, 32), integrated=True)
+H100 = card("NVIDIA H100 80GB HBM3")
+
+
+class StandIn:
+    def __init__(self, folder, *cards, kind="xpu", **settings):
+        self._folder = folder = Path(folder)
+        self.flags = ("--device", kind)
+        self._settings = {"kind": kind, "cards": [c | {"uuid": str(index)} for index, c in enumerate(cards)]}
+        self.set(**{"kernel_faults": {}, "graphs": True, "max_allocation": 4 * GIB - 1} | settings)
+        (build := folder / "torch-0.dist-info").mkdir()
+        version = "2.13.0+xpu" if kind == "xpu" else "2.13.0"
+        (build / "METADATA").write_text(f"Metadata-Version: 2.1\nName: torch\nVersion: {version}\n")
+        self.env = os.environ | {
+            "PYTHONPATH": f"{folder}:{Path(__file__).with_name('standin')}",
+            "STANDIN_FOLDER": str(folder),
+            "XDG_CACHE_HOME": str(folder / "cache"),
+            "TRITON_INTERPRET": "1",
+        }
+
+    def set(self, **settings):
+        """For the next process."""
+        self._settings |= settings
+        (self._folder / "settings.json").write_text(json.dumps(self._settings))
+
+    def lose(self):
+        (self._folder / "lose").touch()
+
+    def take_notes(self):
+        """What has happened on the card since the last call."""
+        notes = Counter((path := self._folder / "notes").read_text().splitlines())
+        path.write_text("")
+        return notes

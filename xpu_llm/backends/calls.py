@@ -1,0 +1,89 @@
+"""Ops as data, for a backend that decides later how to run them."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from torch import Tensor
+
+from xpu_llm.backends.interface import BufferSet, Matrix, Ops
+
+
+@dataclass(frozen=True, eq=False)
+class Call:
+    op: str
+    operands: dict[str, Any]
+
+    def run(self, ops: Ops) -> None:
+        getattr(ops, self.op)(**self.operands)
+
+    @cached_property
+    def count(self) -> Tensor:
+        """The buffer that says how many rows there are."""
+        batch = self.operands.get("batch")
+        count: Tensor = self.operands["count"] if batch is None else batch.token_count
+        return count
+
+    @cached_property
+    def capacity(self) -> int:
+        """The most rows that there can be."""
+        return len(next(self.operands[name] for name in ("out", "qkv", "logits") if name in self.operands))
+
+    @cached_property
+    def label(self) -> str:
+        """The same for calls that differ only in which buffers they use, as those of two layers do."""
+        operands = self.operands
+        data = next(operands[name] for name in ("x", "qkv", "logits", "out") if name in operands)
+        words = [self.op, str(data.shape[1]), _name(data)]
+        for value in operands.values():
+            if isinstance(value, Matrix):
+                words.append(f"{value.rows}x{value.columns} {value.format.name}")
+        if spec := operands.get("spec"):
+            words.append(f"{spec.query_heads}/{spec.kv_heads}x{spec.head_dim} {_name(operands['cache'])}")
+            words += [f"window {spec.window}"] if spec.window else []
+        words += ["bias"] if operands.get("bias") is not None else []
+        return " ".join([*words, "added"] if operands.get("accumulate") else words)
+
+    def with_tensors(self, convert: Callable[[Tensor], Tensor]) -> "Call":
+        def converted(value: Any) -> Any:
+            if isinstance(value, BufferSet):
+                return replace(value, **{name: convert(tensor) for name, tensor in vars(value).items()})
+            if isinstance(value, Matrix):
+                return replace(value, storage=convert(value.storage))
+            return convert(value) if isinstance(value, Tensor) else value
+
+        return Call(self.op, {name: converted(value) for name, value in self.operands.items()})
+
+
+def _name(tensor: Tensor) -> str:
+    return str(tensor.dtype).removeprefix("torch.")
+
+
+def _passed_on(op: str) -> Any:
+    signature = inspect.signature(getattr(Ops, op))
+
+    def method(self: "Recorder", *values: Any, **named: Any) -> None:
+        bound = signature.bind(self, *values, **named)
+        bound.apply_defaults()
+        self.receive(Call(op, dict(list(bound.arguments.items())[1:])))
+
+    return method
+
+
+class Recorder(Ops):
+    """Hands each op to `receive` instead of computing it."""
+
+    def __init__(self, receive: Callable[[Call], None]) -> None:
+        self.receive = receive
+
+    embed = _passed_on("embed")
+    gather_rows = _passed_on("gather_rows")
+    norm = _passed_on("norm")
+    linear = _passed_on("linear")
+    gated_activation = _passed_on("gated_activation")
+    rope_store = _passed_on("rope_store")
+    attention = _passed_on("attention")
+    sample = _passed_on("sample")
+    log_probabilities = _passed_on("log_probabilities")

@@ -1,0 +1,120 @@
+"""The backend for the one card that this process sees."""
+
+from collections.abc import Callable, Sequence
+from ctypes import c_int64
+from functools import cached_property
+from importlib.metadata import version
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from xpu_llm.backends.calls import Call, Recorder
+from xpu_llm.backends.gpu.candidates import Candidate, candidates, last_resort
+from xpu_llm.backends.gpu.library_ops import INT4_ZERO_POINT
+from xpu_llm.backends.gpu.memory import CardMemory
+from xpu_llm.backends.gpu.remembered import Remembered
+from xpu_llm.backends.gpu.replay import Replay
+from xpu_llm.backends.gpu.self_check import SelfCheck
+from xpu_llm.backends.interface import Backend, BlockCopies, Matrix
+from xpu_llm.backends.plain_cache import copy_plain_blocks
+from xpu_llm.backends.trials import distinct_trials
+from xpu_llm.backends.triton import packing, tiles
+from xpu_llm.memory.buffer import Buffer
+from xpu_llm.spec.backends import GPU
+from xpu_llm.spec.devices import CardUse
+from xpu_llm.spec.errors import UserError
+from xpu_llm.spec.torch_build import installed_versions, nvidia_driver_version
+
+_GRAPH_TYPES = {"xpu": "XPUGraph", "cuda": "CUDAGraph"}
+
+
+def tiles_for(kind: str, properties: Any) -> tiles.Tiles:
+    if kind == "cuda":
+        return tiles.NVIDIA
+    # Sub-groups of 8 mark the generation before Xe2: the A-series, Meteor Lake and Arrow Lake.
+    return tiles.INTEL_A_SERIES if 8 in properties.sub_group_sizes else tiles.INTEL_XE
+
+
+class GpuBackend(Recorder, Backend):
+    """Ops run only from recordings. Recording overwrites activations and the cache: it checks them there."""
+
+    traits = GPU
+
+    def __init__(self, threads: int, progress: c_int64, use: CardUse) -> None:
+        super().__init__(lambda call: self._recorded.append(call))
+        self.progress = progress
+        self._use = use
+        self._api = getattr(torch, use.card.kind)
+        if not self._api.is_available():
+            raise UserError(f"The {use.card.name} is no longer there. `xpu-llm doctor` may say why.")
+        self._properties = self._api.get_device_properties(0)
+        self.description = str(self._properties.name)
+        # An allocation beyond the card's memory can hang the host, so torch must refuse it first.
+        # torch 2.8 cannot do that on XPU.
+        if (cap := getattr(self._api, "set_per_process_memory_fraction", None)) is not None:
+            cap(min(1.0, use.allowed_bytes / self._properties.total_memory))
+        self._memory = CardMemory(use.card.kind, progress)
+        self._zero_points: Tensor | None = None
+        self._recorded: list[Call] = []
+
+    def allocate(self, buffers: Sequence[Buffer]) -> dict[str, Tensor]:
+        tensors = self._memory.allocate(buffers)
+        if "zero_points" in tensors:
+            self._zero_points = tensors["zero_points"].fill_(INT4_ZERO_POINT)
+        return tensors
+
+    def pack(self, matrix: Matrix, first_row: int, encoded: Tensor) -> None:
+        packing.pack(matrix, first_row, encoded)
+
+    def unpack(self, matrix: Matrix, rows: slice = slice(None)) -> Tensor:
+        return packing.unpack(matrix, rows)
+
+    def finish_loading(self) -> None:
+        self._api.synchronize()
+
+    def peak_bytes(self) -> int:
+        return int(self._api.max_memory_reserved())
+
+    def record(self, ops: Callable[[], None]) -> Callable[[], None]:
+        self._recorded = []
+        ops()
+        calls = self._recorded
+        if not calls:  # copies of blocks, which the host drives
+            return ops
+        for trial in distinct_trials(self, calls):
+            self.self_check.decide(trial)
+        # What rejected candidates took is no part of the run's peak.
+        self._api.empty_cache()
+        self._api.reset_peak_memory_stats()
+        replay = Replay(calls, self._api, self._memory, self.self_check, self.progress)
+        if self._use.graphs and (graph_type := getattr(self._api, _GRAPH_TYPES[self._use.card.kind], None)):
+            replay.capture(graph_type, self._graph_pool)
+        return replay
+
+    def copy_blocks(self, copies: BlockCopies, block_size: int, source: Tensor, target: Tensor) -> None:
+        copy_plain_blocks(copies, block_size, source, target, self.progress)
+
+    @cached_property
+    def self_check(self) -> SelfCheck:
+        card, view = self._use.card, self._memory.view
+        identity = (card.name, getattr(self._properties, "driver_version", None), version("xpu-llm"))
+        return SelfCheck(
+            list(candidates(card.kind, tiles_for(card.kind, self._properties), view, self._zero_points)),
+            last_resort(view),
+            self._run_alone,
+            Remembered([*identity, installed_versions(), nvidia_driver_version()]),
+            self._use.thorough,
+        )
+
+    @cached_property
+    def _graph_pool(self) -> object:
+        return self._api.graph_pool_handle()
+
+    def _run_alone(self, candidate: Candidate, call: Call, repeats: int) -> None:
+        on_card = call.with_tensors(self._memory.on_card)
+        self._memory.upload()
+        for _ in range(repeats):
+            on_card.run(candidate.ops)
+        self._memory.download()
+        self.progress.value += 1

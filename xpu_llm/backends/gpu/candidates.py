@@ -1,0 +1,66 @@
+"""Which implementations may compute which call."""
+
+import logging
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from xpu_llm.backends.calls import Call
+from xpu_llm.backends.gpu.library_ops import FusedAttention, Ipex, OneDnnInt4
+from xpu_llm.backends.gpu.memory import HostView
+from xpu_llm.backends.gpu.torch_ops import TorchOps
+from xpu_llm.backends.interface import Ops
+from xpu_llm.backends.trials import PROMPTS, Size
+from xpu_llm.backends.triton.tiles import Tiles
+from xpu_llm.spec.torch_build import ipex_is_usable
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Candidate:
+    name: str
+    ops: Ops
+    takes: Callable[[Call, Size], bool]
+    # Whether it reads nothing on the host, and may compute padded rows, so that a graph can hold it.
+    capturable: bool
+
+
+def last_resort(view: HostView) -> Candidate:
+    return Candidate("plain torch", TorchOps(view), lambda call, size: True, capturable=False)
+
+
+def candidates(kind: str, tiles: Tiles, view: HostView, zero_points: Tensor | None) -> Iterator[Candidate]:
+    def suits_triton(call: Call, size: Size) -> bool:
+        return tiles.matrix_unit or size is not PROMPTS or call.op not in ("linear", "attention")
+
+    def suits_matmul(call: Call, size: Size) -> bool:
+        """Decoding never expands weights."""
+        return call.op == "linear" and (size is PROMPTS or call.operands["weight"].format.group_size is None)
+
+    def suits_onednn(call: Call, size: Size) -> bool:
+        return call.op == "linear" and OneDnnInt4.takes(call.operands["x"], call.operands["weight"])
+
+    def is_prompt_attention(call: Call, size: Size) -> bool:
+        return call.op == "attention" and size is PROMPTS
+
+    decoding = None
+    try:
+        from xpu_llm.backends.gpu.compiled_ops import CompiledOps
+    except ImportError as error:
+        _log.warning("Warning: Triton cannot be imported (%s), so the server will be slow.", error)
+    else:
+        compiled = CompiledOps(view, tiles)
+        decoding = compiled.attend_decoding
+        yield Candidate("Triton", compiled, suits_triton, capturable=True)
+    yield Candidate("matmul", TorchOps(view), suits_matmul, capturable=True)
+    if kind == "xpu":
+        yield Candidate(
+            "fused attention", FusedAttention(view, decoding), is_prompt_attention, capturable=False
+        )
+        if zero_points is not None:
+            yield Candidate("oneDNN int4", OneDnnInt4(view, zero_points), suits_onednn, capturable=True)
+        if ipex_is_usable():
+            fused = ("norm", "gated_activation")
+            yield Candidate("IPEX", Ipex(view), lambda call, size: call.op in fused, capturable=False)

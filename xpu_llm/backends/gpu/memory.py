@@ -1,0 +1,102 @@
+"""A table's buffers on a card, in the allocations that the planner has counted."""
+
+from collections.abc import Iterator, Sequence
+from ctypes import c_int64
+
+import torch
+from torch import Tensor
+
+from xpu_llm.backends.host_memory import allocate_on_host
+from xpu_llm.memory.buffer import Buffer, Flow, Place
+from xpu_llm.spec.backends import GPU
+from xpu_llm.spec.sizes import round_up
+
+
+class HostView:
+    """What the host knows of a step, so that an op need not wait for the card to learn a size."""
+
+    def __init__(self) -> None:
+        self.padded_rows: int | None = None  # while a graph is captured
+        self._twins: dict[int, Tensor] = {}
+
+    def pair(self, on_card: Tensor, on_host: Tensor) -> None:
+        self._twins[id(on_card)] = on_host
+
+    def of(self, tensor: Tensor) -> Tensor:
+        return self._twins.get(id(tensor), tensor)
+
+    def bound(self, count: Tensor) -> int:
+        return self.padded_rows or int(self.of(count))
+
+
+class CardMemory:
+    """The caller gets a step's inputs and outputs in the host's memory. Each kind crosses in one copy."""
+
+    def __init__(self, device: str, progress: c_int64) -> None:
+        self.view = HostView()
+        self._device = device
+        self._progress = progress
+        self._on_card: dict[int, Tensor] = {}
+        self._blocks: dict[Flow, tuple[Tensor, Tensor]] = {}  # on the host, and on the card
+
+    def allocate(self, buffers: Sequence[Buffer]) -> dict[str, Tensor]:
+        tensors = allocate_on_host([b for b in buffers if b.place is Place.HOST], GPU, self._progress)
+        for group in _allocations([b for b in buffers if b.place is Place.DEVICE and b.flow is None]):
+            tensors |= _carve(self._zeros(group), group)
+        for flow in Flow:
+            # The histories for penalties are large and seldom used, so they go last, where `upload` can stop.
+            if group := sorted(
+                (b for b in buffers if b.flow is flow), key=lambda b: b.name == "sampling.history"
+            ):
+                card = self._zeros(group)
+                self._blocks[flow] = torch.zeros(len(card), dtype=torch.uint8, pin_memory=True), card
+                on_host, on_card = (_carve(block, group) for block in self._blocks[flow])
+                for name, tensor in on_host.items():
+                    self._on_card[id(tensor)] = on_card[name]
+                    self.view.pair(on_card[name], tensor)
+                tensors |= on_host
+        return tensors
+
+    def on_card(self, tensor: Tensor) -> Tensor:
+        return self._on_card.get(id(tensor), tensor)
+
+    def upload(self, unused_bytes: int = 0) -> None:
+        host, card = self._blocks[Flow.IN]
+        card[: len(card) - unused_bytes].copy_(host[: len(host) - unused_bytes], non_blocking=True)
+
+    def download(self) -> None:
+        """Waits for all work before it."""
+        host, card = self._blocks[Flow.OUT]
+        host.copy_(card)
+
+    def _zeros(self, group: Sequence[Buffer]) -> Tensor:
+        self._progress.value += 1
+        return torch.zeros(sum(map(_padded_bytes, group)), dtype=torch.uint8, device=self._device)
+
+
+def _padded_bytes(buffer: Buffer) -> int:
+    return round_up(buffer.bytes, GPU.alignment_bytes)
+
+
+def _allocations(buffers: Sequence[Buffer]) -> Iterator[list[Buffer]]:
+    shared: list[Buffer] = []
+    shared_bytes = 0
+    for buffer in buffers:
+        if buffer.bytes >= GPU.own_allocation_bytes:
+            yield [buffer]
+            continue
+        if shared_bytes + _padded_bytes(buffer) > GPU.most_shared_bytes:
+            yield shared
+            shared, shared_bytes = [], 0
+        shared.append(buffer)
+        shared_bytes += _padded_bytes(buffer)
+    if shared:
+        yield shared
+
+
+def _carve(memory: Tensor, group: Sequence[Buffer]) -> dict[str, Tensor]:
+    pieces = memory.split([_padded_bytes(buffer) for buffer in group])
+    return {
+        buffer.name: piece.narrow(0, 0, buffer.bytes).view(getattr(torch, buffer.dtype)).view(buffer.shape)
+        for buffer, piece in zip(group, pieces, strict=True)
+    }

@@ -1,0 +1,94 @@
+"""A recorded step on a card: as a graph if it is small, and otherwise call by call."""
+
+import logging
+from collections import deque
+from collections.abc import Sequence
+from ctypes import c_int64
+from typing import Any
+
+from xpu_llm.backends.calls import Call
+from xpu_llm.backends.faults import is_device_lost
+from xpu_llm.backends.gpu.memory import CardMemory
+from xpu_llm.backends.gpu.self_check import SelfCheck
+from xpu_llm.backends.trials import PROMPTS
+
+_BUCKETS = tuple(1 << power for power in range(PROMPTS.least.bit_length()))
+_CALLS_PER_EVENT = 16
+
+_log = logging.getLogger(__name__)
+
+
+class Replay:
+    def __init__(
+        self, calls: Sequence[Call], api: Any, memory: CardMemory, check: SelfCheck, progress: c_int64
+    ) -> None:
+        """`api` is torch.xpu or torch.cuda."""
+        self._calls = [(call, call.with_tensors(memory.on_card)) for call in calls]
+        self._counts = list({id(call.count): call.count for call in calls}.values())
+        self._sampling = next((call for call in calls if call.op == "sample"), None)
+        self._api = api
+        self._memory = memory
+        self._check = check
+        self._progress = progress
+        self._graphs: dict[int, Any] = {}
+
+    def capture(self, graph_type: Any, pool: Any) -> None:
+        """The kernels read the true counts on the card, so a graph serves any step up to its bucket."""
+        for call, _ in self._calls:  # so that nothing is computed meanwhile
+            call.count.zero_()
+            if "batch" in call.operands:
+                call.operands["batch"].sequence_count.zero_()
+        self._memory.upload()
+        capacity = max(call.capacity for call, _ in self._calls)
+        try:
+            for bucket in (bucket for bucket in _BUCKETS if bucket < 2 * capacity):
+                if all(
+                    self._check.chosen(call, min(bucket, call.capacity)).capturable for call, _ in self._calls
+                ):
+                    self._run_padded(bucket)  # compiles and loads whatever this size needs
+                    with self._api.graph(graph := graph_type(), pool=pool):
+                        self._run_padded(bucket)
+                    self._graphs[bucket] = graph
+                    self._progress.value += 1
+        except RuntimeError as error:
+            if is_device_lost(error):
+                raise
+            _log.warning("Warning: capturing a graph failed, so decoding is slower: %s", error)
+
+    def __call__(self) -> None:
+        rows = {id(count): int(count) for count in self._counts}
+        self._memory.upload(self._unused_history_bytes())
+        if (graph := self._graphs.get(1 << (max(rows.values()) - 1).bit_length())) is not None:
+            graph.replay()
+        else:
+            self._run_eagerly(rows)
+        self._memory.download()
+        self._progress.value += 1
+
+    def _run_padded(self, bucket: int) -> None:
+        try:
+            for call, on_card in self._calls:
+                self._memory.view.padded_rows = rows = min(bucket, call.capacity)
+                on_card.run(self._check.chosen(call, rows).ops)
+        finally:
+            self._memory.view.padded_rows = None
+
+    def _run_eagerly(self, rows: dict[int, int]) -> None:
+        """Progress is what the card has finished. Waiting for the event before last keeps its queue fed."""
+        events: deque[Any] = deque()
+        for index, (call, on_card) in enumerate(self._calls, 1):
+            if count := rows[id(call.count)]:
+                on_card.run(self._check.chosen(call, count).ops)
+            if index % _CALLS_PER_EVENT == 0:
+                events.append(self._api.Event())
+                events[-1].record()
+                if len(events) > 2:
+                    events.popleft().synchronize()
+                    self._progress.value += 1
+
+    def _unused_history_bytes(self) -> int:
+        if self._sampling is None:
+            return 0
+        rows, count = self._sampling.operands["rows"], int(self._sampling.count)
+        used = count if rows.history_length[:count].any() else 0
+        return int(rows.history[used:].nbytes)

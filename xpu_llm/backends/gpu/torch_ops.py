@@ -1,0 +1,216 @@
+"""The ops in plain torch on the card: what is left when nothing else works there.
+
+They go through their operands in slices, so that their temporaries stay within GpuTraits' bound,
+and they use no float64.
+"""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from xpu_llm.backends.gpu.memory import HostView
+from xpu_llm.backends.interface import NO_TOKEN, Batch, Matrix, Ops, SamplingRows, Scores
+from xpu_llm.backends.triton.packing import planes
+from xpu_llm.spec.model import Attention
+
+_SLICE_ELEMENTS = 1 << 21
+
+
+def slices(count: int, width: int, elements: int = _SLICE_ELEMENTS) -> Iterator[slice]:
+    step = max(1, elements // width)
+    return (slice(first, min(first + step, count)) for first in range(0, count, step))
+
+
+def finish_product(product: Tensor, bias: Tensor | None, out: Tensor, accumulate: bool) -> None:
+    if bias is not None:
+        product += bias
+    if accumulate:
+        out += product
+    else:
+        out.copy_(product)
+
+
+def _expand(words: Tensor, scales: Tensor, bits: int) -> Tensor:
+    """Float32 rows from their words and their scales as [row, group]."""
+    shifts = torch.arange(0, 32, bits, dtype=torch.int32, device=words.device)
+    codes = (words.unsqueeze(-1) >> shifts).bitwise_and_((1 << bits) - 1).float().sub_(1 << bits - 1)
+    return codes.view(*scales.shape, -1).mul_(scales.unsqueeze(-1)).flatten(1)
+
+
+class TorchOps(Ops):
+    attention_elements = _SLICE_ELEMENTS  # scores at a time
+
+    def __init__(self, view: HostView) -> None:
+        self.view = view
+
+    def embed(self, count: Tensor, token_ids: Tensor, table: Matrix, out: Tensor) -> None:
+        values, scales = planes(table)
+        for rows in slices(self.view.bound(count), table.columns):
+            found = values.index_select(0, token_ids[rows])
+            if scales is not None:
+                found = _expand(found, scales.index_select(1, token_ids[rows]).T, table.format.bits)
+            out[rows] = found[:, : table.columns]
+
+    def gather_rows(self, count: Tensor, indices: Tensor, x: Tensor, out: Tensor) -> None:
+        for rows in slices(self.view.bound(count), x.shape[1]):
+            out[rows] = x.index_select(0, indices[rows])
+
+    def norm(self, count: Tensor, x: Tensor, weight: Tensor, epsilon: float, out: Tensor) -> None:
+        for rows in slices(self.view.bound(count), x.shape[1]):
+            values = x[rows].float()
+            out[rows] = (values * (values.square().mean(1, keepdim=True) + epsilon).rsqrt()).mul_(weight)
+
+    def linear(
+        self,
+        count: Tensor,
+        x: Tensor,
+        weight: Matrix,
+        bias: Tensor | None,
+        scratch: Tensor,
+        out: Tensor,
+        accumulate: bool = False,
+    ) -> None:
+        """Low-bit weights are expanded into the scratch, a strip of rows at a time."""
+        values, scales = planes(weight)
+        room = scratch.nbytes // x.itemsize if scales is not None else _SLICE_ELEMENTS
+        if scales is None and values.dtype == x.dtype:
+            room = values.numel()
+        for strip in slices(weight.rows, weight.columns, room):
+            if scales is None:
+                expanded = values[strip].to(x.dtype)
+            else:
+                height = strip.stop - strip.start
+                expanded = scratch[: height * weight.columns * x.itemsize].view(x.dtype).view(height, -1)
+                for rows in slices(height, weight.columns):
+                    found = _expand(values[strip][rows], scales[:, strip][:, rows].T, weight.format.bits)
+                    expanded[rows] = found[:, : weight.columns]
+            for tokens in slices(min(self.view.bound(count), len(x)), len(expanded), 2 * _SLICE_ELEMENTS):
+                product = x[tokens] @ expanded.T
+                finish_product(product, None if bias is None else bias[strip], out[tokens, strip], accumulate)
+
+    def gated_activation(self, count: Tensor, gate_up: Tensor, out: Tensor) -> None:
+        for rows in slices(self.view.bound(count), gate_up.shape[1]):
+            gate, up = gate_up[rows].float().chunk(2, dim=1)
+            out[rows] = torch.nn.functional.silu(gate).mul_(up)
+
+    def rope_store(self, batch: Batch, spec: Attention, cos_sin: Tensor, qkv: Tensor, cache: Tensor) -> None:
+        for rows in slices(self.view.bound(batch.token_count), spec.qkv_width):
+            heads = qkv[rows].unflatten(1, (-1, spec.head_dim))
+            cos, sin = cos_sin.index_select(0, batch.positions[rows]).unsqueeze(1).chunk(2, dim=-1)
+            low, high = heads[:, : spec.query_heads + spec.kv_heads].chunk(2, dim=-1)
+            new_low, new_high = low * cos - high * sin, high * cos + low * sin
+            low.copy_(new_low)
+            high.copy_(new_high)
+            stored = heads[:, spec.query_heads :].transpose(0, 1).to(cache.dtype)
+            cache.flatten(0, 1).index_copy_(1, batch.slots[rows].long(), stored)
+
+    def attention(
+        self,
+        batch: Batch,
+        spec: Attention,
+        block_size: int,
+        qkv: Tensor,
+        cache: Tensor,
+        scratch: Tensor,
+        out: Tensor,
+    ) -> None:
+        for sequence, tokens in self.sequences(batch):
+            self.attend_sequence(batch, sequence, tokens, spec, block_size, qkv, cache, out)
+
+    def sequences(self, batch: Batch) -> Iterator[tuple[int, slice]]:
+        starts = self.view.of(batch.query_starts).tolist()
+        return enumerate(slice(*starts[at : at + 2]) for at in range(self.view.bound(batch.sequence_count)))
+
+    def attend_sequence(
+        self,
+        batch: Batch,
+        sequence: int,
+        tokens: slice,
+        spec: Attention,
+        block_size: int,
+        qkv: Tensor,
+        cache: Tensor,
+        out: Tensor,
+    ) -> None:
+        """Gathers the blocks of one KV head at a time."""
+        length, group = tokens.stop - tokens.start, spec.query_heads // spec.kv_heads
+        past = int(self.view.of(batch.positions)[tokens.start])
+        context = torch.arange(past + length, dtype=torch.int32, device=qkv.device)
+        slots = (
+            batch.block_tables[sequence].index_select(0, context // block_size) * block_size
+            + context % block_size
+        )
+        queries, results = (
+            t[tokens, : spec.query_width].unflatten(1, (spec.kv_heads, group, -1)) for t in (qkv, out)
+        )
+        for head in range(spec.kv_heads):
+            keys, values = (cache[kind, head].index_select(0, slots).to(qkv.dtype) for kind in range(2))
+            for rows in slices(length, group * max(len(context), 4 * spec.head_dim), self.attention_elements):
+                seen = slice(past + rows.stop)
+                own = context[past + rows.start : past + rows.stop, None]
+                visible = context[seen] <= own
+                if spec.window is not None:
+                    visible &= context[seen] > own - spec.window
+                mixed = self.attend(queries[rows, head].transpose(0, 1), keys[seen], values[seen], visible)
+                results[rows, head] = mixed.transpose(0, 1)
+
+    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor) -> Tensor:
+        """Queries are [head, token, dimension]. Scores can pass float16's range, so this is in float32."""
+        scores = (queries.float() @ keys.float().T).mul_(keys.shape[1] ** -0.5)
+        return scores.masked_fill_(~visible, -torch.inf).softmax(-1) @ values.float()
+
+    def sample(self, count: Tensor, logits: Tensor, rows: SamplingRows, scratch: Tensor, out: Tensor) -> None:
+        known = SamplingRows(**{name: self.view.of(tensor) for name, tensor in vars(rows).items()})
+        for row in range(self.view.bound(count)):
+            if known.given_token[row] >= 0:
+                token = rows.given_token[row]
+            else:
+                token = _draw(_penalized(logits[row], rows.history[row], known, row), known, row)
+            out[row] = torch.where(logits[row].isfinite().all(), token, NO_TOKEN)
+
+    def log_probabilities(self, count: Tensor, logits: Tensor, tokens: Tensor, scores: Scores) -> None:
+        for row, wanted in enumerate(self.view.of(scores.alternatives)[: self.view.bound(count)].tolist()):
+            if wanted >= 0:
+                values, token = logits[row].log_softmax(0), tokens[row : row + 1]
+                chosen = scores.chosen[row : row + 1]
+                chosen.copy_(
+                    torch.where(token == NO_TOKEN, chosen, values.index_select(0, token.clamp(min=0)))
+                )
+                if wanted:
+                    top = logits[row].sort(descending=True, stable=True).indices[:wanted]
+                    scores.top_tokens[row, :wanted] = top
+                    scores.top_values[row, :wanted] = values.index_select(0, top)
+
+
+def _penalized(logits: Tensor, history: Tensor, known: SamplingRows, row: int) -> Tensor:
+    def occurrences(tokens: Tensor) -> Tensor:
+        return torch.zeros_like(logits).index_add_(0, tokens, logits.new_ones(len(tokens)))
+
+    if not (length := int(known.history_length[row])):
+        return logits
+    repetition = float(known.repetition_penalty[row])
+    repeated = torch.where(logits > 0, logits / repetition, logits * repetition)
+    logits = torch.where(occurrences(history[:length]) > 0, repeated, logits)
+    in_reply = occurrences(history[int(known.prompt_length[row]) : length])
+    return logits - (
+        float(known.presence_penalty[row]) * (in_reply > 0) + float(known.frequency_penalty[row]) * in_reply
+    )
+
+
+def _draw(logits: Tensor, known: SamplingRows, row: int) -> Tensor:
+    temperature, top_k, top_p = float(known.temperature[row]), int(known.top_k[row]), float(known.top_p[row])
+    if temperature == 0:
+        return logits.argmax()
+    weights = ((logits - logits.max()) / max(temperature, 1e-30)).exp()
+    if 0 < top_k < len(logits):
+        weights = torch.where(logits >= logits.topk(top_k).values[-1], weights, 0)
+    if top_p < 1:
+        ordered = weights.sort(descending=True).values
+        mass = ordered.cumsum(0)
+        last_kept = (mass[:-1] < top_p * mass[-1]).sum(0, keepdim=True)
+        weights = torch.where(weights >= ordered.index_select(0, last_kept), weights, 0)
+    weights = torch.where(weights >= float(known.min_p[row]), weights, 0)
+    mass = weights.cumsum(0)
+    reached = (weights > 0) & (mass - weights <= float(known.uniform[row]) * mass[-1])
+    return torch.where(reached, torch.arange(len(logits), device=logits.device), 0).max()

@@ -1,0 +1,144 @@
+"""Paged attention with a running softmax, over a cache of [keys and values, head, slot, dimension].
+
+A query is one head of one token. Queries that share a KV head share its loads. Of one batch, the
+sequences with a single new token go to `attend_parts` and `join_parts`, the others to `attend_prompts`.
+"""
+
+import triton
+import triton.language as tl
+
+from xpu_llm.backends.triton.kernels.rounding import store_rounded
+
+# Finite, so that a query that has seen no key yet does not compute infinity minus infinity.
+LOWEST = tl.constexpr(-3.0e38)
+
+
+@triton.jit
+def _attend(
+    queries, positions, first, end, blocks,
+    cache, kv_head, KV_HEADS, SLOTS, DIM, BLOCK_SIZE, WINDOW, SCALE, TILE_KEYS, MATRIX_UNIT,
+):  # fmt: skip
+    """Over the keys from `first` to `end`: each query's weighted sum, largest score and total weight."""
+    keys = cache + kv_head.to(tl.int64) * SLOTS * DIM
+    values = cache + (KV_HEADS + kv_head).to(tl.int64) * SLOTS * DIM
+    dims = tl.arange(0, queries.shape[1])[None, :]
+    mixed = tl.zeros(queries.shape, tl.float32)
+    largest = tl.full((queries.shape[0],), LOWEST, tl.float32)
+    total = tl.zeros((queries.shape[0],), tl.float32)
+    for start in range(first, end, TILE_KEYS):
+        at = start + tl.arange(0, TILE_KEYS)
+        slots = tl.load(blocks + at // BLOCK_SIZE, at < end, 0) * BLOCK_SIZE + at % BLOCK_SIZE
+        offsets, inside = slots[:, None].to(tl.int64) * DIM + dims, (at[:, None] < end) & (dims < DIM)
+        key = tl.load(keys + offsets, inside, 0.0)
+        if MATRIX_UNIT:
+            scores = tl.dot(queries, tl.trans(key.to(queries.dtype)), input_precision="ieee")
+        else:
+            scores = tl.sum(queries.to(tl.float32) * key.to(tl.float32), 1)[None, :]
+        age = positions[:, None] - at[None, :]
+        visible = (age >= 0) & (age < WINDOW) & (at[None, :] < end)
+        scores = tl.where(visible, scores * SCALE, float("-inf"))
+        new_largest = tl.maximum(largest, tl.max(scores, 1))
+        weights, decay = tl.exp(scores - new_largest[:, None]), tl.exp(largest - new_largest)
+        value = tl.load(values + offsets, inside, 0.0)
+        mixed *= decay[:, None]
+        if MATRIX_UNIT:
+            mixed = tl.dot(weights.to(queries.dtype), value.to(queries.dtype), mixed, input_precision="ieee")
+        else:
+            mixed += tl.sum(tl.reshape(weights, (TILE_KEYS, 1)) * value.to(tl.float32), 0)[None, :]
+        total = total * decay + tl.sum(weights, 1)
+        largest = new_largest
+    return mixed, largest, total
+
+
+@triton.jit
+def attend_prompts(
+    sequence_count, query_starts, positions, block_tables, qkv, cache, out,
+    QUERY_HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, SLOTS: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr, TABLE_WIDTH: tl.constexpr, WINDOW: tl.constexpr, SCALE: tl.constexpr,
+    TILE_QUERIES: tl.constexpr, TILE_KEYS: tl.constexpr, TILE_DIM: tl.constexpr, MATRIX_UNIT: tl.constexpr,
+):  # fmt: skip
+    """Sequence s has the tiles from s + (the queries before it) // TILE_QUERIES on, so none straddles two."""
+    GROUP: tl.constexpr = QUERY_HEADS // KV_HEADS
+    tile, kv_head = tl.program_id(0), tl.program_id(1)
+    sequence, above = tile * 0, tl.load(sequence_count)
+    if above > 0:
+        while above - sequence > 1:
+            middle = (sequence + above) // 2
+            reached = middle + tl.load(query_starts + middle) * GROUP // TILE_QUERIES <= tile
+            sequence, above = tl.where(reached, middle, sequence), tl.where(reached, above, middle)
+        first_token = tl.load(query_starts + sequence)
+        length = tl.load(query_starts + sequence + 1) - first_token
+        first_query = (tile - sequence - first_token * GROUP // TILE_QUERIES) * TILE_QUERIES
+        if (length > 1) & (first_query < length * GROUP):
+            query = first_query + tl.arange(0, TILE_QUERIES)
+            tokens = (first_token + query // GROUP)[:, None].to(tl.int64)
+            dims = tl.arange(0, TILE_DIM)[None, :]
+            columns = (kv_head * GROUP + query % GROUP)[:, None] * DIM + dims
+            inside = (query[:, None] < length * GROUP) & (dims < DIM)
+            queries = tl.load(qkv + tokens * ((QUERY_HEADS + 2 * KV_HEADS) * DIM) + columns, inside, 0.0)
+            base = tl.load(positions + first_token)
+            first = tl.maximum(base + first_query // GROUP + 1 - WINDOW, 0)
+            end = base + tl.minimum((first_query + TILE_QUERIES - 1) // GROUP + 1, length)
+            mixed, _, total = _attend(
+                queries, base + query // GROUP, first, end, block_tables + sequence * TABLE_WIDTH,
+                cache, kv_head, KV_HEADS, SLOTS, DIM, BLOCK_SIZE, WINDOW, SCALE, TILE_KEYS, MATRIX_UNIT,
+            )  # fmt: skip
+            store_rounded(out + tokens * (QUERY_HEADS * DIM) + columns, mixed / total[:, None], inside)
+
+
+@triton.jit(do_not_specialize=["part_count"])
+def attend_parts(
+    sequence_count, query_starts, positions, block_tables, qkv, cache, parts, part_count,
+    QUERY_HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, SLOTS: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr, TABLE_WIDTH: tl.constexpr, WINDOW: tl.constexpr, SCALE: tl.constexpr,
+    TILE_QUERIES: tl.constexpr, TILE_KEYS: tl.constexpr, TILE_DIM: tl.constexpr, MATRIX_UNIT: tl.constexpr,
+):  # fmt: skip
+    """One part of one sequence's context, so that a single user fills the device too.
+
+    `parts` is [sequence, query head, part, DIM + 2]: what `_attend` returns.
+    """
+    GROUP: tl.constexpr = QUERY_HEADS // KV_HEADS
+    TILES: tl.constexpr = (GROUP + TILE_QUERIES - 1) // TILE_QUERIES
+    kv_head, part, sequence = tl.program_id(0) // TILES, tl.program_id(1), tl.program_id(2)
+    if sequence < tl.load(sequence_count):
+        token = tl.load(query_starts + sequence)
+        if tl.load(query_starts + sequence + 1) == token + 1:
+            member = tl.program_id(0) % TILES * TILE_QUERIES + tl.arange(0, TILE_QUERIES)
+            heads, dims = kv_head * GROUP + member, tl.arange(0, TILE_DIM)[None, :]
+            inside = (member[:, None] < GROUP) & (dims < DIM)
+            row = qkv + token.to(tl.int64) * ((QUERY_HEADS + 2 * KV_HEADS) * DIM)
+            queries = tl.load(row + heads[:, None] * DIM + dims, inside, 0.0)
+            position = tl.load(positions + token)
+            oldest = tl.maximum(position + 1 - WINDOW, 0)
+            span = tl.cdiv(position + 1 - oldest, part_count * TILE_KEYS) * TILE_KEYS
+            first = oldest + part * span
+            mixed, largest, total = _attend(
+                queries, position + member * 0, first, tl.minimum(first + span, position + 1),
+                block_tables + sequence * TABLE_WIDTH,
+                cache, kv_head, KV_HEADS, SLOTS, DIM, BLOCK_SIZE, WINDOW, SCALE, TILE_KEYS, MATRIX_UNIT,
+            )  # fmt: skip
+            target = parts + ((sequence * QUERY_HEADS + heads) * part_count + part) * (DIM + 2)
+            tl.store(target[:, None] + dims, mixed, inside)
+            tl.store(target + DIM, largest, member < GROUP)
+            tl.store(target + DIM + 1, total, member < GROUP)
+
+
+@triton.jit(do_not_specialize=["part_count"])
+def join_parts(
+    sequence_count, query_starts, parts, out, part_count,
+    QUERY_HEADS: tl.constexpr, DIM: tl.constexpr, TILE_PARTS: tl.constexpr, TILE_DIM: tl.constexpr,
+):  # fmt: skip
+    head, sequence = tl.program_id(0), tl.program_id(1)
+    if sequence < tl.load(sequence_count):
+        token = tl.load(query_starts + sequence)
+        if tl.load(query_starts + sequence + 1) == token + 1:
+            part, dims = tl.arange(0, TILE_PARTS), tl.arange(0, TILE_DIM)
+            source = parts + ((sequence * QUERY_HEADS + head) * part_count + part) * (DIM + 2)
+            largest = tl.load(source + DIM, part < part_count, LOWEST)
+            shares = tl.exp(largest - tl.max(largest))
+            total = tl.sum(shares * tl.load(source + DIM + 1, part < part_count, 0.0))
+            inside = (part[:, None] < part_count) & (dims[None, :] < DIM)
+            mixed = tl.sum(shares[:, None] * tl.load(source[:, None] + dims[None, :], inside, 0.0), 0)
+            store_rounded(
+                out + (token.to(tl.int64) * QUERY_HEADS + head) * DIM + dims, mixed / total, dims < DIM
+            )

@@ -1,0 +1,15 @@
+"""Stores float32 values in a buffer of any float type."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def store_rounded(target, values, mask):
+    """To the nearest, ties to even. For bfloat16 that is spelled out, since the interpreter cuts instead."""
+    if target.dtype.element_ty == tl.bfloat16:
+        bits = values.to(tl.uint32, bitcast=True)
+        rounded = tl.where(values == values, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16, 0x7FC0)
+        tl.store(target, rounded.to(tl.uint16).to(tl.bfloat16, bitcast=True), mask)
+    else:
+        tl.store(target, values.to(target.dtype.element_ty), mask)

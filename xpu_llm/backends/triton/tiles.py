@@ -1,0 +1,91 @@
+"""How each kind of device cuts the work. The GPUs' shapes were chosen by compiling; none has been timed."""
+
+from dataclasses import dataclass, replace
+
+
+@dataclass(frozen=True)
+class Product:
+    tokens: int
+    rows: int
+    columns: int
+    warps: int
+
+
+@dataclass(frozen=True)
+class AttentionTile:
+    """For heads of up to 128 dimensions; larger heads take fewer keys. One query needs no matrix unit."""
+
+    queries: int
+    keys: int
+    warps: int
+
+
+@dataclass(frozen=True)
+class Tiles:
+    # Without one that Triton can use, the kernels multiply and sum, one token or query per program.
+    matrix_unit: bool
+    few: Product  # its columns count lanes, each with a word of codes or 8 floats; up to so many tokens
+    batch: Product  # up to twice its tokens
+    prompt: Product
+    decoding_attention: AttentionTile
+    prompt_attention: AttentionTile
+    busy_programs: int  # contexts are cut into parts until there are so many programs
+    row: int  # elements of one token at a time
+    row_warps: int
+    logits: int
+    logit_warps: int
+    search_bits: int
+    threads_per_warp: int | None = None  # Intel's compiler lets one choose
+
+
+NVIDIA = Tiles(
+    matrix_unit=True,
+    few=Product(2, 8, 128, 4),
+    batch=Product(16, 32, 128, 4),
+    prompt=Product(128, 128, 64, 8),
+    decoding_attention=AttentionTile(16, 32, 4),
+    prompt_attention=AttentionTile(64, 32, 4),
+    busy_programs=512,
+    row=1024,
+    row_warps=4,
+    logits=1024,
+    logit_warps=16,
+    search_bits=2,
+)
+# Arc B-series, Arc Pro B and Max.
+INTEL_XE = Tiles(
+    matrix_unit=True,
+    few=Product(2, 8, 128, 8),
+    batch=Product(16, 64, 32, 8),
+    prompt=Product(64, 64, 32, 32),
+    decoding_attention=AttentionTile(1, 16, 32),
+    prompt_attention=AttentionTile(64, 16, 8),
+    busy_programs=256,
+    row=1024,
+    row_warps=16,
+    logits=1024,
+    logit_warps=32,
+    search_bits=2,
+    threads_per_warp=16,
+)
+# There tl.dot runs without the matrix unit, far slower than multiplying and summing.
+INTEL_A_SERIES = replace(
+    INTEL_XE,
+    matrix_unit=False,
+    prompt_attention=AttentionTile(1, 16, 16),
+)
+# Each operation costs the interpreter the same, whatever its size.
+INTERPRETER = Tiles(
+    matrix_unit=True,
+    few=Product(0, 1, 1, 1),
+    batch=Product(16, 1024, 512, 1),
+    prompt=Product(256, 1024, 512, 1),
+    decoding_attention=AttentionTile(16, 512, 1),
+    prompt_attention=AttentionTile(256, 512, 1),
+    busy_programs=1,
+    row=8192,
+    row_warps=1,
+    logits=4096,
+    logit_warps=1,
+    search_bits=8,
+)

@@ -1,0 +1,87 @@
+"""From --device and --backend to a card, or to the CPU."""
+
+import sys
+from argparse import Namespace
+from dataclasses import replace
+
+from xpu_llm.spec.backends import GPU, BackendTraits, backend_traits
+from xpu_llm.spec.devices import GPU_KINDS, Card, catalogue, find_card
+from xpu_llm.spec.errors import InputError
+from xpu_llm.spec.present_cards import tightest, usable_cards
+from xpu_llm.spec.torch_build import torch_build
+
+
+def chosen_card(options: Namespace, count: int) -> tuple[Card | None, bool]:
+    """The card if there is one, and whether the run is on this machine."""
+    name, is_here = (options.device or "auto").lower(), False
+    if name == "auto" and options.backend is not None:
+        name = options.backend if options.backend in GPU_KINDS else "cpu"
+    if options.card_memory and name in ("auto", *GPU_KINDS):
+        card = Card("the described card", "xpu" if name == "auto" else name, options.card_memory)
+    elif name in ("auto", "cpu"):
+        if options.card_memory or options.card_bandwidth:
+            raise InputError(
+                "--card-memory and --card-bandwidth describe a card. On the CPU, use --memory-limit."
+            )
+        return _automatic_card(count) if name == "auto" else None, True
+    elif is_here := name in GPU_KINDS:
+        card = _named_card(name, count)
+    else:
+        card = find_card(options.device)
+    speed = options.card_bandwidth * 1e9 if options.card_bandwidth else card.bytes_per_second
+    return replace(
+        card, memory_bytes=options.card_memory or card.memory_bytes, bytes_per_second=speed
+    ), is_here
+
+
+def backend_name(options: Namespace, card: Card | None) -> str:
+    """On a card, `triton` is the card's own backend, which runs those kernels."""
+    if card is not None and options.backend in (None, "triton"):
+        return card.kind
+    return str(options.backend or "cpu")
+
+
+def chosen_traits(options: Namespace, card: Card | None) -> BackendTraits:
+    name = backend_name(options, card)
+    traits = GPU if card is not None and name == card.kind else backend_traits(name)
+    if traits.on_gpu != (card is not None) or (card is not None and name in GPU_KINDS and name != card.kind):
+        raise InputError(f"--backend {name} does not run on --device {options.device}.")
+    return traits
+
+
+def _named_card(kind: str, count: int) -> Card:
+    from xpu_llm.spec.hardware import obstacles  # slow to import
+
+    if len(cards := usable_cards(kind)) >= count:
+        return tightest(cards[:count])
+    example = next(key for key, card in catalogue().items() if card.kind == kind)
+    lines = [
+        f"torch sees {len(cards)} {kind} devices here, and the run needs {count}.",
+        *([] if cards else obstacles(kind)),
+    ]
+    raise InputError(
+        "\n".join([*lines, f"To plan for a card that is not present: xpu-llm plan --device {example}."])
+    )
+
+
+def _automatic_card(count: int) -> Card | None:
+    from xpu_llm.spec.hardware import may_have_gpu, obstacles, pci_gpus
+
+    if not may_have_gpu():  # asking torch takes seconds
+        return None
+    cards, kind = [], torch_build()
+    if kind in GPU_KINDS:
+        try:
+            cards = usable_cards(kind)
+        except InputError as error:
+            print(error, file=sys.stderr)
+    if len(cards) >= count:
+        return tightest(cards[:count])
+    for gpu in {gpu.kind: gpu for gpu in pci_gpus() if not (gpu.integrated or cards)}.values():
+        print(
+            f"Using the CPU, since torch cannot use the {gpu.name}.",
+            *obstacles(gpu.kind),
+            sep="\n",
+            file=sys.stderr,
+        )
+    return None

@@ -1,0 +1,175 @@
+"""xpu-llm doctor: what this machine has, what it lacks, and whether the kernels are right on it."""
+
+import json
+import os
+import platform
+import subprocess
+import sys
+import tempfile
+from argparse import Namespace
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from xpu_llm.cli import flags
+from xpu_llm.cli.engine_setup import first_setup
+from xpu_llm.cli.parser import Parser
+from xpu_llm.cli.wish import read_wish
+from xpu_llm.engine.messages import Examined
+from xpu_llm.memory import report
+from xpu_llm.memory.planner import plan
+from xpu_llm.spec.devices import GPU_KINDS
+from xpu_llm.spec.errors import InputError, RefusedError, UserError
+from xpu_llm.spec.hardware import obstacles, pci_gpus
+from xpu_llm.spec.host import available_memory_bytes, usable_cores
+from xpu_llm.spec.model_config import read_model_spec
+from xpu_llm.spec.present_cards import VISIBILITY_VARIABLES, visible_cards
+from xpu_llm.spec.sizes import format_bytes
+from xpu_llm.spec.torch_build import installed_versions, ipex_is_usable, nvidia_driver_version, torch_build
+
+# One layer in the shapes of Llama 3's 8B, with Llama 2's vocabulary, so that any card holds it.
+_CONFIG = {
+    "model_type": "llama",
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "num_hidden_layers": 1,
+    "vocab_size": 32000,
+    "max_position_embeddings": 512,
+    "torch_dtype": "float16",
+}
+_RUN = "--load-in-low-bit sym_int4 --max-num-seqs 16 --max-num-batched-tokens 512"
+_EXAMINATION_SECONDS = 1800
+
+
+def run(words: Sequence[str]) -> int:
+    parser = Parser(
+        prog="xpu-llm doctor", description="Checks this machine. Paste the output into a bug report."
+    )
+    parser.add_argument("--json", action="store_true", help="print JSON")
+    parser.add_argument("--device", choices=("auto", "cpu", *GPU_KINDS), type=str.lower, default="auto")
+    parser.add_argument(
+        "--config", type=Path, help="check in the shapes of this config.json, on random weights"
+    )
+    options = parser.parse(words)
+
+    result = _survey()
+    if not options.json:
+        _print_survey(result)
+    try:
+        examined = _examine(options)
+        result["self_check"] = {
+            "backend": examined.description,
+            "kernels": list(map(asdict, examined.findings)),
+        }
+        result["ok"] = all(finding.fault is None for finding in examined.findings)
+    except UserError as error:
+        if isinstance(error, InputError):
+            raise
+        result |= {"self_check": {"error": str(error)}, "ok": False}
+    print(json.dumps(result, indent=1)) if options.json else _print_self_check(result["self_check"])
+    return 0 if result["ok"] else UserError.exit_status
+
+
+def _survey() -> dict[str, Any]:
+    cpu = {
+        "name": platform.machine(),
+        "kind": "cpu",
+        "cores": usable_cores(),
+        "free_bytes": available_memory_bytes(),
+    }
+    devices, problems = [cpu], []
+    if (build := torch_build()) in GPU_KINDS:
+        try:
+            devices += map(asdict, visible_cards(build))
+        except InputError as error:
+            problems.append(str(error))
+    for gpu in {gpu.kind: gpu for gpu in pci_gpus()}.values():
+        if not any(device["kind"] == gpu.kind for device in devices):
+            problems += [f"torch cannot use the {gpu.name}.", *obstacles(gpu.kind)]
+    if "intel-extension-for-pytorch" in installed_versions() and not ipex_is_usable():
+        problems.append(
+            "IPEX does not match torch, and is not used: pip uninstall intel-extension-for-pytorch"
+        )
+    versions = {
+        "xpu-llm": version("xpu-llm"),
+        "python": platform.python_version(),
+        "linux": platform.release(),
+    }
+    return {
+        "versions": versions
+        | installed_versions()
+        | ({"NVIDIA driver": v} if (v := nvidia_driver_version()) else {}),
+        "environment": {
+            name: os.environ[name] for name in VISIBILITY_VARIABLES.values() if name in os.environ
+        },
+        "devices": devices,
+        "pci_gpus": list(map(asdict, pci_gpus())),
+        "problems": problems,
+    }
+
+
+def _examine(options: Namespace) -> Examined:
+    """In another process, so that a crash there is a finding too."""
+    parser = Parser()
+    flags.add_run_flags(parser)
+    run_options = parser.parse([*_RUN.split(), "--device", options.device])
+    with tempfile.NamedTemporaryFile("w", suffix=".json") as own_config:
+        print(json.dumps(_CONFIG), file=own_config, flush=True)
+        config = options.config or Path(own_config.name)
+        if not (planned := plan(read_wish(run_options, read_model_spec(config)))).fits:
+            raise RefusedError(report.verdict(planned, "the self-check"))
+        setup = first_setup(run_options, planned, config, None)
+        setup.card_use = setup.card_use and replace(setup.card_use, thorough=True)
+        try:
+            done = subprocess.run(
+                [sys.executable, "-P", "-m", "xpu_llm.engine.examination"],
+                input=msgspec.json.encode(setup),
+                capture_output=True,
+                env=os.environ | setup.environment,
+                timeout=_EXAMINATION_SECONDS,
+            )
+        except subprocess.TimeoutExpired:
+            raise UserError(f"It did not end within {_EXAMINATION_SECONDS} seconds.") from None
+    if done.returncode:
+        raise UserError(
+            f"It ended with status {done.returncode}.\n{done.stderr.decode(errors='replace')[-2000:]}"
+        )
+    return msgspec.json.decode(done.stdout.splitlines()[-1], type=Examined)
+
+
+def _print_survey(result: dict[str, Any]) -> None:
+    print("Versions:", ", ".join(f"{name} {number}" for name, number in result["versions"].items()))
+    for name, value in result["environment"].items():
+        print(f"{name}={value}")
+    print("Devices:")
+    for device in result["devices"]:
+        size = f"{device['cores']} cores" if device["kind"] == "cpu" else format_bytes(device["memory_bytes"])
+        free = f", {format_bytes(device['free_bytes'])} free" if device["free_bytes"] is not None else ""
+        driver = f", driver {device['driver']}" if device.get("driver") else ""
+        print(f"  {device['kind']}: {device['name']}, {size}{free}{driver}")
+    for gpu in result["pci_gpus"]:
+        print(f"  PCI: {gpu['name']}, kernel driver {gpu['driver']}")
+    if len(result["devices"]) == 1 and not result["pci_gpus"]:
+        print("  No Intel or NVIDIA GPU was found.")
+    print("Problems:", *result["problems"] or ["None found."], sep="\n  ", flush=True)
+
+
+def _print_self_check(check: dict[str, Any]) -> None:
+    if "error" in check:
+        print(f"The self-check failed. {check['error']}")
+        return
+    print(f"Self-check on {check['backend']}. Microseconds by rows; * marks what is used:")
+    lines: dict[str, list[str]] = {}
+    for kernel in check["kernels"]:
+        outcome = f"FAILED ({kernel['fault']})" if kernel["fault"] else f"{kernel['seconds'] * 1e6:.0f}"
+        lines.setdefault(f"{kernel['call']}, {kernel['candidate']}", []).append(
+            f"{kernel['rows']}: {outcome}{'*' * kernel['chosen']}"
+        )
+    for name, outcomes in lines.items():
+        print(f"  {name:<{max(map(len, lines))}}  {'   '.join(outcomes)}")
