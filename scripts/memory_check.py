@@ -34,6 +34,7 @@ def random_flags(generator: random.Random, most_tokens: int) -> list[str]:
     )
     sequences = generator.randint(2, min(64, most_tokens // context))
     values = {
+        "--device": "cpu",
         "--load-in-low-bit": generator.choice(["sym_int4", "sym_int4", "sym_int8", "bfloat16", "float32"]),
         "--max-model-len": context,
         "--max-num-seqs": sequences,

@@ -10,6 +10,7 @@ import json
 import os
 import random
 import re
+import shlex
 import signal
 import statistics
 import subprocess
@@ -24,23 +25,10 @@ from typing import Any
 import httpx
 from memory_check import children, used_bytes
 
-SERVER_FLAGS = [
-    "HuggingFaceTB/SmolLM2-135M-Instruct",
-    "--load-in-low-bit",
-    "sym_int4",
-    "--max-model-len",
-    "1024",
-    "--num-gpu-blocks-override",
-    "80",
-    "--preemption-mode",
-    "swap",
-    "--swap-space",
-    "0.005",
-    "--step-timeout",
-    "3",
-    "--port",
-    "0",
-]
+SERVER_FLAGS = shlex.split(
+    "HuggingFaceTB/SmolLM2-135M-Instruct --load-in-low-bit sym_int4 --device cpu --max-model-len 1024 "
+    "--num-gpu-blocks-override 80 --preemption-mode swap --swap-space 0.005 --step-timeout 3 --port 0"
+)
 DISTINCT_REQUESTS = 60
 LEAVING_SHARE = 0.15
 MOST_GROWTH_BYTES = 4 << 20

@@ -47,6 +47,8 @@ class Listener(TritonOps):
         return self.tokens
 
     def launch(self, launch: Launch) -> None:
+        if max(launch.grid[1:], default=0) > 65535:
+            raise SystemExit(f"CUDA cannot launch {launch.kernel.__name__} on the grid {launch.grid}.")
         self.heard.append(launch)
 
 

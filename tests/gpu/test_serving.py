@@ -10,6 +10,7 @@ import pytest
 
 from tests.support.cards import A770, B70, H100, INTEGRATED, StandIn
 from tests.support.servers import failed_start, serving
+from xpu_llm.cli.main import main
 
 SMALL_STEPS = ("--max-num-batched-tokens", 4, "--max-model-len", 64)
 GREEDY = {"prompt": [5, 6, 7, 8, 9, 10], "temperature": 0}
@@ -108,14 +109,39 @@ def test_without_any_kernel_it_serves_in_plain_torch(model, reference, tmp_path)
         )
 
 
-def test_a_kernel_that_ends_the_process_is_avoided_at_the_next_start(model, reference, tmp_path):
-    card = StandIn(tmp_path, B70, kernel_faults={"embed": "fatal"}, graphs=False)
-    status, message = failed_start(*model, *card.flags, *SMALL_STEPS, env=card.env)
-    assert (status, "status 70" in message) == (1, True)
+def test_the_benchmark_takes_its_limit_from_the_card(model, tmp_path, capsys):
+    card = StandIn(tmp_path, B70, kernel_faults={"*": "unbuildable"})
+    in_a_pod = card.env | {"KUBERNETES_SERVICE_HOST": "set"}
+    with serving(*model, *card.flags, "--max-num-batched-tokens", 32, env=in_a_pod) as server:
+        assert "--host 0.0.0.0" in server.log
+        assert (
+            main(["bench", server.url, "--workload", "one-user", "--runs", "1", "--vocab-size", "300"]) == 0
+        )
+    assert "is rated at 608.0 GB/s" in capsys.readouterr().out
+
+
+def test_a_compiler_that_ends_the_process_is_given_up(model, reference, tmp_path):
+    card = StandIn(tmp_path, B70, kernel_faults={"*": "fatal"})
     with serving(*model, *card.flags, *SMALL_STEPS, env=card.env) as server:
         assert_agrees(server, reference, GREEDY)
         assert "an earlier start ended while trying it" in server.log
+        assert server.log.count("exited with status 70") == 2
+
+
+def test_without_graphs_it_runs_eagerly(model, reference, tmp_path):
+    card = StandIn(tmp_path, B70, graphs=False)
+    with serving(*model, *card.flags, *SMALL_STEPS, env=card.env) as server:
+        assert_agrees(server, reference, GREEDY)
         assert "capturing a graph failed" in server.log
+
+
+def test_a_correct_card_passes_in_bfloat16(model, tmp_path):
+    card = StandIn(tmp_path, B70, kernel_faults={"*": "unbuildable"})
+    with serving(
+        *model, *card.flags, "--dtype", "bfloat16", "--max-num-batched-tokens", 260, env=card.env
+    ) as server:
+        assert "is off by" not in server.log
+        assert len(complete(server, GREEDY)[0]) == 5
 
 
 def test_an_allocation_that_the_driver_refuses_is_out_of_memory(model, tmp_path):

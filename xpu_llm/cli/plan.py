@@ -37,10 +37,7 @@ def run(words: Sequence[str]) -> int:
     wish = read_wish(options, read_model_spec(config))
     if is_config and path.name == "config.json":
         name = str(path.parent)
-    if lists_cards:
-        fits = _find_cards(options, wish, name)
-    else:
-        fits = _judge(parser, options, wish, name)
+    fits = _find_cards(options, wish, name) if lists_cards else _judge(parser, options, wish, name)
     return 0 if fits else RefusedError.exit_status
 
 

@@ -12,6 +12,7 @@ from xpu_llm.spec.errors import UserError
 
 # Before each try at a restart. Memory or a disk that has gone may come back.
 _PAUSES_SECONDS = (0, 1, 2, 4)
+_LOADING = "The model is loading."
 
 _log = logging.getLogger(__name__)
 
@@ -23,7 +24,8 @@ class Supervisor:
         """`next_setup` plans a restart, and raises UserError if it cannot."""
         self.jobs = OpenJobs(setup.limits)
         # Why no job may be added. During a restart they may: they wait with the others.
-        self.refusal: str | None = "The model is loading."
+        self.refusal: str | None = _LOADING
+        self._on_card = setup.card_use is not None
         self._next_setup = next_setup
         self._step_timeout = step_timeout
         self._process = EngineProcess(setup, step_timeout)
@@ -38,13 +40,15 @@ class Supervisor:
         """Returns when recovery is impossible, after telling every open job why."""
 
         def started(description: str) -> None:
-            self.refusal = None
-            on_ready(description)
+            if self.refusal is _LOADING:
+                self.refusal = None
+                on_ready(description)
 
         try:
             failure = await self._attend(on_loading, started)
-            if self._process.is_ready:
-                failure = await self._restart_until_it_fails(failure)
+            # On a card, the next start avoids a kernel that has ended this one.
+            if self._process.is_ready or (self._on_card and failure.exit_status == UserError.exit_status):
+                failure = await self._restart_until_it_fails(failure, started)
         except Exception as error:  # a fault of our own must not leave the streams waiting
             _log.exception("Supervising the engine failed")
             failure = Failed(f"Supervising the engine failed: {error!r}", UserError.exit_status)
@@ -59,7 +63,7 @@ class Supervisor:
     def close(self) -> None:
         self._process.kill()
 
-    async def _restart_until_it_fails(self, failure: Failed) -> Failed:
+    async def _restart_until_it_fails(self, failure: Failed, on_ready: Callable[[str], None]) -> Failed:
         while True:
             cause, detected = failure.reason, time.monotonic()
             self._restarting = f"The engine is restarting. {cause}"
@@ -68,7 +72,7 @@ class Supervisor:
             for pause in _PAUSES_SECONDS:
                 await asyncio.to_thread(self._process.kill)
                 await asyncio.sleep(pause)
-                failure, served = await self._restart(detected)
+                failure, served = await self._restart(detected, on_ready)
                 if served:
                     break
                 self._restarting = f"The engine is restarting, and the last try failed. {failure.reason}"
@@ -78,12 +82,13 @@ class Supervisor:
                 reason = f"{cause} Then {tries} restarts failed, the last one thus: {failure.reason}"
                 return Failed(reason, failure.exit_status)
 
-    async def _restart(self, detected: float) -> tuple[Failed, bool]:
+    async def _restart(self, detected: float, on_ready: Callable[[str], None]) -> tuple[Failed, bool]:
         """How the new process ended, and whether it had become ready."""
 
         def started(description: str) -> None:
             self._restarting = None
             _log.warning("The engine is back after %.1f seconds.", time.monotonic() - detected)
+            on_ready(description)
 
         try:
             self._process = EngineProcess(await asyncio.to_thread(self._next_setup), self._step_timeout)

@@ -12,6 +12,8 @@ from xpu_llm.backends.trials import Size, Trial, seconds_per_run, size_of
 from xpu_llm.spec.errors import UserError
 from xpu_llm.spec.findings import Finding
 
+_FATAL_OPS_TO_GIVE_UP = 2  # on a candidate altogether
+
 _log = logging.getLogger(__name__)
 
 
@@ -68,7 +70,8 @@ class SelfCheck:
         finding = Finding(trial.call.label, trial.rows, candidate.name)
         # By op and not by size: what took the process down once must not get a try for each size.
         risk = f"{trial.call.op} on {candidate.name}"
-        if risk in self._remembered.fatal and candidate is not self._last_resort:
+        fatal = [other for other in self._remembered.fatal if other.endswith(f" on {candidate.name}")]
+        if (risk in fatal or len(fatal) >= _FATAL_OPS_TO_GIVE_UP) and candidate is not self._last_resort:
             finding.fault = "an earlier start ended while trying it (`xpu-llm doctor` tries it again)"
         else:
             with self._remembered.risking(risk):

@@ -16,6 +16,7 @@ from xpu_llm.spec.model import Attention
 from xpu_llm.spec.sizes import ceil_div
 
 _LEAST_DOT_SIZE = 16
+_MOST_PROGRAMS_ACROSS = 65535  # CUDA's bound on a grid's second and third axes
 _NO_WINDOW = 1 << 30
 
 
@@ -82,6 +83,7 @@ class TritonOps(Ops):
         rows = min(tile.rows, _covering(weight.rows, _LEAST_DOT_SIZE))
         if kernel is weights.linear_few and not constants["BITS"]:
             rows = max(1, rows // 4)  # a lane's floats take four times the registers of its word
+        rows = max(rows, _covering(ceil_div(weight.rows, _MOST_PROGRAMS_ACROSS)))
         self._run(
             kernel,
             (token_tiles, ceil_div(weight.rows, rows)),
