@@ -25,7 +25,7 @@ class Padded(InterpretedBackend):
         return 1 << (int(count) - 1).bit_length()
 
 
-@pytest.fixture(params=["NVIDIA", "INTEL_XE", "INTEL_A_SERIES"])
+@pytest.fixture(params=["NVIDIA", pytest.param("INTEL_XE", marks=pytest.mark.slow), "INTEL_A_SERIES"])
 def gpu(request):
     torch.manual_seed(0)
     return Padded(1, c_int64(), replace(getattr(tiles, request.param), busy_programs=12))

@@ -40,6 +40,7 @@ def test_the_interpreted_kernels_give_the_tokens_of_the_reference(model, referen
         assert_agrees(server, reference, GREEDY | {"echo": True}, SAMPLED)
 
 
+@pytest.mark.slow
 def test_an_a770_reads_prompts_through_onednn_and_decodes_in_graphs(model, reference, tmp_path):
     card = StandIn(tmp_path, INTEGRATED, A770)
     with serving(*model, *card.flags, "--max-num-batched-tokens", 260, env=card.env) as server:
@@ -69,6 +70,7 @@ def test_a_lost_device_is_named_and_the_stream_goes_on(model, reference, tmp_pat
         server.wait_for_log("The device was lost")
         notes = card.take_notes()
         assert (notes["card 1"], notes["graph"]) == (2, 0)
+        assert notes["int4"] > 0
 
 
 def test_cuda_with_swapping(model, reference, tmp_path):
@@ -109,6 +111,7 @@ def test_without_any_kernel_it_serves_in_plain_torch(model, reference, tmp_path)
         )
 
 
+@pytest.mark.slow
 def test_the_benchmark_takes_its_limit_from_the_card(model, tmp_path, capsys):
     card = StandIn(tmp_path, B70, kernel_faults={"*": "unbuildable"})
     in_a_pod = card.env | {"KUBERNETES_SERVICE_HOST": "set"}
@@ -120,6 +123,7 @@ def test_the_benchmark_takes_its_limit_from_the_card(model, tmp_path, capsys):
     assert "is rated at 608.0 GB/s" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_a_compiler_that_ends_the_process_is_given_up(model, reference, tmp_path):
     card = StandIn(tmp_path, B70, kernel_faults={"*": "fatal"})
     with serving(*model, *card.flags, *SMALL_STEPS, env=card.env) as server:
@@ -128,6 +132,7 @@ def test_a_compiler_that_ends_the_process_is_given_up(model, reference, tmp_path
         assert server.log.count("exited with status 70") == 2
 
 
+@pytest.mark.slow
 def test_without_graphs_it_runs_eagerly(model, reference, tmp_path):
     card = StandIn(tmp_path, B70, graphs=False)
     with serving(*model, *card.flags, *SMALL_STEPS, env=card.env) as server:
@@ -135,6 +140,7 @@ def test_without_graphs_it_runs_eagerly(model, reference, tmp_path):
         assert "capturing a graph failed" in server.log
 
 
+@pytest.mark.slow
 def test_a_correct_card_passes_in_bfloat16(model, tmp_path):
     card = StandIn(tmp_path, B70, kernel_faults={"*": "unbuildable"})
     with serving(

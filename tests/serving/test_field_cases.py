@@ -87,6 +87,7 @@ def test_case_a_swapping_under_many_streams(undisturbed, faults, more):
         assert "Request" not in server.log
 
 
+@pytest.mark.slow
 def test_case_a_in_its_own_precision_keeps_what_was_sent():
     with serving(SMALL_MODEL, *CASE_A, *ONE_CONTEXT) as server:
         expected = results(read_all(server, bodies=MANY))

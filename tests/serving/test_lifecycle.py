@@ -110,6 +110,7 @@ def test_probes_are_answered_while_files_are_still_coming(tiny, tmp_path):
             process.kill()
 
 
+@pytest.mark.slow
 def test_a_log_that_nobody_reads_stops_nothing(tiny):
     command = [*SERVE, *map(str, tiny), "--port", "0"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:

@@ -21,7 +21,11 @@ def complete(server, prompt, **more):
 
 @pytest.mark.parametrize(
     ("fault", "cause"),
-    [("crash", "Segmentation fault"), ("hang", "hung"), ("exhaust", "ran out of memory")],
+    [
+        ("crash", "Segmentation fault"),
+        pytest.param("hang", "hung", marks=pytest.mark.slow),
+        pytest.param("exhaust", "ran out of memory", marks=pytest.mark.slow),
+    ],
 )
 def test_a_request_that_breaks_the_engine_alone_fails_and_the_others_go_on(faults, fault, cause):
     flags = (SMALL_MODEL, "--load-in-low-bit", "sym_int4", "--step-timeout", 2, "--max-num-batched-tokens", 8)
@@ -66,6 +70,7 @@ def test_when_restarts_keep_failing_everyone_is_told_why(tiny, faults):
         assert "4 restarts failed" in server.log.splitlines()[-1]
 
 
+@pytest.mark.slow
 def test_a_restart_waits_for_weights_that_are_away_for_a_while(tiny, tmp_path):
     weights = linked_copy(tiny[0], tmp_path / "model") / "model.safetensors"
     with serving(weights.parent, *tiny[1:]) as server:

@@ -136,6 +136,8 @@ def main() -> None:
     # When memory runs out, the system must kill this process and not the one that holds the streams.
     with contextlib.suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")
+    # By default torch's threads spin for milliseconds, which on a busy machine makes a restart far slower.
+    os.environ.setdefault("GOMP_SPINCOUNT", "3000")
     channel = _Channel(socket.socket(fileno=socket_fd))
     try:
         _serve(channel, Vitals(vitals_fd))
