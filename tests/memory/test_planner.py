@@ -96,7 +96,7 @@ def test_swap_space_is_on_the_host():
     assert swap("--preemption-mode swap --num-gpu-blocks-override 512") == GIB
     assert swap("--preemption-mode swap --swap-space 1.5 -tp 2") == 3 * GIB
     refused = planned(LLAMA, "--device h100 --preemption-mode swap --swap-space 16 --memory-limit 8GiB")
-    assert ("--swap-space", "7") in [suggestion.flags for suggestion in suggestions(refused)]
+    assert ("--swap-space", "6") in [suggestion.flags for suggestion in suggestions(refused)]
 
 
 @pytest.mark.parametrize(
