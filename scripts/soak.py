@@ -115,6 +115,9 @@ class Soak:
     async def _disturb(self, seconds: float) -> None:
         while True:
             await asyncio.sleep(seconds * self._random.uniform(0.5, 1.5))
+            # A restart may outlast the pause, and a server whose every start is killed gives up.
+            while (await self._client.get("/health")).status_code != 200:
+                await asyncio.sleep(0.2)
             kind, number = self._random.choice([("kills", signal.SIGKILL), ("hangs", signal.SIGSTOP)])
             for engine in children(self._pid):
                 os.kill(engine, number)

@@ -1,1 +1,30 @@
 """Low-bit LLM inference with memory planned before it starts."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from xpu_llm.llm import LLM, SamplingParams
+    from xpu_llm.optimize import optimize_model
+    from xpu_llm.spec.errors import InputError, RefusedError
+
+__all__ = ["LLM", "InputError", "RefusedError", "SamplingParams", "optimize_model"]
+
+# Imported on first use, so that `xpu-llm plan` does not wait for torch.
+_HOMES = {
+    "LLM": "llm",
+    "SamplingParams": "llm",
+    "optimize_model": "optimize",
+    "InputError": "spec.errors",
+    "RefusedError": "spec.errors",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'xpu_llm' has no attribute {name!r}")
+    return getattr(import_module(f"xpu_llm.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -8,6 +8,7 @@ import re
 import subprocess
 import sys
 import tempfile
+import traceback
 from importlib import import_module
 from pathlib import Path
 from types import SimpleNamespace
@@ -23,7 +24,7 @@ INTEL_CARDS = {
     "acm-g10": {"sub_group_sizes": [8, 16, 32], "has_fp64": False, "has_bfloat16_conversions": False},
     "pvc": {"sub_group_sizes": [16, 32], "has_fp64": True, "has_bfloat16_conversions": True},
 }
-SHOWN_CONSTANTS = ("ROWS", "COLUMNS", "BITS", "TILE_TOKENS")
+SHOWN_CONSTANTS = ("ROWS", "COLUMNS", "TILE_TOKENS")
 
 
 def compile_kernel(entry: dict[str, Any], target: GPUTarget) -> Any:
@@ -87,7 +88,7 @@ def label(entry: dict[str, Any]) -> str:
     sizes = (
         f"{name.lower()}{entry['constants'][name]}" for name in SHOWN_CONSTANTS if name in entry["constants"]
     )
-    return "-".join([entry["name"], *sizes, next(floats, "fp32")])
+    return "-".join([entry["name"], *entry["formats"], *sizes, next(floats, "fp32")])
 
 
 def main() -> int:
@@ -106,7 +107,7 @@ def main() -> int:
         except Exception as error:
             failures += 1
             print(f"{target} {label(entry)}: FAILED", flush=True)
-            print(error, file=sys.stderr)
+            traceback.print_exception(error, limit=0)
         else:
             failures += spilled > 0 and entry["name"] != "attend_prompts"
             print(f"{target} {label(entry)}: built, {spilled} spilled, {facts}", flush=True)

@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 
 from xpu_llm.backends.triton.ops import Launch, TritonOps
+from xpu_llm.backends.triton.packing import levels_constant
 from xpu_llm.backends.triton.tiles import Tiles
 from xpu_llm.engine.sampler import Sampler
 from xpu_llm.memory.buffer import Kind
 from xpu_llm.memory.table import buffers
 from xpu_llm.models.decoder import Decoder
 from xpu_llm.spec.backends import GPU
-from xpu_llm.spec.formats import RequestedPrecision
+from xpu_llm.spec.formats import FORMATS, RequestedPrecision, WeightFormat
 from xpu_llm.spec.model_config import read_model_spec
 from xpu_llm.spec.run import Limits
 from xpu_llm.spec.shards import shards
@@ -72,6 +73,17 @@ def needed_kernels(tiles: Tiles, format: str) -> list[dict[str, Any]]:
     return [_describe(launch, tiles) for launch in backend.heard]
 
 
+def _takes(launch: Launch, format: WeightFormat) -> bool:
+    """Whether it reads weights in that low-bit format."""
+    constants = launch.constants
+    return bool(constants.get("BITS")) and (
+        format.bits,
+        format.exponent_bits,
+        levels_constant(format),
+        format.has_minimum,
+    ) == (constants["BITS"], constants["EXPONENT_BITS"], constants["LEVELS"], launch.operands[5] is not None)
+
+
 def _describe(launch: Launch, tiles: Tiles) -> dict[str, Any]:
     operands = dict(zip(launch.kernel.arg_names, launch.operands, strict=False))
     tensors = {name: value for name, value in operands.items() if isinstance(value, Tensor)}
@@ -82,6 +94,7 @@ def _describe(launch: Launch, tiles: Tiles) -> dict[str, Any]:
     return {
         "module": launch.kernel.__module__,
         "name": launch.kernel.__name__,
+        "formats": [name for name, format in FORMATS.items() if _takes(launch, format)],
         "signature": {name: types.get(name, "i32") for name in launch.kernel.arg_names},
         "constants": constants,
         # As Triton's launcher notes it: wide loads depend on it.

@@ -24,7 +24,7 @@ TARGETS = {
     "acm-g10": tiles.INTEL_A_SERIES,
     "pvc": tiles.INTEL_XE,
 }
-DEFAULT_FORMATS = ("sym_int4", "sym_int8", "bfloat16")
+DEFAULT_FORMATS = ("sym_int4", "asym_int5", "sym_int8", "nf4", "fp6", "bfloat16")
 INTEL_TRITON = "triton-xpu==3.3.0b1"  # the newest on PyPI
 
 

@@ -7,14 +7,23 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.support.ops import PagedSequences, attention_spec, ints, linear, matrix, output, scratch
+from tests.support.ops import (
+    PagedSequences,
+    attention_spec,
+    every_format,
+    ints,
+    linear,
+    matrix,
+    output,
+    scratch,
+)
 from xpu_llm.backends.cpu.backend import CpuBackend
 from xpu_llm.backends.cpu.library import INSTRUCTION_SET_VARIABLE, runnable_instruction_sets
 from xpu_llm.spec.errors import InputError
-from xpu_llm.spec.formats import FORMATS, SYM_INT4
+from xpu_llm.spec.formats import SYM_INT4
 
 
-@pytest.mark.parametrize("format", FORMATS.values(), ids=FORMATS)
+@every_format
 def test_a_product_is_the_same_in_any_batch(cpu, format):
     weight, x = matrix(cpu, format, torch.randn(70, 200)), torch.randn(75, 200)
     together = linear(cpu, weight, x)

@@ -31,7 +31,7 @@ def gpu(request):
     return Padded(1, c_int64(), replace(getattr(tiles, request.param), busy_programs=12))
 
 
-@pytest.mark.parametrize("format", ["sym_int4", "sym_int8", "bfloat16"])
+@pytest.mark.parametrize("format", ["sym_int4", "asym_int5", "nf3", "fp8_e4m3", "bfloat16"])
 def test_linear(gpu, format):
     for tokens, rows, columns in [(1, 19, 1100), (3, 19, 140), *[(131, 140, 140)] * gpu.tiles.matrix_unit]:
         weight, x = torch.randn(rows, columns), torch.randn(tokens, columns)

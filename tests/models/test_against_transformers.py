@@ -8,7 +8,7 @@ from tests.support.checkpoints import write_checkpoint
 from tests.support.engines import ids, make_engine, run_jobs
 from xpu_llm.engine.messages import Job
 from xpu_llm.quant.codecs import codec
-from xpu_llm.spec.formats import RequestedPrecision
+from xpu_llm.spec.formats import FORMATS, RequestedPrecision
 
 SCALED = {"rope_theta": 500.0, "factor": 4.0, "original_max_position_embeddings": 128}
 MODELS = {
@@ -57,7 +57,7 @@ def test_float32_equals_transformers(tmp_path, name, backend):
 
 
 @pytest.mark.parametrize("backend", ["cpu", "reference"])
-@pytest.mark.parametrize("format", ["sym_int4", "sym_int8", "bfloat16", "float16"])
+@pytest.mark.parametrize("format", [name for name in FORMATS if name != "float32"])
 def test_each_format_equals_transformers_on_the_same_rounded_weights(tmp_path, format, backend):
     model = write_checkpoint(tmp_path, "qwen2")
     precision = RequestedPrecision(format).resolve("float32")
@@ -68,4 +68,4 @@ def test_each_format_equals_transformers_on_the_same_rounded_weights(tmp_path, f
     job = jobs()[-1]
     ours, theirs, _ = logprobs(model, job, run_jobs(make_engine(tmp_path, format, backend), [job])[0])
     # What remains is the 16-bit cache and, in the native integer kernels, 8-bit activations.
-    assert (ours - theirs).abs().mean() < (0.03 if backend == "cpu" and "int" in format else 0.01)
+    assert (ours - theirs).abs().mean() < (0.03 if backend == "cpu" and FORMATS[format].group_size else 0.01)

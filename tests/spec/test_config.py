@@ -68,8 +68,6 @@ def test_a_nested_text_config_reads_the_same(read):
         ({"partial_rotary_factor": 0.5}, "", "partial_rotary_factor"),
         ({"architectures": ["GraniteForCausalLM"]}, "", "granite family"),
         ({"quantization_config": {"quant_method": "awq"}}, "", "already quantized with awq"),
-        ({}, "--load-in-low-bit nf4", "nf4"),
-        ({}, "--load-in-low-bit sym_int4 --group-size 64", "groups of 64"),
         ({}, "--kv-cache-dtype fp8", "fp8"),
         ({}, "-pp 2", "parallelism"),
     ],

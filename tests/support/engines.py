@@ -19,12 +19,12 @@ LIMITS = Limits(
 
 
 def make_engine(folder, format="float32", backend="cpu", reuse_prefixes=True, overlap=False, **limits):
-    config = folder / "config.json"
+    model = read_model_spec(config := folder / "config.json")
     setup = Setup(
         str(config),
         [str(path) for path in ModelSource(str(folder)).weight_files()],
         backend,
-        RequestedPrecision(format).resolve(read_model_spec(config).dtype),
+        RequestedPrecision(format).resolve(model.dtype, model.stored),
         replace(LIMITS, **limits),
         reuse_prefixes,
         overlap,

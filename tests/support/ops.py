@@ -3,11 +3,13 @@
 from ctypes import c_int64
 from dataclasses import fields
 
+import pytest
 import torch
 
 from xpu_llm.backends.interface import Batch, Matrix, SamplingRows
 from xpu_llm.backends.reference.backend import ReferenceBackend
 from xpu_llm.quant.codecs import codec
+from xpu_llm.spec.formats import FORMATS, GROUP_SIZES
 from xpu_llm.spec.model import Attention, Rope
 from xpu_llm.spec.run import Limits, Sampling
 from xpu_llm.spec.sizes import ceil_div
@@ -15,6 +17,23 @@ from xpu_llm.spec.sizes import ceil_div
 THREADS = 3  # so that tasks divide unevenly
 REFERENCE = ReferenceBackend(THREADS, c_int64())
 UNTOUCHED = 777.0
+
+# Each format as it comes, and other group sizes once for each family of kernels.
+_QUICK = {
+    *FORMATS.values(),
+    *(FORMATS[n].in_groups_of(s) for n, s in [("asym_int5", 128), ("nf3", 32), ("fp8_e4m3", 128)]),
+}
+every_format = pytest.mark.parametrize(
+    "format",
+    [
+        pytest.param(
+            format,
+            id=f"{format.name}-{format.group_size}",
+            marks=[] if format in _QUICK else [pytest.mark.slow],
+        )
+        for format in dict.fromkeys(f.in_groups_of(size) for f in FORMATS.values() for size in GROUP_SIZES)
+    ],
+)
 
 
 def ints(*values):

@@ -63,7 +63,7 @@ def distinct_trials(backend: Backend, calls: Sequence[Call]) -> Iterator["Trial"
                 seen.add((call.label, size))
                 cache = call.operands.get("cache")
                 on_cache = {c.op: c for c in calls if cache is not None and c.operands.get("cache") is cache}
-                yield Trial(backend, call, size, on_cache)
+                yield Trial(backend.unpack, call, size, on_cache)
 
 
 def seconds_per_run(run: Callable[[int], None]) -> float:
@@ -78,10 +78,12 @@ def seconds_per_run(run: Callable[[int], None]) -> float:
 
 
 class Trial:
-    def __init__(self, backend: Backend, call: Call, size: Size, on_cache: Mapping[str, Call]) -> None:
+    def __init__(
+        self, unpack: Callable[[Matrix, slice], Tensor], call: Call, size: Size, on_cache: Mapping[str, Call]
+    ) -> None:
         self.call, self.size = call, size
         self.rows = min(size.tried, call.capacity)
-        self._backend = backend
+        self._unpack = unpack
         self._on_cache = on_cache
         self._probes = sorted({0, self.rows // 2, self.rows - 1})
         self._random = torch.Generator()
@@ -251,7 +253,7 @@ class Trial:
             rows.copy_(pattern[: len(rows)])
 
     def _strip(self, matrix: Matrix, rows: slice) -> Matrix:
-        encoded = self._backend.unpack(matrix, rows)
+        encoded = self._unpack(matrix, rows)
         return replace(matrix, storage=encoded.flatten(), rows=len(encoded))
 
 

@@ -9,24 +9,13 @@ import os
 from collections.abc import Iterator
 
 from xpu_llm.cli.parser import Parser, number, one_of, size, whole_number
-from xpu_llm.spec.formats import FORMATS, PLANNED_FORMATS
+from xpu_llm.spec.errors import InputError
+from xpu_llm.spec.format_names import FLOAT_NAMES, LOW_BIT_NAMES, format_named
+from xpu_llm.spec.formats import FORMATS, GROUP_SIZES
 from xpu_llm.spec.quantization_config import METHODS
 from xpu_llm.spec.run import DEFAULT_QUEUED_REQUESTS
 
-_FLOATS = {
-    "float32": "float32",
-    "float": "float32",
-    "fp32": "float32",
-    "bfloat16": "bfloat16",
-    "bf16": "bfloat16",
-    "float16": "float16",
-    "half": "float16",
-    "fp16": "float16",
-}
-LOW_BIT_NAMES = (
-    {name: name for name in PLANNED_FORMATS} | _FLOATS | {"woq_int4": "sym_int4", "fp8": "fp8_e5m2"}
-)
-_KV_DTYPES = {"auto": None, **_FLOATS, "fp8": "fp8", "fp8_e4m3": "fp8", "fp8_e5m2": "fp8", "int8": "int8"}
+_KV_DTYPES = {"auto": None, **FLOAT_NAMES, "fp8": "fp8", "fp8_e4m3": "fp8", "fp8_e5m2": "fp8", "int8": "int8"}
 _QUANTIZATIONS = {name: name for name in (*METHODS, *LOW_BIT_NAMES)} | {
     "gptq_marlin": "gptq",
     "awq_marlin": "awq",
@@ -62,6 +51,13 @@ def _names(*names: str) -> dict[str, str]:
     return {name: name for name in names}
 
 
+def _low_bit(text: str) -> str:
+    try:
+        return format_named(text).name
+    except InputError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
 def add_plan_flags(parser: Parser) -> None:
     flag = parser.add_argument_group("planning").add_argument
     flag("--users", type=whole_number(1), help="who must fit at full context; without --device, lists cards")
@@ -84,13 +80,15 @@ def add_run_flags(parser: Parser) -> None:
     flag("--trust-remote-code", action="store_true", help="let the tokenizer run the model's own code")
     flag("--chat-template", help="a Jinja template, or a file that holds one")
     flag("--load-format", type=one_of(_names("auto", "safetensors", "dummy")), help="dummy: random weights")
+    flag("--low-bit-model-path", metavar="FOLDER", help="take the weights from this saved low-bit model")
+    flag("--low-bit-save-path", metavar="FOLDER", help="save the low-bit model there, then serve it")
     flag("--seed", type=whole_number(-(1 << 63), 1 << 64), help="for requests that bring no seed")
 
     flag = parser.add_argument_group("precision").add_argument
-    flag("--dtype", type=one_of({"auto": None, **_FLOATS}), help="of float weights and the KV cache")
-    flag("--load-in-low-bit", type=one_of(LOW_BIT_NAMES), metavar="FORMAT", help=", ".join(FORMATS))
+    flag("--dtype", type=one_of({"auto": None, **FLOAT_NAMES}), help="of float weights and the KV cache")
+    flag("--load-in-low-bit", type=_low_bit, metavar="FORMAT", help=", ".join(FORMATS))
     flag("--quantization", type=one_of(_QUANTIZATIONS), help="the checkpoint's method, or a low-bit format")
-    flag("--group-size", type=one_of({"32": 32, "64": 64, "128": 128}), help="weights per scale")
+    flag("--group-size", type=one_of({str(size): size for size in GROUP_SIZES}), help="weights per scale")
     flag(
         "--kv-cache-dtype", type=one_of(_KV_DTYPES), help="default: --dtype, or float16 with low-bit weights"
     )

@@ -35,6 +35,12 @@ class Parser(argparse.ArgumentParser):
             elif action.nargs != 0:
                 yield f"{value >> 20}MiB" if action.type is size and value % MIB == 0 else str(value)
 
+    def switch_words(self, flag: str, is_on: bool) -> list[str]:
+        """For a flag given as True or False. Words that will not parse, if it is no switch."""
+        if (action := self._option_string_actions.get(flag)) is None or action.nargs != 0:
+            return [f"{flag}={is_on}"]
+        return [flag] if is_on else list(action.option_strings[1:])
+
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message}\nSee `{self.prog} --help`.")
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from xpu_llm.cli import flags, plan_display
 from xpu_llm.cli.parser import Parser
-from xpu_llm.cli.wish import model_name, read_wish
+from xpu_llm.cli.wish import model_name, read_wish, weights_source
 from xpu_llm.memory import report, sizing
 from xpu_llm.memory.plan import Plan, Wish
 from xpu_llm.memory.planner import plan
@@ -18,7 +18,6 @@ from xpu_llm.memory.suggestions import Suggestion, suggestions
 from xpu_llm.spec.errors import InputError, RefusedError
 from xpu_llm.spec.model_config import read_model_spec
 from xpu_llm.spec.sizes import format_bytes
-from xpu_llm.spec.source import ModelSource
 
 _USUAL_CONTEXT = 8192  # for --users without --context
 
@@ -31,7 +30,11 @@ def run(words: Sequence[str]) -> int:
     name = model_name(options)
     path = Path(name).expanduser()
     is_config = path.is_file() and path.suffix.lower() not in (".gguf", ".safetensors", ".bin")
-    config = path if is_config else ModelSource(name, options.revision).require("config.json")
+    config = (
+        path
+        if is_config and not options.low_bit_model_path
+        else weights_source(options).require("config.json")
+    )
     if lists_cards := bool(options.users and options.device is None and not options.card_memory):
         options.device, options.backend = "cpu", None  # whatever this machine has is beside the point
     wish = read_wish(options, read_model_spec(config))

@@ -3,23 +3,35 @@
 from argparse import Namespace
 
 from xpu_llm.cli.device import chosen_card, chosen_traits
-from xpu_llm.cli.flags import LOW_BIT_NAMES
 from xpu_llm.memory.plan import DEFAULT_UTILIZATION, Budget, Wish
 from xpu_llm.spec.errors import InputError
+from xpu_llm.spec.format_names import LOW_BIT_NAMES
 from xpu_llm.spec.formats import RequestedPrecision
 from xpu_llm.spec.host import available_memory_bytes, usable_cores
 from xpu_llm.spec.model import ModelSpec
 from xpu_llm.spec.run import RequestedLimits, Split
 from xpu_llm.spec.sizes import GIB
+from xpu_llm.spec.source import ModelSource
 
 
 def model_name(options: Namespace) -> str:
-    if not options.model:
+    if not (name := options.model or options.low_bit_model_path):
         raise InputError("Name a model, as in --model HuggingFaceTB/SmolLM2-1.7B-Instruct.")
-    return str(options.model)
+    return str(name)
+
+
+def weights_source(options: Namespace) -> ModelSource:
+    if options.low_bit_model_path:
+        return ModelSource(options.low_bit_model_path)
+    return ModelSource(model_name(options), options.revision)
 
 
 def read_wish(options: Namespace, model: ModelSpec) -> Wish:
+    if options.low_bit_model_path and not (model.stored and model.stored.is_ours):
+        raise InputError(
+            f"--low-bit-model-path {options.low_bit_model_path} is not a saved low-bit model. "
+            "Give it as --model, and make one with --low-bit-save-path."
+        )
     limits = RequestedLimits(
         threads=options.threads or usable_cores(),
         max_model_len=options.max_model_len,
@@ -47,9 +59,9 @@ def read_wish(options: Namespace, model: ModelSpec) -> Wish:
 
 def requested_precision(options: Namespace, model: ModelSpec) -> RequestedPrecision:
     low_bit, named = options.load_in_low_bit, options.quantization
-    if model.stored_format is None and (named is None or named in LOW_BIT_NAMES):
-        low_bit = low_bit or LOW_BIT_NAMES.get(named)
-    elif named is not None and (model.stored_format is None or named != model.stored_format.name):
-        stored = model.stored_format.name if model.stored_format else "not quantized"
+    if named in LOW_BIT_NAMES and (model.stored is None or model.stored.is_ours):
+        low_bit = low_bit or LOW_BIT_NAMES[named]
+    elif named is not None and (model.stored is None or named != model.stored.layers.name):
+        stored = model.stored.layers.name if model.stored else "not quantized"
         raise InputError(f"--quantization {named} contradicts the checkpoint, which is {stored}.")
     return RequestedPrecision(low_bit, options.dtype, options.kv_cache_dtype, options.group_size)

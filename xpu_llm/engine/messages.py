@@ -31,6 +31,8 @@ class Setup(Message):
     overlap: bool = False
     card_use: CardUse | None = None
     environment: dict[str, str] = msgspec.field(default_factory=dict)  # added for the process
+    save_path: str | None = None  # where to save the weights once they are loaded
+    side_files: list[str] = []  # to copy there
 
 
 class Job(msgspec.Struct, array_like=True):

@@ -20,6 +20,7 @@ from xpu_llm.memory.table import buffers
 from xpu_llm.models.checkpoint import Checkpoint, RandomCheckpoint, SafetensorsCheckpoint
 from xpu_llm.models.decoder import Decoder
 from xpu_llm.models.loader import find_parts, load_parts
+from xpu_llm.models.saver import save_decoder
 from xpu_llm.scheduler.step_plan import StepPlan
 from xpu_llm.spec.backends import backend_traits
 from xpu_llm.spec.model_config import read_model_spec
@@ -49,6 +50,9 @@ class Runner:
         staging = backend.allocate([buffer for buffer in table if buffer.lifetime is Lifetime.LOAD])
         decoder = Decoder(model, setup.precision, setup.limits.block_size, backend, tensors)
         load_parts(parts, decoder, backend, staging["load.slice"], on_loading)
+        if setup.save_path is not None:
+            paths = Path(setup.config_path), [Path(path) for path in setup.side_files]
+            save_decoder(Path(setup.save_path), model, setup.precision, parts, decoder, backend, *paths)
         backend.finish_loading()
 
         self.description = backend.description

@@ -135,10 +135,15 @@ def op_buffers(
     )
     if shard.last:
         sizes.append(traits.sample_scratch_bytes(model.vocab_size, limits))
-        sizes.append(traits.linear_scratch_bytes(precision.vocabulary, limits.logit_rows, hidden))
+        sizes.append(
+            traits.linear_scratch_bytes(precision.head or precision.vocabulary, limits.logit_rows, hidden)
+        )
     yield Buffer("scratch", Kind.ACTIVATIONS, (max(sizes),))
     shapes = (shape for block in blocks for shape in ((block.projected, hidden), (hidden, block.mixed)))
-    if zero_points := max(traits.zero_point_bytes(precision.layers, *shape) for shape in shapes):
+    needs = [traits.zero_point_bytes(precision.layers, *shape) for shape in shapes]
+    if shard.last and precision.head is not None:
+        needs.append(traits.zero_point_bytes(precision.head, shard.vocab_rows, hidden))
+    if zero_points := max(needs):
         yield Buffer("zero_points", Kind.ACTIVATIONS, (zero_points,), "int8")
     widest = max(hidden, *(block.rows * block.projected for block in blocks))
     head_dim = max((attention.head_dim for attention in attentions), default=0)

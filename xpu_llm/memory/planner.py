@@ -72,7 +72,7 @@ def _least(wish: Wish, context: int, batch: tuple[int, int]) -> Plan:
         swap_bytes=asked.swap_bytes,
         max_queued_requests=asked.max_queued_requests,
     )
-    return Plan(wish, wish.precision.resolve(wish.model.dtype, wish.model.stored_format), limits)
+    return Plan(wish, wish.precision.resolve(wish.model.dtype, wish.model.stored), limits)
 
 
 def _stays_modest(wish: Wish) -> bool:
@@ -81,7 +81,7 @@ def _stays_modest(wish: Wish) -> bool:
 
 def _block_bytes(wish: Wish) -> int:
     """Over all ranks."""
-    precision = wish.precision.resolve(wish.model.dtype, wish.model.stored_format)
+    precision = wish.precision.resolve(wish.model.dtype, wish.model.stored)
     pieces = shards(wish.model, precision, wish.limits.split)
     return max(
         1, wish.limits.block_size * sum(kv_bytes_per_token(precision, s) * len(s.ranks) for s in pieces)

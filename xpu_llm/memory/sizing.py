@@ -36,7 +36,7 @@ class Option:
 
 def in_each_format(wish: Wish) -> list[Wish]:
     """The user's format first, then the usual ones with fewer or more bits."""
-    if wish.model.stored_format is not None:
+    if wish.model.stored is not None:
         return [wish]
     given = wish.precision.low_bit
     floats = given if given in FLOAT_DTYPES else None

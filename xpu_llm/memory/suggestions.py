@@ -139,7 +139,7 @@ def _narrower_cache(refused: Plan) -> Iterator[_Change]:
 
 
 def _fewer_bits(refused: Plan) -> Iterator[_Change]:
-    if refused.wish.model.stored_format is None:
+    if refused.wish.model.stored is None:
         for name, bits in (("bfloat16", 16), (SYM_INT8.name, SYM_INT8.bits), (SYM_INT4.name, SYM_INT4.bits)):
             if bits < refused.precision.layers.bits:
                 yield _Change("--load-in-low-bit", name, f"{bits}-bit weights", "precision", "low_bit", name)

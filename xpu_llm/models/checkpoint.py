@@ -6,6 +6,7 @@ the float model is several times the size of the low-bit one.
 
 import json
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,16 +16,24 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from xpu_llm.models.saved_file import Contents, Encoding, read_contents
+from xpu_llm.quant.codecs import codec
 from xpu_llm.spec.config_file import reject_lfs_pointer
 from xpu_llm.spec.errors import InputError
+from xpu_llm.spec.formats import WeightFormat
 
 _DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _LENGTH_BYTES = 8
 
 
-class StoredTensor(Protocol):
-    def read(self, first_row: int, rows: int, buffer: Tensor) -> Tensor:
-        """[rows, columns] as a view of `buffer`. A vector has one column."""
+class StoredTensor(ABC):
+    @abstractmethod
+    def read(self, rows: slice, buffer: Tensor | None = None) -> Tensor:
+        """Floats as [rows, columns], perhaps in `buffer`. A vector has one column."""
+
+    def read_as(self, format: WeightFormat, rows: slice, buffer: Tensor | None = None) -> Tensor:
+        """Canonical bytes."""
+        return codec(format).quantize(self.read(rows, buffer))
 
 
 class Checkpoint(Protocol):
@@ -33,34 +42,61 @@ class Checkpoint(Protocol):
 
 
 @dataclass(frozen=True)
-class _FileTensor:
+class _FileTensor(StoredTensor):
     path: Path
     offset: int
     dtype: str
     shape: tuple[int, ...]
 
-    def read(self, first_row: int, rows: int, buffer: Tensor) -> Tensor:
-        dtype = _DTYPES[self.dtype]
+    def read(self, rows: slice, buffer: Tensor | None = None) -> Tensor:
+        dtype, count = _DTYPES.get(self.dtype, torch.uint8), rows.stop - rows.start
         row_bytes = math.prod(self.shape[1:]) * dtype.itemsize
-        target = buffer[: rows * row_bytes]
+        target = _room(buffer, count * row_bytes)
         with self.path.open("rb") as file:
-            file.seek(self.offset + first_row * row_bytes)
+            file.seek(self.offset + rows.start * row_bytes)
             if file.readinto(target.numpy().data) != len(target):
                 raise InputError(f"{self.path} became shorter while it was read.")
-        return target.view(dtype).view(rows, -1)
+        return target.view(dtype).view(count, -1)
+
+
+@dataclass(frozen=True)
+class _EncodedTensor(StoredTensor):
+    name: str
+    data: _FileTensor
+    encoding: Encoding
+
+    def read(self, rows: slice, buffer: Tensor | None = None) -> Tensor:
+        return codec(self.encoding.format).dequantize(self.data.read(rows, buffer), self.encoding.columns)
+
+    def read_as(self, format: WeightFormat, rows: slice, buffer: Tensor | None = None) -> Tensor:
+        if format == self.encoding.format:
+            return self.data.read(rows, buffer)
+        if format.group_size is None:  # it is stacked with one that stayed in floats
+            return super().read_as(format, rows, buffer)
+        raise InputError(
+            f"{self.name} in {self.data.path} is not in the format that config.json names. "
+            "Save the model again."
+        )
+
+
+def _room(buffer: Tensor | None, size: int) -> Tensor:
+    return torch.empty(size, dtype=torch.uint8) if buffer is None or len(buffer) < size else buffer[:size]
 
 
 class SafetensorsCheckpoint:
     def __init__(self, paths: Sequence[Path]) -> None:
         self._folder = paths[0].parent
         self._tensors: dict[str, _FileTensor] = {}
+        self.contents: Contents | None = None  # of a saved low-bit model
         for path in paths:
             try:
                 self._index(path)
             except OSError as error:
                 raise InputError(f"Cannot read {path}: {error.strerror or error}.") from None
             except SafetensorError as error:
-                raise InputError(f"{path} is cut off or damaged ({error}). Download it again.") from None
+                raise InputError(
+                    f"{path} is cut off or damaged ({error}). Download, copy or save it again."
+                ) from None
 
     def _index(self, path: Path) -> None:
         reject_lfs_pointer(path)
@@ -68,32 +104,43 @@ class SafetensorsCheckpoint:
         with safe_open(path, framework="numpy"), path.open("rb") as file:
             header = json.loads(file.read(int.from_bytes(file.read(_LENGTH_BYTES), "little")))
             data_start = file.tell()
-        header.pop("__metadata__", None)
+        self.contents = read_contents(header.pop("__metadata__", None) or {}, path) or self.contents
         for name, entry in header.items():
             offset = data_start + entry["data_offsets"][0]
             self._tensors[name] = _FileTensor(path, offset, entry["dtype"], tuple(entry["shape"]))
 
     def find(self, names: Sequence[str], shape: tuple[int, ...]) -> StoredTensor:
-        if (name := next((name for name in names if name in self._tensors), None)) is None:
+        contents = self.contents or Contents({}, {})
+        stored_names = (contents.aliases.get(name, name) for name in names)
+        if (name := next((name for name in stored_names if name in self._tensors), None)) is None:
             raise InputError(f"The checkpoint in {self._folder} lacks the tensor {names[0]}.")
-        tensor = self._tensors[name]
-        if tensor.shape != shape:
+        tensor, encoding = self._tensors[name], contents.encodings.get(name)
+        if (found := tensor.shape if encoding is None else (*tensor.shape[:1], encoding.columns)) != shape:
             raise InputError(
-                f"{name} in {tensor.path} has the shape {list(tensor.shape)}, "
-                f"but config.json implies {list(shape)}."
+                f"{name} in {tensor.path} has the shape {list(found)}, but config.json implies {list(shape)}."
             )
+        if encoding is not None:
+            if (tensor.dtype, tensor.shape[1:]) != ("U8", (encoding.format.row_bytes(encoding.columns),)):
+                raise InputError(
+                    f"{name} in {tensor.path} is not {encoding.format.name}, as the file says. Save it again."
+                )
+            return _EncodedTensor(name, tensor, encoding)
         if tensor.dtype not in _DTYPES:
             raise InputError(f"{name} in {tensor.path} is {tensor.dtype}. Supported: {', '.join(_DTYPES)}.")
         return tensor
 
 
 @dataclass(frozen=True)
-class _RandomTensor:
+class _RandomTensor(StoredTensor):
     columns: int
     generator: torch.Generator
 
-    def read(self, first_row: int, rows: int, buffer: Tensor) -> Tensor:
-        values = buffer.view(torch.float32)[: rows * self.columns].view(rows, -1)
+    def read(self, rows: slice, buffer: Tensor | None = None) -> Tensor:
+        values = (
+            _room(buffer, 4 * (rows.stop - rows.start) * self.columns)
+            .view(torch.float32)
+            .view(-1, self.columns)
+        )
         bound = self.columns**-0.5  # keeps activations at an ordinary size
         return values.uniform_(-bound, bound, generator=self.generator)
 

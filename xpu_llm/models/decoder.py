@@ -58,7 +58,7 @@ class Decoder:
     def run_head(self, count: Tensor, rows: Tensor, logits: Tensor) -> None:
         """The logits of some rows of the latest batch."""
         hidden = self.tensors["head.hidden"]
-        head = self.matrices["embedding" if self._model.tied_head else "head"]
+        head = self.matrices.get("head") or self.matrices["embedding"]
         self._ops.gather_rows(count, rows, self._hidden, hidden)
         self._ops.norm(count, hidden, self.tensors["final_norm"], self._model.norm_epsilon, hidden)
         self._ops.linear(count, hidden, head, None, self._scratch, logits)

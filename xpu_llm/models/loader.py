@@ -9,7 +9,7 @@ from xpu_llm.backends.interface import Backend
 from xpu_llm.models.checkpoint import Checkpoint, StoredTensor
 from xpu_llm.models.decoder import Decoder
 from xpu_llm.models.names import checkpoint_names
-from xpu_llm.quant.codecs import codec
+from xpu_llm.models.saved_file import strips
 from xpu_llm.spec.formats import Precision
 from xpu_llm.spec.model import ModelSpec
 from xpu_llm.spec.weights import Weight, model_weights
@@ -19,6 +19,7 @@ from xpu_llm.spec.weights import Weight, model_weights
 class Part:
     """A checkpoint tensor, and the rows of a weight that it becomes."""
 
+    name: str
     stored: StoredTensor
     weight: Weight
     first_row: int
@@ -30,8 +31,8 @@ def find_parts(model: ModelSpec, precision: Precision, checkpoint: Checkpoint) -
         first_row = 0
         for part, rows in weight.parts.items():
             shape = (rows,) if weight.format is None else (rows, weight.columns)
-            stored = checkpoint.find(checkpoint_names(part, weight.layer, model.tied_head), shape)
-            yield Part(stored, weight, first_row, rows)
+            names = checkpoint_names(part, weight.layer, model.tied_head)
+            yield Part(names[0], checkpoint.find(names, shape), weight, first_row, rows)
             first_row += rows
 
 
@@ -42,14 +43,14 @@ def load_parts(
     done, total = 0, sum(part.rows * part.weight.columns for part in parts)
     for part in parts:
         weight = part.weight
-        step = buffer.nbytes // (4 * weight.columns)
-        for first in range(0, part.rows, step):
-            values = part.stored.read(first, min(step, part.rows - first), buffer)
-            row = part.first_row + first
+        for rows in strips(range(part.rows), weight.columns):
+            row = part.first_row + rows.start
             if weight.format is None:
+                values = part.stored.read(rows, buffer)
                 decoder.tensors[weight.buffer_name][row : row + len(values)] = values[:, 0]
             else:
-                backend.pack(decoder.matrices[weight.buffer_name], row, codec(weight.format).quantize(values))
+                encoded = part.stored.read_as(weight.format, rows, buffer)
+                backend.pack(decoder.matrices[weight.buffer_name], row, encoded)
             backend.progress.value += 1
         done += part.rows * weight.columns
         on_loading(done / total)

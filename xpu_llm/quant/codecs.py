@@ -1,14 +1,18 @@
 """Each format's canonical bytes: a uint8 tensor of [rows, row bytes], the same on every device.
 
-The integer formats are GGUF's Q4_0 and Q8_0 byte for byte. A last, short group is padded with zeros.
+Saved models hold these bytes, so they must never change. A group is its float16 scale, its float16
+minimum if the format has one, and its codes as bit_planes.py packs them. A last, short group is padded
+with zeros.
 """
 
 from abc import ABC, abstractmethod
+from functools import cache, cached_property
 
 import torch
 from torch import Tensor
 
-from xpu_llm.spec.formats import SCALE_BYTES, SYM_INT4, SYM_INT8, WeightFormat
+from xpu_llm.quant.bit_planes import pack_codes, unpack_codes
+from xpu_llm.spec.formats import WeightFormat
 
 
 class Codec(ABC):
@@ -33,78 +37,163 @@ class Float(Codec):
 
 
 class Grouped(Codec):
-    """A weight is its group's scale times a small integer."""
+    """A weight is its group's scale times its code's level, plus the group's minimum if there is one."""
 
     def quantize(self, weight: Tensor) -> Tensor:
         size = self.format.group_size
         assert size is not None
         if short := -weight.shape[1] % size:
             weight = torch.nn.functional.pad(weight, (0, short))
-        groups = weight.to(torch.float32, copy=True).unflatten(1, (-1, size))
-        scales = self._scales(groups)
-        codes = self._encode(groups.mul_(torch.where(scales == 0, 0, 1 / scales)))
-        return self.join(scales.half(), codes)
+        groups = weight.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
+        header, codes = self._encode(groups.unflatten(1, (-1, size)))
+        return self.join(header.half(), pack_codes(codes, self.format.bits))
 
     def dequantize(self, encoded: Tensor, columns: int) -> Tensor:
-        scales, codes = self.split(encoded)
-        return (scales.float() * self._decode(codes)).flatten(1)[:, :columns]
+        header, packed = self.split(encoded)
+        codes = unpack_codes(packed, self.format.bits)
+        values = self.levels.index_select(0, codes.flatten().int()).view(codes.shape).mul_(header[..., :1])
+        if self.format.has_minimum:
+            values += header[..., 1:]
+        return values.flatten(1)[:, :columns]
 
     def split(self, encoded: Tensor) -> tuple[Tensor, Tensor]:
-        """Float16 scales [rows, groups, 1] and code bytes [rows, groups, bytes]."""
-        groups = encoded.unflatten(1, (-1, self.format.row_bytes(1)))
-        return groups[..., :SCALE_BYTES].view(torch.float16), groups[..., SCALE_BYTES:]
+        """Float16 headers [rows, groups, 1 or 2] and packed codes [rows, groups, bytes]."""
+        groups, size = encoded.unflatten(1, (-1, self.format.row_bytes(1))), self.format.group_bytes
+        return groups[..., :size].view(torch.float16), groups[..., size:]
 
-    def join(self, scales: Tensor, codes: Tensor) -> Tensor:
-        return torch.cat([scales.view(torch.uint8), codes], dim=-1).flatten(1)
+    def join(self, header: Tensor, packed: Tensor) -> Tensor:
+        return torch.cat([header.view(torch.uint8), packed], dim=-1).flatten(1)
+
+    @cached_property
+    def levels(self) -> Tensor:
+        """Float32, by code."""
+        with torch.inference_mode(False):  # it outlives its first caller's mode
+            return self._decode(torch.arange(1 << self.format.bits, device="cpu").to(torch.uint8))
 
     @abstractmethod
-    def _scales(self, groups: Tensor) -> Tensor: ...
-
-    @abstractmethod
-    def _encode(self, scaled: Tensor) -> Tensor: ...
+    def _encode(self, groups: Tensor) -> tuple[Tensor, Tensor]:
+        """Headers, and a byte per code. It may overwrite `groups`."""
 
     @abstractmethod
     def _decode(self, codes: Tensor) -> Tensor: ...
 
 
-class SymInt4(Grouped):
-    """Integers -8..7, stored plus 8. Low nibbles hold a group's first half, high nibbles its second."""
+def _divided(groups: Tensor, scales: Tensor) -> Tensor:
+    return groups.mul_(torch.where(scales == 0, 0, 1 / scales))
 
-    def _scales(self, groups: Tensor) -> Tensor:
-        # The weight of largest size maps to -8, the end of the range that has one step more.
+
+def _largest(groups: Tensor) -> Tensor:
+    return groups.abs().amax(-1, keepdim=True)
+
+
+def _truncated(values: Tensor) -> Tensor:
+    # By way of int16, which torch converts with vector instructions.
+    return values.to(torch.int16).to(torch.uint8)
+
+
+class SymmetricInteger(Grouped):
+    """GGUF's Q4_0 and Q5_0. The middle code is zero."""
+
+    def _encode(self, groups: Tensor) -> tuple[Tensor, Tensor]:
+        # The weight of largest size maps to the negative end of the range, which has one step more.
         highest, lowest = groups.amax(-1, keepdim=True), groups.amin(-1, keepdim=True)
         extreme = torch.where(highest > -lowest, highest, lowest)
         # Of two with opposite signs the first counts. argmax is slow, so only those groups get it.
         tied = (highest == -lowest).squeeze(-1).nonzero(as_tuple=True)
         extreme[tied] = groups[tied].gather(-1, groups[tied].abs().argmax(-1, keepdim=True))
-        return extreme / -8
-
-    def _encode(self, scaled: Tensor) -> Tensor:
-        # By way of int16, which torch converts with vector instructions.
-        low, high = scaled.add_(8.5).clamp_(max=15).to(torch.int16).to(torch.uint8).chunk(2, dim=-1)
-        return torch.add(low, high, alpha=16)
+        middle = 1 << self.format.bits - 1
+        scales = extreme / -middle
+        return scales, _truncated(_divided(groups, scales).add_(middle + 0.5).clamp_(0, 2 * middle - 1))
 
     def _decode(self, codes: Tensor) -> Tensor:
-        return torch.cat([codes & 15, codes >> 4], dim=-1).float() - 8
+        return codes.float() - (1 << self.format.bits - 1)
 
 
-class SymInt8(Grouped):
-    """Integers -127..127 in two's complement."""
+class AsymmetricInteger(Grouped):
+    """GGUF's Q4_1 and Q5_1."""
 
-    def _scales(self, groups: Tensor) -> Tensor:
-        return groups.abs().amax(-1, keepdim=True) / 127
+    def _encode(self, groups: Tensor) -> tuple[Tensor, Tensor]:
+        lowest, top = groups.amin(-1, keepdim=True), (1 << self.format.bits) - 1
+        scales = (groups.amax(-1, keepdim=True) - lowest) / top
+        codes = _truncated(_divided(groups.sub_(lowest), scales).add_(0.5).clamp_(0, top))
+        return torch.cat([scales, lowest], dim=-1), codes
 
-    def _encode(self, scaled: Tensor) -> Tensor:
+    def _decode(self, codes: Tensor) -> Tensor:
+        return codes.float()
+
+
+class SignedByte(Grouped):
+    """GGUF's Q8_0: -127..127 in two's complement."""
+
+    def _encode(self, groups: Tensor) -> tuple[Tensor, Tensor]:
+        scaled = _divided(groups, scales := _largest(groups) / 127)
         # Halves round away from zero. Adding 0.5 itself would also lift the float just below it.
-        below_half = torch.tensor(0.5 - 2**-25)
-        return scaled.add_(below_half.copysign(scaled)).to(torch.int16).to(torch.int8).view(torch.uint8)
+        return scales, _truncated(scaled.add_(torch.tensor(0.5 - 2**-25).copysign(scaled)))
 
     def _decode(self, codes: Tensor) -> Tensor:
         return codes.view(torch.int8).float()
 
 
-_GROUPED: dict[str, type[Codec]] = {SYM_INT4.name: SymInt4, SYM_INT8.name: SymInt8}
+class Table(Grouped):
+    """The scale is the group's largest size, and each weight takes the nearest level."""
+
+    def _encode(self, groups: Tensor) -> tuple[Tensor, Tensor]:
+        scaled = _divided(groups, scales := _largest(groups))
+        ordered, codes = self.levels.sort(stable=True)
+        # A pass per boundary in floats is several times faster than torch.bucketize.
+        found, above = torch.full_like(scaled, int(codes[0])), torch.empty_like(scaled)
+        boundaries = (ordered[1:] + ordered[:-1]) / 2
+        for boundary, change in zip(boundaries.tolist(), codes.diff().tolist(), strict=True):
+            found.add_(torch.gt(scaled, boundary, out=above), alpha=change)
+        return scales, _truncated(found)
+
+    def _decode(self, codes: Tensor) -> Tensor:
+        return torch.tensor(self.format.levels, dtype=torch.float32, device="cpu")[codes.int()]
 
 
+class Float6(Grouped):
+    """E2M3: a sign, then one of the 32nds 0 to 15, 16 to 30 in twos, and 32 to 60 in fours."""
+
+    def _encode(self, groups: Tensor) -> tuple[Tensor, Tensor]:
+        scales = (_largest(groups) * (32 / 60)).half().float()
+        sizes = _divided(groups, scales).abs().mul_(32)
+        codes = sizes.minimum(sizes / 2 + 8).minimum(sizes / 4 + 16).round_().clamp_(max=31)
+        return scales, _truncated(codes.add_(groups.lt_(0), alpha=32))
+
+    def _decode(self, codes: Tensor) -> Tensor:
+        steps = (codes & 31).float()
+        sizes = steps.maximum(2 * steps - 16).maximum(4 * steps - 64) / 32
+        return torch.where(codes < 32, sizes, -sizes)
+
+
+class Float8(Grouped):
+    """torch's 8-bit floats, over the power of two that makes the largest 1.75: so scales suit float16."""
+
+    def __init__(self, format: WeightFormat) -> None:
+        super().__init__(format)
+        self._dtype = torch.float8_e4m3fn if format.exponent_bits == 4 else torch.float8_e5m2
+        self._most = torch.finfo(self._dtype).max
+
+    def _encode(self, groups: Tensor) -> tuple[Tensor, Tensor]:
+        scales = (_largest(groups) / 1.75).half().float()
+        scaled = _divided(groups, scales).mul_(self._most / 1.75).clamp_(-self._most, self._most)
+        return scales, scaled.to(self._dtype).view(torch.uint8)
+
+    def _decode(self, codes: Tensor) -> Tensor:
+        return codes.view(self._dtype).float() * (1.75 / self._most)
+
+
+@cache
 def codec(format: WeightFormat) -> Codec:
-    return Float(format) if format.group_size is None else _GROUPED[format.name](format)
+    return Float(format) if format.group_size is None else grouped_codec(format)
+
+
+@cache
+def grouped_codec(format: WeightFormat) -> Grouped:
+    if format.levels:
+        return Table(format)
+    if format.exponent_bits:
+        return Float8(format) if format.bits == 8 else Float6(format)
+    if format.has_minimum:
+        return AsymmetricInteger(format)
+    return SignedByte(format) if format.bits == 8 else SymmetricInteger(format)

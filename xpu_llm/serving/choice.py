@@ -48,12 +48,16 @@ class Choice:
         self._detokenizer = Detokenizer(tokenizer.backend, request.skip_special_tokens, after)
         self._scanner = StopScanner(request.stop)
         self._unechoed = Prompt(job.prompt, prompt.text, array("i", prompt.offsets or ())) if echo else None
-        self._scored_prompt = [Token(prompt.token_ids[0])]
+        self.scored_prompt = [Token(prompt.token_ids[0])]
         self._length = 0
+
+    @property
+    def stop_string(self) -> str | None:
+        return self._scanner.match
 
     def apply(self, update: Update) -> Delta | None:
         self.reused_tokens = update.reused_tokens
-        self._scored_prompt += update.scored
+        self.scored_prompt += update.scored
         if not (update.generated or update.finish_reason):
             return None
         delta = Delta(self.index, finish_reason=update.finish_reason)
@@ -92,4 +96,4 @@ class Choice:
             text += detokenizer.flush()
         delta.text, self._length = text, len(text)
         if self.job.scores_prompt:
-            delta.tokens += zip(self._scored_prompt, offsets, strict=True)
+            delta.tokens += zip(self.scored_prompt, offsets, strict=True)

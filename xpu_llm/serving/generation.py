@@ -159,6 +159,17 @@ class ServedModel:
         ]
         return Generation(self.engine, choices, request.n)
 
+    def continuation(self, request: CompletionRequest, prompt: Prompt, scores_prompt: bool) -> Generation:
+        """For a caller in this process: the text is the reply's alone, and may fill the context."""
+        max_tokens = self._max_tokens(prompt, request.max_tokens, self.context, "prompt")
+        jobs = self._jobs(request, prompt, max_tokens, request.logprobs)
+        jobs[0].scores_prompt = scores_prompt
+        choices = [
+            Choice(index, prompt, job, request, self.tokenizer, continues_prompt=True, echo=False)
+            for index, job in enumerate(jobs)
+        ]
+        return Generation(self.engine, choices, request.n)
+
     def _max_tokens(self, prompt: Prompt, asked: int | None, default: int, param: str) -> int:
         length = len(prompt.token_ids)
         if length == 0:

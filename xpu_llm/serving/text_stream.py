@@ -47,15 +47,20 @@ class StopScanner:
     def __init__(self, stops: Sequence[str]) -> None:
         self._stops = [stop for stop in stops if stop]
         self._held = ""
-        self.stopped = False
+        self.match: str | None = None
+
+    @property
+    def stopped(self) -> bool:
+        return self.match is not None
 
     def push(self, text: str) -> str:
         """Returns the text that can no longer become part of a stop string."""
         text, self._held = self._held + text, ""
         # The match that ends first wins, since that does not depend on how the text was cut.
         if matches := [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]:
-            self.stopped = True
-            return text[: min(matches)[1]]
+            end, start = min(matches)
+            self.match = text[start:end]
+            return text[:start]
         safe = next(at for at in range(len(text) + 1) if at == len(text) or self._may_start(text[at:]))
         self._held = text[safe:]
         return text[:safe]

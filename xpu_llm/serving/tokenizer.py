@@ -36,14 +36,14 @@ class Prompt:
 
 class Tokenizer:
     def __init__(self, source: ModelSource, chat_template: str | None, trust_remote_code: bool) -> None:
-        self._tokenizer = _load(source, trust_remote_code)
+        self.pretrained = _load(source, trust_remote_code)
         if chat_template is not None:
-            self._tokenizer.chat_template = _read_template(chat_template)
-        self.backend: tokenizers.Tokenizer = self._tokenizer.backend_tokenizer
+            self.pretrained.chat_template = _read_template(chat_template)
+        self.backend: tokenizers.Tokenizer = self.pretrained.backend_tokenizer
         # tokenizer.json may have been saved with these on.
         self.backend.no_truncation()
         self.backend.no_padding()
-        self.end_token: int | None = self._tokenizer.eos_token_id
+        self.end_token: int | None = self.pretrained.eos_token_id
         decoder = self.backend.decoder
         self._byte_level = decoder is not None and "ByteLevel" in json.dumps(
             json.loads(decoder.__getstate__())
@@ -63,12 +63,12 @@ class Tokenizer:
     def encode_chat(
         self, messages: list[dict[str, Any]], add_generation_prompt: bool, context: int
     ) -> Prompt:
-        if not self._tokenizer.chat_template:
+        if not self.pretrained.chat_template:
             raise ApiError(
                 "This model has no chat template. Use /v1/completions, or start with --chat-template."
             )
         try:
-            text = self._tokenizer.apply_chat_template(
+            text = self.pretrained.apply_chat_template(
                 messages, tokenize=False, add_generation_prompt=add_generation_prompt
             )
         except Exception as error:  # a template is a program, and may fail in any way

@@ -147,7 +147,7 @@ class GpuTraits(TritonTraits):
         return {DRIVER_RESERVE: 960 * MIB, "graphs": 64 * MIB, "collectives": collectives}
 
     def zero_point_bytes(self, format: WeightFormat, rows: int, columns: int) -> int:
-        return rows * ceil_div(columns, 32) if format == SYM_INT4 else 0
+        return rows * ceil_div(columns, format.group_size or 1) if format.name == SYM_INT4.name else 0
 
     def linear_scratch_bytes(self, format: WeightFormat, tokens: int, columns: int) -> int:
         # 2,048 rows of weights, expanded to 16 bits for a prompt.

@@ -29,6 +29,8 @@ class Fields:
             values = json.loads(path.read_bytes())
         except OSError as error:
             raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+        except InputError:
+            raise
         except (ValueError, RecursionError) as error:
             raise InputError(f"{path} is not valid JSON: {error}.") from None
         if not isinstance(values, dict):

@@ -1,11 +1,11 @@
 """Failures that the user can mend. The command prints their message without a traceback."""
 
 
-class UserError(Exception):
+class UserError(RuntimeError):
     exit_status = 1
 
 
-class InputError(UserError):
+class InputError(UserError, ValueError):
     """A flag, a file or a model that cannot be used."""
 
     exit_status = 2

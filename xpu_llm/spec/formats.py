@@ -2,12 +2,15 @@
 
 from dataclasses import dataclass, replace
 
+from xpu_llm.spec import levels
 from xpu_llm.spec.errors import InputError
 from xpu_llm.spec.sizes import ceil_div
 
 SCALE_BYTES = 2
 FLOAT_DTYPES = ("float32", "bfloat16", "float16")
 WHOLE_ROW = -1  # as a group size
+GROUP_SIZES = (32, 64, 128)
+BLOCK_COLUMNS = 32  # codes are packed so many at a time
 
 
 @dataclass(frozen=True)
@@ -20,6 +23,17 @@ class WeightFormat:
     group_bytes: int = SCALE_BYTES
     rows_per_scale: int = 1
     permutes_columns: bool = False  # then a matrix has an int32 for each column too
+    # A code is an integer, unless it picks one of `levels` or is a float with `exponent_bits`.
+    has_minimum: bool = False
+    levels: tuple[float, ...] = ()
+    exponent_bits: int = 0
+
+    @property
+    def is_integer(self) -> bool:
+        return self.group_size is not None and not (self.levels or self.exponent_bits)
+
+    def in_groups_of(self, size: int | None) -> "WeightFormat":
+        return replace(self, group_size=size) if size and self.group_size else self
 
     def row_bytes(self, columns: int) -> int:
         return self.matrix_bytes(1, columns)
@@ -32,41 +46,56 @@ class WeightFormat:
         return ceil_div(columns, size) * group + 4 * columns * self.permutes_columns
 
 
+def plane_widths(bits: int) -> tuple[int, ...]:
+    """A code whose width does not divide a byte is stored as its low bits and its high bits."""
+    low = 1 << bits.bit_length() - 1
+    return (low,) if low == bits else (low, bits - low)
+
+
 SYM_INT4 = WeightFormat("sym_int4", 4, 32)
 SYM_INT8 = WeightFormat("sym_int8", 8, 32)
 FORMATS = {
     format.name: format
     for format in (
         SYM_INT4,
-        SYM_INT8,
-        WeightFormat("float32", 32),
-        WeightFormat("bfloat16", 16),
-        WeightFormat("float16", 16),
-    )
-}
-# ipex-llm's other formats: the planner knows their sizes, and the engine has no kernels for them.
-PLANNED_FORMATS = FORMATS | {
-    format.name: format
-    for format in (
-        WeightFormat("asym_int4", 4, 32, 2 * SCALE_BYTES),
+        WeightFormat("asym_int4", 4, 32, 2 * SCALE_BYTES, has_minimum=True),
         WeightFormat("sym_int5", 5, 32),
-        WeightFormat("asym_int5", 5, 32, 2 * SCALE_BYTES),
-        WeightFormat("nf3", 3, 64),
-        WeightFormat("nf4", 4, 64),
-        WeightFormat("fp4", 4, 64),
-        WeightFormat("fp6", 6, 64),
-        WeightFormat("fp8_e5m2", 8, 64),
-        WeightFormat("fp8_e4m3", 8, 64),
+        WeightFormat("asym_int5", 5, 32, 2 * SCALE_BYTES, has_minimum=True),
+        SYM_INT8,
+        WeightFormat("nf3", 3, 64, levels=levels.NF3),
+        WeightFormat("nf4", 4, 64, levels=levels.NF4),
+        WeightFormat("fp4", 4, 64, levels=levels.FP4),
+        WeightFormat("fp6", 6, 64, exponent_bits=2),
+        WeightFormat("fp8_e5m2", 8, 64, exponent_bits=5),
+        WeightFormat("fp8_e4m3", 8, 64, exponent_bits=4),
+        WeightFormat("float16", 16),
+        WeightFormat("bfloat16", 16),
+        WeightFormat("float32", 32),
     )
 }
+
+
+def vocabulary_format(layers: WeightFormat) -> WeightFormat:
+    """Errors in the head reach the logits undamped, so it keeps 8 bits."""
+    return layers if layers.group_size is None else SYM_INT8
 
 
 @dataclass(frozen=True)
 class Precision:
     layers: WeightFormat
-    vocabulary: WeightFormat  # of the embedding and the output head
+    vocabulary: WeightFormat  # of the embedding, and of the output head unless that has its own
     dtype: str  # of the matrices that stay in floats, and of a GPU's activations
     kv_dtype: str
+    head: WeightFormat | None = None
+
+
+@dataclass(frozen=True)
+class StoredFormats:
+    """Of a checkpoint that is quantized already."""
+
+    layers: WeightFormat
+    head: WeightFormat | None = None  # None: floats
+    is_ours: bool = False
 
 
 @dataclass(frozen=True)
@@ -78,20 +107,26 @@ class RequestedPrecision:
     kv_dtype: str | None = None
     group_size: int | None = None
 
-    def resolve(self, checkpoint_dtype: str, checkpoint_format: WeightFormat | None = None) -> Precision:
+    def resolve(self, checkpoint_dtype: str, stored: StoredFormats | None = None) -> Precision:
         dtype = self.dtype or checkpoint_dtype
-        if checkpoint_format is not None:
-            if self.low_bit or self.group_size:
-                raise InputError(
-                    f"This checkpoint is already quantized ({checkpoint_format.name}). "
-                    "Leave out --load-in-low-bit and --group-size, or use its float original."
-                )
-            return Precision(checkpoint_format, FORMATS[dtype], dtype, self.kv_dtype or dtype)
-        layers = PLANNED_FORMATS[self.low_bit or dtype]
+        if stored is None:
+            return self._around(FORMATS[self.low_bit or dtype].in_groups_of(self.group_size))
+        name, size = stored.layers.name, stored.layers.group_size
+        if self.low_bit not in (None, name) or self.group_size not in (None, size):
+            raise InputError(
+                f"This checkpoint is already quantized ({name}). "
+                "Leave out --load-in-low-bit and --group-size, or use its float original."
+            )
+        if not stored.is_ours:
+            return Precision(stored.layers, FORMATS[dtype], dtype, self.kv_dtype or dtype)
+        usual = self._around(stored.layers)
+        if stored.head is None:
+            return replace(usual, vocabulary=FORMATS[usual.dtype])
+        return usual if stored.head == usual.vocabulary else replace(usual, head=stored.head)
+
+    def _around(self, layers: WeightFormat) -> Precision:
         if layers.group_size is None:
             return Precision(layers, layers, layers.name, self.kv_dtype or self.dtype or layers.name)
-        # Errors in the head reach the logits undamped, so it keeps 8 bits. For keys and values
-        # float16 has three more bits of precision than bfloat16, at the same size.
-        layers = replace(layers, group_size=self.group_size or layers.group_size)
+        # For keys and values float16 has three more bits of precision than bfloat16, at the same size.
         dtype = self.dtype or "float16"
-        return Precision(layers, SYM_INT8, dtype, self.kv_dtype or dtype)
+        return Precision(layers, vocabulary_format(layers), dtype, self.kv_dtype or dtype)

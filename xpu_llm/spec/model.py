@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from xpu_llm.spec.formats import WeightFormat
+from xpu_llm.spec.formats import StoredFormats
 
 
 @dataclass(frozen=True)
@@ -133,7 +133,7 @@ class ModelSpec:
     context_length: int
     dtype: str
     activation: str = "silu"
-    stored_format: WeightFormat | None = None  # of a ready-quantized checkpoint
+    stored: StoredFormats | None = None
 
     def __hash__(self) -> int:
         # The planner's caches hash a spec thousands of times, and all the layers would take too long.

@@ -8,14 +8,16 @@ from xpu_llm.spec.errors import InputError
 from xpu_llm.spec.families import FAMILIES
 from xpu_llm.spec.formats import FLOAT_DTYPES
 from xpu_llm.spec.model import Attention, ModelSpec, YarnScaling
-from xpu_llm.spec.quantization_config import read_float_weights, read_format
+from xpu_llm.spec.quantization_config import read_float_weights, read_formats
 from xpu_llm.spec.rope_config import read_rope
+from xpu_llm.spec.saved_model import reject_ipex_llm_model
 
 _MOST_LAYERS = 4096  # far above any model; a mistyped count would otherwise take minutes to plan
 
 
 def read_model_spec(config_path: Path) -> ModelSpec:
     outer = Fields.read(config_path)
+    reject_ipex_llm_model(config_path.parent, outer)
     # Beside a vision tower the text model is nested, but its dtype and quantization may not be.
     text = outer.section("text_config")
     name = _family_name(text if "model_type" in text else outer)
@@ -47,7 +49,7 @@ def read_model_spec(config_path: Path) -> ModelSpec:
         context_length=context,
         dtype=dtype,
         activation=config.text("hidden_act", "silu").replace("swish", "silu"),
-        stored_format=read_format(quantization) if quantization.values else None,
+        stored=read_formats(quantization) if quantization.values else None,
     )
 
 

@@ -42,7 +42,7 @@ def visible_cards(kind: str, environment: Mapping[str, str] | None = None) -> li
     if probe.returncode:
         cause = probe.stderr.strip().rpartition("\n")[2] or f"status {probe.returncode}"
         raise InputError(f"Asking torch for its {kind} devices failed: {cause}")
-    return [_card(kind, found) for found in json.loads(probe.stdout.splitlines()[-1])]
+    return [reported_card(kind, found) for found in json.loads(probe.stdout.splitlines()[-1])]
 
 
 def usable_cards(kind: str) -> list[Card]:
@@ -77,7 +77,8 @@ def isolating_environment(card: Card) -> dict[str, str]:
     raise InputError(f"No value of {variable} shows the {card.name} alone. Set one that does.")
 
 
-def _card(kind: str, found: dict[str, Any]) -> Card:
+def reported_card(kind: str, found: dict[str, Any]) -> Card:
+    """From what backends/probe.py describes."""
     device_id = found.pop("device_id")
     card = Card(kind=kind, **found)
     twin = (

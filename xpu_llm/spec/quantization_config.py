@@ -3,20 +3,21 @@
 import re
 from collections.abc import Callable
 
+from xpu_llm.spec import saved_model
 from xpu_llm.spec.config_file import Fields
 from xpu_llm.spec.errors import InputError
-from xpu_llm.spec.formats import SCALE_BYTES, WHOLE_ROW, WeightFormat
+from xpu_llm.spec.formats import SCALE_BYTES, WHOLE_ROW, StoredFormats, WeightFormat
 
 _ZERO_POINT_BYTES = 1
 _FLOAT32_BYTES = 4
 
-# A module of each stacked weight, as the lists of modules to leave in floats name it.
+# Modules as the lists of those to leave in floats name them. One keeps its whole stacked weight in floats.
 _MODULES = {
-    "qkv": ("self_attn.q_proj", "self_attn.qkv_proj"),
+    "qkv": ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj", "self_attn.qkv_proj"),
     "output": ("self_attn.o_proj",),
     "state_input": ("linear_attn.in_proj_qkv", "linear_attn.in_proj_qkvz"),
     "state_output": ("linear_attn.out_proj",),
-    "gate_up": ("mlp.up_proj", "mlp.gate_up_proj", "mlp.shared_expert.up_proj"),
+    "gate_up": ("mlp.up_proj", "mlp.gate_proj", "mlp.gate_up_proj", "mlp.shared_expert.up_proj"),
     "down": ("mlp.down_proj", "mlp.shared_expert.down_proj"),
     "experts_gate_up": ("mlp.experts.0.up_proj", "block_sparse_moe.experts.0.w3"),
     "experts_down": ("mlp.experts.0.down_proj", "block_sparse_moe.experts.0.w2"),
@@ -94,14 +95,16 @@ METHODS: dict[str, Callable[[Fields], WeightFormat]] = {
 }
 
 
-def read_format(config: Fields) -> WeightFormat:
+def read_formats(config: Fields) -> StoredFormats:
     older_bitsandbytes = "load_in_4bit" in config or "load_in_8bit" in config
     method = config.text("quant_method", "bitsandbytes" if older_bitsandbytes else None).lower()
+    if method == saved_model.METHOD:
+        return saved_model.read_described_model(config)
     if method not in METHODS:
         raise InputError(
             f"{config.origin}: quant_method {method!r} is not supported. Known: {', '.join(METHODS)}."
         )
-    return METHODS[method](config)
+    return StoredFormats(METHODS[method](config))
 
 
 def read_float_weights(config: Fields) -> Callable[[int], frozenset[str]]:

@@ -6,7 +6,18 @@ from pathlib import Path
 
 from xpu_llm.spec.config_file import Fields
 from xpu_llm.spec.errors import InputError
+from xpu_llm.spec.saved_model import check_folder
 
+TOKENIZER_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "tokenizer.model",
+    "vocab.json",
+    "merges.txt",
+)
 _SINGLE_FILE = "model.safetensors"
 _SHARD_INDEX = "model.safetensors.index.json"
 
@@ -36,6 +47,8 @@ class ModelSource:
 
     def require(self, filename: str) -> Path:
         if (path := self.find(filename)) is None:
+            if (folder := self.folder) is not None:
+                check_folder(folder)
             raise InputError(f"{self.name} has no {filename}, or it could not be downloaded.")
         return path
 

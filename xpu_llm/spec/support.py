@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from xpu_llm.spec.formats import FLOAT_DTYPES, FORMATS, Precision
+from xpu_llm.spec.formats import FLOAT_DTYPES, Precision
 from xpu_llm.spec.model import ModelSpec, OtherScaling
 from xpu_llm.spec.run import Limits
 
@@ -26,11 +26,8 @@ def engine_gaps(model: ModelSpec, precision: Precision, limits: Limits) -> Itera
                 yield f"rope type {scaling.kind} (supported: default, dynamic, linear, llama3, yarn)"
             if attention.rope.width != attention.head_dim:
                 yield "a partial_rotary_factor other than 1"
-    if model.stored_format is not None:
-        yield f"a checkpoint already quantized with {model.stored_format.name} (use its float original)"
-    elif precision.layers not in FORMATS.values():
-        layers = precision.layers
-        yield f"{layers.name} in groups of {layers.group_size} (supported: sym_int4 and sym_int8, of 32)"
+    if model.stored is not None and not model.stored.is_ours:
+        yield f"a checkpoint already quantized with {model.stored.layers.name} (use its float original)"
     if precision.kv_dtype not in FLOAT_DTYPES:
         yield f"a KV cache in {precision.kv_dtype} (supported: {', '.join(FLOAT_DTYPES)})"
     if limits.split.ranks > 1:

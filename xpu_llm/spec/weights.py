@@ -45,13 +45,13 @@ def end_weights(
     model: ModelSpec, precision: Precision, vocab_rows: int, first: bool, last: bool
 ) -> Iterator[Weight]:
     """What comes before and after the layers. Across a pipeline, a tied head is a second copy."""
-    hidden, is_head = model.hidden_size, last and model.tied_head
+    hidden, is_head = model.hidden_size, last and model.tied_head and precision.head is None
     if first:
         yield Weight("embedding", {"embedding": vocab_rows}, hidden, precision.vocabulary, share_read=is_head)
     if last:
         yield _vector("final_norm", hidden)
         if not (first and is_head):
-            yield Weight("head", {"head": vocab_rows}, hidden, precision.vocabulary)
+            yield Weight("head", {"head": vocab_rows}, hidden, precision.head or precision.vocabulary)
 
 
 def layer_weights(layer: Layer, hidden: int, precision: Precision) -> Iterator[Weight]:

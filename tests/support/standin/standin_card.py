@@ -50,11 +50,14 @@ class Card(TorchFunctionMode):
         if self.holds(tensor):
             return False
         storage = tensor.untyped_storage()
-        require(self.cap is not None, "the allocator has no cap, so an overflow would hang the host")
+        require(
+            self.cap is not None or not storage.nbytes(),
+            "the allocator has no cap, so an overflow would hang the host",
+        )
         require(len(CARDS) == 1, "the process sees more than one card")
         if IS_A_SERIES and storage.nbytes() > SETTINGS["max_allocation"]:
             raise RuntimeError("level_zero backend failed with error: 40 (UR_RESULT_ERROR_OUT_OF_RESOURCES)")
-        if sum(self.sizes.values()) + storage.nbytes() > self.cap:
+        if sum(self.sizes.values()) + storage.nbytes() > (self.cap or 0):
             raise torch.OutOfMemoryError("XPU out of memory.")
         self.sizes[storage._cdata] = storage.nbytes()
         weakref.finalize(storage, self.sizes.pop, storage._cdata)
@@ -67,17 +70,34 @@ class Card(TorchFunctionMode):
             self.lost = True
         require(not self.lost, "level_zero backend failed with error: 20 (UR_RESULT_ERROR_DEVICE_LOST)")
 
+    def moved(self, tensor, *args, **kwargs):
+        """The result of `to` if that names the card, or takes a tensor from it by a torch.device."""
+        device, dtype, *_ = torch._C._nn._parse_to(*args, **{k: v for k, v in kwargs.items() if k != "copy"})
+        if device is None or not (device.type == KIND or self.holds(tensor)) or "cpu" in args[:1]:
+            return None
+        crosses = (device.type == KIND) != self.holds(tensor)
+        result = tensor.to(dtype or tensor.dtype, copy=crosses or kwargs.get("copy", False))
+        if device.type == KIND:
+            self.adopt(result)
+        return result
+
     def __torch_function__(self, func, types, args=(), kwargs=None):
         name, kwargs = func.__name__, dict(kwargs or {})
         kwargs.pop("pin_memory", None)
         tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
         places = [self.holds(tensor) for tensor in tensors]
+        if name == "to" and (moved := self.moved(*args, **kwargs)) is not None:
+            return moved
+        if name in ("__set__", "_has_compatible_shallow_copy_type"):  # as Module.to swaps a parameter's data
+            return func(*args, **kwargs)
         if made_here := str(kwargs.get("device")).startswith(KIND):
             kwargs["device"] = "cpu"
         if not (made_here or any(places)):
             return func(*args, **kwargs)
         if name == "__get__" and func.__self__.__name__ == "device":
             return torch.device(KIND, 0)
+        if name == "__get__" and func.__self__.__name__ == "is_cpu":
+            return False
         require(name != "numpy", "can't convert a device tensor to numpy")
         leaves = name in WAITS or (name == "to" and "cpu" in args[1:2])
         if leaves or not all(places):
@@ -149,7 +169,7 @@ def capturing(graph, pool):
         CARD.capture = None
 
 
-def set_fraction(fraction):
+def set_fraction(fraction, device=None):
     if not isinstance(fraction, float):
         raise TypeError("Invalid type for fraction argument, must be `float`")
     CARD.cap = fraction * CARDS[0]["total_memory"]
@@ -163,6 +183,9 @@ def patch_torch(module):
         "get_device_properties": lambda index: SimpleNamespace(**CARDS[index]),
         "mem_get_info": lambda index: (CARDS[index]["total_memory"],) * 2,
         "set_per_process_memory_fraction": set_fraction,
+        "get_per_process_memory_fraction": lambda device: 1.0,
+        "memory_reserved": lambda device: sum(CARD.sizes.values()),
+        "memory_allocated": lambda device: sum(CARD.sizes.values()),
         "synchronize": CARD.check_alive,
         "empty_cache": lambda: None,
         "max_memory_reserved": lambda: CARD.peak,

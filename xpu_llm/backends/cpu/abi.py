@@ -3,7 +3,12 @@
 import ctypes
 from typing import Any
 
-ENCODINGS = {"float32": 0, "float16": 1, "bfloat16": 2, "sym_int8": 3, "sym_int4": 4}
+ENCODINGS = {
+    name: value
+    for value, name in enumerate(
+        ["float32", "float16", "bfloat16", "integer", "table", "fp8_e4m3", "fp8_e5m2"]
+    )
+}
 
 _INT = ctypes.c_int64
 _REAL = ctypes.c_double
@@ -14,7 +19,16 @@ def _structure(**fields: Any) -> type[ctypes.Structure]:
     return type("Structure", (ctypes.Structure,), {"_fields_": list(fields.items())})
 
 
-Matrix = _structure(data=_POINTER, encoding=_INT, rows=_INT, columns=_INT)
+Matrix = _structure(
+    data=_POINTER,
+    encoding=_INT,
+    rows=_INT,
+    columns=_INT,
+    group_size=_INT,
+    bits=_INT,
+    has_minimum=_INT,
+    levels=_POINTER,
+)
 Cache = _structure(data=_POINTER, encoding=_INT, heads=_INT, slots=_INT, head_dim=_INT)
 Call = _structure(op=_POINTER, args=_POINTER)
 
@@ -30,6 +44,7 @@ OP_ARGUMENTS = {
         accumulate=_INT,
         scratch=_POINTER,
         out=_POINTER,
+        out_stride=_INT,
     ),
     "gated_activation": _structure(count=_POINTER, gate_up=_POINTER, width=_INT, out=_POINTER),
     "rope_store": _structure(
@@ -100,7 +115,7 @@ OP_ARGUMENTS = {
 # The other exported functions: result type, then argument types.
 SIGNATURES: dict[str, tuple[Any, ...]] = {
     "xl_supports": (_INT, ctypes.c_char_p),
-    "xl_pool_create": (_POINTER, _INT, _POINTER),
+    "xl_pool_create": (_POINTER, _INT, _POINTER, _POINTER),
     "xl_pool_destroy": (None, _POINTER),
     "xl_replay": (None, _POINTER, _POINTER, _INT),
     "xl_read_memory": (_INT, _POINTER, _POINTER, _INT),

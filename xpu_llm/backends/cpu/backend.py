@@ -42,9 +42,7 @@ class _Recording:
 
 def _to_c(value: Any) -> Any:
     if isinstance(value, Matrix):
-        return abi.Matrix(
-            value.storage.data_ptr(), abi.ENCODINGS[value.format.name], value.rows, value.columns
-        )
+        return packing.describe(value)
     if isinstance(value, _Cache):
         encoding = abi.ENCODINGS[str(value.storage.dtype).removeprefix("torch.")]
         return abi.Cache(value.storage.data_ptr(), encoding, *value.storage.shape[1:])
@@ -65,9 +63,11 @@ def _check_scratch(scratch: Tensor, needed_bytes: int) -> None:
 class CpuBackend(Backend):
     traits = CPU
 
-    def __init__(self, threads: int, progress: ctypes.c_int64, library: Path | None = None) -> None:
+    def __init__(
+        self, threads: int, progress: ctypes.c_int64, library: Path | None = None, team: int | None = None
+    ) -> None:
         self.progress = progress
-        self._kernels = Kernels(library or chosen_library(), threads, progress)
+        self._kernels = Kernels(library or chosen_library(), threads, progress, team)
         self._recorded: list[tuple[str, dict[str, Any]]] | None = None
         self.description = f"native {self._kernels.instruction_set} kernels, {threads} threads"
 
@@ -126,7 +126,8 @@ class CpuBackend(Backend):
             bias=bias,
             accumulate=accumulate,
             scratch=scratch,
-            out=out,
+            out=out[:1],  # its rows may lie within wider ones
+            out_stride=out.stride(0),
         )
 
     def gated_activation(self, count: Tensor, gate_up: Tensor, out: Tensor) -> None:

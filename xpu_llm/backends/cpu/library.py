@@ -40,12 +40,13 @@ def chosen_library() -> Path:
 class Kernels:
     """A loaded library with a pool of its own. ctypes releases the GIL around each call."""
 
-    def __init__(self, path: Path, threads: int, progress: ctypes.c_int64) -> None:
+    def __init__(self, path: Path, threads: int, progress: ctypes.c_int64, team: int | None = None) -> None:
+        """`team` is the address of GOMP_parallel, to work on OpenMP's threads."""
         self.instruction_set = path.stem.removeprefix("libkernels_")
         self.threads = threads
         self.library = _open(path)
         self._progress = progress  # the pool writes to it
-        self.pool = self.library.xl_pool_create(threads, ctypes.byref(progress))
+        self.pool = self.library.xl_pool_create(threads, ctypes.byref(progress), team)
         if not self.pool:
             raise InputError(f"The system refused to start {threads} threads. Lower --threads.")
         weakref.finalize(self, self.library.xl_pool_destroy, self.pool)

@@ -1,29 +1,38 @@
 """Moves weights between their canonical bytes and the panels of csrc/layout.h."""
 
+import ctypes
 from collections.abc import Iterator
+from functools import cache
 
 import torch
 from torch import Tensor
 
+from xpu_llm.backends.cpu import abi
 from xpu_llm.backends.interface import Matrix
-from xpu_llm.quant.codecs import Grouped, codec
+from xpu_llm.quant.codecs import grouped_codec
 from xpu_llm.spec.backends import CPU
-from xpu_llm.spec.formats import SCALE_BYTES
+from xpu_llm.spec.formats import WeightFormat
 from xpu_llm.spec.sizes import ceil_div
 
 _PANEL = CPU.panel_rows
 
 
+def describe(matrix: Matrix) -> ctypes.Structure:
+    format = matrix.format
+    head = matrix.storage.data_ptr(), abi.ENCODINGS[_encoding(format)], matrix.rows, matrix.columns
+    if format.group_size is None:
+        return abi.Matrix(*head)
+    return abi.Matrix(*head, format.group_size, format.bits, format.has_minimum, _levels(format).data_ptr())
+
+
 def pack(matrix: Matrix, first_row: int, encoded: Tensor) -> None:
     planes = _planes(matrix)
-    if isinstance(format := codec(matrix.format), Grouped):
-        scales, codes = format.split(encoded)
-        sources = [
-            scales.squeeze(-1),
-            _flip_sign(matrix, codes).clone(memory_format=torch.contiguous_format).view(torch.int32),
-        ]
-    else:
+    if matrix.format.group_size is None:
         sources = [encoded.view(planes[0].dtype)]
+    else:
+        header, codes = grouped_codec(matrix.format).split(encoded)
+        codes = _flip_sign(matrix.format, codes).clone(memory_format=torch.contiguous_format)
+        sources = [header, codes.view(planes[1].dtype)]
     for panels, lanes, rows in _runs(first_row, len(encoded)):
         for plane, source in zip(planes, sources, strict=True):
             target = plane[panels, lanes]
@@ -31,29 +40,44 @@ def pack(matrix: Matrix, first_row: int, encoded: Tensor) -> None:
 
 
 def unpack(matrix: Matrix, rows: slice) -> Tensor:
-    wanted = torch.arange(matrix.rows)[rows]
-    planes = [plane[wanted // _PANEL, wanted % _PANEL].contiguous() for plane in _planes(matrix)]
-    if isinstance(format := codec(matrix.format), Grouped):
-        scales, codes = planes
-        return format.join(scales.unsqueeze(-1), _flip_sign(matrix, codes.view(torch.uint8)))
-    return planes[0].flatten().view(torch.uint8).view(len(wanted), -1)
+    wanted = torch.arange(*rows.indices(matrix.rows))
+    planes = [
+        plane[wanted // _PANEL, wanted % _PANEL].clone(memory_format=torch.contiguous_format)
+        for plane in _planes(matrix)
+    ]
+    if matrix.format.group_size is None:
+        return planes[0].view(torch.uint8)
+    header, codes = planes
+    return grouped_codec(matrix.format).join(header, _flip_sign(matrix.format, codes.view(torch.uint8)))
+
+
+def _encoding(format: WeightFormat) -> str:
+    if format.name in abi.ENCODINGS:
+        return format.name
+    return "integer" if format.is_integer else "table"
+
+
+@cache  # which also keeps them alive for the kernels
+def _levels(format: WeightFormat) -> Tensor:
+    return grouped_codec(format).levels[_flip_sign(format, torch.arange(1 << format.bits, device="cpu"))]
 
 
 def _planes(matrix: Matrix) -> list[Tensor]:
-    """Views of the storage that are indexed [panel, row in the panel, ...]: floats, or scales and codes."""
-    panels = ceil_div(matrix.rows, _PANEL)
-    if matrix.format.group_size is None:
-        elements = matrix.storage.view(getattr(torch, matrix.format.name))
+    """Views of the storage that are indexed [panel, row in the panel, ...]: floats, or headers and codes."""
+    format, panels = matrix.format, ceil_div(matrix.rows, _PANEL)
+    if format.group_size is None:
+        elements = matrix.storage.view(getattr(torch, format.name))
         return [elements.view(panels, matrix.columns, _PANEL).transpose(1, 2)]
-    groups = matrix.storage.view(panels, ceil_div(matrix.columns, matrix.format.group_size), -1)
-    scales = groups[..., : _PANEL * SCALE_BYTES].view(torch.float16)
-    chunks = groups[..., _PANEL * SCALE_BYTES :].view(torch.int32).unflatten(2, (-1, _PANEL))
-    return [scales.transpose(1, 2), chunks.permute(0, 3, 1, 2)]
+    groups = matrix.storage.view(panels, ceil_div(matrix.columns, format.group_size), -1)
+    header = groups[..., : _PANEL * format.group_bytes].view(torch.float16)
+    lane = torch.int16 if _encoding(format).startswith("fp8") else torch.int32
+    codes = groups[..., _PANEL * format.group_bytes :].view(lane)
+    return [plane.unflatten(2, (-1, _PANEL)).permute(0, 3, 1, 2) for plane in (header, codes)]
 
 
-def _flip_sign(matrix: Matrix, codes: Tensor) -> Tensor:
-    """The kernels take unsigned codes, which the 4-bit ones are already."""
-    return codes ^ 0x80 if matrix.format.bits == 8 else codes
+def _flip_sign(format: WeightFormat, codes: Tensor) -> Tensor:
+    """The kernels take unsigned integers, which the narrower ones are already."""
+    return codes ^ 0x80 if format.is_integer and format.bits == 8 else codes
 
 
 def _runs(first_row: int, count: int) -> Iterator[tuple[slice, slice, slice]]:

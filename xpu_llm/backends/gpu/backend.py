@@ -36,6 +36,11 @@ def tiles_for(kind: str, properties: Any) -> tiles.Tiles:
     return tiles.INTEL_A_SERIES if 8 in properties.sub_group_sizes else tiles.INTEL_XE
 
 
+def remembered_for(properties: Any) -> Remembered:
+    identity = (properties.name, getattr(properties, "driver_version", None), version("xpu-llm"))
+    return Remembered([*identity, installed_versions(), nvidia_driver_version()])
+
+
 class GpuBackend(Recorder, Backend):
     """Ops run only from recordings. Recording overwrites activations and the cache: it checks them there."""
 
@@ -98,12 +103,11 @@ class GpuBackend(Recorder, Backend):
     @cached_property
     def self_check(self) -> SelfCheck:
         card, view = self._use.card, self._memory.view
-        identity = (card.name, getattr(self._properties, "driver_version", None), version("xpu-llm"))
         return SelfCheck(
             list(candidates(card.kind, tiles_for(card.kind, self._properties), view, self._zero_points)),
             last_resort(view),
             self._run_alone,
-            Remembered([*identity, installed_versions(), nvidia_driver_version()]),
+            remembered_for(self._properties),
             self._use.thorough,
         )
 

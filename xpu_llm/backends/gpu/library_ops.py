@@ -27,7 +27,8 @@ class OneDnnInt4(TorchOps):
     @staticmethod
     def takes(x: Tensor, weight: Matrix) -> bool:
         """torch checks neither the columns nor that the scales have the activations' type."""
-        return weight.format.name == "sym_int4" and x.dtype == torch.float16 and weight.columns % 32 == 0
+        name, group_size = weight.format.name, weight.format.group_size or 1
+        return name == "sym_int4" and x.dtype == torch.float16 and weight.columns % group_size == 0
 
     def linear(
         self,
@@ -39,7 +40,7 @@ class OneDnnInt4(TorchOps):
         out: Tensor,
         accumulate: bool = False,
     ) -> None:
-        words, scales = planes(weight)
+        words, _, scales, _ = planes(weight)
         assert scales is not None
         assert weight.format.group_size is not None
         zeros = self._zero_points[: scales.numel()].view(scales.shape)

@@ -4,7 +4,9 @@ They go through their operands in slices, so that their temporaries stay within 
 and they use no float64.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
+from operator import itemgetter
 
 import torch
 from torch import Tensor
@@ -12,6 +14,7 @@ from torch import Tensor
 from xpu_llm.backends.gpu.memory import HostView
 from xpu_llm.backends.interface import NO_TOKEN, Batch, Matrix, Ops, SamplingRows, Scores
 from xpu_llm.backends.triton.packing import planes
+from xpu_llm.spec.formats import WeightFormat, plane_widths
 from xpu_llm.spec.model import Attention
 
 _SLICE_ELEMENTS = 1 << 21
@@ -31,11 +34,41 @@ def finish_product(product: Tensor, bias: Tensor | None, out: Tensor, accumulate
         out.copy_(product)
 
 
-def _expand(words: Tensor, scales: Tensor, bits: int) -> Tensor:
-    """Float32 rows from their words and their scales as [row, group]."""
-    shifts = torch.arange(0, 32, bits, dtype=torch.int32, device=words.device)
-    codes = (words.unsqueeze(-1) >> shifts).bitwise_and_((1 << bits) - 1).float().sub_(1 << bits - 1)
-    return codes.view(*scales.shape, -1).mul_(scales.unsqueeze(-1)).flatten(1)
+def _fields(words: Tensor, width: int) -> Tensor:
+    shifts = torch.arange(0, 32, width, dtype=torch.int32, device=words.device)
+    return (words.unsqueeze(-1) >> shifts).bitwise_and_((1 << width) - 1).flatten(1)
+
+
+def _levels(codes: Tensor, format: WeightFormat) -> Tensor:
+    """Without a table in the card's memory, which would have to be uploaded while a graph is captured."""
+    if format.levels:
+        levels = torch.zeros_like(codes, dtype=torch.float32)
+        for code, level in enumerate(format.levels):
+            levels.masked_fill_(codes == code, level)
+        return levels
+    if exponent := format.exponent_bits:
+        # As the float16 with the same sign, exponent field and mantissa.
+        sign = 1 << format.bits - 1
+        halves = (codes & sign - 1).bitwise_left_shift_(11 + exponent - format.bits)
+        halves = halves.sub_(codes.bitwise_and_(sign), alpha=1 << 16 - format.bits).short()
+        return halves.view(torch.float16).float().mul_(2.0 ** (15 - min(30, (1 << exponent) - 1)))
+    return codes.float().sub_(0 if format.has_minimum else 1 << format.bits - 1)
+
+
+def _expand(matrix: Matrix, pick: Callable[[Tensor], Tensor]) -> Tensor:
+    """Some rows in float32. `pick` takes them from a tensor that has one for each of the matrix."""
+    format, stored = matrix.format, planes(matrix)
+    if stored.scales is None:
+        return pick(stored.values)
+    low = plane_widths(format.bits)[0]
+    codes = _fields(pick(stored.values), low)
+    if stored.high_bits is not None:
+        codes.add_(_fields(pick(stored.high_bits), format.bits - low), alpha=1 << low)
+    values = _levels(codes, format).view(len(codes), len(stored.scales), -1)
+    values.mul_(pick(stored.scales.transpose(0, 1)).unsqueeze(-1))
+    if stored.minimums is not None:
+        values.add_(pick(stored.minimums.transpose(0, 1)).unsqueeze(-1))
+    return values.flatten(1)[:, : matrix.columns]
 
 
 class TorchOps(Ops):
@@ -45,12 +78,8 @@ class TorchOps(Ops):
         self.view = view
 
     def embed(self, count: Tensor, token_ids: Tensor, table: Matrix, out: Tensor) -> None:
-        values, scales = planes(table)
         for rows in slices(self.view.bound(count), table.columns):
-            found = values.index_select(0, token_ids[rows])
-            if scales is not None:
-                found = _expand(found, scales.index_select(1, token_ids[rows]).T, table.format.bits)
-            out[rows] = found[:, : table.columns]
+            out[rows] = _expand(table, partial(torch.index_select, dim=0, index=token_ids[rows]))
 
     def gather_rows(self, count: Tensor, indices: Tensor, x: Tensor, out: Tensor) -> None:
         for rows in slices(self.view.bound(count), x.shape[1]):
@@ -72,7 +101,7 @@ class TorchOps(Ops):
         accumulate: bool = False,
     ) -> None:
         """Low-bit weights are expanded into the scratch, a strip of rows at a time."""
-        values, scales = planes(weight)
+        values, _, scales, _ = planes(weight)
         room = scratch.nbytes // x.itemsize if scales is not None else _SLICE_ELEMENTS
         if scales is None and values.dtype == x.dtype:
             room = values.numel()
@@ -83,8 +112,8 @@ class TorchOps(Ops):
                 height = strip.stop - strip.start
                 expanded = scratch[: height * weight.columns * x.itemsize].view(x.dtype).view(height, -1)
                 for rows in slices(height, weight.columns):
-                    found = _expand(values[strip][rows], scales[:, strip][:, rows].T, weight.format.bits)
-                    expanded[rows] = found[:, : weight.columns]
+                    within = slice(strip.start + rows.start, strip.start + rows.stop)
+                    expanded[rows] = _expand(weight, itemgetter(within))
             for tokens in slices(min(self.view.bound(count), len(x)), len(expanded), 2 * _SLICE_ELEMENTS):
                 product = x[tokens] @ expanded.T
                 finish_product(product, None if bias is None else bias[strip], out[tokens, strip], accumulate)

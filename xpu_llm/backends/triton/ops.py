@@ -12,6 +12,7 @@ from xpu_llm.backends.triton import packing
 from xpu_llm.backends.triton.kernels import attention, rowwise, sampling, weights
 from xpu_llm.backends.triton.tiles import AttentionTile, Tiles
 from xpu_llm.spec.backends import TritonTraits
+from xpu_llm.spec.formats import WeightFormat
 from xpu_llm.spec.model import Attention
 from xpu_llm.spec.sizes import ceil_div
 
@@ -26,7 +27,7 @@ class Launch:
     grid: tuple[int, ...]
     warps: int
     operands: tuple[Tensor | int | None, ...]
-    constants: dict[str, int | float]
+    constants: dict[str, int | float | None]
 
 
 def _covering(size: int, least: int = 1) -> int:
@@ -83,6 +84,8 @@ class TritonOps(Ops):
         rows = min(tile.rows, _covering(weight.rows, _LEAST_DOT_SIZE))
         if kernel is weights.linear_few and not constants["BITS"]:
             rows = max(1, rows // 4)  # a lane's floats take four times the registers of its word
+        elif kernel is weights.linear_few and _unpacks_in_steps(weight.format):
+            rows = max(1, rows // tiles.unpacking_registers)
         rows = max(rows, _covering(ceil_div(weight.rows, _MOST_PROGRAMS_ACROSS)))
         self._run(
             kernel,
@@ -215,15 +218,26 @@ class TritonOps(Ops):
         grid: tuple[int, ...],
         warps: int,
         operands: tuple[Tensor | int | None, ...],
-        **constants: int | float,
+        **constants: int | float | None,
     ) -> None:
         if all(grid):
             self.launch(Launch(kernel, grid, warps, operands, constants))
 
 
-def _shape(matrix: Matrix) -> dict[str, int]:
-    bits = matrix.format.bits if matrix.format.group_size else 0
-    return {"ROWS": matrix.rows, "COLUMNS": matrix.columns, "BITS": bits}
+def _unpacks_in_steps(format: WeightFormat) -> bool:
+    return format.bits not in (4, 8) or format.has_minimum or bool(format.levels)
+
+
+def _shape(matrix: Matrix) -> dict[str, Any]:
+    format = matrix.format
+    return {
+        "ROWS": matrix.rows,
+        "COLUMNS": matrix.columns,
+        "BITS": format.bits if format.group_size else 0,
+        "GROUP_SIZE": format.group_size,
+        "EXPONENT_BITS": format.exponent_bits,
+        "LEVELS": packing.levels_constant(format),
+    }
 
 
 def _heads(spec: Attention, cache: Tensor) -> dict[str, int]:

@@ -1,56 +1,85 @@
 """Weights as the kernels read them, in as many bytes as their canonical form.
 
-Floats are [row, column]. Integer formats have their codes, then float16 scales as [group, row]. Codes
-are unsigned and run along a row; of two in a byte, the even column has the low bits. For 4 bits this
-is also what oneDNN's int4 product on XPU takes, so that one copy can serve both.
+Floats are [row, column]. Grouped formats have each plane of their codes as [row, word], then float16
+scales and any minimums as [group, row]. Integers are unsigned, and within a word the first column has
+the lowest bits. For sym_int4 this is also what oneDNN's product on XPU takes, so one copy serves both.
 """
+
+import struct
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from xpu_llm.backends.interface import Matrix
-from xpu_llm.quant.codecs import Grouped, codec
-from xpu_llm.spec.formats import SCALE_BYTES
+from xpu_llm.quant.bit_planes import join_bits, pack_codes, split_bits, unpack_codes
+from xpu_llm.quant.codecs import grouped_codec
+from xpu_llm.spec.formats import WeightFormat, plane_widths
 from xpu_llm.spec.sizes import ceil_div
 
 
-def planes(matrix: Matrix) -> tuple[Tensor, Tensor | None]:
-    """Views of the storage: the floats, or the codes as int32 and their scales."""
-    if matrix.format.group_size is None:
-        return matrix.storage.view(getattr(torch, matrix.format.name)).view(matrix.rows, -1), None
-    scale_bytes = SCALE_BYTES * matrix.rows * ceil_div(matrix.columns, matrix.format.group_size)
-    codes, scales = matrix.storage[:-scale_bytes], matrix.storage[-scale_bytes:]
-    return codes.view(torch.int32).view(matrix.rows, -1), scales.view(torch.float16).view(-1, matrix.rows)
+class Planes(NamedTuple):
+    """Views of a matrix's storage."""
+
+    values: Tensor  # floats, or the codes' low bits in int32 words
+    high_bits: Tensor | None = None
+    scales: Tensor | None = None
+    minimums: Tensor | None = None
+
+    @property
+    def codes(self) -> list[Tensor]:
+        return [plane for plane in self[:2] if plane is not None]
+
+    @property
+    def header(self) -> list[Tensor]:
+        return [plane for plane in self[2:] if plane is not None]
+
+
+def planes(matrix: Matrix) -> Planes:
+    format, rows = matrix.format, matrix.rows
+    if format.group_size is None:
+        return Planes(matrix.storage.view(getattr(torch, format.name)).view(rows, -1))
+    groups = ceil_div(matrix.columns, format.group_size)
+    sizes = [rows * groups * format.group_size * width // 8 for width in plane_widths(format.bits)]
+    *codes, header = matrix.storage.split([*sizes, rows * groups * format.group_bytes])
+    low, *high = (plane.view(torch.int32).view(rows, -1) for plane in codes)
+    return Planes(low, high[0] if high else None, *header.view(torch.float16).view(-1, groups, rows).unbind())
+
+
+def levels_constant(format: WeightFormat) -> int | None:
+    """A table format's levels, as the kernels take them."""
+    return int.from_bytes(struct.pack(f"<{len(format.levels)}f", *format.levels), "little") or None
 
 
 def pack(matrix: Matrix, first_row: int, encoded: Tensor) -> None:
-    (values, scales), rows = planes(matrix), slice(first_row, first_row + len(encoded))
-    if scales is not None:
-        group_scales, codes = _grouped(matrix).split(encoded)
-        scales[:, rows] = group_scales.squeeze(-1).T
-        if matrix.format.bits == 4:
-            in_order = torch.cat([codes & 15, codes >> 4], dim=-1)
-            encoded = (in_order[..., 0::2] | in_order[..., 1::2] << 4).flatten(1)
-        else:
-            encoded = (codes ^ 0x80).flatten(1)
-    values.view(torch.uint8)[rows] = encoded
+    format, target, rows = matrix.format, planes(matrix), slice(first_row, first_row + len(encoded))
+    if format.group_size is None:
+        target.values.view(torch.uint8)[rows] = encoded
+        return
+    header, packed = grouped_codec(format).split(encoded)
+    for plane, values in zip(target.header, header.unbind(-1), strict=True):
+        plane[:, rows] = values.T
+    parts = split_bits(_flip_sign(format, unpack_codes(packed, format.bits).flatten(1)), format.bits)
+    for plane, part, width in zip(target.codes, parts, plane_widths(format.bits), strict=True):
+        joined, *fields = part.unflatten(1, (-1, 8 // width)).unbind(-1)
+        for index, field in enumerate(fields, 1):
+            joined = joined | field << index * width
+        plane.view(torch.uint8)[rows] = joined
 
 
 def unpack(matrix: Matrix, rows: slice) -> Tensor:
-    values, scales = planes(matrix)
-    codes = values.view(torch.uint8)[rows].cpu()
-    if scales is None:
-        return codes
-    codes = codes.unflatten(1, (len(scales), -1))
-    if matrix.format.bits == 4:
-        low, high = torch.stack([codes & 15, codes >> 4], dim=-1).flatten(2).chunk(2, dim=-1)
-        codes = low | high << 4
-    else:
-        codes = codes ^ 0x80
-    return _grouped(matrix).join(scales[:, rows].cpu().T.flatten().view(len(codes), -1, 1), codes)
+    format, source = matrix.format, planes(matrix)
+    if format.group_size is None:
+        return source.values.view(torch.uint8)[rows].cpu()
+    parts = []
+    for plane, width in zip(source.codes, plane_widths(format.bits), strict=True):
+        joined = plane.view(torch.uint8)[rows].cpu()
+        fields = [joined >> shift & (1 << width) - 1 for shift in range(0, 8, width)]
+        parts.append(torch.stack(fields, dim=-1).flatten(1))
+    codes = _flip_sign(format, join_bits(parts, format.bits)).unflatten(1, (-1, format.group_size))
+    header = torch.stack([plane[:, rows].cpu().T for plane in source.header], dim=-1)
+    return grouped_codec(format).join(header.flatten().view(header.shape), pack_codes(codes, format.bits))
 
 
-def _grouped(matrix: Matrix) -> Grouped:
-    grouped = codec(matrix.format)
-    assert isinstance(grouped, Grouped)
-    return grouped
+def _flip_sign(format: WeightFormat, codes: Tensor) -> Tensor:
+    return codes ^ 0x80 if format.is_integer and format.bits == 8 else codes

@@ -36,6 +36,7 @@ class Tiles:
     logit_warps: int
     search_bits: int
     threads_per_warp: int | None = None  # Intel's compiler lets one choose
+    unpacking_registers: int = 2  # `few` has so many times fewer rows with a second plane, minimum or table
 
 
 NVIDIA = Tiles(
@@ -73,6 +74,7 @@ INTEL_A_SERIES = replace(
     INTEL_XE,
     matrix_unit=False,
     prompt_attention=AttentionTile(1, 16, 16),
+    unpacking_registers=4,
 )
 # Each operation costs the interpreter the same, whatever its size.
 INTERPRETER = Tiles(

@@ -13,7 +13,7 @@ namespace xl {
 
 class Pool;
 
-enum class Encoding : int64_t { kFloat32, kFloat16, kBFloat16, kInt8, kInt4 };
+enum class Encoding : int64_t { kFloat32, kFloat16, kBFloat16, kInteger, kTable, kFloat8E4M3, kFloat8E5M2 };
 
 // A packed weight matrix; layout.h describes the bytes.
 struct Matrix {
@@ -21,6 +21,10 @@ struct Matrix {
     Encoding encoding;
     int64_t rows;
     int64_t columns;
+    int64_t group_size;  // 0 for floats, which need nothing below
+    int64_t bits;
+    int64_t has_minimum;
+    const float* levels;  // what each code is worth, before its group's scale
 };
 
 // One layer's keys and values; layout.h describes the bytes.
@@ -64,6 +68,7 @@ struct LinearArgs {
     int64_t accumulate;
     uint8_t* scratch;
     float* out;
+    int64_t out_stride;
 };
 
 struct GatedActivationArgs {

@@ -21,11 +21,21 @@ XL_INLINE void store(Half* target, Floats value) {
 XL_INLINE void store(int8_t* target, Ints value) {
     write(target, _mm512_cvtsepi32_epi8((__m512i)value));
 }
+XL_INLINE void widen_halves(WideShorts halves, Floats& first, Floats& second) {
+    first = (Floats)_mm512_cvtph_ps(_mm512_castsi512_si256((__m512i)halves));
+    second = (Floats)_mm512_cvtph_ps(_mm512_extracti64x4_epi64((__m512i)halves, 1));
+}
+XL_INLINE Bits look_up(const uint8_t* table, Bits indices) {
+    return (Bits)_mm512_shuffle_epi8(read<__m512i>(table), (__m512i)indices);
+}
+XL_INLINE Bits by_top_bit(Bits choices, Bits clear, Bits set) {
+    return (Bits)_mm512_mask_blend_epi8(_mm512_movepi8_mask((__m512i)choices), (__m512i)clear, (__m512i)set);
+}
 
-XL_INLINE Ints dot_begin(int32_t offset) { return splat(offset); }
+XL_INLINE Ints dot_begin(Ints so_far) { return so_far; }
 XL_INLINE Ints dot_add(Ints sum, Bits weights, Ints activations) {
     return (Ints)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)weights, (__m512i)activations);
 }
-XL_INLINE Ints dot_end(Ints sum, int32_t) { return sum; }
+XL_INLINE Ints dot_end(Ints sum, Ints) { return sum; }
 
 }  // namespace xl

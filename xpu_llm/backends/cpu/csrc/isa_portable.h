@@ -37,23 +37,48 @@ XL_INLINE void store(int8_t* target, Ints value) {
     for (int i = 0; i < kLanes; ++i) target[i] = static_cast<int8_t>(value[i]);
 }
 
-// The dot product of one weight group: dot_begin, eight times dot_add, dot_end. Each dot_add takes
-// four unsigned weights and four signed activations per lane; the offset is added once.
-// Where the running sums have 16 bits the weights must be nibbles: 16 * 15 * 127 just fits.
+XL_INLINE void widen_halves(WideShorts halves, Floats& first, Floats& second) {
+    Half lanes[2 * kLanes];
+    write(lanes, halves);
+    first = load(lanes);
+    second = load(lanes + kLanes);
+}
+
+// Each byte, which is below 16, picks one of a table's 16. The table is repeated to fill a vector.
+// Not inlined: unrolled into every tile, it would take minutes to compile.
+__attribute__((noinline)) inline Bits look_up(const uint8_t* table, Bits indices) {
+    auto bytes = (VectorOf<uint8_t, 4 * kLanes>::Type)indices;
+#if defined(__clang__)
+    for (int i = 0; i < 4 * kLanes; ++i) bytes[i] = table[bytes[i]];
+    return (Bits)bytes;
+#else
+    return (Bits)__builtin_shuffle(read<decltype(bytes)>(table), bytes);
+#endif
+}
+
+// Byte by byte.
+XL_INLINE Bits by_top_bit(Bits choices, Bits clear, Bits set) {
+    const Bits mask = (Bits)((VectorOf<int8_t, 4 * kLanes>::Type)choices < 0);
+    return (clear & ~mask) | (set & mask);
+}
+
+// A dot product: dot_begin, some dot_add, dot_end. Each dot_add takes four unsigned weights and four
+// signed activations per lane. Both ends are given the sum so far, and one of them adds it.
+// Where the running sums have 16 bits, they hold 128 >> bits steps: 8 * 2 * 15 * 127 just fits.
+// Only there does dot_end take a factor.
 constexpr bool kDotTakesBytes = false;
 
-XL_INLINE Ints dot_begin(int32_t) { return Ints{}; }
+XL_INLINE Ints dot_begin(Ints) { return Ints{}; }
 
 XL_INLINE Ints dot_add(Ints sum, Bits weights, Ints activations) {
-    using Signed = VectorOf<int16_t, 2 * kLanes>::Type;
-    using Unsigned = VectorOf<uint16_t, 2 * kLanes>::Type;
-    const Signed even = (Signed)((Unsigned)activations << 8) >> 8;
+    using Signed = SignedWideShorts;
+    const Signed even = (Signed)((WideShorts)activations << 8) >> 8;
     const Signed odd = (Signed)activations >> 8;
     return (Ints)((Signed)sum + ((Signed)weights & 0xFF) * even + ((Signed)weights >> 8) * odd);
 }
 
-XL_INLINE Ints dot_end(Ints sum, int32_t offset) {
-    return ((Ints)((Bits)sum << 16) >> 16) + (sum >> 16) + offset;
+XL_INLINE Ints dot_end(Ints sum, Ints so_far, int16_t factor = 1) {
+    return (((Ints)((Bits)sum << 16) >> 16) + (sum >> 16)) * factor + so_far;
 }
 
 }  // namespace xl

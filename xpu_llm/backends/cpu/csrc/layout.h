@@ -2,10 +2,12 @@
 //
 // Weights are cut into panels of 32 output rows, each one run of memory that a kernel reads from
 // front to back, with one row per vector lane:
-//   floats    [column][row]
-//   integers  per group of 32 columns: [row] float16 scales, then [chunk][row][4 bytes].
-//             8 bits: chunk c holds columns 4c..4c+3, plus 128.
-//             4 bits: the low nibbles hold those columns and the high ones 16 further on, plus 8.
+//   floats   [column][row]
+//   grouped  per group: [row] float16 scales, any [row] float16 minimums, then the codes of each
+//            block of 32 columns as [chunk][row][4 bytes], where a row's bytes are in the order of
+//            quant/bit_planes.py. So a plane of w bits is w chunks, and columns 4q..4q+3 lie in its
+//            chunk q % w at bit w * (q / w). 8-bit integers are stored plus 128.
+//            8-bit floats have [pair of columns][row][2 bytes] instead.
 //
 // A cache is [keys, values][head][tile of 16 slots]. A key tile is [dimension][slot] and a value
 // tile is [slot][dimension], so that neither product of attention sums across lanes.
@@ -18,14 +20,22 @@ namespace xl {
 
 constexpr int kCacheLine = 64;
 constexpr int kPanelRows = 32;
-constexpr int kGroupSize = 32;
-constexpr int kScaleBytes = kPanelRows * sizeof(Half);
+constexpr int kBlockColumns = 32;
+constexpr int kBlockSteps = kBlockColumns / 4;
 constexpr int kChunkBytes = kPanelRows * 4;
 constexpr int kTileSlots = 16;
 
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
-constexpr int group_bytes(int bits) { return kScaleBytes + bits * kChunkBytes; }
+constexpr int low_plane_width(int bits) { return bits == 8 ? 8 : bits >= 4 ? 4 : 2; }
+constexpr int header_bytes(bool has_minimum) { return (has_minimum ? 2 : 1) * kPanelRows * sizeof(Half); }
+
+constexpr int64_t group_bytes(const Matrix& matrix) {
+    return header_bytes(matrix.has_minimum) + matrix.group_size / kBlockColumns * matrix.bits * kChunkBytes;
+}
+constexpr int64_t grouped_panel_bytes(const Matrix& matrix) {
+    return ceil_div(matrix.columns, matrix.group_size) * group_bytes(matrix);
+}
 
 // Calls `body` with a value of the element type that a float encoding names.
 template <typename Body>

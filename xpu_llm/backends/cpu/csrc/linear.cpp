@@ -1,6 +1,7 @@
 // Cuts a matrix product into register tiles and hands them to the pool.
 #include "pool.h"
 #include "tile_float.h"
+#include "tile_float8.h"
 #include "tile_integer.h"
 
 namespace xl {
@@ -20,7 +21,7 @@ __attribute__((noinline)) void compute_tile(const LinearArgs& args, const Kernel
         if (count <= 0) break;
         const Floats bias = args.bias ? load(args.bias + first, count) : Floats{};
         XL_UNROLL for (int t = 0; t < Tokens; ++t) {
-            float* out = args.out + (token + t) * args.weight.rows + first;
+            float* out = args.out + (token + t) * args.out_stride + first;
             const Floats result = sums[t][v] + bias;
             store(out, args.accumulate ? load(out, count) + result : result, count);
         }
@@ -71,27 +72,47 @@ void compute(Pool& pool, const LinearArgs& args, const Kernel& kernel) {
     });
 }
 
-template <int WeightBits>
+template <typename Codes>
 void compute_integer(Pool& pool, const LinearArgs& args) {
-    const IntegerKernel<WeightBits> kernel{reinterpret_cast<ActivationGroup*>(args.scratch), args.weight.columns};
+    const IntegerKernel<Codes> kernel(args);
     pool.run(*args.count, [&](int64_t token, int) {
         kernel.quantize(token, args.x + token * args.weight.columns);
     });
     compute(pool, args, kernel);
 }
 
+template <int CodeBits>
+void compute_narrow_integer(Pool& pool, const LinearArgs& args) {
+    if (args.weight.has_minimum) return compute_integer<IntegerCodes<CodeBits, true>>(pool, args);
+    compute_integer<IntegerCodes<CodeBits, false>>(pool, args);
+}
+
 }  // namespace
 
 XL_EXPORT int64_t xl_linear_scratch_bytes(int64_t tokens, int64_t columns) {
-    return tokens * ceil_div(columns, kGroupSize) * sizeof(ActivationGroup);
+    return tokens * ceil_div(columns, kBlockColumns) * sizeof(ActivationBlock);
 }
 
 XL_EXPORT void xl_linear(Pool* pool, const LinearArgs* args) {
-    if (args->weight.encoding == Encoding::kInt4) return compute_integer<4>(*pool, *args);
-    if (args->weight.encoding == Encoding::kInt8) return compute_integer<8>(*pool, *args);
-    with_float_type(args->weight.encoding, [&](auto element) {
-        compute(*pool, *args, FloatKernel<decltype(element)>{args->x, args->weight.columns});
-    });
+    const Matrix& weight = args->weight;
+    switch (weight.encoding) {
+        case Encoding::kInteger:
+            if (weight.bits == 4) return compute_narrow_integer<4>(*pool, *args);
+            if (weight.bits == 5) return compute_narrow_integer<5>(*pool, *args);
+            return compute_integer<IntegerCodes<8, false>>(*pool, *args);
+        case Encoding::kTable:
+            if (weight.bits == 3) return compute_integer<TableCodes<3>>(*pool, *args);
+            if (weight.bits == 4) return compute_integer<TableCodes<4>>(*pool, *args);
+            return compute_integer<TableCodes<6>>(*pool, *args);
+        case Encoding::kFloat8E4M3:
+            return compute(*pool, *args, Float8Kernel<4>{args->x, weight});
+        case Encoding::kFloat8E5M2:
+            return compute(*pool, *args, Float8Kernel<5>{args->x, weight});
+        default:
+            with_float_type(weight.encoding, [&](auto element) {
+                compute(*pool, *args, FloatKernel<decltype(element)>{args->x, weight.columns});
+            });
+    }
 }
 
 }  // namespace xl

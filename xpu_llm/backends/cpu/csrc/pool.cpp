@@ -40,7 +40,8 @@ void Pool::Signal::wake() {
     if (sleepers != 0) syscall(SYS_futex, &value, FUTEX_WAKE_PRIVATE, INT_MAX, nullptr, nullptr, 0);
 }
 
-Pool::Pool(int threads, int64_t* progress) : progress_(progress), shares_(threads) {
+Pool::Pool(int threads, int64_t* progress, Team team) : progress_(progress), team_(team), shares_(threads) {
+    if (team) return;
     try {
         for (int thread = 1; thread < threads; ++thread) workers_.emplace_back(&Pool::serve, this, thread);
     } catch (...) {
@@ -64,6 +65,11 @@ void Pool::distribute(uint32_t tasks) {
     for (uint64_t thread = 0; thread < threads; ++thread) {
         const uint64_t begin = tasks * thread / threads, end = tasks * (thread + 1) / threads;
         shares_[thread].range.store(end << 32 | begin, std::memory_order_release);
+    }
+    if (team_) {
+        joined_ = 0;
+        const auto join = [](void* pool) { static_cast<Pool*>(pool)->drain(static_cast<Pool*>(pool)->joined_++); };
+        return team_(join, this, size(), 0);
     }
     ++generation_.value;
     generation_.wake();

@@ -12,11 +12,16 @@
 
 namespace xl {
 
+// GOMP_parallel: runs a function on so many threads, and waits for all of them.
+using Team = void (*)(void (*function)(void*), void* argument, unsigned threads, unsigned flags);
+
 class Pool {
 public:
     // `progress` goes up with each task that thread 0 finishes. That thread waits for the others
     // after every job, so it stops counting if any of them hangs.
-    Pool(int threads, int64_t* progress);
+    // With `team`, the pool starts no threads and borrows OpenMP's for each job instead. That is for
+    // work between torch's ops, whose threads would otherwise spin on the cores that ours need.
+    Pool(int threads, int64_t* progress, Team team);
     ~Pool();
 
     int size() const { return static_cast<int>(shares_.size()); }
@@ -61,6 +66,8 @@ private:
     void stop();
 
     volatile int64_t* const progress_;  // another process reads it
+    const Team team_;
+    std::atomic<int> joined_{0};
     std::vector<Share> shares_;
     std::vector<std::thread> workers_;
     const void* body_ = nullptr;

@@ -7,17 +7,29 @@
 namespace xl {
 namespace {
 
-void unpack_integer_row(const Matrix& table, int64_t row, float* out) {
-    const int bits = table.encoding == Encoding::kInt4 ? 4 : 8;
-    const int64_t groups = ceil_div(table.columns, kGroupSize), lane = row % kPanelRows;
-    for (int64_t group = 0; group < groups; ++group) {
-        const uint8_t* bytes = table.data + (row / kPanelRows * groups + group) * group_bytes(bits);
-        const float scale = load(reinterpret_cast<const Half*>(bytes) + lane, 1)[0];
-        const int64_t count = std::min<int64_t>(kGroupSize, table.columns - group * kGroupSize);
-        for (int i = 0; i < count; ++i) {
-            const int byte = bytes[kScaleBytes + i / 4 % bits * kChunkBytes + lane * 4 + i % 4];
-            const int code = bits == 8 ? byte - 128 : (i < kGroupSize / 2 ? byte & 15 : byte >> 4) - 8;
-            *out++ = scale * static_cast<float>(code);
+int read_code(const Matrix& table, const uint8_t* block, int64_t lane, int column) {
+    if (table.encoding == Encoding::kFloat8E4M3 || table.encoding == Encoding::kFloat8E5M2) {
+        return block[(column / 2 * kPanelRows + lane) * 2 + column % 2];
+    }
+    const auto plane = [&](int first_chunk, int width) {
+        const int quad = column / 4;
+        const int byte = block[(first_chunk + quad % width) * kChunkBytes + lane * 4 + column % 4];
+        return byte >> quad / width * width & ((1 << width) - 1);
+    };
+    const int bits = static_cast<int>(table.bits), low = low_plane_width(bits);
+    return plane(0, low) | (low < bits ? plane(low, bits - low) << low : 0);
+}
+
+void unpack_grouped_row(const Matrix& table, int64_t row, float* out) {
+    const int64_t lane = row % kPanelRows;
+    const uint8_t* group = table.data + row / kPanelRows * grouped_panel_bytes(table);
+    for (int64_t first = 0; first < table.columns; first += table.group_size, group += group_bytes(table)) {
+        const Half* header = reinterpret_cast<const Half*>(group) + lane;
+        const float scale = load(header, 1)[0], minimum = table.has_minimum ? load(header + kPanelRows, 1)[0] : 0;
+        const uint8_t* blocks = group + header_bytes(table.has_minimum);
+        for (int i = 0; i < std::min(table.group_size, table.columns - first); ++i) {
+            const uint8_t* block = blocks + i / kBlockColumns * table.bits * kChunkBytes;
+            *out++ = scale * table.levels[read_code(table, block, lane, i % kBlockColumns)] + minimum;
         }
     }
 }
@@ -57,9 +69,7 @@ XL_EXPORT void xl_embed(Pool* pool, const EmbedArgs* args) {
     pool->run(*args->count, [&](int64_t token, int) {
         const int64_t row = args->token_ids[token];
         float* out = args->out + token * table.columns;
-        if (table.encoding == Encoding::kInt4 || table.encoding == Encoding::kInt8) {
-            return unpack_integer_row(table, row, out);
-        }
+        if (table.group_size != 0) return unpack_grouped_row(table, row, out);
         with_float_type(table.encoding, [&](auto element) { unpack_float_row<decltype(element)>(table, row, out); });
     });
 }

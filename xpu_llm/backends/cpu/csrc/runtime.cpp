@@ -30,9 +30,9 @@ XL_EXPORT int64_t xl_supports(const char* instruction_set) {
 }
 
 // Null if the system refuses the threads.
-XL_EXPORT Pool* xl_pool_create(int64_t threads, int64_t* progress) {
+XL_EXPORT Pool* xl_pool_create(int64_t threads, int64_t* progress, Team team) {
     try {
-        return new Pool(static_cast<int>(threads), progress);
+        return new Pool(static_cast<int>(threads), progress, team);
     } catch (const std::exception&) {
         return nullptr;
     }

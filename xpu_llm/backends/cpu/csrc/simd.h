@@ -29,6 +29,8 @@ using Floats = VectorOf<float, kLanes>::Type;
 using Ints = VectorOf<int32_t, kLanes>::Type;
 using Bits = VectorOf<uint32_t, kLanes>::Type;
 using Shorts = VectorOf<uint16_t, kLanes>::Type;
+using WideShorts = VectorOf<uint16_t, 2 * kLanes>::Type;
+using SignedWideShorts = VectorOf<int16_t, 2 * kLanes>::Type;
 
 struct Half { uint16_t bits; };
 struct BFloat { uint16_t bits; };

@@ -1,36 +1,44 @@
-// The register tile for 4- and 8-bit weights, on activations rounded to 8 bits per group.
-// Sums within a group are exact, and groups are added in order, whatever the tile's shape, so a
+// The register tile for integer and table formats, on activations rounded to 8 bits per block.
+// Sums within a block are exact, and blocks are added in order, whatever the tile's shape, so a
 // token's result does not depend on the tokens beside it.
 #pragma once
 
-#include "prefetch.h"
+#include "codes.h"
+#include "panel_reader.h"
 
 namespace xl {
 
-struct ActivationGroup {
-    int8_t codes[kGroupSize];
+struct ActivationBlock {
+    int8_t codes[kBlockColumns];
     float scale;
-    int32_t offset;  // cancels the constant that made the weights unsigned
+    union {
+        int32_t offset;  // cancels the constant that made the weights unsigned
+        float sum;       // instead, for weights with a minimum
+    };
 };
 
-template <int WeightBits>
+template <typename Codes>
 struct IntegerKernel {
+    using Reader = PanelReader<Codes::kBits, Codes::kHasMinimum>;
     static constexpr int kMaxTokens = kVectorRegisters == 32 ? 6 : 4;
-    static constexpr int kLinesPerStep = group_bytes(WeightBits) / kCacheLine;
+    static constexpr int kLinesPerStep = Reader::kLinesPerBlock;
 
-    int64_t steps() const { return ceil_div(columns, kGroupSize); }
-    int64_t panel_bytes() const { return steps() * group_bytes(WeightBits); }
+    explicit IntegerKernel(const LinearArgs& args)
+        : weight(args.weight), codes(args.weight), activations(reinterpret_cast<ActivationBlock*>(args.scratch)) {}
+
+    int64_t steps() const { return ceil_div(weight.columns, kBlockColumns); }
+    int64_t panel_bytes() const { return grouped_panel_bytes(weight); }
 
     void quantize(int64_t token, const float* x) const {
-        constexpr int kVectors = kGroupSize / kLanes;
-        ActivationGroup* group = activations + token * steps();
-        for (int64_t column = 0; column < columns; column += kGroupSize, ++group) {
+        constexpr int kVectors = kBlockColumns / kLanes;
+        ActivationBlock* block = activations + token * steps();
+        for (int64_t column = 0; column < weight.columns; column += kBlockColumns, ++block) {
             Floats values[kVectors];
             // Compared as integers, so that a NaN wins and reaches the result through the scale.
             Ints magnitudes{};
             XL_UNROLL for (int v = 0; v < kVectors; ++v) {
                 const int64_t first = column + v * kLanes;
-                values[v] = load(x + first, columns - first);
+                values[v] = load(x + first, weight.columns - first);
                 magnitudes = larger(magnitudes, (Ints)values[v] & 0x7FFFFFFF);
             }
             const int32_t largest_bits = max_lanes(magnitudes);
@@ -38,77 +46,107 @@ struct IntegerKernel {
             const float inverse = largest > 1e-30f ? 127.0f / largest : 0.0f;
             Bits total{};
             XL_UNROLL for (int v = 0; v < kVectors; ++v) {
-                const Ints codes = round_to_ints(values[v] * inverse);
-                store(group->codes + v * kLanes, codes);
-                total += (Bits)codes;
+                const Ints rounded = round_to_ints(values[v] * inverse);
+                store(block->codes + v * kLanes, rounded);
+                total += (Bits)rounded;
             }
-            group->scale = largest * (1.0f / 127);
-            group->offset = static_cast<int32_t>(-(sum_lanes(total) << (WeightBits - 1)));
+            block->scale = largest * (1.0f / (127 * Codes::kUnit));
+            if constexpr (Codes::kHasMinimum) {
+                block->sum = block->scale * static_cast<float>(static_cast<int32_t>(sum_lanes(total)));
+            } else {
+                block->offset = static_cast<int32_t>(-sum_lanes(total) * Codes::kZero);
+            }
         }
     }
 
     template <int Tokens, int Vectors>
     XL_INLINE void multiply(const uint8_t* panel, int64_t row, int64_t token, Prefetch prefetch,
                             Floats (&sums)[Tokens][Vectors]) const {
-        const int64_t groups = steps();
-        const ActivationGroup* inputs = activations + token * groups;
-        for (int64_t group = 0; group < groups; ++group, ++inputs, panel += group_bytes(WeightBits)) {
-            prefetch.step<kLinesPerStep>();
-            const uint8_t* codes = panel + kScaleBytes + row * 4;
-            const Half* scales = reinterpret_cast<const Half*>(panel) + row;
+        const int64_t blocks = steps();
+        const ActivationBlock* inputs = activations + token * blocks;
+        Reader reader(panel, weight);
+        for (int64_t block = 0; block < blocks; ++block, ++inputs) {
+            const uint8_t* chunks = reader.next_block(prefetch) + row * 4;
             Ints dots[Tokens][Vectors];
-            if constexpr (WeightBits == 4 || kDotTakesBytes) {
-                dot<WeightBits == 4 ? Part::kBothNibbles : Part::kBytes>(codes, inputs, groups, dots);
+            if constexpr (Codes::kDigits == 1) {
+                dot<0>(chunks, inputs, blocks, dots);
+            } else if constexpr (kSpan == 1) {
+                dot_both_digits(chunks, inputs, blocks, dots);
             } else {
                 Ints high[Tokens][Vectors];
-                dot<Part::kHighNibbles>(codes, inputs, groups, high);
-                dot<Part::kLowNibbles>(codes, inputs, groups, dots);
+                dot<1>(chunks, inputs, blocks, high);
+                dot<0>(chunks, inputs, blocks, dots);
                 XL_UNROLL for (int t = 0; t < Tokens; ++t) {
-                    XL_UNROLL for (int v = 0; v < Vectors; ++v) dots[t][v] += high[t][v] * 16;
+                    XL_UNROLL for (int v = 0; v < Vectors; ++v) dots[t][v] += high[t][v] * (1 << Codes::kDigitBits);
                 }
             }
             Floats weight_scales[Vectors];
-            XL_UNROLL for (int v = 0; v < Vectors; ++v) weight_scales[v] = load(scales + v * kLanes);
+            XL_UNROLL for (int v = 0; v < Vectors; ++v) weight_scales[v] = reader.scales(row + v * kLanes);
             XL_UNROLL for (int t = 0; t < Tokens; ++t) {
-                const Floats scale = splat(inputs[t * groups].scale);
+                const Floats scale = splat(inputs[t * blocks].scale);
                 XL_UNROLL for (int v = 0; v < Vectors; ++v) {
                     sums[t][v] = fma(to_floats(dots[t][v]), weight_scales[v] * scale, sums[t][v]);
+                    if constexpr (Codes::kHasMinimum) {
+                        sums[t][v] = fma(reader.minimums(row + v * kLanes), splat(inputs[t * blocks].sum), sums[t][v]);
+                    }
                 }
             }
         }
     }
 
-    ActivationGroup* activations;
-    int64_t columns;
+    const Matrix weight;
+    const Codes codes;
+    ActivationBlock* const activations;
 
 private:
-    enum class Part { kBothNibbles, kBytes, kLowNibbles, kHighNibbles };
+    // So many steps fit in a running sum.
+    static constexpr int kSpan = kDotTakesBytes ? kBlockSteps : 128 >> Codes::kDigitBits;
 
-    template <Part Which, int Tokens, int Vectors>
-    static XL_INLINE void dot(const uint8_t* codes, const ActivationGroup* inputs, int64_t stride,
-                              Ints (&dots)[Tokens][Vectors]) {
-        const auto offset = [&](int t) { return Which == Part::kHighNibbles ? 0 : inputs[t * stride].offset; };
+    // Both nibbles of a chunk are used one after the other, while it is in a register.
+    static constexpr int quad_at(int step) { return Codes::kBits == 8 ? step : step / 2 + step % 2 * 4; }
+
+    // Where each step is widened anyway, that can weigh its digit too, and one pass does both.
+    template <int Tokens, int Vectors>
+    XL_INLINE void dot_both_digits(const uint8_t* chunks, const ActivationBlock* inputs, int64_t stride,
+                                   Ints (&dots)[Tokens][Vectors]) const {
         XL_UNROLL for (int t = 0; t < Tokens; ++t) {
-            XL_UNROLL for (int v = 0; v < Vectors; ++v) dots[t][v] = dot_begin(offset(t));
+            XL_UNROLL for (int v = 0; v < Vectors; ++v) dots[t][v] = splat(inputs[t * stride].offset);
         }
-        XL_UNROLL for (int step = 0; step < kGroupSize / 4; ++step) {
-            // Both nibbles of a chunk are used one after the other, while it is in a register.
-            const int chunk = Which == Part::kBothNibbles ? step / 2 : step;
-            const bool upper_columns = Which == Part::kBothNibbles && step % 2 == 1;
-            const int column = 4 * chunk + (upper_columns ? kGroupSize / 2 : 0);
+        XL_UNROLL for (int step = 0; step < kBlockSteps; ++step) {
+            XL_UNROLL for (int v = 0; v < Vectors; ++v) {
+                const Bits low = codes.template digit<0>(chunks + v * sizeof(Bits), quad_at(step));
+                const Bits high = codes.template digit<1>(chunks + v * sizeof(Bits), quad_at(step));
+                XL_UNROLL for (int t = 0; t < Tokens; ++t) {
+                    const Ints four = splat(read<int32_t>(inputs[t * stride].codes + 4 * quad_at(step)));
+                    dots[t][v] = dot_end(dot_add(Ints{}, low, four), dots[t][v]);
+                    dots[t][v] = dot_end(dot_add(Ints{}, high, four), dots[t][v], 1 << Codes::kDigitBits);
+                }
+            }
+        }
+    }
+
+    template <int Digit, int Tokens, int Vectors>
+    XL_INLINE void dot(const uint8_t* chunks, const ActivationBlock* inputs, int64_t stride,
+                       Ints (&dots)[Tokens][Vectors]) const {
+        const auto so_far = [&](int step, int t, int v) __attribute__((always_inline)) {
+            if (step >= kSpan) return dots[t][v];
+            return Digit == 0 && !Codes::kHasMinimum ? splat(inputs[t * stride].offset) : Ints{};
+        };
+        Ints running[Tokens][Vectors];
+        XL_UNROLL for (int step = 0; step < kBlockSteps; ++step) {
+            const int quad = quad_at(step);
             Bits weights[Vectors];
             XL_UNROLL for (int v = 0; v < Vectors; ++v) {
-                weights[v] = read<Bits>(codes + chunk * kChunkBytes + v * sizeof(Bits));
-                if (upper_columns || Which == Part::kHighNibbles) weights[v] >>= 4;
-                if (Which != Part::kBytes) weights[v] &= 0x0F0F0F0F;
+                weights[v] = codes.template digit<Digit>(chunks + v * sizeof(Bits), quad);
             }
             XL_UNROLL for (int t = 0; t < Tokens; ++t) {
-                const Ints four = splat(read<int32_t>(inputs[t * stride].codes + column));
-                XL_UNROLL for (int v = 0; v < Vectors; ++v) dots[t][v] = dot_add(dots[t][v], weights[v], four);
+                const Ints four = splat(read<int32_t>(inputs[t * stride].codes + 4 * quad));
+                XL_UNROLL for (int v = 0; v < Vectors; ++v) {
+                    if (step % kSpan == 0) running[t][v] = dot_begin(so_far(step, t, v));
+                    running[t][v] = dot_add(running[t][v], weights[v], four);
+                    if ((step + 1) % kSpan == 0) dots[t][v] = dot_end(running[t][v], so_far(step, t, v));
+                }
             }
-        }
-        XL_UNROLL for (int t = 0; t < Tokens; ++t) {
-            XL_UNROLL for (int v = 0; v < Vectors; ++v) dots[t][v] = dot_end(dots[t][v], offset(t));
         }
     }
 };

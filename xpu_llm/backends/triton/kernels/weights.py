@@ -1,51 +1,30 @@
 """Products with packed weights, and the embedding. ../packing.py describes the layout.
 
-BITS is 4 or 8 for integer codes, which come in 32-bit words, and 0 for floats.
+BITS is 0 for floats.
 """
 
 import triton
 import triton.language as tl
 
+from xpu_llm.backends.triton.kernels.codes import load_levels
 from xpu_llm.backends.triton.kernels.rounding import store_rounded
 
-GROUP_SIZE = tl.constexpr(32)
-
 
 @triton.jit
-def _load_words(codes, scales, rows, first, ROWS, COLUMNS, BITS, TILE_COLUMNS):
-    """The words of some rows from column `first` on, and each word's scale. Outside, the scale is 0."""
-    WORDS_PER_ROW: tl.constexpr = (COLUMNS + GROUP_SIZE - 1) // GROUP_SIZE * BITS
-    at = first // (32 // BITS) + tl.arange(0, TILE_COLUMNS * BITS // 32)[None, :]
-    inside = (rows[:, None] < ROWS) & (at < WORDS_PER_ROW)
-    # One word per thread, like the activations that it meets. Wider loads would be dealt out anew
-    # through shared memory.
-    pointers = tl.max_contiguous(codes + rows[:, None].to(tl.int64) * WORDS_PER_ROW + at, (1, 1))
-    # A group takes as many words as a code takes bits.
-    scale = tl.load(scales + at // BITS * ROWS + rows[:, None], inside, 0.0)
-    return tl.load(pointers, inside, 0), scale.to(tl.float32)
-
-
-@triton.jit
-def _raised_codes(words, BITS):
-    """[row, word, code]: each signed code plus 1.5 * 2**BITS.
-
-    That is the float whose mantissa starts with the stored code, which costs less than converting.
-    """
-    from_top = 32 - BITS - BITS * tl.arange(0, 32 // BITS)[None, None, :]
-    mantissas = words[:, :, None] << from_top >> 9 & ((1 << BITS) - 1 << 23 - BITS)
-    return (mantissas | 127 + BITS << 23).to(tl.float32, bitcast=True)
-
-
-@triton.jit
-def _load_tile(codes, scales, rows, first, ROWS, COLUMNS, BITS, TILE_COLUMNS):
+def _load_tile(
+    values, high_bits, scales, minimums, rows, first,
+    ROWS, COLUMNS, BITS, GROUP_SIZE, EXPONENT_BITS, LEVELS, TILE_COLUMNS,
+):  # fmt: skip
     if BITS == 0:
         columns = first + tl.arange(0, TILE_COLUMNS)[None, :]
         inside = (rows[:, None] < ROWS) & (columns < COLUMNS)
-        tile = tl.load(codes + rows[:, None].to(tl.int64) * COLUMNS + columns, inside, 0.0)
+        tile = tl.load(values + rows[:, None].to(tl.int64) * COLUMNS + columns, inside, 0.0)
     else:
-        words, scale = _load_words(codes, scales, rows, first, ROWS, COLUMNS, BITS, TILE_COLUMNS)
-        values = (_raised_codes(words, BITS) - 1.5 * (1 << BITS)) * scale[:, :, None]
-        tile = tl.reshape(values, (rows.shape[0], TILE_COLUMNS))
+        levels, factor, term = load_levels(
+            values, high_bits, scales, minimums, rows, first,
+            ROWS, COLUMNS, BITS, GROUP_SIZE, EXPONENT_BITS, LEVELS, TILE_COLUMNS,
+        )  # fmt: skip
+        tile = tl.reshape(levels * factor[:, :, None] + term[:, :, None], (rows.shape[0], TILE_COLUMNS))
     return tile
 
 
@@ -61,21 +40,26 @@ def _store_product(total, bias, out, tokens, rows, inside, ROWS, ACCUMULATE):
 
 @triton.jit
 def embed(
-    count, token_ids, codes, scales, out,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, BITS: tl.constexpr, TILE_COLUMNS: tl.constexpr,
+    count, token_ids, values, high_bits, scales, minimums, out,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, BITS: tl.constexpr, GROUP_SIZE: tl.constexpr,
+    EXPONENT_BITS: tl.constexpr, LEVELS: tl.constexpr, TILE_COLUMNS: tl.constexpr,
 ):  # fmt: skip
     token, first = tl.program_id(0), tl.program_id(1) * TILE_COLUMNS
     if token < tl.load(count):
         row = tl.load(token_ids + token + tl.arange(0, 1))
-        values = _load_tile(codes, scales, row, first, ROWS, COLUMNS, BITS, TILE_COLUMNS)
+        tile = _load_tile(
+            values, high_bits, scales, minimums, row, first,
+            ROWS, COLUMNS, BITS, GROUP_SIZE, EXPONENT_BITS, LEVELS, TILE_COLUMNS,
+        )  # fmt: skip
         columns = first + tl.arange(0, TILE_COLUMNS)[None, :]
-        store_rounded(out + token.to(tl.int64) * COLUMNS + columns, values.to(tl.float32), columns < COLUMNS)
+        store_rounded(out + token.to(tl.int64) * COLUMNS + columns, tile.to(tl.float32), columns < COLUMNS)
 
 
 @triton.jit
 def linear_few(
-    count, x, codes, scales, bias, out,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, BITS: tl.constexpr, ACCUMULATE: tl.constexpr,
+    count, x, values, high_bits, scales, minimums, bias, out,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, BITS: tl.constexpr, GROUP_SIZE: tl.constexpr,
+    EXPONENT_BITS: tl.constexpr, LEVELS: tl.constexpr, ACCUMULATE: tl.constexpr,
     TILE_ROWS: tl.constexpr, TILE_COLUMNS: tl.constexpr,
 ):  # fmt: skip
     """One token per program, by multiplying and summing: it needs no matrix unit.
@@ -85,7 +69,7 @@ def linear_few(
     token, rows = tl.program_id(0), tl.program_id(1) * TILE_ROWS + tl.arange(0, TILE_ROWS)
     if token < tl.load(count):
         x += token.to(tl.int64) * COLUMNS
-        PER_LANE: tl.constexpr = 8 if BITS == 0 else 32 // BITS
+        PER_LANE: tl.constexpr = 4 if BITS == 8 else 8
         LANES: tl.constexpr = TILE_COLUMNS // PER_LANE
         offsets = tl.arange(0, LANES)[None, :, None] * PER_LANE + tl.arange(0, PER_LANE)[None, None, :]
         total = tl.zeros((TILE_ROWS, LANES), tl.float32)
@@ -94,19 +78,24 @@ def linear_few(
             inputs = tl.load(x + columns, columns < COLUMNS, 0.0).to(tl.float32)
             if BITS == 0:
                 inside = (rows[:, None, None] < ROWS) & (columns < COLUMNS)
-                tile = tl.load(codes + rows[:, None, None].to(tl.int64) * COLUMNS + columns, inside, 0.0)
+                tile = tl.load(values + rows[:, None, None].to(tl.int64) * COLUMNS + columns, inside, 0.0)
                 total += tl.sum(tile.to(tl.float32) * inputs, 2)
             else:
-                words, scale = _load_words(codes, scales, rows, first, ROWS, COLUMNS, BITS, TILE_COLUMNS)
-                raised = tl.sum(_raised_codes(words, BITS) * inputs, 2)
-                total += (raised - 1.5 * (1 << BITS) * tl.sum(inputs, 2)) * scale
+                levels, factor, term = load_levels(
+                    values, high_bits, scales, minimums, rows, first,
+                    ROWS, COLUMNS, BITS, GROUP_SIZE, EXPONENT_BITS, LEVELS, TILE_COLUMNS,
+                )  # fmt: skip
+                total += tl.sum(levels * inputs, 2) * factor
+                if LEVELS is None and EXPONENT_BITS == 0:
+                    total += tl.sum(inputs, 2) * term
         _store_product(tl.sum(total, 1), bias, out, token, rows, rows < ROWS, ROWS, ACCUMULATE)
 
 
 @triton.jit
 def linear_many(
-    count, x, codes, scales, bias, out,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, BITS: tl.constexpr, ACCUMULATE: tl.constexpr,
+    count, x, values, high_bits, scales, minimums, bias, out,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, BITS: tl.constexpr, GROUP_SIZE: tl.constexpr,
+    EXPONENT_BITS: tl.constexpr, LEVELS: tl.constexpr, ACCUMULATE: tl.constexpr,
     TILE_TOKENS: tl.constexpr, TILE_ROWS: tl.constexpr, TILE_COLUMNS: tl.constexpr,
 ):  # fmt: skip
     """On the matrix unit. Weights become the activations' type in registers, a tile at a time."""
@@ -119,7 +108,10 @@ def linear_many(
         for first in range(0, COLUMNS, TILE_COLUMNS):
             columns = first + tl.arange(0, TILE_COLUMNS)[None, :]
             inputs = tl.load(x_rows + columns, (tokens < token_count) & (columns < COLUMNS), 0.0)
-            tile = _load_tile(codes, scales, rows, first, ROWS, COLUMNS, BITS, TILE_COLUMNS)
+            tile = _load_tile(
+                values, high_bits, scales, minimums, rows, first,
+                ROWS, COLUMNS, BITS, GROUP_SIZE, EXPONENT_BITS, LEVELS, TILE_COLUMNS,
+            )  # fmt: skip
             total = tl.dot(inputs, tl.trans(tile.to(inputs.dtype)), total, input_precision="ieee")
         inside = (tokens < token_count) & (rows[None, :] < ROWS)
         _store_product(total, bias, out, tokens, rows[None, :], inside, ROWS, ACCUMULATE)

@@ -1,0 +1,64 @@
+"""The Python API on the stand-in card, and on a real one if there is one."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.support import REPOSITORY
+from tests.support.candidates import PRESENT_GPU
+from tests.support.cards import A770, B70, H100, StandIn
+from tests.support.checkpoints import write_checkpoint
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("model")
+    shape = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4, "num_hidden_layers": 1}
+    write_checkpoint(folder, "qwen2", tie_word_embeddings=True, **shape)
+    return folder
+
+
+def move(folder, env, kind, format, cpu_embedding, saved):
+    arguments = map(str, (folder, kind, format, cpu_embedding, saved / "saved"))
+    command = [sys.executable, "-m", "tests.gpu.move_to_card", *arguments]
+    return subprocess.run(command, env=env, cwd=REPOSITORY, capture_output=True, text=True)
+
+
+@pytest.mark.parametrize(
+    ("card", "kind", "format", "cpu_embedding"),
+    [
+        (A770, "xpu", "sym_int4", True),
+        pytest.param(B70, "xpu", "asym_int5", False, marks=pytest.mark.slow),
+        pytest.param(H100, "cuda", "nf4", False, marks=pytest.mark.slow),
+    ],
+)
+def test_a_model_moves_runs_saves_and_comes_back(folder, tmp_path, card, kind, format, cpu_embedding):
+    card = StandIn(tmp_path, card, kind=kind)
+    result = move(folder, card.env, kind, format, cpu_embedding, tmp_path)
+    assert result.returncode == 0, result.stderr
+    assert "self-check" not in result.stderr
+    assert (card.take_notes()["int4"] > 0) == (format == "sym_int4")
+
+
+@pytest.mark.slow
+def test_a_wrong_kernel_is_replaced(folder, tmp_path):
+    card = StandIn(tmp_path, B70, kernel_faults={"*": "wrong"})
+    result = move(folder, card.env, "xpu", "fp6", False, tmp_path)
+    assert result.returncode == 0, result.stderr
+    assert "Triton failed the self-check" in result.stderr
+
+
+@pytest.mark.slow
+def test_weights_that_would_not_fit_the_card_stay_where_they_are(folder, tmp_path):
+    card = StandIn(tmp_path, B70 | {"total_memory": 50_000})
+    result = move(folder, card.env, "xpu", "sym_int8", False, tmp_path)
+    assert 'These fit:\n  load_in_low_bit="sym_int5"' in result.stderr
+
+
+@pytest.mark.skipif(PRESENT_GPU is None, reason="needs a card")
+@pytest.mark.parametrize("format", ["sym_int4", "asym_int5", "nf4", "fp8_e4m3", "bf16"])
+def test_on_the_real_card(folder, tmp_path, format):
+    result = move(folder, os.environ, PRESENT_GPU, format, format == "nf4", tmp_path)
+    assert result.returncode == 0, result.stderr

@@ -1,0 +1,40 @@
+#pragma once
+
+#include "prefetch.h"
+
+namespace xl {
+
+// Walks a panel of a grouped format block by block, and knows the header of the current block's group.
+template <int CodeBits, bool HasMinimum>
+class PanelReader {
+public:
+    static constexpr int kHeaderBytes = header_bytes(HasMinimum);
+    static constexpr int kLinesPerBlock = (kHeaderBytes + CodeBits * kChunkBytes) / kCacheLine;
+
+    PanelReader(const uint8_t* panel, const Matrix& weight)
+        : next_(panel), group_end_(panel), group_bytes_(group_bytes(weight)) {}
+
+    XL_INLINE const uint8_t* next_block(Prefetch& prefetch) {
+        if (next_ == group_end_) {
+            header_ = reinterpret_cast<const Half*>(next_);
+            group_end_ += group_bytes_;
+            next_ += kHeaderBytes;
+        } else if (prefetch.lines_per_step == kLinesPerBlock) {
+            prefetch.next -= kHeaderBytes;  // or it would run ever further ahead
+        }
+        prefetch.step<kLinesPerBlock>();
+        next_ += CodeBits * kChunkBytes;
+        return next_ - CodeBits * kChunkBytes;
+    }
+
+    XL_INLINE Floats scales(int64_t row) const { return load(header_ + row); }
+    XL_INLINE Floats minimums(int64_t row) const { return load(header_ + kPanelRows + row); }
+
+private:
+    const uint8_t* next_;
+    const uint8_t* group_end_;
+    const Half* header_ = nullptr;
+    const int64_t group_bytes_;
+};
+
+}  // namespace xl

@@ -1,0 +1,68 @@
+// The register tile for 8-bit floats. Their range is too wide for integer products, so they become
+// float32 by way of float16, whose top byte they nearly are. Sums run in order, block by block.
+#pragma once
+
+#include "panel_reader.h"
+
+namespace xl {
+
+template <int ExponentBits>
+struct Float8Kernel {
+    using Reader = PanelReader<8, false>;
+    static constexpr int kMaxTokens = kVectorRegisters == 32 ? 8 : 5;
+    static constexpr int kLinesPerStep = Reader::kLinesPerBlock;
+
+    int64_t steps() const { return ceil_div(weight.columns, kBlockColumns); }
+    int64_t panel_bytes() const { return grouped_panel_bytes(weight); }
+
+    template <int Tokens, int Vectors>
+    XL_INLINE void multiply(const uint8_t* panel, int64_t row, int64_t token, Prefetch prefetch,
+                            Floats (&sums)[Tokens][Vectors]) const {
+        const int64_t columns = weight.columns;
+        const float* inputs = x + token * columns;
+        Reader reader(panel, weight);
+        for (int64_t first = 0; first < columns; first += kBlockColumns) {
+            const uint8_t* pairs = reader.next_block(prefetch) + row * 2;
+            Floats dots[Tokens][Vectors] = {};
+            const int64_t end = std::min(columns, first + kBlockColumns);
+            int64_t column = first;
+            for (; column + 1 < end; column += 2, pairs += 2 * kPanelRows) {
+                add_column<0>(pairs, inputs + column, dots);
+                add_column<1>(pairs, inputs + column + 1, dots);
+            }
+            if (column < end) add_column<0>(pairs, inputs + column, dots);
+            XL_UNROLL for (int v = 0; v < Vectors; ++v) {
+                const Floats scales = reader.scales(row + v * kLanes) * kLevelOfOne;
+                XL_UNROLL for (int t = 0; t < Tokens; ++t) sums[t][v] = fma(dots[t][v], scales, sums[t][v]);
+            }
+        }
+    }
+
+    const float* x;
+    const Matrix weight;
+
+private:
+    static constexpr float kLevelOfOne = ExponentBits == 5 ? 0x1p-15f : 1.0f;
+
+    template <int Byte, int Tokens, int Vectors>
+    XL_INLINE void add_column(const uint8_t* pairs, const float* inputs, Floats (&sums)[Tokens][Vectors]) const {
+        Floats weights[Vectors];
+        XL_UNROLL for (int v = 0; v < Vectors; v += 2) {
+            WideShorts halves = read<WideShorts>(pairs + v * kLanes * 2);
+            halves = Byte == 0 ? halves << 8 : halves;
+            // The sign stays, and the exponent moves down to end where float16's does.
+            if constexpr (ExponentBits == 4) {
+                halves = (WideShorts)((SignedWideShorts)halves >> 1) & 0xBF80;
+            } else if constexpr (Byte == 1) {
+                halves &= 0xFF00;
+            }
+            widen_halves(halves, weights[v], weights[v + 1]);
+        }
+        XL_UNROLL for (int t = 0; t < Tokens; ++t) {
+            const Floats input = splat(inputs[t * weight.columns]);
+            XL_UNROLL for (int v = 0; v < Vectors; ++v) sums[t][v] = fma(weights[v], input, sums[t][v]);
+        }
+    }
+};
+
+}  // namespace xl

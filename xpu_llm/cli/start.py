@@ -1,0 +1,99 @@
+"""From flags to a loading engine. `serve` and `LLM` start alike because both come here."""
+
+import sys
+from argparse import Namespace
+from functools import partial
+from pathlib import Path
+from random import Random
+
+from msgspec.structs import replace
+
+from xpu_llm.cli import flags
+from xpu_llm.cli.engine_setup import first_setup, restart_setup
+from xpu_llm.cli.wish import model_name, read_wish, weights_source
+from xpu_llm.engine.supervisor import Supervisor
+from xpu_llm.memory import report
+from xpu_llm.memory.plan import Plan
+from xpu_llm.memory.planner import plan
+from xpu_llm.memory.suggestions import suggestions
+from xpu_llm.memory.table import weight_bytes_per_token
+from xpu_llm.serving.defaults import read_defaults
+from xpu_llm.serving.generation import ServedModel
+from xpu_llm.serving.tokenizer import Tokenizer
+from xpu_llm.spec.devices import GPU_KINDS
+from xpu_llm.spec.errors import InputError, RefusedError
+from xpu_llm.spec.model_config import read_model_spec
+from xpu_llm.spec.saved_model import check_target
+from xpu_llm.spec.source import TOKENIZER_FILES, ModelSource
+
+
+def checked_plan(options: Namespace) -> tuple[Plan, list[str]]:
+    """A plan that may start, and its summary. No weight has been read or downloaded."""
+    if (options.device or "auto").lower() not in ("auto", "cpu", *GPU_KINDS):
+        raise InputError(
+            f"--device {options.device} can only be planned. To serve, use auto, cpu, xpu or cuda."
+        )
+    name, config = model_name(options), weights_source(options).require("config.json")
+    planned = plan(read_wish(options, read_model_spec(config)))
+    if idle := list(flags.flags_without_effect(options, on_card=planned.wish.budget.card is not None)):
+        print(f"These flags have no effect here: {', '.join(idle)}.", file=sys.stderr)
+    lines = [report.verdict(planned, name), f"  {report.breakdown(planned.device)}"]
+    lacking = [f"This version does not support {gap}." for gap in report.gaps(planned)]
+    # Overcommitting may find more memory, but not more blocks than the user fixed.
+    if not planned.fits and not (options.allow_overcommit and planned.holds_its_users):
+        raise RefusedError("\n".join([*lines, *report.way_out(planned, suggestions(planned)), *lacking]))
+    if lacking:
+        raise InputError("\n".join(lacking))
+    if options.low_bit_save_path is not None:
+        _check_saving(options, planned)
+    if not planned.fits:
+        print(f"Warning: {lines.pop(0).removeprefix('Refused: ')}", file=sys.stderr)
+        print("Starting anyway, as --allow-overcommit asks. The system may kill the server.", file=sys.stderr)
+    return planned, [*lines, report.capacity(planned), *report.choices(planned)]
+
+
+def start_engine(options: Namespace, planned: Plan) -> Supervisor:
+    """Downloads what is missing. Call it on a thread that lasts as long as the engine shall."""
+    source = weights_source(options)
+    weights = None if options.load_format == "dummy" else source.weight_files()
+    setup = first_setup(options, planned, source.require("config.json"), weights)
+    next_setup = partial(restart_setup, options, setup, planned, model_name(options))
+    if options.low_bit_save_path is not None:  # only the first process saves
+        files = [
+            source.find("generation_config.json"),
+            *map(_tokenizer_source(options).find, TOKENIZER_FILES),
+        ]
+        target = Path(options.low_bit_save_path).expanduser()
+        setup = replace(setup, save_path=str(target), side_files=[str(file) for file in files if file])
+    return Supervisor(setup, next_setup, options.step_timeout)
+
+
+def served_model(options: Namespace, planned: Plan, engine: Supervisor) -> ServedModel:
+    model = planned.wish.model
+    return ServedModel(
+        names=options.served_model_name or [model_name(options)],
+        vocab_size=model.vocab_size,
+        weight_bytes_per_token=weight_bytes_per_token(model, planned.precision, planned.fullest_shard),
+        kv_bytes_per_token=planned.kv_bytes_per_token,
+        card=planned.wish.budget.card,
+        tokenizer=Tokenizer(_tokenizer_source(options), options.chat_template, options.trust_remote_code),
+        defaults=read_defaults(weights_source(options)),
+        engine=engine,
+        seeds=Random(options.seed),
+    )
+
+
+def _tokenizer_source(options: Namespace) -> ModelSource:
+    if options.tokenizer:
+        return ModelSource(options.tokenizer)
+    if options.low_bit_model_path and (saved := weights_source(options)).find("tokenizer.json"):
+        return saved
+    return ModelSource(model_name(options), options.revision)
+
+
+def _check_saving(options: Namespace, planned: Plan) -> None:
+    if planned.wish.model.stored is not None:
+        raise InputError("--low-bit-save-path needs a float model, and this one is low-bit already.")
+    if planned.wish.precision.low_bit is None:
+        raise InputError("--low-bit-save-path needs a format, as in --load-in-low-bit sym_int4.")
+    check_target(Path(options.low_bit_save_path).expanduser())

@@ -1,0 +1,81 @@
+"""The supervisor on a thread of its own, since the caller's may have an event loop, as a notebook's does."""
+
+import asyncio
+import os
+import threading
+from argparse import Namespace
+from collections.abc import Callable, Coroutine
+from concurrent.futures import Future
+from contextlib import closing
+from typing import Any, TypeVar
+
+from xpu_llm.cli.start import served_model, start_engine
+from xpu_llm.memory.plan import Plan
+from xpu_llm.serving.generation import ServedModel
+from xpu_llm.spec.errors import InputError, RefusedError, UserError
+
+_Result = TypeVar("_Result")
+_ERRORS = {kind.exit_status: kind for kind in (InputError, RefusedError)}
+_CLOSED = "This LLM has been closed."
+
+
+class EngineThread:
+    def __init__(self, options: Namespace, planned: Plan, on_loading: Callable[[float], None]) -> None:
+        self.ready: Future[ServedModel] = Future()
+        self._owner = os.getpid()
+        self._closing: Future[None] = Future()
+        self._admission = threading.Lock()
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._thread = threading.Thread(
+            target=self._run, args=(options, planned, on_loading), name="xpu-llm", daemon=True
+        )
+        self._thread.start()
+
+    def call(self, work: Coroutine[Any, Any, _Result]) -> _Result:
+        """An interrupt cancels the work, and leaves the engine usable."""
+        with self._admission:
+            if self._closing.done() or self._loop is None or os.getpid() != self._owner:
+                work.close()
+                raise UserError(
+                    _CLOSED if os.getpid() == self._owner else "An LLM cannot be used after a fork."
+                )
+            future = asyncio.run_coroutine_threadsafe(work, self._loop)
+        try:
+            return future.result()
+        finally:
+            future.cancel()
+
+    def close(self) -> None:
+        if os.getpid() != self._owner:
+            return
+        with self._admission:
+            if not self._closing.done():
+                self._closing.set_result(None)
+        # A download cannot be interrupted, and the collector may call this on the thread itself.
+        if self._loop is not None and threading.current_thread() is not self._thread:
+            self._thread.join()
+
+    def _run(self, options: Namespace, planned: Plan, on_loading: Callable[[float], None]) -> None:
+        try:
+            with closing(start_engine(options, planned)) as engine:
+                asyncio.run(self._supervise(served_model(options, planned, engine), on_loading))
+        except Exception as error:
+            if self.ready.done():
+                raise
+            self.ready.set_exception(error)
+
+    async def _supervise(self, model: ServedModel, on_loading: Callable[[float], None]) -> None:
+        self._loop, closed = asyncio.get_running_loop(), asyncio.wrap_future(self._closing)
+        running = asyncio.create_task(
+            model.engine.run(on_loading, lambda description: self.ready.set_result(model))
+        )
+        either: list[asyncio.Future[Any]] = [running, closed]
+        await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+        if running.done() and not self.ready.done():
+            failure = running.result()
+            raise _ERRORS.get(failure.exit_status, UserError)(failure.reason)
+        await closed  # after a failure, calls are still answered, with its cause
+        running.cancel()
+        model.engine.stop(_CLOSED)
+        if others := asyncio.all_tasks() - {asyncio.current_task()}:
+            await asyncio.wait(others)

@@ -1,0 +1,56 @@
+"""How replies are sampled. The server's request fields check the values."""
+
+from dataclasses import asdict, dataclass
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from xpu_llm.serving.protocol import CompletionRequest
+from xpu_llm.spec.errors import InputError
+
+_Request = TypeVar("_Request", bound=BaseModel)
+
+
+@dataclass(kw_only=True)
+class SamplingParams:
+    """vLLM's fields and defaults. `max_tokens=None` allows all that the context has room for."""
+
+    n: int = 1
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    seed: int | None = None
+    stop: str | list[str] | None = None
+    stop_token_ids: list[int] | None = None
+    ignore_eos: bool = False
+    max_tokens: int | None = 16
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    skip_special_tokens: bool = True
+
+    def __post_init__(self) -> None:
+        request_for(self)
+
+
+def request_for(params: SamplingParams) -> CompletionRequest:
+    """With a blank prompt. It scores as many alternatives as either field asks for."""
+    counts = {name: getattr(params, name) for name in ("logprobs", "prompt_logprobs")}
+    for name, count in counts.items():
+        validated(CompletionRequest, {"prompt": "", "logprobs": count}, {"logprobs": name})
+    most = max((count for count in counts.values() if count is not None), default=None)
+    return validated(CompletionRequest, asdict(params) | {"prompt": "", "logprobs": most})
+
+
+def validated(kind: type[_Request], values: dict[str, Any], names: dict[str, str] | None = None) -> _Request:
+    try:
+        return kind.model_validate(values)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        place = ".".join(map(str, problem["loc"]))
+        raise InputError(
+            f"{(names or {}).get(place, place)}: {problem['msg']}, not {problem['input']!r:.80}."
+        ) from None

@@ -1,0 +1,78 @@
+"""Builds models without memory for their weights."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import nn
+
+_HUB_ARGUMENTS = (
+    "cache_dir",
+    "force_download",
+    "local_files_only",
+    "proxies",
+    "revision",
+    "subfolder",
+    "token",
+)
+
+
+def hub_arguments(kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Those of from_pretrained's that say where files come from."""
+    return {name: kwargs[name] for name in _HUB_ARGUMENTS if name in kwargs}
+
+
+@contextmanager
+def parameters_on_meta() -> Iterator[None]:
+    """In this thread. Buffers stay real, since a model computes some that no checkpoint holds."""
+    thread = threading.get_ident()
+
+    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
+        if parameter.is_meta or threading.get_ident() != thread:
+            return None
+        return nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+
+    with nn.modules.module.register_module_parameter_registration_hook(to_meta):
+        yield
+
+
+def read_generation_config(model: Any, name: object, hub: dict[str, Any]) -> None:
+    from transformers import GenerationConfig
+    from transformers.utils.hub import cached_file
+
+    filename = "generation_config.json"
+    if model.can_generate() and cached_file(
+        str(name), filename, _raise_exceptions_for_missing_entries=False, **hub
+    ):
+        model.generation_config = GenerationConfig.from_pretrained(str(name), **hub)
+
+
+@contextmanager
+def pretrained_without_weights() -> Iterator[None]:
+    """Meanwhile, transformers' from_pretrained reads only the configs in this thread."""
+    from transformers import PreTrainedModel
+
+    original, thread = vars(PreTrainedModel)["from_pretrained"], threading.get_ident()
+
+    def build(cls: Any, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any) -> Any:
+        name = pretrained_model_name_or_path
+        if threading.get_ident() != thread:
+            return original.__func__(cls, name, *args, **kwargs)
+        hub = hub_arguments(kwargs)
+        if not hasattr(config := kwargs.get("config"), "to_dict"):
+            settings = {
+                key: value for key, value in kwargs.items() if key not in ("config", "dtype", "torch_dtype")
+            }
+            config = cls.config_class.from_pretrained(config or name, **settings)
+        vars(config).pop("quantization_config", None)
+        chosen = {key: kwargs[key] for key in ["attn_implementation"] if key in kwargs}
+        model = cls._from_config(config, **chosen).eval()
+        read_generation_config(model, name, hub)
+        return model
+
+    PreTrainedModel.from_pretrained = classmethod(build)  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        PreTrainedModel.from_pretrained = original  # type: ignore[method-assign]

@@ -1,0 +1,172 @@
+"""Writes any model with low-bit layers to a folder, and fills a model of the same shape from one."""
+
+import contextlib
+import copy
+import os
+import shutil
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from torch import Tensor, nn
+
+from xpu_llm.lowbit import fitting
+from xpu_llm.lowbit.convert import head_of, is_embedding, is_linear, replace_layer, weight_rows
+from xpu_llm.lowbit.layers import LowBitLayer, LowBitLinear
+from xpu_llm.lowbit.weight import LowBitWeight
+from xpu_llm.models import saved_file
+from xpu_llm.models.checkpoint import SafetensorsCheckpoint
+from xpu_llm.spec.errors import InputError
+from xpu_llm.spec.formats import StoredFormats
+from xpu_llm.spec.saved_model import WEIGHTS_FILE, describe_model
+from xpu_llm.spec.source import TOKENIZER_FILES
+
+# Buffers that a model computes itself are saved too if small: `.half()` rounds rotary frequencies.
+_SMALL_BUFFER_BYTES = 1 << 16
+
+
+def save(model: nn.Module, save_directory: str | os.PathLike[str]) -> None:
+    layers = {n: m for n, m in model.named_modules(remove_duplicate=False) if isinstance(m, LowBitLayer)}
+    if not layers:
+        raise InputError("This model has no low-bit layers. Load it with load_in_4bit or load_in_low_bit.")
+    entries: dict[str, saved_file.Entry] = {}
+    aliases: dict[str, str] = {}
+    first_names: dict[object, str] = {}
+
+    def add(name: str, data: Tensor, entry: saved_file.Entry) -> None:
+        identity = data.device, data.data_ptr(), data.dtype, data.shape, data.stride()
+        if data.is_meta:
+            raise InputError(f"{name} has no values: it is on the meta device.")
+        if (first := first_names.setdefault(identity, name)) == name:
+            entries[name] = entry
+        else:
+            aliases[name] = first
+
+    for name, layer in layers.items():
+        matrix, unpack = layer.packed.matrix, layer.packed.kernels.unpack
+        add(
+            _joined(name, "weight"),
+            matrix.storage,
+            saved_file.matrix_entry(matrix, range(matrix.rows), unpack),
+        )
+    for name, module, key, tensor in _plain_tensors(model):
+        if key not in module._non_persistent_buffers_set or (
+            tensor.is_floating_point() and tensor.nbytes <= _SMALL_BUFFER_BYTES
+        ):
+            add(name, tensor, saved_file.plain_entry(tensor))
+    with saved_file.replacing_files(folder := Path(save_directory).expanduser()) as staging:
+        saved_file.write_weights(staging / WEIGHTS_FILE, entries, aliases)
+        if hasattr(model, "save_pretrained") and hasattr(getattr(model, "config", None), "to_json_file"):
+            _write_configs(model, staging)
+            if not any((folder / name).exists() for name in TOKENIZER_FILES):
+                _copy_tokenizer(str(model.name_or_path), staging)
+
+
+def load(model: nn.Module, path: Path) -> nn.Module:
+    """Checks everything before it changes the model, which may be on the meta device."""
+    checkpoint = SafetensorsCheckpoint([path])
+    if (contents := checkpoint.contents) is None:
+        raise InputError(
+            f"{path.parent} holds an ordinary checkpoint, not one from save_low_bit. "
+            "Load it with from_pretrained(..., load_in_low_bit=...)."
+        )
+    fitting.check_loading(str(path.parent), path.stat().st_size)
+    with safe_open(path, framework="pt") as file:
+        shapes = {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
+        stored = {name: name for name in shapes} | contents.aliases
+        encoded = {name: source for name, source in stored.items() if source in contents.encodings}
+        plain = [slot for slot in _plain_tensors(model) if slot[0] not in encoded]
+        for name, module, key, tensor in plain:
+            if (
+                key not in module._non_persistent_buffers_set
+                and shapes.get(stored.get(name, "")) != tensor.shape
+            ):
+                found = f"has it as {list(shapes[name])}" if name in shapes else "lacks it"
+                raise _mismatch(path, f"this one has {name} as {list(tensor.shape)}, and the file {found}")
+        readers = {name: checkpoint.find([name], _layer_shape(model, name, path)) for name in encoded}
+
+        loaded: dict[str, Tensor] = {}
+        for name, module, key, _ in plain:
+            if (source := stored.get(name, "")) in shapes:
+                if source not in loaded:
+                    loaded[source] = file.get_tensor(source).clone()  # or it would go with the file
+                if key in module._parameters and not isinstance(values := loaded[source], nn.Parameter):
+                    loaded[source] = nn.Parameter(values, requires_grad=values.is_floating_point())
+                setattr(module, key, loaded[source])
+    floats = (t.dtype for t in loaded.values() if isinstance(t, nn.Parameter) and t.is_floating_point())
+    dtype = next(floats, torch.get_default_dtype())
+    weights: dict[str, LowBitWeight] = {}
+    for name, source in encoded.items():
+        if source not in weights:
+            format, columns = contents.encodings[source].format, contents.encodings[source].columns
+            weights[source] = LowBitWeight.empty(format, shapes[source][0], columns, dtype)
+            weights[source].fill(partial(readers[name].read_as, format))
+        model = replace_layer(model, name.rpartition(".")[0], weights[source])
+    return model
+
+
+def _joined(path: str, name: str) -> str:
+    return f"{path}.{name}" if path else name
+
+
+def _plain_tensors(model: nn.Module) -> Iterator[tuple[str, nn.Module, str, Tensor]]:
+    """Each one's full name, module, name there and values."""
+    for path, module in model.named_modules(remove_duplicate=False):
+        for key, tensor in (*module._parameters.items(), *module._buffers.items()):
+            if tensor is not None and not isinstance(module, LowBitWeight):
+                yield _joined(path, key), module, key, tensor
+
+
+def _layer_shape(model: nn.Module, name: str, path: Path) -> tuple[int, ...]:
+    try:
+        layer = model.get_submodule(name.rpartition(".")[0])
+    except AttributeError:
+        layer = None
+    if isinstance(layer, LowBitLayer):
+        return layer.packed.rows, layer.packed.columns
+    if layer is None or not (is_linear(layer) or is_embedding(layer)):
+        raise _mismatch(path, f"this one has no linear layer for {name}")
+    return tuple(weight_rows(layer).shape)
+
+
+def _mismatch(path: Path, detail: str) -> InputError:
+    return InputError(f"{path} was saved from another model: {detail}.")
+
+
+def _write_configs(model: Any, folder: Path) -> None:
+    head = head_of(model)
+    modules = dict(model.named_modules(remove_duplicate=False))
+    packed = [m.packed for m in modules.values() if isinstance(m, LowBitLinear) and m is not head]
+    head_format = head.packed.format if isinstance(head, LowBitLinear) else None
+    layers = fitting.commonest_format(
+        packed or [m.packed for m in modules.values() if isinstance(m, LowBitLayer)]
+    )
+    config = copy.deepcopy(model.config)
+    config.architectures, config.dtype = [type(model).__name__], model.dtype
+    config.quantization_config = describe_model(
+        StoredFormats(layers, head_format), [name for name, module in modules.items() if is_linear(module)]
+    )
+    if getattr(model, "_auto_class", None) is not None:  # its code came with the checkpoint
+        from transformers.dynamic_module_utils import custom_object_save
+
+        custom_object_save(model, folder, config=config)
+    config.save_pretrained(folder)
+    if model.can_generate():
+        # Not save_pretrained, which refuses settings that it merely warns of when loading.
+        model.generation_config.to_json_file(folder / "generation_config.json")
+
+
+def _copy_tokenizer(origin: str, folder: Path) -> None:
+    """So that the folder can be served as it is. Only what is on this machine."""
+    from huggingface_hub import errors, try_to_load_from_cache
+
+    for name in TOKENIZER_FILES if origin else ():
+        with contextlib.suppress(errors.HFValidationError):  # a folder that has gone
+            found = (
+                os.path.join(origin, name) if os.path.isdir(origin) else try_to_load_from_cache(origin, name)
+            )
+            if isinstance(found, str) and os.path.isfile(found):
+                shutil.copyfile(found, folder / name)

@@ -1,0 +1,25 @@
+"""What each code of the table formats stands for, as a share of its group's largest size."""
+
+# QLoRA's NormalFloat (Dettmers et al., 2023), in bitsandbytes' order.
+NF4 = (
+    -1.0,
+    -0.6961928009986877,
+    -0.5250730514526367,
+    -0.39491748809814453,
+    -0.28444138169288635,
+    -0.18477343022823334,
+    -0.09105003625154495,
+    0.0,
+    0.07958029955625534,
+    0.16093020141124725,
+    0.24611230194568634,
+    0.33791524171829224,
+    0.44070982933044434,
+    0.5626170039176941,
+    0.7229568362236023,
+    1.0,
+)
+# bitsandbytes' 4-bit float, in its order.
+FP4 = tuple(sign * size / 192 for sign in (1, -1) for size in (0, 1, 128, 192, 64, 96, 32, 48))
+# The 3-bit NormalFloat of AFPQ (Zhang et al., 2023), rounded to 63rds so that byte products can take it.
+NF3 = tuple(steps / 63 for steps in (-63, -34, -16, 0, 12, 24, 39, 63))

@@ -1,0 +1,93 @@
+"""How config.json says that a folder is a saved low-bit model. docs/saving.md describes the format."""
+
+import contextlib
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from xpu_llm.spec.config_file import Fields
+from xpu_llm.spec.errors import InputError
+from xpu_llm.spec.formats import FORMATS, GROUP_SIZES, StoredFormats, WeightFormat
+
+METHOD = "xpu_llm"
+FORMAT_VERSION = 1
+WEIGHTS_FILE = "model.safetensors"
+_METADATA_START_BYTES = 256
+_IPEX_LLM_KEY = "bigdl_transformers_low_bit"
+_IPEX_LLM_FILE = "bigdl_config.json"
+
+
+def describe_format(format: WeightFormat) -> dict[str, Any]:
+    return {"format": format.name, "group_size": format.group_size}
+
+
+def read_described_format(fields: Fields) -> WeightFormat:
+    if (format := FORMATS.get(fields.text("format"))) is None:
+        raise fields.invalid("format", f"one of {', '.join(FORMATS)}")
+    if format.group_size is None:
+        return format
+    if (size := fields.count("group_size")) not in GROUP_SIZES:
+        raise fields.invalid("group_size", " or ".join(map(str, GROUP_SIZES)))
+    return format.in_groups_of(size)
+
+
+def describe_model(formats: StoredFormats, float_modules: Sequence[str]) -> dict[str, Any]:
+    """Its quantization_config."""
+    return {
+        "quant_method": METHOD,
+        "format_version": FORMAT_VERSION,
+        **describe_format(formats.layers),
+        "head": formats.head and describe_format(formats.head),
+        "modules_to_not_convert": list(float_modules),
+    }
+
+
+def is_ours(quantization_config: Fields) -> bool:
+    return quantization_config.values.get("quant_method") == METHOD
+
+
+def read_described_model(config: Fields) -> StoredFormats:
+    check_version(config.count("format_version"), config.origin)
+    head = read_described_format(config.section("head")) if "head" in config else None
+    return StoredFormats(read_described_format(config), head, is_ours=True)
+
+
+def check_version(version: int, origin: object) -> None:
+    if version > FORMAT_VERSION:
+        raise InputError(
+            f"{origin}: this low-bit model has format version {version}, from a newer xpu-llm, and this one "
+            f"reads up to version {FORMAT_VERSION}. Upgrade xpu-llm, or quantize the float model again."
+        )
+
+
+def check_target(folder: Path) -> None:
+    """Saving may replace an earlier low-bit model, and nothing else."""
+    existing = next(path for path in (folder, *folder.absolute().parents) if os.path.exists(path))
+    if not existing.is_dir():
+        raise InputError(f"Cannot save to {folder}: {existing} is a file.")
+    if not os.access(existing, os.W_OK | os.X_OK):
+        raise InputError(f"Cannot save to {folder}: {existing} is not writable.")
+    for path in (*folder.glob("model*.safetensors"), *folder.glob("pytorch_model*.bin")):
+        with contextlib.suppress(OSError), path.open("rb") as file:
+            if f'"{METHOD}"'.encode() not in file.read(_METADATA_START_BYTES):
+                raise InputError(
+                    f"Cannot save to {folder}: it holds another model ({path.name}). Name a new folder."
+                )
+
+
+def check_folder(folder: Path) -> None:
+    """Raises if ipex-llm or a newer xpu-llm saved it."""
+    config = Fields.read(path) if os.path.isfile(path := folder / "config.json") else None
+    reject_ipex_llm_model(folder, config)
+    if config is not None and is_ours(described := config.section("quantization_config")):
+        read_described_model(described)
+
+
+def reject_ipex_llm_model(folder: Path, config: Fields | None) -> None:
+    if (config is not None and config.values.get(_IPEX_LLM_KEY)) or os.path.exists(folder / _IPEX_LLM_FILE):
+        raise InputError(
+            f"{folder} was saved by ipex-llm, as pickles in a layout of its own, which xpu-llm does not "
+            "open. Load the original float model with from_pretrained(..., load_in_low_bit=...) and call "
+            "save_low_bit, or serve it with --load-in-low-bit and --low-bit-save-path."
+        )

@@ -1,0 +1,239 @@
+"""from_pretrained and load_low_bit for one of transformers' Auto classes."""
+
+import copy
+import os
+import warnings
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, ClassVar, NoReturn
+
+import torch
+import transformers
+from torch import nn
+from transformers.utils.hub import cached_file
+
+from xpu_llm.lowbit import fitting, saving
+from xpu_llm.lowbit.arguments import read_device, read_dtype, take_unsupported
+from xpu_llm.lowbit.convert import (
+    Recipe,
+    Target,
+    cast_weights,
+    choose_targets,
+    convert,
+    remaining_parameters,
+    warn_of_surprises,
+)
+from xpu_llm.lowbit.empty_init import hub_arguments, parameters_on_meta, read_generation_config
+from xpu_llm.lowbit.mapped_files import MappedFiles
+from xpu_llm.lowbit.methods import equip
+from xpu_llm.models.checkpoint import SafetensorsCheckpoint
+from xpu_llm.spec import saved_model
+from xpu_llm.spec.config_file import Fields
+from xpu_llm.spec.errors import InputError
+from xpu_llm.spec.format_names import format_named
+from xpu_llm.spec.formats import FLOAT_DTYPES
+
+Location = str | os.PathLike[str]
+_CODE_ARGUMENTS = ("trust_remote_code", "code_revision")
+_LOADING_HINTS = ("low_cpu_mem_usage", "use_safetensors", "weights_only")  # a saved model honours them all
+
+
+class AutoLowBit:
+    _theirs: ClassVar[str]
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        pretrained_model_name_or_path: Location,
+        *model_args: Any,
+        load_in_4bit: bool = False,
+        load_in_low_bit: str | None = None,
+        modules_to_not_convert: Iterable[str] | None = None,
+        mixed_precision: bool | None = None,
+        cpu_embedding: bool = False,
+        optimize_model: bool = True,
+        group_size: int | None = None,
+        **kwargs: Any,
+    ) -> Any:
+        """transformers' model, with linear layers in `load_in_low_bit`, or in sym_int4 for `load_in_4bit`.
+
+        A module is left alone if its name contains an entry of `modules_to_not_convert`. The output head
+        keeps 8 bits unless `mixed_precision` is False. `cpu_embedding` keeps the embedding off the card.
+        `optimize_model` lets `generate` run whole layers natively. Other arguments go to transformers.
+        """
+        name, low_bit = (
+            pretrained_model_name_or_path,
+            load_in_low_bit or ("sym_int4" if load_in_4bit else None),
+        )
+        take_unsupported(kwargs)
+        cpu_embedding = kwargs.pop("cpu_embedding", cpu_embedding)
+        recipe = (
+            Recipe.read(low_bit, group_size, modules_to_not_convert, mixed_precision) if low_bit else None
+        )
+        stored = _read_quantization(name, kwargs)
+        is_saved = saved_model.is_ours(stored)
+        if recipe is None or is_saved:
+            choices = {
+                "modules_to_not_convert": modules_to_not_convert,
+                "mixed_precision": mixed_precision,
+                "group_size": group_size,
+            }
+            _warn_of_idle(
+                choices, "on a saved model" if is_saved else "without load_in_4bit or load_in_low_bit"
+            )
+        if is_saved:
+            _check_format(name, stored, low_bit)
+            return cls.load_low_bit(
+                name, *model_args, cpu_embedding=cpu_embedding, optimize_model=optimize_model, **kwargs
+            )
+        if recipe is not None and stored.values:
+            raise InputError(
+                f"{name} is already quantized ({stored.values.get('quant_method')}), which is not supported. "
+                "Load its float original."
+            )
+        wants_report = kwargs.pop("output_loading_info", False)
+        if recipe is None:
+            model, report = cls._load_floats(name, model_args, kwargs, is_checked=not stored.values)
+            model = equip(model, cpu_embedding, native_layers=False)
+        else:
+            device = read_device(kwargs.pop("device_map", None))
+            model, report = cls._load_and_convert(name, model_args, kwargs, recipe)
+            model = equip(model, cpu_embedding, optimize_model).to(device)
+        return (model, report) if wants_report else model
+
+    @classmethod
+    def load_low_bit(
+        cls,
+        pretrained_model_name_or_path: Location,
+        *model_args: Any,
+        cpu_embedding: bool = False,
+        optimize_model: bool = True,
+        **kwargs: Any,
+    ) -> Any:
+        """Opens what `model.save_low_bit` or `serve --low-bit-save-path` wrote."""
+        name = pretrained_model_name_or_path
+        take_unsupported(kwargs)
+        cpu_embedding = kwargs.pop("cpu_embedding", cpu_embedding)
+        if not saved_model.is_ours(stored := _read_quantization(name, kwargs)):
+            raise InputError(
+                f"{name} holds an ordinary checkpoint, not one from save_low_bit. "
+                "Load it with from_pretrained(..., load_in_low_bit=...)."
+            )
+        in_4bit = kwargs.pop("load_in_4bit", False)
+        _check_format(name, stored, kwargs.pop("load_in_low_bit", None) or ("sym_int4" if in_4bit else None))
+        fixed = ("modules_to_not_convert", "mixed_precision", "group_size")
+        _warn_of_idle({key: kwargs.pop(key, None) for key in fixed}, "on a saved model")
+        dtype, device, hub = (
+            _take_dtype(kwargs),
+            read_device(kwargs.pop("device_map", None)),
+            hub_arguments(kwargs),
+        )
+        config, rest = _read_config(name, kwargs)
+        if unknown := [*map(repr, model_args), *rest.keys() - {*hub, *_CODE_ARGUMENTS, *_LOADING_HINTS}]:
+            raise TypeError(f"load_low_bit does not take {', '.join(sorted(unknown))}.")
+        vars(config).pop("quantization_config", None)
+        path = cached_file(name, saved_model.WEIGHTS_FILE, _raise_exceptions_for_missing_entries=False, **hub)
+        if path is None:
+            raise InputError(f"{name} has no {saved_model.WEIGHTS_FILE}. Copy or save the model again.")
+        model = saving.load(cls._empty_model(config, rest), Path(path)).eval()
+        read_generation_config(model, name, hub)
+        if dtype is not None:
+            cast_weights(model, dtype)
+        return equip(model, cpu_embedding, optimize_model).to(device)
+
+    @staticmethod
+    def from_gguf(*args: Any, **kwargs: Any) -> NoReturn:
+        raise InputError("from_gguf is not supported. Load the float model with load_in_low_bit.")
+
+    @classmethod
+    def _empty_model(cls, config: Any, kwargs: dict[str, Any]) -> Any:
+        code = {key: kwargs[key] for key in _CODE_ARGUMENTS if key in kwargs}
+        with parameters_on_meta():
+            return getattr(transformers, cls._theirs).from_config(copy.deepcopy(config), **code)
+
+    @classmethod
+    def _load_floats(
+        cls, name: Location, model_args: tuple[Any, ...], kwargs: dict[str, Any], is_checked: bool
+    ) -> Any:
+        if is_checked and not {"device_map", "gguf_file"} & kwargs.keys():
+            dtype = _take_dtype(settings := dict(kwargs))
+            config, rest = _read_config(name, settings)
+            fitting.check_conversion(
+                cls._empty_model(config, rest), str(name), None, dtype or config.dtype or torch.float32
+            )
+        return getattr(transformers, cls._theirs).from_pretrained(
+            name, *model_args, output_loading_info=True, **kwargs
+        )
+
+    @classmethod
+    def _load_and_convert(
+        cls, name: Location, model_args: tuple[Any, ...], kwargs: dict[str, Any], recipe: Recipe
+    ) -> Any:
+        dtype = _take_dtype(kwargs)
+        if dtype is None and recipe.format.name in FLOAT_DTYPES:
+            dtype = getattr(torch, recipe.format.name)
+        config, rest = _read_config(name, kwargs)
+        dtype = dtype or config.dtype
+        fitting.check_conversion(cls._empty_model(config, rest), str(name), recipe, dtype or torch.float32)
+        if files := sorted(Path(name, kwargs.get("subfolder", "")).glob("model*.safetensors")):
+            SafetensorsCheckpoint(files)  # names a damaged file, which transformers does not
+        # In the files' own type, transformers maps the weights and reads none of them.
+        config.dtype = None
+        model, report = getattr(transformers, cls._theirs).from_pretrained(
+            name, *model_args, config=config, dtype="auto", output_loading_info=True, **rest
+        )
+        files_dtype, mapped, targets = model.dtype, MappedFiles(), choose_targets(model, recipe)
+        warn_of_surprises(model, recipe, targets)
+        _copy_remaining(model, targets, mapped)
+        model = convert(model, targets, mapped.release)
+        if dtype not in (None, files_dtype):
+            cast_weights(model, dtype)
+        return model, report
+
+
+def _copy_remaining(model: nn.Module, targets: list[Target], mapped: MappedFiles) -> None:
+    """Out of the checkpoint's mapping, so that the model outlives the file."""
+    tensors = {module.get_parameter(key) for _, module, key in remaining_parameters(model, targets)}
+    for tensor in (*tensors, *model.buffers()):
+        original = tensor.data
+        tensor.data = original.clone()
+        mapped.release(original)
+
+
+def _take_dtype(kwargs: dict[str, Any]) -> torch.dtype | None:
+    older = kwargs.pop("torch_dtype", None)
+    return read_dtype(kwargs.pop("dtype", None) or older)
+
+
+def _read_quantization(name: Location, kwargs: dict[str, Any]) -> Fields:
+    """The checkpoint's quantization_config, read before transformers can stumble over it."""
+    saved_model.check_folder(Path(name))
+    path = cached_file(
+        name, "config.json", _raise_exceptions_for_missing_entries=False, **hub_arguments(kwargs)
+    )
+    if path is None:  # transformers says what is wrong, unless the config comes from elsewhere
+        return Fields({}, str(name))
+    saved_model.reject_ipex_llm_model(Path(path).parent, config := Fields.read(Path(path)))
+    return config.section("quantization_config")
+
+
+def _read_config(name: Location, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """The config with the arguments that change it applied, and the other arguments."""
+    rest = dict(kwargs)
+    if isinstance(given := rest.pop("config", None), transformers.PreTrainedConfig):
+        return copy.deepcopy(given), rest
+    config, unused = transformers.AutoConfig.from_pretrained(given or name, return_unused_kwargs=True, **rest)
+    needed = {*hub_arguments(rest), *_CODE_ARGUMENTS}
+    return config, {key: value for key, value in rest.items() if key in unused or key in needed}
+
+
+def _check_format(name: Location, stored: Fields, low_bit: str | None) -> None:
+    saved = saved_model.read_described_model(stored).layers.name
+    if low_bit is not None and format_named(low_bit).name != saved:
+        raise InputError(f"{name} was saved in {saved}. For {low_bit}, load its float original.")
+
+
+def _warn_of_idle(arguments: dict[str, Any], reason: str) -> None:
+    for key, value in arguments.items():
+        if value:
+            warnings.warn(f"{key} has no effect {reason}.", stacklevel=3)
