@@ -167,6 +167,19 @@ def test_what_has_no_effect_is_a_warning_that_names_it(llama, arguments):
         load(llama, **{"load_in_4bit": True} | arguments)
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_configs_that_a_windows_editor_saved(llama, tmp_path, encoding):
+    model = load(llama, load_in_4bit=True)
+    model.save_low_bit(tmp_path / "saved")
+    for folder in (shutil.copytree(llama, tmp_path / "copy"), tmp_path / "saved"):
+        edit_json(folder / "generation_config.json", top_k=7)
+        for path in folder.glob("*.json"):
+            path.write_text(path.read_text(), encoding, newline="\r\n")
+        again = load(folder, load_in_4bit=True)
+        assert torch.equal(logits(again), logits(model))
+        assert (again.generation_config.top_k, again.name_or_path) == (7, str(folder))
+
+
 def test_an_unknown_argument_is_not_swallowed(llama):
     with pytest.raises(TypeError, match="load_in_3bit"):
         load(llama, load_in_4bit=True, load_in_3bit=True)

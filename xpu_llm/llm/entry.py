@@ -156,6 +156,8 @@ def _naming_prompt(index: int) -> Iterator[None]:
 
 
 def _options(settings: dict[str, Any]) -> Namespace:
+    if unknown := settings.keys() & {"host", "port", "api_key", "shutdown_timeout", "help"}:
+        raise InputError(f"LLM does not take {', '.join(sorted(unknown))}: it is no server.")
     parser = Parser(prog="xpu-llm serve", allow_abbrev=False)
     add_run_flags(parser)
     words = []

@@ -56,7 +56,7 @@ class NativeDecoder:
         ledger, hidden = kwargs[name], kwargs.get("inputs_embeds")
         hidden = self.embed_tokens(kwargs["input_ids"]) if hidden is None else hidden
         (sequences, length, _), past = hidden.shape, ledger.get_seq_length()
-        kept = torch.ones(sequences, length)
+        kept = torch.ones(sequences, length, dtype=torch.float32)
         if length > 1 and (mask := kwargs.get("attention_mask")) is not None:
             kept[:, :-1] = mask[:, past : past + length - 1]  # the last one's state is read in any case
         places = ledger.update(kept[:, None, :, None], kept[:, None, :, None], 0)[0][:, 0, :, 0].cumsum(1)

@@ -128,7 +128,7 @@ class SignedByte(Grouped):
     def _encode(self, groups: Tensor) -> tuple[Tensor, Tensor]:
         scaled = _divided(groups, scales := _largest(groups) / 127)
         # Halves round away from zero. Adding 0.5 itself would also lift the float just below it.
-        return scales, _truncated(scaled.add_(torch.tensor(0.5 - 2**-25).copysign(scaled)))
+        return scales, _truncated(scaled.add_(scaled.new_tensor(0.5 - 2**-25).copysign(scaled)))
 
     def _decode(self, codes: Tensor) -> Tensor:
         return codes.view(torch.int8).float()

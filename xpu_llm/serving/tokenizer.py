@@ -2,9 +2,7 @@
 
 import json
 import re
-import tempfile
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,7 +12,7 @@ import tokenizers
 from xpu_llm.serving.errors import ApiError, context_exceeded
 from xpu_llm.spec.config_file import Fields
 from xpu_llm.spec.errors import InputError
-from xpu_llm.spec.source import ModelSource
+from xpu_llm.spec.source import ModelSource, readable_by_transformers
 
 # Tokenizing takes some hundred bytes per character, so longer texts are first counted in pieces.
 _PIECE_CHARACTERS = 1 << 15
@@ -118,7 +116,7 @@ def _load(source: ModelSource, trust_remote_code: bool) -> Any:
     from transformers import AutoTokenizer  # slow, and not needed by a run that is refused
 
     try:
-        with _readable(source) as location:
+        with readable_by_transformers(source.name) as location:
             tokenizer = AutoTokenizer.from_pretrained(
                 location, revision=source.revision, trust_remote_code=trust_remote_code
             )
@@ -130,22 +128,6 @@ def _load(source: ModelSource, trust_remote_code: bool) -> Any:
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise InputError(f"The tokenizer of {source.name} is not supported: it needs a tokenizer.json.")
     return tokenizer
-
-
-@contextmanager
-def _readable(source: ModelSource) -> Iterator[str]:
-    """transformers rejects a byte order mark, which Windows editors add. It gets copies without one."""
-    if (folder := source.folder) is None:
-        yield source.name
-        return
-    with tempfile.TemporaryDirectory() as view:
-        for path in folder.iterdir():
-            data = path.read_bytes() if path.suffix in (".json", ".jinja") and path.is_file() else b""
-            if (encoding := json.detect_encoding(data)) == "utf-8":
-                Path(view, path.name).symlink_to(path.absolute())
-            else:
-                Path(view, path.name).write_text(data.decode(encoding), "utf-8")
-        yield view
 
 
 def _read_template(path_or_text: str) -> str:

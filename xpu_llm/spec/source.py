@@ -1,5 +1,8 @@
 """Finds a model's files, in a folder or on the Hugging Face hub."""
 
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -64,6 +67,28 @@ class ModelSource:
             f"{self.name} has neither {_SINGLE_FILE} nor {_SHARD_INDEX}, or they could not be downloaded. "
             "Only safetensors weights are read."
         )
+
+
+@contextmanager
+def readable_by_transformers(name: str) -> Iterator[str]:
+    """It rejects a byte order mark, which Windows editors add, so it gets a view with copies without one."""
+    folder, encodings = Path(name).expanduser(), {}
+    for path in (*folder.glob("*.json"), *folder.glob("*.jinja")):
+        with suppress(OSError), path.open("rb") as file:
+            if (encoding := json.detect_encoding(file.read(4))) != "utf-8":
+                encodings[path] = encoding
+    if not encodings:
+        yield str(folder) if name.startswith("~") else name
+        return
+    from tempfile import TemporaryDirectory  # slow, and a plan does not need it
+
+    with TemporaryDirectory() as view:
+        for path in folder.iterdir():
+            if path in encodings:
+                Path(view, path.name).write_text(path.read_text(encodings[path], "replace"), "utf-8")
+            else:
+                Path(view, path.name).symlink_to(path.absolute())
+        yield view
 
 
 @cache  # each call asks the hub, even for a file that is already here

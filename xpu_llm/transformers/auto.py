@@ -1,11 +1,12 @@
 """from_pretrained and load_low_bit for one of transformers' Auto classes."""
 
 import copy
+import functools
 import os
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any, ClassVar, NoReturn
+from typing import Any, ClassVar, NoReturn, TypeVar, cast
 
 import torch
 import transformers
@@ -32,16 +33,32 @@ from xpu_llm.spec.config_file import Fields
 from xpu_llm.spec.errors import InputError
 from xpu_llm.spec.format_names import format_named
 from xpu_llm.spec.formats import FLOAT_DTYPES
+from xpu_llm.spec.source import readable_by_transformers
 
 Location = str | os.PathLike[str]
+_Loader = TypeVar("_Loader", bound=Callable[..., Any])
 _CODE_ARGUMENTS = ("trust_remote_code", "code_revision")
 _LOADING_HINTS = ("low_cpu_mem_usage", "use_safetensors", "weights_only")  # a saved model honours them all
+
+
+def _whatever_the_encoding(load: _Loader) -> _Loader:
+    @functools.wraps(load)
+    def load_readable(cls: type, pretrained_model_name_or_path: Location, *args: Any, **kwargs: Any) -> Any:
+        name = os.fspath(pretrained_model_name_or_path)
+        with readable_by_transformers(name) as location:
+            result = load(cls, location, *args, **kwargs)
+        model = result[0] if isinstance(result, tuple) else result
+        model.name_or_path = model.config.name_or_path = name
+        return result
+
+    return cast(_Loader, load_readable)
 
 
 class AutoLowBit:
     _theirs: ClassVar[str]
 
     @classmethod
+    @_whatever_the_encoding
     def from_pretrained(
         cls,
         pretrained_model_name_or_path: Location,
@@ -102,6 +119,7 @@ class AutoLowBit:
         return (model, report) if wants_report else model
 
     @classmethod
+    @_whatever_the_encoding
     def load_low_bit(
         cls,
         pretrained_model_name_or_path: Location,
@@ -182,18 +200,19 @@ class AutoLowBit:
         model, report = getattr(transformers, cls._theirs).from_pretrained(
             name, *model_args, config=config, dtype="auto", output_loading_info=True, **rest
         )
-        files_dtype, mapped, targets = model.dtype, MappedFiles(), choose_targets(model, recipe)
+        files_dtype, targets = model.dtype, choose_targets(model, recipe)
         warn_of_surprises(model, recipe, targets)
-        _copy_remaining(model, targets, mapped)
-        model = convert(model, targets, mapped.release)
+        _copy_remaining(model, targets)
+        model = convert(model, targets, MappedFiles().release)
         if dtype not in (None, files_dtype):
             cast_weights(model, dtype)
         return model, report
 
 
-def _copy_remaining(model: nn.Module, targets: list[Target], mapped: MappedFiles) -> None:
+def _copy_remaining(model: nn.Module, targets: list[Target]) -> None:
     """Out of the checkpoint's mapping, so that the model outlives the file."""
     tensors = {module.get_parameter(key) for _, module, key in remaining_parameters(model, targets)}
+    mapped = MappedFiles()
     for tensor in (*tensors, *model.buffers()):
         original = tensor.data
         tensor.data = original.clone()
