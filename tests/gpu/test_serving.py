@@ -73,6 +73,7 @@ def test_a_lost_device_is_named_and_the_stream_goes_on(model, reference, tmp_pat
         assert notes["int4"] > 0
 
 
+@pytest.mark.slow
 def test_cuda_with_swapping(model, reference, tmp_path):
     card = StandIn(tmp_path, H100, kind="cuda")
     flags = (
@@ -103,6 +104,7 @@ def test_wrong_and_unbuildable_kernels_are_replaced(model, reference, tmp_path):
         )
 
 
+@pytest.mark.slow
 def test_without_any_kernel_it_serves_in_plain_torch(model, reference, tmp_path):
     card = StandIn(tmp_path, A770, kernel_faults={"*": "unbuildable"})
     with serving(*model, *card.flags, "--max-num-batched-tokens", 260, env=card.env) as server:

@@ -108,7 +108,9 @@ def test_case_b_one_request_id_for_all_under_overlap(undisturbed):
         server.wait_for_log("Request shared-7: POST /v1/completions, 200", times=len(streams))
 
 
-@pytest.mark.parametrize("overlap", ["--async-scheduling", "--no-async-scheduling"])
+@pytest.mark.parametrize(
+    "overlap", [pytest.param("--async-scheduling", marks=pytest.mark.slow), "--no-async-scheduling"]
+)
 def test_case_c_the_model_process_goes_away(undisturbed, overlap):
     with serving(*IN_4_BITS, overlap) as server:
         assert results(read_all(server, server.kill_engine, server.kill_engine)) == undisturbed

@@ -17,6 +17,7 @@ def logits(model, ids=IDS):
         return model(ids).logits
 
 
+@torch.no_grad()
 def relative_error(observed, expected):
     return float((observed.float() - expected).norm() / expected.norm())
 
