@@ -180,6 +180,19 @@ def test_configs_that_a_windows_editor_saved(llama, tmp_path, encoding):
         assert (again.generation_config.top_k, again.name_or_path) == (7, str(folder))
 
 
+def test_a_missing_folder_is_named(tmp_path):
+    with pytest.raises(OSError, match="absent does not exist"):
+        load(tmp_path / "absent", load_in_4bit=True)
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_low_bit_weights_count_as_parameters(tmp_path, tied):
+    write_checkpoint(tmp_path, tie_word_embeddings=tied)
+    model, floats = load(tmp_path, load_in_4bit=True), load(tmp_path)
+    for choice in ({}, {"exclude_embeddings": True}):
+        assert model.num_parameters(**choice) == floats.num_parameters(**choice)
+
+
 def test_an_unknown_argument_is_not_swallowed(llama):
     with pytest.raises(TypeError, match="load_in_3bit"):
         load(llama, load_in_4bit=True, load_in_3bit=True)

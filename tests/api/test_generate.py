@@ -137,3 +137,15 @@ def test_threads_stream_from_one_model(llama):
     for action in (threading.Thread.start, threading.Thread.join):
         list(map(action, threads))
     assert streams == [model.generate(IDS[:1, n:], max_new_tokens=30)[0].tolist() for n in range(4)]
+
+
+def test_torch_compile_stays_out_of_the_kernels(tmp_path):
+    write_checkpoint(tmp_path, tie_word_embeddings=True, num_hidden_layers=1, eos_token_id=None)
+    model, graphs = AutoModelForCausalLM.from_pretrained(tmp_path, load_in_4bit=True), []
+    logits, tokens = model(IDS).logits, model.generate(IDS, max_new_tokens=3, do_sample=False)
+    model.forward = torch.compile(model.forward, backend=lambda graph, _: graphs.append(graph) or graph)
+    assert_close(model(IDS).logits, logits)
+    assert torch.equal(model.generate(IDS, max_new_tokens=3, do_sample=False), tokens)
+    traces = [node.stack_trace or "" for graph in graphs for node in graph.graph.nodes]
+    assert any("modeling_llama" in trace for trace in traces)
+    assert not any("xpu_llm/backends" in trace for trace in traces)

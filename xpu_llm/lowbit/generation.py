@@ -10,6 +10,7 @@ from torch import Tensor
 from transformers import DynamicCache
 from transformers.modeling_outputs import BaseModelOutputWithPast
 
+from xpu_llm.lowbit.layers import never_compiled
 from xpu_llm.lowbit.native_layers import NativeLayers, runs_natively
 from xpu_llm.spec.errors import InputError
 
@@ -53,6 +54,10 @@ class NativeDecoder:
         name = next((name for name in _CACHE_NAMES if isinstance(kwargs.get(name), _Ledger)), None)
         if name is None:
             return super().forward(*args, **kwargs)  # type: ignore[misc]
+        return self._run_natively(name, kwargs)
+
+    @never_compiled
+    def _run_natively(self: Any, name: str, kwargs: dict[str, Any]) -> Any:
         ledger, hidden = kwargs[name], kwargs.get("inputs_embeds")
         hidden = self.embed_tokens(kwargs["input_ids"]) if hidden is None else hidden
         (sequences, length, _), past = hidden.shape, ledger.get_seq_length()

@@ -1,6 +1,7 @@
 """What replaces a linear layer, and an embedding that shares its table."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -8,6 +9,13 @@ from torch.utils._pytree import tree_map_only
 
 from xpu_llm.lowbit.weight import LowBitWeight
 from xpu_llm.quant.codecs import codec
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def never_compiled(function: _Function) -> _Function:
+    """torch.compile frees a tensor after its last use, even if a kernel has yet to be given its address."""
+    return cast(_Function, torch.compiler.disable(function))
 
 
 class _FloatView(Tensor):
@@ -102,6 +110,7 @@ class LowBitLinear(LowBitLayer):
         self.in_features, self.out_features, self.transposed = packed.columns, packed.rows, transposed
         self.register_parameter("bias", bias)
 
+    @never_compiled
     def forward(self, input: Tensor) -> Tensor:
         packed, bias = self.packed, self.bias
         matrix = packed.matrix
@@ -127,6 +136,7 @@ class LowBitEmbedding(LowBitLayer):
         super().__init__(packed)
         self.num_embeddings, self.embedding_dim, self.padding_idx = packed.rows, packed.columns, padding_idx
 
+    @never_compiled
     def forward(self, input: Tensor) -> Tensor:
         packed, shape = self.packed, (*input.shape, self.embedding_dim)
         if input.dtype not in (torch.int32, torch.int64) or input.device != packed.storage.device:

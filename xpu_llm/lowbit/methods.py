@@ -6,7 +6,7 @@ from typing import Any
 from xpu_llm.lowbit import fitting, saving
 from xpu_llm.lowbit.convert import head_of
 from xpu_llm.lowbit.host_embedding import keep_embeddings_on_host
-from xpu_llm.lowbit.layers import LowBitLayer
+from xpu_llm.lowbit.layers import LowBitEmbedding, LowBitLayer
 from xpu_llm.lowbit.mixins import mix_into
 from xpu_llm.lowbit.native_layers import is_known_decoder
 from xpu_llm.lowbit.weight import Conversion
@@ -34,6 +34,12 @@ class _Pretrained:
 
     def save_pretrained(self: Any, *args: Any, **kwargs: Any) -> None:
         self.save_low_bit(*args, **kwargs)
+
+    def num_parameters(self: Any, only_trainable: bool = False, exclude_embeddings: bool = False) -> int:
+        count: int = super().num_parameters(only_trainable, exclude_embeddings)  # type: ignore[misc]
+        layers = [] if only_trainable else [m for m in self.modules() if isinstance(m, LowBitLayer)]
+        tables = {m.packed for m in layers if exclude_embeddings and isinstance(m, LowBitEmbedding)}
+        return count + sum(weight.rows * weight.columns for weight in {m.packed for m in layers} - tables)
 
     def tie_weights(self: Any, *args: Any, **kwargs: Any) -> None:
         if not isinstance(head_of(self), LowBitLayer):  # one that can share its table does already

@@ -41,10 +41,12 @@ _CODE_ARGUMENTS = ("trust_remote_code", "code_revision")
 _LOADING_HINTS = ("low_cpu_mem_usage", "use_safetensors", "weights_only")  # a saved model honours them all
 
 
-def _whatever_the_encoding(load: _Loader) -> _Loader:
+def _with_readable_location(load: _Loader) -> _Loader:
     @functools.wraps(load)
     def load_readable(cls: type, pretrained_model_name_or_path: Location, *args: Any, **kwargs: Any) -> Any:
         name = os.fspath(pretrained_model_name_or_path)
+        if name.startswith(("/", ".", "~")) and not Path(name).expanduser().exists():
+            raise FileNotFoundError(f"{name} does not exist.")  # transformers calls it a malformed hub id
         with readable_by_transformers(name) as location:
             result = load(cls, location, *args, **kwargs)
         model = result[0] if isinstance(result, tuple) else result
@@ -58,7 +60,7 @@ class AutoLowBit:
     _theirs: ClassVar[str]
 
     @classmethod
-    @_whatever_the_encoding
+    @_with_readable_location
     def from_pretrained(
         cls,
         pretrained_model_name_or_path: Location,
@@ -119,7 +121,7 @@ class AutoLowBit:
         return (model, report) if wants_report else model
 
     @classmethod
-    @_whatever_the_encoding
+    @_with_readable_location
     def load_low_bit(
         cls,
         pretrained_model_name_or_path: Location,
