@@ -13,6 +13,7 @@ from tests.support.servers import failed_start, serving
 from xpu_llm.cli.main import main
 
 SMALL_STEPS = ("--max-num-batched-tokens", 4, "--max-model-len", 64)
+LARGE_STEPS = ("--max-num-batched-tokens", 260, "--step-timeout", 600)  # slow in the interpreter
 GREEDY = {"prompt": [5, 6, 7, 8, 9, 10], "temperature": 0}
 SAMPLED = {"prompt": [20, 21, 22], "top_k": 3, "top_p": 0.9, "repetition_penalty": 1.5, "seed": 4}
 
@@ -43,7 +44,7 @@ def test_the_interpreted_kernels_give_the_tokens_of_the_reference(model, referen
 @pytest.mark.slow
 def test_an_a770_reads_prompts_through_onednn_and_decodes_in_graphs(model, reference, tmp_path):
     card = StandIn(tmp_path, INTEGRATED, A770)
-    with serving(*model, *card.flags, "--max-num-batched-tokens", 260, env=card.env) as server:
+    with serving(*model, *card.flags, *LARGE_STEPS, env=card.env) as server:
         assert card.take_notes()["card 1"] == 1
         assert_agrees(server, reference, {"prompt": list(range(1, 281)), "temperature": 0})
         notes = card.take_notes()
@@ -88,7 +89,9 @@ def test_cuda_with_swapping(model, reference, tmp_path):
     )
     with serving(*model, *card.flags, *SMALL_STEPS, *flags, env=card.env) as server:
         card.take_notes()
-        assert_agrees(server, reference, GREEDY, GREEDY | {"prompt": [30, 31, 32, 33, 34, 35, 36]})
+        # Both are admitted, whichever comes first, and then outgrow the cache.
+        bodies = [GREEDY | {"prompt": prompt, "max_tokens": 9} for prompt in ([5, 6], [30, 31])]
+        assert_agrees(server, reference, *bodies)
         notes = card.take_notes()
         assert notes["upload"] > notes["graph"] > 0, "nothing was swapped"
         assert "Warning" not in server.log
@@ -107,7 +110,7 @@ def test_wrong_and_unbuildable_kernels_are_replaced(model, reference, tmp_path):
 @pytest.mark.slow
 def test_without_any_kernel_it_serves_in_plain_torch(model, reference, tmp_path):
     card = StandIn(tmp_path, A770, kernel_faults={"*": "unbuildable"})
-    with serving(*model, *card.flags, "--max-num-batched-tokens", 260, env=card.env) as server:
+    with serving(*model, *card.flags, *LARGE_STEPS, env=card.env) as server:
         assert_agrees(
             server, reference, {"prompt": list(range(1, 281)), "temperature": 0, "echo": True}, SAMPLED
         )

@@ -13,6 +13,7 @@ from typing import Self
 
 from torch import Tensor
 
+from xpu_llm.backends.vector_math import settle_vector_math
 from xpu_llm.memory.buffer import Buffer
 from xpu_llm.spec.backends import BackendTraits
 from xpu_llm.spec.devices import CardUse
@@ -194,6 +195,7 @@ class Backend(Ops):
 def create_backend(
     traits: BackendTraits, threads: int, progress: c_int64, use: CardUse | None = None
 ) -> Backend:
+    settle_vector_math()
     try:
         backend_type = resolve_name(traits.implementation)
     except ImportError as error:

@@ -3,6 +3,7 @@
 import os
 from typing import Any
 
+from xpu_llm.backends.vector_math import settle_vector_math
 from xpu_llm.lowbit import fitting, saving
 from xpu_llm.lowbit.convert import head_of
 from xpu_llm.lowbit.host_embedding import keep_embeddings_on_host
@@ -54,6 +55,7 @@ class _Pretrained:
 
 
 def equip(model: Any, cpu_embedding: bool, native_layers: bool) -> Any:
+    settle_vector_math()
     mix_into(model, _Saving)
     if (
         hasattr(model, "tie_weights")
