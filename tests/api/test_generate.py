@@ -139,6 +139,7 @@ def test_threads_stream_from_one_model(llama):
     assert streams == [model.generate(IDS[:1, n:], max_new_tokens=30)[0].tolist() for n in range(4)]
 
 
+@pytest.mark.slow
 def test_torch_compile_stays_out_of_the_kernels(tmp_path):
     write_checkpoint(tmp_path, tie_word_embeddings=True, num_hidden_layers=1, eos_token_id=None)
     model, graphs = AutoModelForCausalLM.from_pretrained(tmp_path, load_in_4bit=True), []

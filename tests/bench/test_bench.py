@@ -20,6 +20,7 @@ def test_each_workload_counts_what_it_says():
     }
 
 
+@pytest.mark.slow
 def test_against_real_servers(small_model, tmp_path, capsys):
     write_checkpoint(tmp_path, max_position_embeddings=4096)
     flags = [tmp_path, "--tokenizer", small_model, "--max-num-seqs", 16]

@@ -97,6 +97,7 @@ def test_cuda_with_swapping(model, reference, tmp_path):
         assert "Warning" not in server.log
 
 
+@pytest.mark.slow
 def test_wrong_and_unbuildable_kernels_are_replaced(model, reference, tmp_path):
     faults = {"norm": "wrong", "rope_store": "wrong", "sample": "unbuildable"}
     card = StandIn(tmp_path, B70, kernel_faults=faults)

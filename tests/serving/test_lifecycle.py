@@ -53,6 +53,7 @@ def test_work_stops_within_two_steps_of_a_client_leaving(faults, overlap):
             assert len(faults.steps) - 1 - left <= 2
 
 
+@pytest.mark.slow
 def test_a_client_that_does_not_read_holds_up_neither_others_nor_the_exit(tiny):
     chatty = ENDLESS | {"stream": True, "logprobs": 20, "n": 4}
     with serving(*tiny, "--max-num-seqs", 5, "--shutdown-timeout", 0) as server, server.connect(chatty):
@@ -124,6 +125,7 @@ def test_a_log_that_nobody_reads_stops_nothing(tiny):
             process.kill()
 
 
+@pytest.mark.slow
 def test_sigterm_lets_requests_finish_even_through_a_restart(tiny):
     with serving(*tiny, "--shutdown-timeout", 600) as server:
         body = ENDLESS | {"stream": True, "max_tokens": 3000}

@@ -51,6 +51,7 @@ def test_a_request_that_breaks_the_engine_alone_fails_and_the_others_go_on(fault
         server.wait_for_health("ok")
 
 
+@pytest.mark.slow
 def test_when_restarts_keep_failing_everyone_is_told_why(tiny, faults):
     with serving(*tiny, *faults.flags, env=faults.env) as server, ThreadPoolExecutor() as pool:
         with server.http.stream("POST", "/v1/completions", json=ENDLESS | {"stream": True}) as response:
@@ -89,6 +90,7 @@ def test_a_backend_that_cannot_compute_fails_the_start(tiny, faults):
     assert "ran out of memory" in message
 
 
+@pytest.mark.slow
 def test_an_idle_engine_is_left_alone_until_it_is_stopped(tiny):
     with serving(*tiny, "--step-timeout", 1.5) as server:
         engine = server.engine
@@ -99,6 +101,7 @@ def test_an_idle_engine_is_left_alone_until_it_is_stopped(tiny):
         assert complete(server, [1]).status_code == 200
 
 
+@pytest.mark.slow
 def test_a_step_longer_than_the_timeout_is_no_hang():
     flags = ("--dtype", "float32", "--threads", 1, "--max-num-batched-tokens", 4096, "--step-timeout", 1)
     with serving(SMALL_MODEL, *flags) as server:
