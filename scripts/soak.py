@@ -164,8 +164,7 @@ def main() -> int:
     peaks = [max(result.memory[quarter * length :][:length], default=0) for quarter in range(4)]
     print("Peak memory by quarter, MiB:", ", ".join(f"{peak / (1 << 20):.1f}" for peak in peaks))
     faulty = result.counts["cut"] or result.counts["changed"] or "Traceback" in log
-    # The first quarter is still warming up.
-    return 1 if faulty or peaks[-1] - peaks[1] > MOST_GROWTH_BYTES else 0
+    return 1 if faulty or peaks[-1] - peaks[0] > MOST_GROWTH_BYTES else 0
 
 
 if __name__ == "__main__":
