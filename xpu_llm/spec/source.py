@@ -38,7 +38,7 @@ class ModelSource:
             return path
         if path.exists():
             raise InputError(f"{path} is a file. Give the model's folder, which holds config.json.")
-        if self.name.startswith(("/", ".", "~")) or self.name.count("/") > 1:
+        if cannot_be_hub_id(self.name):
             raise InputError(f"The folder {path} does not exist.")
         return None
 
@@ -69,6 +69,10 @@ class ModelSource:
         )
 
 
+def cannot_be_hub_id(name: str) -> bool:
+    return name.startswith(("/", ".", "~")) or name.count("/") > 1
+
+
 @contextmanager
 def readable_by_transformers(name: str) -> Iterator[str]:
     """It rejects a byte order mark, which Windows editors add, so it gets a view with copies without one."""
@@ -85,7 +89,7 @@ def readable_by_transformers(name: str) -> Iterator[str]:
     with TemporaryDirectory() as view:
         for path in folder.iterdir():
             if path in encodings:
-                Path(view, path.name).write_text(path.read_text(encodings[path], "replace"), "utf-8")
+                Path(view, path.name).write_text(path.read_text(encodings[path]), "utf-8")
             else:
                 Path(view, path.name).symlink_to(path.absolute())
         yield view

@@ -33,7 +33,7 @@ from xpu_llm.spec.config_file import Fields
 from xpu_llm.spec.errors import InputError
 from xpu_llm.spec.format_names import format_named
 from xpu_llm.spec.formats import FLOAT_DTYPES
-from xpu_llm.spec.source import readable_by_transformers
+from xpu_llm.spec.source import cannot_be_hub_id, readable_by_transformers
 
 Location = str | os.PathLike[str]
 _Loader = TypeVar("_Loader", bound=Callable[..., Any])
@@ -45,7 +45,7 @@ def _with_readable_location(load: _Loader) -> _Loader:
     @functools.wraps(load)
     def load_readable(cls: type, pretrained_model_name_or_path: Location, *args: Any, **kwargs: Any) -> Any:
         name = os.fspath(pretrained_model_name_or_path)
-        if name.startswith(("/", ".", "~")) and not Path(name).expanduser().exists():
+        if cannot_be_hub_id(name) and not Path(name).expanduser().exists():
             raise FileNotFoundError(f"{name} does not exist.")  # transformers calls it a malformed hub id
         with readable_by_transformers(name) as location:
             result = load(cls, location, *args, **kwargs)
