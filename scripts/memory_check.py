@@ -2,7 +2,7 @@
 
 The load is a full batch of distinct full-length prompts, all sampling with top-p, with a full queue
 behind it. The peak is the largest sum of Pss_Anon and Pss_Shmem over the server's processes, from its
-start on.
+start on. On an NVIDIA card it is what the driver reports for them.
 """
 
 import argparse
@@ -19,22 +19,25 @@ from http.client import HTTPConnection
 from pathlib import Path
 
 import httpx
+from real_shapes import TOKENIZER, TOKENIZER_VOCABULARY, dummy_flags
 
 from xpu_llm.spec.run import DEFAULT_QUEUED_REQUESTS, QUEUED_TOKENS_PER_REQUEST
 
 # Each model with the most prompt tokens that a run may take, to keep its time in bounds.
-MODELS = {"135M": 12288, "360M": 6144, "1.7B": 2048}
+MODELS = {"135M": 12288, "360M": 6144, "1.7B": 2048, "windowed": 4096, "experts": 4096, "hybrid": 4096}
+# With random weights: their shape, and how many of its layers.
+DUMMIES = {"windowed": ("gemma-3-1b", 12), "experts": ("Qwen3-30B-A3B", 2), "hybrid": ("Qwen3.5-0.8B", 8)}
 LEAST_SHARE = 0.93
 REPLY_TOKENS = 8
 
 
-def random_flags(generator: random.Random, most_tokens: int) -> list[str]:
+def random_flags(generator: random.Random, model: str) -> list[str]:
+    most_tokens, least_context = MODELS[model], 1000 if model == "windowed" else 0
     context = generator.choice(
-        [size for size in (128, 256, 512, 1000, 2048, 4096) if size <= most_tokens // 2]
+        [size for size in (128, 256, 512, 1000, 2048, 4096) if least_context <= size <= most_tokens // 2]
     )
     sequences = generator.randint(2, min(64, most_tokens // context))
     values = {
-        "--device": "cpu",
         "--load-in-low-bit": generator.choice(["sym_int4", "sym_int4", "sym_int8", "bfloat16", "float32"]),
         "--max-model-len": context,
         "--max-num-seqs": sequences,
@@ -56,6 +59,13 @@ def used_bytes(pid: int) -> int:
         return 1024 * sum(map(int, own)) + sum(map(used_bytes, children(pid)))
     except (FileNotFoundError, ProcessLookupError):  # it has just ended
         return 0
+
+
+def card_bytes(pid: int) -> int:
+    query = ["nvidia-smi", "--query-compute-apps=pid,used_memory", "--format=csv,noheader,nounits"]
+    lines = subprocess.run(query, capture_output=True, text=True, check=True).stdout.splitlines()
+    mebibytes = dict(map(int, line.split(",")) for line in lines)
+    return sum(mebibytes.get(child, 0) for child in children(pid)) << 20
 
 
 def load(log: Path, context: int, sequences: int) -> None:
@@ -89,11 +99,19 @@ def load(log: Path, context: int, sequences: int) -> None:
             reply.result().raise_for_status()
 
 
-def measure(flags: list[str]) -> tuple[dict, int]:
+def measure(flags: list[str], on_card: bool) -> tuple[dict, int, int]:
+    """The plan, and the peaks of the device and of the host."""
     command = [sys.executable, "-m", "xpu_llm.serve", *flags, "--port", "0"]
-    planning = [str(Path(sys.executable).with_name("xpu-llm")), "plan", *flags, "--json"]
+    planning = [
+        sys.executable,
+        "-c",
+        "import xpu_llm.cli.main as m; exit(m.main())",
+        "plan",
+        *flags,
+        "--json",
+    ]
     plan = json.loads(subprocess.run(planning, stdout=subprocess.PIPE, check=True).stdout)
-    peak = 0
+    card = host = 0
     with tempfile.NamedTemporaryFile() as log, subprocess.Popen(command, stdout=log) as server:
         try:
             loading = ThreadPoolExecutor(1).submit(
@@ -103,19 +121,23 @@ def measure(flags: list[str]) -> tuple[dict, int]:
                 if server.poll() is not None:
                     Path(log.name).unlink()  # ends the thread that waits for it
                     raise SystemExit(f"The server ended with status {server.returncode}.")
-                peak = max(peak, used_bytes(server.pid))
+                host = max(host, used_bytes(server.pid))
+                card = max(card, card_bytes(server.pid)) if on_card else 0
                 time.sleep(0.02)
             loading.result()
-            return plan, max(peak, used_bytes(server.pid))
+            host = max(host, used_bytes(server.pid))
+            return plan, card if on_card else host, host
         finally:
             server.kill()
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--count", type=int, default=21)
+    parser.add_argument("--count", type=int, default=24)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--tokenizer", default=TOKENIZER, help="of the models with random weights")
     options = parser.parse_args()
 
     generator, failures = random.Random(options.seed), 0
@@ -123,17 +145,31 @@ def main() -> int:
     print("|---|---|--:|--:|--:|--:|--:|--:|--:|")
     for index in range(options.count):
         model = options.models[index % len(options.models)]
-        plan, peak = measure(
-            [f"HuggingFaceTB/SmolLM2-{model}-Instruct", *random_flags(generator, MODELS[model])]
-        )
+        with tempfile.TemporaryDirectory() as folder:
+            flags = [f"HuggingFaceTB/SmolLM2-{model}-Instruct"]
+            if model in DUMMIES:
+                shape, layers = DUMMIES[model]
+                flags = dummy_flags(
+                    Path(folder),
+                    shape,
+                    options.tokenizer,
+                    num_hidden_layers=layers,
+                    vocab_size=TOKENIZER_VOCABULARY,
+                )
+            flags += ["--device", options.device, *random_flags(generator, model)]
+            plan, peak, host_peak = measure(flags, options.device != "cpu")
         planned = plan["per_device"]["peak_bytes"]
-        failures += not LEAST_SHARE * planned <= peak <= planned
+        failures += not LEAST_SHARE * planned <= peak <= planned or host_peak > plan["host"]["peak_bytes"]
         sizes = (
             plan[key]
             for key in ("format", "max_model_len", "max_num_seqs", "max_num_batched_tokens", "kv_tokens")
         )
         cells = (model, *sizes, planned >> 20, peak >> 20, f"{peak / planned:.1%}")
         print("|", " | ".join(map(str, cells)), "|", flush=True)
+        if options.device != "cpu":
+            print(
+                f"The host held {host_peak >> 20} of {plan['host']['peak_bytes'] >> 20} MiB.", file=sys.stderr
+            )
     print(f"\n{failures} of {options.count} peaks are above the plan or below {LEAST_SHARE:.0%} of it.")
     return 1 if failures else 0
 

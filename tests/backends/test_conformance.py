@@ -50,8 +50,9 @@ def test_rows_packed_in_any_pieces_unpack_unchanged(backend, format):
 @every_format
 def test_embed(backend, format):
     weight, out = torch.randn(70, 72), output(4, 72)
-    backend.embed(ints(4), ints(69, 0, 33, 33, 5), matrix(backend, format, weight), out)
-    assert torch.equal(out[:4], codec(format).dequantize(codec(format).quantize(weight), 72)[[69, 0, 33, 33]])
+    backend.embed(ints(4), ints(69, 0, 33, 33, 5), matrix(backend, format, weight), out, 1.5)
+    rounded = codec(format).dequantize(codec(format).quantize(weight), 72)
+    assert torch.equal(out[:4], 1.5 * rounded[[69, 0, 33, 33]])
     assert (out[4:] == UNTOUCHED).all()
 
 
@@ -79,12 +80,39 @@ def test_norm(backend, width):
 
 
 @every_width
-def test_gated_activation(backend, width):
-    gate_up = torch.randn(4, 2 * width) * torch.tensor([[1], [10], [1e4], [0]])
+def test_norm_of_stretches_within_wider_rows_added_to_others(backend, width):
+    rows, weight = torch.randn(4, 3 * width + 5), torch.randn(width)
+    x, out = rows[:, 2 : 2 + 3 * width], torch.randn(4, 3 * width + 1)
+    expected = out.clone()
+    expected[:3, 1:] += torch.nn.functional.rms_norm(
+        x[:3].reshape(3, 3, width), [width], weight, 1e-5
+    ).flatten(1)
+    backend.norm(ints(3), x, weight, 1e-5, out[:, 1:], accumulate=True)
+    assert_close(out, expected)
+
+
+@every_width
+@pytest.mark.parametrize(
+    ("activation", "function"),
+    [("silu", torch.nn.SiLU()), ("gelu_tanh", torch.nn.GELU("tanh")), ("sigmoid", torch.nn.Sigmoid())],
+)
+def test_gated_activation(backend, width, activation, function):
+    gate, up = (torch.randn(4, 2 * width) * torch.tensor([[1], [3], [1e4], [0]])).chunk(2, dim=1)
     ours, expected = output(4, width), output(4, width)
-    backend.gated_activation(ints(4), gate_up, ours)
-    expected[:4] = gate_up[:, :width] * gate_up[:, :width].sigmoid() * gate_up[:, width:]
+    backend.gated_activation(ints(4), gate, up, activation, ours)
+    expected[:4] = function(gate) * up
     assert_close(ours, expected)
+    backend.gated_activation(ints(2), gate[:, -1:], ours, activation, ours)
+    expected[:2] *= function(gate[:2, -1:])
+    assert_close(ours, expected)
+
+
+@every_width
+def test_soft_cap(backend, width):
+    logits = torch.randn(5, width) * torch.tensor([[1e-3], [10], [1e6], [torch.nan], [1]])
+    expected = torch.cat([30 * (logits[:4] / 30).tanh(), logits[4:]])
+    backend.soft_cap(ints(4), logits, 30.0)
+    assert_close(logits, expected, equal_nan=True)
 
 
 @every_format
@@ -140,6 +168,8 @@ def test_linear_passes_on_what_is_not_finite_in_that_row_only(backend, format, p
         (attention_spec(2, 2, 16), 1, torch.float32),
         (attention_spec(4, 2, 16, window=40), 16, torch.float32),
         (attention_spec(1, 1, 16, window=1), 5, torch.float32),
+        (attention_spec(2, 1, 256, rope_width=64, output_gate=True), 16, torch.float32),
+        (attention_spec(3, 3, 34, window=70, rope_width=2, scale_dim=9, score_cap=2.5), 32, torch.float32),
     ],
 )
 def test_rope_store_and_attention(backend, spec, block_size, dtype):
@@ -200,7 +230,7 @@ def test_a_recording_reads_its_buffers_anew_at_each_replay(backend):
 
     def ops():
         backend.norm(count, x, torch.ones(8), 1e-5, normed)
-        backend.gated_activation(count, normed, out)
+        backend.gated_activation(count, *normed.chunk(2, dim=1), "silu", out)
 
     replay = backend.record(ops)
     for rows in (2, 5):

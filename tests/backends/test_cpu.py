@@ -9,8 +9,10 @@ import torch
 
 from tests.support.ops import (
     PagedSequences,
+    RecurrentSequences,
     attention_spec,
     every_format,
+    experts,
     ints,
     linear,
     matrix,
@@ -19,8 +21,10 @@ from tests.support.ops import (
 )
 from xpu_llm.backends.cpu.backend import CpuBackend
 from xpu_llm.backends.cpu.library import INSTRUCTION_SET_VARIABLE, runnable_instruction_sets
+from xpu_llm.backends.interface import NO_BLOCK
 from xpu_llm.spec.errors import InputError
 from xpu_llm.spec.formats import SYM_INT4
+from xpu_llm.spec.model import Experts, RecurrentState
 
 
 @every_format
@@ -38,6 +42,22 @@ def test_attention_is_the_same_however_it_is_cut_and_paged(cpu, spec):
         sequences = PagedSequences(cpu, spec, [300], block_size, torch.float16)
         for start, end in itertools.pairwise(cuts):
             assert torch.equal(sequences.step((0, start, end))[1][: end - start], whole[start:end])
+
+
+def test_experts_are_the_same_in_any_batch(cpu):
+    spec, x, scores = Experts(4, 4, 3, 40), torch.randn(99, 72), torch.randn(99, 4)
+    together = experts(cpu, spec, SYM_INT4, x, scores)
+    for rows in (slice(50, 51), slice(3, 10)):
+        assert torch.equal(experts(cpu, spec, SYM_INT4, x[rows], scores[rows])[:-2], together[rows])
+
+
+def test_a_state_is_the_same_however_its_tokens_are_cut(cpu):
+    sequences = RecurrentSequences(cpu, RecurrentState(1, 2, 20, 70, 4), [30])
+    whole = sequences.step((0, 0, 30, NO_BLOCK, 0))[1]
+    for start, end in itertools.pairwise([0, 1, 3, 20, 21, 30]):
+        assert torch.equal(
+            sequences.step((0, start, end, 1 if start else NO_BLOCK, 1))[1][:-2], whole[start:end]
+        )
 
 
 def test_more_threads_than_cores_lose_no_task():

@@ -10,10 +10,22 @@ import torch
 from torch.testing import assert_close
 
 from tests.support import REPOSITORY
-from tests.support.ops import REFERENCE, PagedSequences, attention_spec, ints, linear, matrix, sample
+from tests.support.ops import (
+    REFERENCE,
+    PagedSequences,
+    RecurrentSequences,
+    attention_spec,
+    experts,
+    ints,
+    linear,
+    matrix,
+    sample,
+)
+from xpu_llm.backends.interface import NO_BLOCK
 from xpu_llm.backends.triton import tiles
 from xpu_llm.backends.triton.interpreted import InterpretedBackend
 from xpu_llm.spec.formats import FORMATS
+from xpu_llm.spec.model import Experts, RecurrentState
 
 pytestmark = pytest.mark.skipif(not os.environ.get("TRITON_INTERPRET"), reason="this process compiles")
 
@@ -45,6 +57,20 @@ def test_attention_over_parts_of_the_context(gpu):
     ours, theirs = (PagedSequences(b, spec, [70, 9, 3], 5, torch.float16) for b in (gpu, REFERENCE))
     for pieces in ([(0, 0, 40), (1, 0, 1), (2, 0, 2)], [(1, 1, 8), (2, 2, 3), (0, 40, 69)], [(0, 69, 70)]):
         assert_close(ours.step(*pieces), theirs.step(*pieces), atol=2e-5, rtol=1e-5)
+
+
+def test_experts(gpu):
+    spec = Experts(3, 3, 2, 20)
+    for tokens in (1, 3, *[70] * gpu.tiles.matrix_unit):
+        x, scores = torch.randn(tokens, 36), torch.randn(tokens, 3)
+        ours, theirs = (experts(b, spec, FORMATS["sym_int4"], x, scores) for b in (gpu, REFERENCE))
+        assert_close(ours, theirs, atol=1e-4, rtol=1e-5)
+
+
+def test_recurrent_state_across_tiles(gpu):
+    ours, theirs = (RecurrentSequences(b, RecurrentState(1, 1, 100, 20, 4), [20]) for b in (gpu, REFERENCE))
+    for piece in ((0, 0, 18, NO_BLOCK, 0), (0, 18, 19, 0, 0), (0, 19, 20, 0, 1)):
+        assert_close(ours.step(piece), theirs.step(piece))
 
 
 def test_sampling_across_tiles(gpu):

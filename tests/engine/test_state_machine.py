@@ -7,15 +7,19 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from tests.support.simulation import BLOCK, SimulatedCache, next_token
+from tests.support.ops import attention_spec
+from tests.support.simulation import BLOCK, SimulatedCaches, next_token
 from xpu_llm.engine.core import Engine
 from xpu_llm.engine.messages import Abort, Failed, Job, Setup, Token
 from xpu_llm.engine.open_jobs import OpenJobs
+from xpu_llm.spec.caches import cache_of
+from xpu_llm.spec.model import RecurrentState
 from xpu_llm.spec.run import Limits
 
 CONTEXT = 8 * BLOCK
 POISON = 9
 STOP = 4
+MIXERS = [*(attention_spec(1, 1, 2, window) for window in (None, 2, 5, 8)), RecurrentState(1, 1, 1, 1, 2)]
 
 
 class CrashError(Exception):
@@ -23,10 +27,11 @@ class CrashError(Exception):
 
 
 class SimulatedRunner:
-    def __init__(self, limits, swap_blocks):
-        self.swap_blocks = swap_blocks
+    def __init__(self, limits, mixers, swap_blocks, short_context):
+        self.caches = dict.fromkeys((cache_of(mixer, limits) for mixer in mixers), swap_blocks)
+        self.short_context = short_context
         self.newest_request = 0
-        self._cache = SimulatedCache(limits.max_num_batched_tokens, limits.sequences_per_step)
+        self._cache = SimulatedCaches(limits, self.caches)
 
     def start(self, plan, chosen, picks):
         self.newest_request = plan.rows[-1].request_id
@@ -98,10 +103,20 @@ class Server(RuleBasedStateMachine):
         swap_blocks=st.sampled_from([0, 4, 40]),
         overlap=st.booleans(),
         reuse=st.booleans(),
+        mixers=st.lists(st.sampled_from(MIXERS), min_size=1, max_size=3),
+        snapshots=st.sampled_from([0, 1, 4]),
+        short_context=st.sampled_from([None, None, 13]),
     )
-    def start(self, blocks, budget, running, swap_blocks, overlap, reuse):
+    def start(self, blocks, budget, running, swap_blocks, overlap, reuse, mixers, snapshots, short_context):
+        self.mixers, self.short_context = mixers, short_context
         self.setup = Setup(
-            "", None, "", None, Limits(1, CONTEXT, budget, running, BLOCK, blocks), reuse, overlap
+            "",
+            None,
+            "",
+            None,
+            Limits(1, CONTEXT, budget, running, BLOCK, blocks, state_snapshots=snapshots),
+            reuse,
+            overlap,
         )
         self.swap_blocks, self.clients, self.jobs = swap_blocks, [], OpenJobs(self.setup.limits)
         self.kills, self.shrunk = 0, False
@@ -154,13 +169,18 @@ class Server(RuleBasedStateMachine):
 
     @invariant()
     def blocks_are_accounted_for(self):
-        group = self.engine.cache
-        holdings = group._holdings
-        assert holdings.keys() <= self.engine.scheduler.requests.keys()
-        held = {block for holding in holdings.values() for block in holding.blocks}
-        swapped = [block for holding in holdings.values() for block in holding.swapped]
-        assert len(held) + group.pool.free_count == self.setup.limits.kv_blocks
-        assert len(swapped) == len(set(swapped)) == self.swap_blocks - group.swap_pool.free_count
+        for group, cache in zip(self.engine.scheduler.groups, self.runner.caches, strict=True):
+            assert group._holdings.keys() | group._swapped.keys() <= self.engine.scheduler.requests.keys()
+            held = {
+                block
+                for h in group._holdings.values()
+                for block in (
+                    h.table[h.first :] if hasattr(h, "table") else (h.block, h.source, *h.pending.values())
+                )
+            }
+            swapped = [block for blocks in group._swapped.values() for block in blocks]
+            assert len(held - {None}) + group.pool.free_count == cache.blocks
+            assert len(swapped) == len(set(swapped)) == self.swap_blocks - group.swap_pool.free_count
 
     def teardown(self):
         if not hasattr(self, "jobs"):
@@ -171,7 +191,7 @@ class Server(RuleBasedStateMachine):
             self.run(1, delivers=True)
         assert not self.jobs, "a request starves"
         assert not self.engine.busy
-        assert self.engine.cache.pool.free_count == self.setup.limits.kv_blocks
+        self.blocks_are_accounted_for()
         for client in self.clients:
             self.check(client)
 
@@ -203,10 +223,10 @@ class Server(RuleBasedStateMachine):
     def restart(self, context):
         limits = replace(self.setup.limits, max_model_len=context)
         self.to_engine, self.to_server = deque(), deque()
-        self.runner = SimulatedRunner(limits, self.swap_blocks)
+        self.runner = SimulatedRunner(limits, self.mixers, self.swap_blocks, self.short_context)
         self.engine = Engine(self.setup, self.runner)
         self.jobs.engine_ready(self.to_engine.append, limits)
 
 
 TestServer = Server.TestCase
-TestServer.settings = settings(settings.default, max_examples=300, stateful_step_count=25)
+TestServer.settings = settings(settings.default, max_examples=500, stateful_step_count=25)

@@ -87,9 +87,7 @@ def rank_calls(plan, tensors):
     ((layer, indices),) = shard.layers.items()
     model = replace(plan.wish.model, layers=(layer,) * len(indices), vocab_size=shard.vocab_rows)
     calls = []
-    decoder = Decoder(
-        model, plan.precision, plan.limits.block_size, recorder := Recorder(calls.append), tensors
-    )
+    decoder = Decoder(model, plan.precision, plan.limits, recorder := Recorder(calls.append), tensors)
     decoder.run_layers()
     decoder.run_head(tensors["head.count"], tensors["head.rows"], tensors["head.own_logits"])
     own_ops = len(calls)

@@ -1,71 +1,95 @@
 import random
+import re
 
 import pytest
 import torch
+from msgspec.structs import replace
 from torch.testing import assert_close
 
+from tests.support.candidates import PRESENT_GPU
 from tests.support.checkpoints import write_checkpoint
 from tests.support.engines import ids, make_engine, run_jobs
+from tests.support.families import MODELS, write_model
 from xpu_llm.engine.messages import Job
 from xpu_llm.quant.codecs import codec
 from xpu_llm.spec.formats import FORMATS, RequestedPrecision
 
-SCALED = {"rope_theta": 500.0, "factor": 4.0, "original_max_position_embeddings": 128}
-MODELS = {
-    "llama": {},
-    "llama, tied, sharded": {"tie_word_embeddings": True, "shard_size": "60KB", "dtype": torch.bfloat16},
-    "llama with biases": {"attention_bias": True, "mlp_bias": True, "head_dim": 40, "num_key_value_heads": 6},
-    "llama3 rope": {
-        "rope_parameters": {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0, **SCALED}
-    },
-    "linear rope": {"rope_parameters": {"rope_type": "linear", "rope_theta": 500.0, "factor": 2.0}},
-    "qwen2": {"family": "qwen2", "dtype": torch.float16, "num_key_value_heads": 1},
-    "qwen2 with yarn": {"family": "qwen2", "rope_parameters": {"rope_type": "yarn", **SCALED}},
-    "qwen2 with a window": {
-        "family": "qwen2",
-        "use_sliding_window": True,
-        "sliding_window": 24,
-        "max_window_layers": 1,
-    },
-}
+QUICKLY_INTERPRETED = ("gemma3",)  # the others take part with --all
+TRITON = PRESENT_GPU or "triton"
+every_family_and_backend = pytest.mark.parametrize(
+    ("name", "backend"),
+    [
+        pytest.param(
+            name,
+            backend,
+            marks=[pytest.mark.slow] * (backend == "triton" and name not in QUICKLY_INTERPRETED),
+        )
+        for name in MODELS
+        for backend in ("cpu", "reference", TRITON)
+    ],
+)
 
 
-def jobs():
-    generator = random.Random(0)
-    prompts = [generator.choices(range(301), k=length) for length in (1, 17, 150)]
-    return [Job(prompt, 12, alternatives=2, scores_prompt=True) for prompt in prompts]
+def jobs(backend):
+    """The last prompt is longer than every window, in the slow interpreter too."""
+    generator, (longest, reply) = random.Random(0), (54, 7) if backend == "triton" else (150, 12)
+    prompts = [generator.choices(range(301), k=length) for length in (1, 17, longest)]
+    return [Job(prompt, reply, alternatives=2, scores_prompt=True) for prompt in prompts]
 
 
 def logprobs(model, job, result):
     """Ours and transformers' for every token after the first, and transformers' greedy choices."""
-    tokens = torch.tensor(job.prompt + ids(result.generated))
+    tokens, prompt = torch.tensor(job.prompt + ids(result.generated)), len(job.prompt)
     with torch.no_grad():
-        theirs = model(tokens[None]).logits[0, :-1].log_softmax(1)
+        theirs = model(tokens[None, :-1]).logits[0].log_softmax(1)
+        # With longrope, a token's logits depend on the length at which it was chosen.
+        short = getattr(model.config, "original_max_position_embeddings", 0)
+        if prompt <= short < len(theirs):
+            theirs[:short] = model(tokens[None, :short]).logits[0].log_softmax(1)
     ours = torch.tensor([token.logprob for token in result.scored + result.generated])
-    return ours, theirs.gather(1, tokens[1:, None])[:, 0], theirs[len(job.prompt) - 1 :].argmax(1).tolist()
+    return ours, theirs.gather(1, tokens[1:, None])[:, 0], theirs[prompt - 1 :].argmax(1).tolist()
 
 
-@pytest.mark.parametrize("backend", ["cpu", "reference"])
-@pytest.mark.parametrize("name", MODELS)
-def test_float32_equals_transformers(tmp_path, name, backend):
-    model = write_checkpoint(tmp_path, **MODELS[name])
-    engine = make_engine(tmp_path, "float32", backend, max_num_batched_tokens=37)
-    for job, result in zip(jobs(), run_jobs(engine, jobs()), strict=True):
-        ours, theirs, greedy = logprobs(model, job, result)
-        assert_close(ours, theirs, atol=1e-3, rtol=0)
-        assert ids(result.generated) == greedy
+def round_weights(model, precision):
+    for name, weight in model.named_parameters():
+        if name.endswith(("embed_tokens.weight", "lm_head.weight")):
+            rounding = codec(precision.vocabulary)
+        elif re.search(r"(_proj|_qkv|_qkvz|_z)(.weight)?$", name):
+            rounding = codec(precision.layers)
+        else:
+            continue
+        rows = weight.data.flatten(0, -2)
+        weight.data = rounding.dequantize(rounding.quantize(rows), rows.shape[1]).reshape(weight.shape)
+
+
+@every_family_and_backend
+def test_float32_equals_transformers_whole_in_chunks_and_decoding_in_a_batch(tmp_path, name, backend):
+    model = write_model(tmp_path, name)
+    for step_tokens, batch in ((256, [replace(jobs(backend)[-1], max_tokens=1)]), (37, jobs(backend))):
+        engine = make_engine(tmp_path, "float32", backend, max_num_batched_tokens=step_tokens)
+        for job, result in zip(batch, run_jobs(engine, batch), strict=True):
+            ours, theirs, greedy = logprobs(model, job, result)
+            assert_close(ours, theirs, atol=1e-3, rtol=0)
+            assert ids(result.generated) == greedy
+
+
+@every_family_and_backend
+def test_sym_int4_is_close_to_transformers_on_the_same_rounded_weights(tmp_path, name, backend):
+    model, job = write_model(tmp_path, name), replace(jobs(backend)[-1], max_tokens=3)
+    result = run_jobs(make_engine(tmp_path, "sym_int4", backend), [job])[0]
+    ours, unrounded, _ = logprobs(model, job, result)
+    round_weights(model, RequestedPrecision("sym_int4").resolve("float32"))
+    rounded = logprobs(model, job, result)[1]
+    # Medians, since a token now and then goes to another expert.
+    assert (ours - rounded).abs().median() < (ours - unrounded).abs().median() / 4
 
 
 @pytest.mark.parametrize("backend", ["cpu", "reference"])
 @pytest.mark.parametrize("format", [name for name in FORMATS if name != "float32"])
 def test_each_format_equals_transformers_on_the_same_rounded_weights(tmp_path, format, backend):
     model = write_checkpoint(tmp_path, "qwen2")
-    precision = RequestedPrecision(format).resolve("float32")
-    for name, weight in model.named_parameters():
-        if weight.ndim == 2:
-            rounding = codec(precision.layers if "layers" in name else precision.vocabulary)
-            weight.data = rounding.dequantize(rounding.quantize(weight.data), weight.shape[1])
-    job = jobs()[-1]
+    round_weights(model, RequestedPrecision(format).resolve("float32"))
+    job = jobs(backend)[-1]
     ours, theirs, _ = logprobs(model, job, run_jobs(make_engine(tmp_path, format, backend), [job])[0])
     # What remains is the 16-bit cache and, in the native integer kernels, 8-bit activations.
     assert (ours - theirs).abs().mean() < (0.03 if backend == "cpu" and FORMATS[format].group_size else 0.01)

@@ -1,16 +1,23 @@
 import pytest
 
-from tests.support.simulation import BLOCK, SimulatedCache, next_token
-from xpu_llm.scheduler.cache_group import FullAttentionGroup
+from tests.support.simulation import BLOCK, SimulatedCaches, next_token
 from xpu_llm.scheduler.request import Request
-from xpu_llm.scheduler.scheduler import Scheduler
+from xpu_llm.scheduler.scheduler import Scheduler, make_group
+from xpu_llm.spec.caches import PagedCache, StateCache
+from xpu_llm.spec.run import Limits
 
 
 class Simulation:
-    def __init__(self, blocks=32, budget=16, running=4, reuse=True, swap_blocks=0):
-        self.group = FullAttentionGroup(blocks, BLOCK, reuse, swap_blocks)
-        self.scheduler = Scheduler([self.group], budget, running)
-        self._cache = SimulatedCache(budget, running)
+    def __init__(
+        self, blocks=32, budget=16, running=4, reuse=True, swap_blocks=0, others=(), short_context=None
+    ):
+        limits, caches = (
+            Limits(1, blocks * BLOCK, budget, running, BLOCK, blocks),
+            [PagedCache(blocks), *others],
+        )
+        groups = [make_group(cache, limits, reuse, swap_blocks) for cache in caches]
+        self.group, self.scheduler = groups[0], Scheduler(groups, limits, short_context)
+        self._cache = SimulatedCaches(limits, caches)
         self.requests, self.finished = [], {}
 
     def add(self, prompt, max_tokens):
@@ -122,3 +129,45 @@ def test_an_id_that_is_open_is_refused_and_harms_nothing():
         simulation.scheduler.add(Request(first.id, [1], 1))
     simulation.finish()
     assert (len(first.tokens), simulation.finished) == (8, {0: "length"})
+
+
+def test_a_window_passes_over_a_long_request_and_the_next_turn_finds_it():
+    simulation = Simulation(budget=8, others=[PagedCache(5, window=8)])
+    first = simulation.add(range(100), 20)
+    simulation.finish()
+    simulation.add([*first.tokens, 7], 1)
+    assert (simulation.scheduler.preemptions, simulation.step()) == (0, [(1, 116, 121)])
+
+
+@pytest.mark.parametrize(("kept_of_prompt", "kept_of_reply", "starts_at"), [(41, 70, 108), (36, 0, 32)])
+def test_an_agents_next_turn_starts_from_a_snapshot(kept_of_prompt, kept_of_reply, starts_at):
+    simulation = Simulation(blocks=128, running=2, others=[StateCache(6, snapshots=4)])
+    agents = [simulation.add(range(first, first + 41), 70) for first in (100, 200)]
+    simulation.finish()
+    turns = [simulation.add([*a.tokens[: kept_of_prompt + kept_of_reply], 7, 7], 1) for a in agents]
+    simulation.finish()
+    assert [turn.reused for turn in turns] == [starts_at] * 2
+
+
+def test_a_shared_system_prompt_gets_a_snapshot_once_it_has_been_seen_twice():
+    simulation = Simulation(budget=128, others=[StateCache(8, snapshots=4)])
+    for own in (100, 200, 300):
+        simulation.add([*range(22), *range(own, own + 30)], 1)
+        simulation.finish()
+    assert [request.reused for request in simulation.requests] == [0, 0, 20]
+
+
+def test_a_swapped_state_and_window_resume_where_they_were():
+    others = [PagedCache(8, window=3), StateCache(4, snapshots=0)]
+    simulation = Simulation(blocks=4, swap_blocks=2, others=others)
+    simulation.add(range(7), 8)
+    simulation.add(range(10, 17), 8)
+    assert [row for row in simulation.finish() if row[0] == 1][2] == (1, 8, 9)
+
+
+def test_a_request_that_outgrows_the_short_context_is_computed_anew_and_shares_nothing_with_short_ones():
+    simulation = Simulation(short_context=9)
+    first = simulation.add(range(8), 4)
+    assert simulation.finish() == [(0, 0, 8), (0, 8, 9), (0, 0, 10), (0, 10, 11)]
+    simulation.add(first.tokens, 1)
+    assert simulation.step() == [(1, 8, 12)]

@@ -43,7 +43,16 @@ class CandidateBackend(Recorder, InterpretedBackend):
 
     def _run_there(self, call):
         copies = {}
-        call.with_tensors(lambda t: copies.setdefault(id(t), (t, t.to(self._place)))[1]).run(self._ops)
+
+        def there(tensor):
+            """With the whole of its storage, so that strides and overlaps stay as they are."""
+            storage = torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
+            _, copy = copies.setdefault(storage.data_ptr(), (storage, storage.to(self._place)))
+            return copy.new_empty(0, dtype=tensor.dtype).set_(
+                copy.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride()
+            )
+
+        call.with_tensors(there).run(self._ops)
         for original, copy in copies.values():
             original.copy_(copy)
         self.progress.value += 1

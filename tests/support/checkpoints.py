@@ -17,16 +17,28 @@ ODD_SHAPE = {
 }
 
 
-def write_checkpoint(folder, family="llama", dtype=torch.float32, shard_size="1GB", **config):
+def write_checkpoint(folder, family="llama", dtype=torch.float32, shard_size="1GB", beside=None, **config):
+    """With `beside`, the other keys of its config, the model has a vision tower."""
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(family, **ODD_SHAPE | config)
-    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    text, kind = ODD_SHAPE | config, transformers.AutoModelForCausalLM
+    if beside is None:
+        config = transformers.AutoConfig.for_model(family, **text)
+    else:
+        config, kind = (
+            transformers.AutoConfig.for_model(family, text_config=text, **beside),
+            transformers.AutoModelForImageTextToText,
+        )
+    model = kind.from_config(config).eval()
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             # Fresh norms are ones and biases zeros, which would hide mistakes in loading them.
             parameter.normal_(1 if "norm" in name else 0, 0.15)
+            if name.endswith("A_log"):  # or a state would forget everything within a few tokens
+                parameter.uniform_(-5, 1)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    return kind.from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
+    )
 
 
 def edit_json(path, **changes):

@@ -8,17 +8,27 @@ from xpu_llm.engine.core import Engine
 from xpu_llm.engine.messages import Setup, Submit, Update
 from xpu_llm.engine.runner import Runner
 from xpu_llm.engine.vitals import Vitals
+from xpu_llm.spec.devices import Card, CardUse
 from xpu_llm.spec.formats import RequestedPrecision
 from xpu_llm.spec.model_config import read_model_spec
 from xpu_llm.spec.run import Limits
+from xpu_llm.spec.sizes import GIB
 from xpu_llm.spec.source import ModelSource
 
 LIMITS = Limits(
-    threads=2, max_model_len=512, max_num_batched_tokens=256, max_num_seqs=8, block_size=16, kv_blocks=256
+    threads=2,
+    max_model_len=512,
+    max_num_batched_tokens=256,
+    max_num_seqs=8,
+    block_size=16,
+    kv_blocks=256,
+    state_snapshots=8,
 )
 
 
-def make_engine(folder, format="float32", backend="cpu", reuse_prefixes=True, overlap=False, **limits):
+def make_engine(
+    folder, format="float32", backend="cpu", reuse_prefixes=True, overlap=False, save_path=None, **limits
+):
     model = read_model_spec(config := folder / "config.json")
     setup = Setup(
         str(config),
@@ -28,6 +38,8 @@ def make_engine(folder, format="float32", backend="cpu", reuse_prefixes=True, ov
         replace(LIMITS, **limits),
         reuse_prefixes,
         overlap,
+        CardUse(Card("the card", backend, 0), 4 * GIB, 4 * GIB) if backend in ("xpu", "cuda") else None,
+        save_path=save_path and str(save_path),
     )
     threads = torch.get_num_threads()
     engine = Engine(setup, Runner(setup, Vitals()))

@@ -6,13 +6,14 @@ from dataclasses import fields
 import pytest
 import torch
 
-from xpu_llm.backends.interface import Batch, Matrix, SamplingRows
+from xpu_llm.backends.interface import NO_BLOCK, Batch, Matrix, SamplingRows, StateBatch
 from xpu_llm.backends.reference.backend import ReferenceBackend
 from xpu_llm.quant.codecs import codec
 from xpu_llm.spec.formats import FORMATS, GROUP_SIZES
 from xpu_llm.spec.model import Attention, Rope
 from xpu_llm.spec.run import Limits, Sampling
-from xpu_llm.spec.sizes import ceil_div
+from xpu_llm.spec.sizes import ceil_div, round_up
+from xpu_llm.spec.weights import EXPERT_ROW_MULTIPLE
 
 THREADS = 3  # so that tasks divide unevenly
 REFERENCE = ReferenceBackend(THREADS, c_int64())
@@ -66,8 +67,8 @@ def linear(backend, weight, x, bias=None, residual=None):
     return out
 
 
-def attention_spec(query_heads, kv_heads, head_dim, window=None):
-    return Attention(query_heads, kv_heads, head_dim, Rope(head_dim, 10_000), window)
+def attention_spec(query_heads, kv_heads, head_dim, window=None, rope_width=None, **others):
+    return Attention(query_heads, kv_heads, head_dim, Rope(rope_width or head_dim, 10_000), window, **others)
 
 
 class PagedSequences:
@@ -77,11 +78,12 @@ class PagedSequences:
         generator = torch.Generator().manual_seed(0)
         self.backend, self.spec, self.block_size = backend, spec, block_size
         self.qkv = [torch.randn(length, spec.qkv_width, generator=generator) for length in lengths]
-        angles = 6 * torch.rand(max(lengths), spec.head_dim // 2, generator=generator)
+        angles = 6 * torch.rand(max(lengths), spec.rope.width // 2, generator=generator)
         self.cos_sin = torch.cat([angles.cos(), angles.sin()], dim=1)
         blocks = len(lengths) * ceil_div(max(lengths), block_size)
         self.tables = torch.randperm(blocks, generator=generator).int().view(len(lengths), -1)
-        slots = backend.traits.cache_slots(blocks * block_size)
+        self.unused_block = blocks  # stands for those that have left a window
+        slots = backend.traits.cache_slots((blocks + 1) * block_size)
         self.cache = torch.full((2, spec.kv_heads, slots, spec.head_dim), torch.nan, dtype=dtype)
         self.limits = Limits(THREADS, max(lengths), sum(lengths), len(lengths), block_size, blocks)
 
@@ -91,18 +93,71 @@ class PagedSequences:
         size = self.block_size
         batch = Batch(
             token_count=ints(len(rows)),
-            token_ids=ints(),
             positions=ints(*(position for _, position in rows)),
             slots=ints(*(self.tables[s, p // size] * size + p % size for s, p in rows)),
             sequence_count=ints(len(pieces)),
             query_starts=ints(0, *(end - start for _, start, end in pieces)).cumsum(0).int(),
             block_tables=self.tables[[sequence for sequence, _, _ in pieces]],
         )
+        for table, (_, start, _) in zip(batch.block_tables, pieces, strict=True):
+            table[: max(0, start + 1 - (self.spec.window or start + 1)) // size] = self.unused_block
         qkv = torch.cat([self.qkv[sequence][start:end] for sequence, start, end in pieces])
         out = output(len(rows), self.spec.query_width)
         space = scratch(self.backend.traits.attention_scratch_bytes(self.spec, self.limits))
         self.backend.rope_store(batch, self.spec, self.cos_sin, qkv, self.cache)
         self.backend.attention(batch, self.spec, size, qkv, self.cache, space, out)
+        return qkv, out
+
+
+def experts(backend, spec, format, x, scores, activation="silu"):
+    """Adds to ones. The weights depend on the shapes alone, and the unused rows are NaN."""
+    generator, hidden = torch.Generator().manual_seed(0), x.shape[1]
+
+    def stacked(rows, columns):
+        weight = torch.randn(spec.count, round_up(rows, EXPERT_ROW_MULTIPLE), columns, generator=generator)
+        weight[:, rows:] = torch.nan
+        return matrix(backend, format, weight.flatten(0, 1) * columns**-0.5)
+
+    out = output(len(x), hidden)
+    out[: len(x)] = 1
+    space = scratch(backend.traits.experts_scratch_bytes(spec, hidden, len(x), 4))
+    weights = stacked(2 * spec.width, hidden), stacked(hidden, spec.width)
+    backend.experts(ints(len(x)), x, scores, spec, activation, *weights, space, out)
+    return out
+
+
+class RecurrentSequences:
+    """Random sequences, and eight blocks of states that are full of NaN to begin with."""
+
+    def __init__(self, backend, spec, lengths):
+        generator, channels = torch.Generator().manual_seed(0), spec.convolution_channels
+        self.backend, self.spec = backend, spec
+        self.inputs = [torch.randn(n, channels + 2 * spec.value_heads, generator=generator) for n in lengths]
+        taps = torch.randn(channels, spec.convolution_width, generator=generator)
+        self.taps = matrix(backend, FORMATS["float32"], taps)
+        # From heads that forget nothing to those that forget everything.
+        self.decay = torch.cat(
+            [torch.linspace(-4, 5, spec.value_heads), torch.linspace(-7, 1, spec.value_heads)]
+        )
+        self.tails = torch.full((8, spec.convolution_width - 1, channels), torch.nan)
+        self.states = torch.full((8, spec.value_heads, spec.key_dim, spec.value_dim), torch.nan)
+
+    def step(self, *pieces, snapshots=()):
+        """Each piece is (sequence, start, end, source, target), and each snapshot (step's token, block)."""
+        rows = torch.cat([self.inputs[sequence][start:end] for sequence, start, end, _, _ in pieces])
+        batch = StateBatch(
+            token_count=ints(len(rows)),
+            sequence_count=ints(len(pieces)),
+            query_starts=ints(0, *(end - start for _, start, end, _, _ in pieces)).cumsum(0).int(),
+            sources=ints(*(piece[3] for piece in pieces)),
+            targets=ints(*(piece[4] for piece in pieces)),
+            snapshots=ints(*(dict(snapshots).get(token, NO_BLOCK) for token in range(len(rows)))),
+        )
+        channels = self.spec.convolution_channels
+        qkv, out = output(len(rows), channels), output(len(rows), self.spec.value_width)
+        self.backend.convolve(batch, rows[:, :channels], self.taps, self.tails, qkv)
+        rates = rows[:, channels:].clone(memory_format=torch.contiguous_format)
+        self.backend.delta_rule(batch, self.spec, qkv, rates, self.decay, self.states, out)
         return qkv, out
 
 

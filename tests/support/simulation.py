@@ -1,4 +1,6 @@
-"""Runs step plans on a cache whose slots hold the context that wrote them, and checks every read."""
+"""Runs step plans on caches whose slots hold the context that wrote them, and checks every read."""
+
+from xpu_llm.spec.caches import PagedCache
 
 BLOCK = 4
 
@@ -7,38 +9,77 @@ def next_token(context):
     return hash(tuple(context)) % 5
 
 
-class SimulatedCache:
-    def __init__(self, budget, running):
-        self._budget, self._running = budget, running
-        self._slots, self._swap = {}, {}
+class SimulatedCaches:
+    def __init__(self, limits, caches):
+        self._limits = limits
+        self._caches = [(_Paged if isinstance(cache, PagedCache) else _States)(cache) for cache in caches]
 
     def run(self, plan, chosen):
-        """The context of each of the step's tokens, itself included."""
-        assert 0 < sum(row.length for row in plan.rows) <= self._budget
-        assert len({row.request_id for row in plan.rows}) == len(plan.rows) <= self._running
-        (swaps,) = plan.swaps
-        _copy(swaps.out, self._slots, self._swap)
-        _copy(swaps.back, self._swap, self._slots)
-        contexts, writers = [], {}
-        for row in plan.rows:
-            assert all(row.start <= position < row.end for position in row.scored)
-            context = self._slots[_slot(row, row.start - 1)] if row.start else ()
-            for position, token in enumerate(row.token_ids or chosen[row.request_id], row.start):
-                contexts.append(context := (*context, token))
-                self._slots[_slot(row, position)] = context
-                assert writers.setdefault(_slot(row, position)[0], row) is row, "two writers for one block"
+        """The context of each of the step's tokens, itself included, on which all caches must agree."""
+        assert 0 < sum(row.length for row in plan.rows) <= self._limits.max_num_batched_tokens
+        assert len({row.request_id for row in plan.rows}) == len(plan.rows) <= self._limits.sequences_per_step
+        rows = [(row, row.token_ids or chosen[row.request_id]) for row in plan.rows]
+        assert all(row.start <= position < row.end for row in plan.rows for position in row.scored)
+        first, *others = (
+            cache.run(swaps, [(row, row.blocks[group], tokens) for row, tokens in rows])
+            for group, (cache, swaps) in enumerate(zip(self._caches, plan.swaps, strict=True))
+        )
+        assert all(other == first for other in others)
+        return [context for _, context in first]
+
+
+class _Cache:
+    """An entry is whether it was computed as a long request's, and its context."""
+
+    def __init__(self, spec):
+        self.spec, self.blocks, self._swap = spec, {}, {}
+
+    def run(self, swaps, rows):
+        for pairs, source, target in (
+            (swaps.out, self.blocks, self._swap),
+            (swaps.back, self._swap, self.blocks),
+        ):
+            assert len({written for _, written in pairs}) == len(pairs), "two writers for one block"
+            target.update({written: dict(source.get(read, {})) for read, written in pairs})
+        self._writers = {}
+        return self.run_rows(rows)
+
+    def write(self, row, block, offset, entry):
+        assert 0 <= block < self.spec.blocks
+        assert self._writers.setdefault(block, row) is row, "two writers for one block"
+        self.blocks.setdefault(block, {})[offset] = entry
+
+
+class _Paged(_Cache):
+    def run_rows(self, rows):
+        entries = []
+        for row, table, tokens in rows:
+            context = self._read(table, row.start - 1)[1] if row.start else ()
+            for position, token in enumerate(tokens, row.start):
+                entries.append((row.is_long, context := (*context, token)))
+                self.write(row, table[position // BLOCK], position % BLOCK, entries[-1])
         last = -1
-        for row in plan.rows:
+        for row, table, _ in rows:
             last += row.length
-            assert all(self._slots[_slot(row, p)] == contexts[last][: p + 1] for p in range(row.end))
-        return contexts
+            seen = range(max(0, row.start + 1 - (self.spec.window or row.end)), row.end)
+            assert all(self._read(table, p) == (row.is_long, entries[last][1][: p + 1]) for p in seen)
+        return entries
+
+    def _read(self, table, position):
+        return self.blocks[table[position // BLOCK]][position % BLOCK]
 
 
-def _slot(row, position):
-    return row.block_tables[0][position // BLOCK], position % BLOCK
-
-
-def _copy(pairs, source, target):
-    assert len({written for _, written in pairs}) == len(pairs), "two writers for one block"
-    for read, written in pairs:
-        target.update({(written, offset): source.get((read, offset)) for offset in range(BLOCK)})
+class _States(_Cache):
+    def run_rows(self, rows):
+        entries = []
+        for row, blocks, tokens in rows:
+            is_long, context = (row.is_long, ()) if blocks.source is None else self.blocks[blocks.source][0]
+            assert (is_long, len(context)) == (row.is_long, row.start)
+            entries += [(is_long, (*context, *tokens[:count])) for count in range(1, len(tokens) + 1)]
+            for length, block in (*blocks.snapshots, (row.end, blocks.target)):
+                assert row.start < length <= row.end
+                self.write(row, block, 0, entries[length - row.end - 1])
+        assert all(self._writers.get(blocks.source, row) is row for row, blocks, _ in rows), (
+            "read while written"
+        )
+        return entries

@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from xpu_llm.backends.interface import BufferSet, Matrix, Ops
+from xpu_llm.spec.model import Attention, Experts, RecurrentState
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,11 +39,23 @@ class Call:
         data = next(operands[name] for name in ("x", "qkv", "logits", "out") if name in operands)
         words = [self.op, str(data.shape[1]), _name(data)]
         for value in operands.values():
-            if isinstance(value, Matrix):
-                words.append(f"{value.rows}x{value.columns} {value.format.name}")
-        if spec := operands.get("spec"):
-            words.append(f"{spec.query_heads}/{spec.kv_heads}x{spec.head_dim} {_name(operands['cache'])}")
-            words += [f"window {spec.window}"] if spec.window else []
+            match value:
+                case Matrix():
+                    words.append(f"{value.rows}x{value.columns} {value.format.name}")
+                case Attention():
+                    words.append(
+                        f"{value.query_heads}/{value.kv_heads}x{value.head_dim} {_name(operands['cache'])}"
+                    )
+                    words += [f"window {value.window}"] if value.window else []
+                case RecurrentState():
+                    words.append(f"{value.value_heads}/{value.key_heads}x{value.key_dim}x{value.value_dim}")
+                case Experts():
+                    words.append(f"{value.active} of {value.count}")
+                case str():
+                    words.append(value)
+        if self.op == "norm" and len(operands["weight"]) < data.shape[1]:
+            words.append(f"by {len(operands['weight'])}")
+        words += ["by one"] if "gate" in operands and operands["gate"].shape[1] == 1 else []
         words += ["bias"] if operands.get("bias") is not None else []
         return " ".join([*words, "added"] if operands.get("accumulate") else words)
 
@@ -83,7 +96,11 @@ class Recorder(Ops):
     norm = _passed_on("norm")
     linear = _passed_on("linear")
     gated_activation = _passed_on("gated_activation")
+    soft_cap = _passed_on("soft_cap")
+    experts = _passed_on("experts")
     rope_store = _passed_on("rope_store")
     attention = _passed_on("attention")
+    convolve = _passed_on("convolve")
+    delta_rule = _passed_on("delta_rule")
     sample = _passed_on("sample")
     log_probabilities = _passed_on("log_probabilities")

@@ -19,7 +19,7 @@ from xpu_llm.spec.backends import BackendTraits
 from xpu_llm.spec.devices import CardUse
 from xpu_llm.spec.errors import InputError
 from xpu_llm.spec.formats import WeightFormat
-from xpu_llm.spec.model import Attention
+from xpu_llm.spec.model import Activation, Attention, Experts, RecurrentState
 
 
 @dataclass(frozen=True)
@@ -35,8 +35,10 @@ class Matrix:
 @dataclass(frozen=True)
 class BufferSet:
     @classmethod
-    def bind(cls, tensors: Mapping[str, Tensor], prefix: str) -> Self:
-        return cls(**{field.name: tensors[f"{prefix}.{field.name}"] for field in fields(cls)})
+    def bind(cls, tensors: Mapping[str, Tensor], *prefixes: str) -> Self:
+        """Each field is under one of the prefixes."""
+        names = ((f"{prefix}.{field.name}", field.name) for field in fields(cls) for prefix in prefixes)
+        return cls(**{field: tensors[name] for name, field in names if name in tensors})
 
 
 @dataclass(frozen=True)
@@ -44,12 +46,29 @@ class Batch(BufferSet):
     """A step's tokens. Those of sequence s are query_starts[s] to query_starts[s + 1], in order."""
 
     token_count: Tensor
-    token_ids: Tensor
     positions: Tensor
     slots: Tensor  # block * block size + offset
     sequence_count: Tensor
     query_starts: Tensor
-    block_tables: Tensor
+    block_tables: Tensor  # the entries before a window may name any block
+
+
+NO_BLOCK = -1
+
+
+@dataclass(frozen=True)
+class StateBatch(BufferSet):
+    """A step's sequences as in `Batch`, with the blocks of their recurrent states.
+
+    No block is written twice in a step, and one that is written is read by no other sequence.
+    """
+
+    token_count: Tensor
+    sequence_count: Tensor
+    query_starts: Tensor
+    sources: Tensor  # by sequence: the state before its tokens; NO_BLOCK: zeros
+    targets: Tensor  # by sequence: for the state after them
+    snapshots: Tensor  # by token: for the state after it, or NO_BLOCK
 
 
 @dataclass(frozen=True)
@@ -93,17 +112,24 @@ NO_TOKEN = -1  # sampled from a row whose logits are not all finite
 
 
 class Ops(ABC):
-    """A cache is [2, KV heads, slots, head size] in any inner order."""
+    """A cache is [2, KV heads, slots, head size] in any inner order.
+
+    Where an op says so, an operand may be some columns of wider rows.
+    """
 
     @abstractmethod
-    def embed(self, count: Tensor, token_ids: Tensor, table: Matrix, out: Tensor) -> None: ...
+    def embed(
+        self, count: Tensor, token_ids: Tensor, table: Matrix, out: Tensor, scale: float = 1
+    ) -> None: ...
 
     @abstractmethod
     def gather_rows(self, count: Tensor, indices: Tensor, x: Tensor, out: Tensor) -> None: ...
 
     @abstractmethod
-    def norm(self, count: Tensor, x: Tensor, weight: Tensor, epsilon: float, out: Tensor) -> None:
-        """RMS norm. `out` may be `x`."""
+    def norm(
+        self, count: Tensor, x: Tensor, weight: Tensor, epsilon: float, out: Tensor, accumulate: bool = False
+    ) -> None:
+        """RMS norm of each stretch of a row as long as `weight`. `out` may be `x`; both may be columns."""
 
     @abstractmethod
     def linear(
@@ -119,14 +145,40 @@ class Ops(ABC):
         """x @ weight.T + bias, written to `out` or added to it. Integer formats may round x to 8 bits."""
 
     @abstractmethod
-    def gated_activation(self, count: Tensor, gate_up: Tensor, out: Tensor) -> None:
-        """silu(first half of a row) * its second half."""
+    def gated_activation(
+        self, count: Tensor, gate: Tensor, up: Tensor, activation: Activation, out: Tensor
+    ) -> None:
+        """activation(gate) * up. Both may be columns, `gate` also a single one. `out` may be `up`."""
+
+    @abstractmethod
+    def soft_cap(self, count: Tensor, logits: Tensor, cap: float) -> None:
+        """cap * tanh(logits / cap), in place."""
+
+    @abstractmethod
+    def experts(
+        self,
+        count: Tensor,
+        x: Tensor,
+        scores: Tensor,
+        spec: Experts,
+        activation: Activation,
+        gate_up: Matrix,
+        down: Matrix,
+        scratch: Tensor,
+        out: Tensor,
+    ) -> None:
+        """Adds to `out` the networks of each token's best experts, weighted by the softmax of their scores.
+
+        Among equals the lowest expert is the best. Each expert has as many rows of a matrix, perhaps
+        with unused ones at their end.
+        """
 
     @abstractmethod
     def rope_store(self, batch: Batch, spec: Attention, cos_sin: Tensor, qkv: Tensor, cache: Tensor) -> None:
         """Rotates queries and keys in place, and stores keys and values in their slots.
 
-        A row of `cos_sin` holds a position's cosines, then its sines; dimension i pairs with i + half.
+        A row of `cos_sin` holds a position's cosines, then its sines. Within the rope's width,
+        dimension i pairs with i + half.
         """
 
     @abstractmethod
@@ -141,6 +193,31 @@ class Ops(ABC):
         out: Tensor,
     ) -> None:
         """Causal attention of the queries in `qkv` over their sequences' cached keys and values."""
+
+    @abstractmethod
+    def convolve(self, batch: StateBatch, x: Tensor, taps: Matrix, tails: Tensor, out: Tensor) -> None:
+        """silu of each channel's causal convolution. `x` may be columns.
+
+        `taps` is float32 [channel, tap], the oldest first. A block of `tails` has the latest inputs.
+        """
+
+    @abstractmethod
+    def delta_rule(
+        self,
+        batch: StateBatch,
+        spec: RecurrentState,
+        qkv: Tensor,
+        rates: Tensor,
+        decay: Tensor,
+        states: Tensor,
+        out: Tensor,
+    ) -> None:
+        """The gated delta rule (Yang et al., 2024), on queries and keys that it brings to unit length.
+
+        A row of `rates` has each head's b, then its a; `decay` has each one's log rate, then its offset.
+        A token scales the state by exp(-exp(log rate) * softplus(a + offset)), and moves what it holds for
+        the key sigmoid(b) of the way to the value. `states` is [block, head, ...] in any inner order.
+        """
 
     @abstractmethod
     def sample(

@@ -16,11 +16,12 @@ import torch
 from torch import Tensor
 
 from xpu_llm.backends.calls import Call
-from xpu_llm.backends.interface import Backend, Batch, Matrix
+from xpu_llm.backends.interface import NO_BLOCK, Backend, Batch, Matrix, StateBatch
 from xpu_llm.backends.reference.backend import ReferenceBackend
 from xpu_llm.spec.sizes import ceil_div
 
 Run = Callable[[Call], None]  # returns when the op has ended
+_Unpack = Callable[[Matrix, slice], Tensor]
 _Pairs = list[tuple[Tensor, Tensor]]  # observed and expected, a row per probe
 
 
@@ -38,6 +39,8 @@ PROMPTS = SIZES[-1]  # the others occur in decoding too
 # Relative to a row's length. 16-bit floats and 8-bit activations stay below half of the first.
 _TOLERANCE = 0.02
 _TIGHT_TOLERANCES = {"gather_rows": 0.0, "sample": 0.0, "log_probabilities": 1e-4}
+# Where 1 would hide the op: logits would be far below the cap, and experts would add little to the sum.
+_DEVIATIONS = {("soft_cap", "logits"): 30, ("experts", "out"): 1e-3}
 _PATTERN_ELEMENTS = 1 << 20
 _STRIP_ROWS = 48
 _CONTEXT = 256
@@ -48,6 +51,17 @@ _SAMPLINGS = (
     {"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0, "repetition_penalty": 1},
 )
 _REFERENCE = ReferenceBackend(1, c_int64())
+
+
+class _Borrowing(ReferenceBackend):
+    """Reads weights where a backend keeps them, a strip at a time."""
+
+    def __init__(self, unpack: _Unpack, progress: c_int64) -> None:
+        super().__init__(1, progress)
+        self._unpack = unpack
+
+    def unpack(self, matrix: Matrix, rows: slice = slice(None)) -> Tensor:
+        return self._unpack(matrix, rows)
 
 
 def size_of(rows: int) -> Size:
@@ -63,7 +77,7 @@ def distinct_trials(backend: Backend, calls: Sequence[Call]) -> Iterator["Trial"
                 seen.add((call.label, size))
                 cache = call.operands.get("cache")
                 on_cache = {c.op: c for c in calls if cache is not None and c.operands.get("cache") is cache}
-                yield Trial(backend.unpack, call, size, on_cache)
+                yield Trial(backend.unpack, backend.progress, call, size, on_cache)
 
 
 def seconds_per_run(run: Callable[[int], None]) -> float:
@@ -79,11 +93,11 @@ def seconds_per_run(run: Callable[[int], None]) -> float:
 
 class Trial:
     def __init__(
-        self, unpack: Callable[[Matrix, slice], Tensor], call: Call, size: Size, on_cache: Mapping[str, Call]
+        self, unpack: _Unpack, progress: c_int64, call: Call, size: Size, on_cache: Mapping[str, Call]
     ) -> None:
         self.call, self.size = call, size
         self.rows = min(size.tried, call.capacity)
-        self._unpack = unpack
+        self._borrowing = _Borrowing(unpack, progress)
         self._on_cache = on_cache
         self._probes = sorted({0, self.rows // 2, self.rows - 1})
         self._random = torch.Generator()
@@ -113,14 +127,17 @@ class Trial:
         return _TIGHT_TOLERANCES.get(self.call.op, _TOLERANCE)
 
     def _rowwise(self, run: Run, operands: dict[str, Any]) -> _Pairs:
-        source = next(name for name in ("x", "gate_up") if name in operands)
-        self._fill(operands["out"])
-        self._fill(operands[source])
+        names = [name for name in ("out", "x", "gate", "up", "logits", "scores") if name in operands]
+        for name in names:  # the result is in the first
+            self._fill(operands[name], _DEVIATIONS.get((self.call.op, name), 1))
+        if "scores" in operands:  # so that the host expands few experts
+            for probe in self._probes[1:]:
+                operands["scores"][probe] = operands["scores"][0]
         small = {name: _on_host(value) for name, value in operands.items() if name == "weight"}
-        small |= {name: self._probed(operands[name]) for name in ("out", source)}
-        Call(self.call.op, operands | small | {"count": self._probe_count}).run(_REFERENCE)
+        small |= {name: self._probed(operands[name]) for name in names}
+        Call(self.call.op, operands | small | {"count": self._probe_count}).run(self._borrowing)
         run(self.call)
-        return [(self._probed(operands["out"]), small["out"])]
+        return [(self._probed(operands[names[0]]), small[names[0]])]
 
     def _gather_rows(self, run: Run, operands: dict[str, Any]) -> _Pairs:
         self._fill(operands["out"])
@@ -135,7 +152,13 @@ class Trial:
         token_ids[: self.rows] = torch.randint(table.rows, (self.rows,), generator=self._random)
         expected = torch.empty(len(self._probes), table.columns)
         for row, token in zip(expected, token_ids[self._probes].tolist(), strict=True):
-            _REFERENCE.embed(_ints([1]), _ints([0]), self._strip(table, slice(token, token + 1)), row[None])
+            _REFERENCE.embed(
+                _ints([1]),
+                _ints([0]),
+                self._strip(table, slice(token, token + 1)),
+                row[None],
+                operands["scale"],
+            )
         run(self.call)
         return [(self._probed(operands["out"]), expected)]
 
@@ -210,9 +233,11 @@ class Trial:
         text = text.to(qkv.dtype)
 
         lengths = self._lengths(context, len(batch.block_tables))
-        _write_batch(batch, [context], context, size)
+        store_batch = store.operands["batch"]  # its positions may be others
+        _write_batch(store_batch, [context], context, size)
         qkv[:context].copy_(torch.cat([text[: context - max(lengths)], -text[context - max(lengths) :]]))
         run_trusted(store)
+        _write_batch(store_batch, lengths, context, size)
         _write_batch(batch, lengths, context, size)
         ends = list(accumulate(lengths))
         for length, end in zip(lengths, ends, strict=True):
@@ -231,6 +256,41 @@ class Trial:
         _REFERENCE.attention(whole, spec, size, rotated, host_cache, torch.empty(0), expected)
         observed = _rows(out, [0, lengths[0] // 2, ends[0] - 1, ends[-1] - 1])
         return [(observed, expected[[-lengths[0], lengths[0] // 2 - lengths[0], -1, -1]])]
+
+    def _convolve(self, run: Run, operands: dict[str, Any]) -> _Pairs:
+        return self._recurrent(run, operands, ("x",), "tails")
+
+    def _delta_rule(self, run: Run, operands: dict[str, Any]) -> _Pairs:
+        return self._recurrent(run, operands, ("qkv", "rates"), "states")
+
+    def _recurrent(self, run: Run, operands: dict[str, Any], inputs: Sequence[str], states: str) -> _Pairs:
+        """Each sequence reads its tokens twice, the first one going on from a snapshot if there is room."""
+        batch, out, blocks = operands["batch"], operands["out"], len(operands[states])
+        lengths = self._lengths(min(_CONTEXT, self.rows), len(batch.sources))
+        ends, own = list(accumulate(lengths)), list(range(len(lengths)))
+        for name in inputs:
+            self._fill(operands[name])
+        spare = blocks - 1 if blocks > len(lengths) else NO_BLOCK
+        for sources, snapshot in (([NO_BLOCK] * len(own), spare), ([max(spare, 0), *own[1:]], NO_BLOCK)):
+            self._fill(out)
+            _write_states(batch, ends, sources)
+            batch.snapshots[ends[0] - 1] = snapshot
+            run(self.call)
+
+        pairs = []
+        for tokens in (slice(ends[0]), slice(ends[-1] - lengths[-1], ends[-1])):
+            small = {name: _on_host(operands[name][tokens]) for name in (*inputs, "out")}
+            small |= {name: _on_host(value) for name, value in operands.items() if name == "decay"}
+            alone = StateBatch(**{name: tensor.clone() for name, tensor in vars(batch).items()})
+            reference = Call(
+                self.call.op,
+                operands | small | {"batch": alone, states: torch.zeros(1, *operands[states].shape[1:])},
+            )
+            for source in (NO_BLOCK, 0):
+                _write_states(alone, [len(small["out"])], [source])
+                reference.run(self._borrowing)
+            pairs.append((_on_host(out[tokens]), small["out"]))
+        return pairs
 
     def _lengths(self, context: int, most_sequences: int) -> list[int]:
         """Prompts and a decoding sequence, or decoding sequences and the shortest prompt."""
@@ -253,7 +313,7 @@ class Trial:
             rows.copy_(pattern[: len(rows)])
 
     def _strip(self, matrix: Matrix, rows: slice) -> Matrix:
-        encoded = self._unpack(matrix, rows)
+        encoded = self._borrowing.unpack(matrix, rows)
         return replace(matrix, storage=encoded.flatten(), rows=len(encoded))
 
 
@@ -265,6 +325,13 @@ def _write_batch(batch: Batch, lengths: Sequence[int], context: int, block_size:
     batch.slots[: len(positions)] = blocks[positions // block_size] * block_size + positions % block_size
     batch.query_starts[: len(lengths) + 1] = _ints([0, *accumulate(lengths)])
     batch.block_tables[: len(lengths), : len(blocks)] = blocks
+
+
+def _write_states(batch: StateBatch, ends: Sequence[int], sources: Sequence[int]) -> None:
+    batch.token_count[0], batch.sequence_count[0] = ends[-1], len(ends)
+    batch.query_starts[: len(ends) + 1] = _ints([0, *ends])
+    batch.sources[: len(ends)], batch.targets[: len(ends)] = _ints(sources), _ints(range(len(ends)))
+    batch.snapshots.fill_(NO_BLOCK)
 
 
 def _ints(values: Sequence[int]) -> Tensor:

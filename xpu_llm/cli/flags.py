@@ -127,6 +127,12 @@ def add_run_flags(parser: Parser) -> None:
         metavar="GIB",
         help="per rank (default: the KV cache's size, up to 4)",
     )
+    flag(
+        "--state-snapshots",
+        type=whole_number(0),
+        metavar="COUNT",
+        help="recurrent states kept for prefix reuse (default: twice --max-num-seqs, at least 4)",
+    )
     flag("--allow-overcommit", action="store_true", help="start even if the plan does not fit")
 
     flag = parser.add_argument_group("scheduling").add_argument

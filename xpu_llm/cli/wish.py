@@ -1,10 +1,12 @@
 """From flags to the run that they describe. `serve` and `plan` agree because both come here."""
 
 from argparse import Namespace
+from dataclasses import replace
 
 from xpu_llm.cli.device import chosen_card, chosen_traits
 from xpu_llm.memory.plan import DEFAULT_UTILIZATION, Budget, Wish
 from xpu_llm.spec.errors import InputError
+from xpu_llm.spec.families import FAMILIES
 from xpu_llm.spec.format_names import LOW_BIT_NAMES
 from xpu_llm.spec.formats import RequestedPrecision
 from xpu_llm.spec.host import available_memory_bytes, usable_cores
@@ -44,6 +46,7 @@ def read_wish(options: Namespace, model: ModelSpec) -> Wish:
         swaps=options.preemption_mode == "swap",
         swap_bytes=None if options.swap_space is None else int(options.swap_space * GIB),
         max_queued_requests=options.max_queued_requests,
+        state_snapshots=options.state_snapshots if options.enable_prefix_caching else 0,
     )
     if limits.users and limits.max_num_seqs and limits.users > limits.max_num_seqs:
         raise InputError(f"--users {limits.users} is more than --max-num-seqs {limits.max_num_seqs}.")
@@ -54,7 +57,10 @@ def read_wish(options: Namespace, model: ModelSpec) -> Wish:
         card,
         options.gpu_memory_utilization or DEFAULT_UTILIZATION,
     )
-    return Wish(model, requested_precision(options, model), limits, chosen_traits(options, card), budget)
+    precision, traits = requested_precision(options, model), chosen_traits(options, card)
+    if traits.on_gpu and FAMILIES[model.family].overflows_float16:
+        precision = replace(precision, low_bit_dtype="bfloat16")
+    return Wish(model, precision, limits, traits, budget)
 
 
 def requested_precision(options: Namespace, model: ModelSpec) -> RequestedPrecision:

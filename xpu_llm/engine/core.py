@@ -10,9 +10,8 @@ from xpu_llm.backends.interface import NO_TOKEN
 from xpu_llm.engine.messages import Job, Setup, Submit, Token, Update
 from xpu_llm.engine.runner import Runner
 from xpu_llm.engine.sampler import Pick
-from xpu_llm.scheduler.cache_group import FullAttentionGroup
 from xpu_llm.scheduler.request import Request
-from xpu_llm.scheduler.scheduler import Scheduler
+from xpu_llm.scheduler.scheduler import Scheduler, make_group
 from xpu_llm.scheduler.step_plan import Row, StepPlan
 
 _NOT_FINITE = (
@@ -25,11 +24,11 @@ class Engine:
     """A step is `launch`, then `collect`. Jobs come and go between steps."""
 
     def __init__(self, setup: Setup, runner: Runner) -> None:
-        limits = setup.limits
-        self.cache = FullAttentionGroup(
-            limits.kv_blocks, limits.block_size, setup.reuse_prefixes, runner.swap_blocks
-        )
-        self.scheduler = Scheduler([self.cache], limits.max_num_batched_tokens, limits.sequences_per_step)
+        groups = [
+            make_group(cache, setup.limits, setup.reuse_prefixes, swap_blocks)
+            for cache, swap_blocks in runner.caches.items()
+        ]
+        self.scheduler = Scheduler(groups, setup.limits, runner.short_context)
         self._runner = runner
         self._overlap = setup.overlap
         self._jobs: dict[int, Job] = {}

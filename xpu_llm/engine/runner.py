@@ -4,25 +4,27 @@ import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from itertools import accumulate
 from pathlib import Path
 
 import torch
 
 from xpu_llm.backends.interface import create_backend
+from xpu_llm.engine.batch_writer import write_batch
 from xpu_llm.engine.messages import Setup, Token
 from xpu_llm.engine.rehearsal import largest_step
-from xpu_llm.engine.sampler import Pick, Sampler, fill
+from xpu_llm.engine.sampler import Pick, Sampler
 from xpu_llm.engine.swap_space import SwapSpace
 from xpu_llm.engine.vitals import Vitals
 from xpu_llm.memory.buffer import Kind, Lifetime
 from xpu_llm.memory.table import buffers
-from xpu_llm.models.checkpoint import Checkpoint, RandomCheckpoint, SafetensorsCheckpoint
+from xpu_llm.models.checkpoint import Checkpoint, SafetensorsCheckpoint
 from xpu_llm.models.decoder import Decoder
 from xpu_llm.models.loader import find_parts, load_parts
+from xpu_llm.models.random_checkpoint import RandomCheckpoint
 from xpu_llm.models.saver import save_decoder
 from xpu_llm.scheduler.step_plan import StepPlan
 from xpu_llm.spec.backends import backend_traits
+from xpu_llm.spec.caches import short_context
 from xpu_llm.spec.model_config import read_model_spec
 from xpu_llm.spec.run import Limits
 from xpu_llm.spec.shards import shards
@@ -48,22 +50,22 @@ class Runner:
         table = [buffer for entry in entries if entry.kind is not Kind.RESERVE for buffer in entry.each()]
         tensors = backend.allocate([buffer for buffer in table if buffer.lifetime is Lifetime.RUN])
         staging = backend.allocate([buffer for buffer in table if buffer.lifetime is Lifetime.LOAD])
-        decoder = Decoder(model, setup.precision, setup.limits.block_size, backend, tensors)
+        decoder = Decoder(model, setup.precision, setup.limits, backend, tensors)
         load_parts(parts, decoder, backend, staging["load.slice"], on_loading)
         if setup.save_path is not None:
             paths = Path(setup.config_path), [Path(path) for path in setup.side_files]
-            save_decoder(Path(setup.save_path), model, setup.precision, parts, decoder, backend, *paths)
+            save_decoder(Path(setup.save_path), setup.precision, parts, decoder, backend, *paths)
         backend.finish_loading()
 
         self.description = backend.description
         self.backend, self.decoder = backend, decoder
         self.sampler = Sampler(decoder, backend)
-        self._batch = decoder.batch
-        self._block_size = setup.limits.block_size
         self._run_step = backend.record(self._step_ops)
         self._run_sampler = backend.record(self.sampler.run_ops)
-        self._swap_space = SwapSpace(decoder, backend, self._block_size) if setup.limits.swaps else None
-        self.swap_blocks = self._swap_space.blocks if self._swap_space else 0
+        self._swap_space = SwapSpace(decoder, backend) if setup.limits.swaps else None
+        # Each cache, with its blocks in the swap space.
+        self.caches = self._swap_space.blocks if self._swap_space else dict.fromkeys(decoder.batches, 0)
+        self.short_context = short_context(model, setup.limits)
         # It only replays, which leaves the GIL free while the device works.
         self._thread = ThreadPoolExecutor(1, "step") if setup.overlap else None
         self._vitals = vitals
@@ -79,8 +81,8 @@ class Runner:
         """
         self._vitals.newest_request.value = plan.rows[-1].request_id
         if self._swap_space is not None:
-            self._swap_space.copy(*plan.swaps)
-        self._write_batch(plan, chosen)
+            self._swap_space.copy(plan.swaps)
+        write_batch(self.decoder, plan.rows, chosen)
         slices = self.sampler.slices(picks)
         self.sampler.write(first := next(slices, ()))
         wait = self._thread.submit(self._run_step).result if self._thread else self._run_step
@@ -91,7 +93,7 @@ class Runner:
         self.sampler.run_ops()
 
     def _rehearse(self, limits: Limits, planned_bytes: int) -> None:
-        plan, picks = largest_step(limits)
+        plan, picks = largest_step(limits, list(self.caches))
         self.start(plan, {}, picks)()
         if (peak_bytes := self.backend.peak_bytes()) is not None:
             measured = (
@@ -111,23 +113,3 @@ class Runner:
             self._run_sampler()
             tokens += self.sampler.read(picks)
         return tokens
-
-    def _write_batch(self, plan: StepPlan, chosen: Mapping[int, Sequence[int]]) -> None:
-        batch, size = self._batch, self._block_size
-        token_ids: list[int] = []
-        positions: list[int] = []
-        slots: list[int] = []
-        for sequence, row in enumerate(plan.rows):
-            (blocks,) = row.block_tables
-            fill(batch.block_tables[sequence], blocks)
-            token_ids += row.token_ids or chosen[row.request_id]
-            positions += range(row.start, row.end)
-            slots += (
-                blocks[position // size] * size + position % size for position in range(row.start, row.end)
-            )
-        fill(batch.token_count, [len(token_ids)])
-        fill(batch.token_ids, token_ids)
-        fill(batch.positions, positions)
-        fill(batch.slots, slots)
-        fill(batch.sequence_count, [len(plan.rows)])
-        fill(batch.query_starts, [0, *accumulate(row.length for row in plan.rows)])

@@ -4,8 +4,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from hashlib import blake2b
 
-import numpy as np
-import torch
 from torch import Tensor
 
 from xpu_llm.backends.interface import Ops, SamplingRows, Scores
@@ -36,7 +34,7 @@ def uniform(seed: int, position: int) -> float:
 
 def fill(buffer: Tensor, values: Sequence[float]) -> None:
     """Writes the front of a buffer."""
-    buffer[: len(values)] = torch.from_numpy(np.asarray(values))
+    buffer.numpy()[: len(values)] = values
 
 
 class Sampler:

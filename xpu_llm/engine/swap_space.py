@@ -1,43 +1,79 @@
-"""A second cache in the host's memory, for the blocks of preempted requests."""
+"""A second set of caches in the host's memory, for the blocks of preempted requests."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from torch import Tensor
 
 from xpu_llm.backends.interface import Backend, BlockCopies
 from xpu_llm.engine.sampler import fill
 from xpu_llm.models.decoder import Decoder
 from xpu_llm.scheduler.step_plan import Copies, Swaps
+from xpu_llm.spec.caches import Cache, PagedCache
+
+_Pairs = list[tuple[Tensor, Tensor]]  # from which tensor to which
+_Copier = Callable[[Copies], None]
+_ALIGNMENT_BYTES = 4
 
 
 class SwapSpace:
-    def __init__(self, decoder: Decoder, backend: Backend, block_size: int) -> None:
-        memory, caches = decoder.tensors["swap"], decoder.caches
-        slots = memory.nbytes // sum(cache[:, :, 0].nbytes for cache in caches)
-        self.blocks = slots // block_size
-        while backend.traits.cache_slots(self.blocks * block_size) > slots:
-            self.blocks -= 1
-        slots = backend.traits.cache_slots(self.blocks * block_size)
-        sizes = [cache[:, :, 0].nbytes * slots for cache in caches]
-        pairs = [
-            (cache, piece.view(cache.dtype).view(*cache.shape[:2], slots, cache.shape[3]))
-            for cache, piece in zip(caches, memory[: sum(sizes)].split(sizes), strict=True)
-        ]
+    """Each cache has the share of it that it has of the caches' bytes."""
+
+    def __init__(self, decoder: Decoder, backend: Backend) -> None:
+        self._backend, self._block_size = backend, decoder.limits.block_size
         self._copies = BlockCopies.bind(decoder.tensors, "copies")
+        self._copiers: list[tuple[_Copier, _Copier]] = []
+        self.blocks: dict[Cache, int] = {}
+        by_cache = {cache: decoder.cache_tensors(cache) for cache in decoder.batches}
+        memory, first = decoder.tensors["swap"], 0
+        all_bytes = sum(tensor.nbytes for tensors in by_cache.values() for tensor in tensors)
+        for cache, tensors in by_cache.items():
+            size = memory.nbytes * sum(tensor.nbytes for tensor in tensors) // all_bytes
+            size -= size % _ALIGNMENT_BYTES
+            self._divide(cache, tensors, memory[first : first + size])
+            first += size
 
-        def copy_out() -> None:
-            for cache, swap in pairs:
-                backend.copy_blocks(self._copies, block_size, cache, swap)
+    def copy(self, swaps: Sequence[Swaps]) -> None:
+        for group, (copy_out, copy_back) in zip(swaps, self._copiers, strict=True):
+            copy_out(group.out)
+            copy_back(group.back)
 
-        def copy_back() -> None:
-            for cache, swap in pairs:
-                backend.copy_blocks(self._copies, block_size, swap, cache)
+    def _divide(self, cache: Cache, tensors: list[Tensor], memory: Tensor) -> None:
+        axis = 2 if isinstance(cache, PagedCache) else 0  # the one that counts slots or states
+        tensors = sorted(tensors, key=lambda tensor: -tensor.itemsize)  # so that each stays aligned
+        sizes = [tensor.nbytes // tensor.shape[axis] for tensor in tensors]
+        blocks = length = memory.nbytes // sum(sizes)
+        if isinstance(cache, PagedCache):
+            blocks //= self._block_size
+            while self._backend.traits.cache_slots(blocks * self._block_size) > length:
+                blocks -= 1
+            length = self._backend.traits.cache_slots(blocks * self._block_size)
+        pieces = memory[: length * sum(sizes)].split([length * size for size in sizes])
+        out = [
+            (tensor, piece.view(tensor.dtype).view(*tensor.shape[:axis], length, *tensor.shape[axis + 1 :]))
+            for tensor, piece in zip(tensors, pieces, strict=True)
+        ]
+        copier = self._block_copier if isinstance(cache, PagedCache) else self._state_copier
+        self._copiers.append((copier(out), copier([(swap, tensor) for tensor, swap in out])))
+        self.blocks[cache] = blocks
 
-        self._copy_out, self._copy_back = backend.record(copy_out), backend.record(copy_back)
+    def _block_copier(self, pairs: _Pairs) -> _Copier:
+        def ops() -> None:
+            for source, target in pairs:
+                self._backend.copy_blocks(self._copies, self._block_size, source, target)
 
-    def copy(self, swaps: Swaps) -> None:
-        self._run(swaps.out, self._copy_out)
-        self._run(swaps.back, self._copy_back)
+        return partial(self._replay, self._backend.record(ops))
 
-    def _run(self, copies: Copies, replay: Callable[[], None]) -> None:
+    def _state_copier(self, pairs: _Pairs) -> _Copier:
+        def copy(copies: Copies) -> None:
+            for read, written in copies:
+                for source, target in pairs:
+                    target[written].copy_(source[read])
+                self._backend.progress.value += 1
+
+        return copy
+
+    def _replay(self, replay: Callable[[], None], copies: Copies) -> None:
         capacity = len(self._copies.source_blocks)
         for first in range(0, len(copies), capacity):
             sources, targets = zip(*copies[first : first + capacity], strict=True)

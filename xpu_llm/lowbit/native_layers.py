@@ -135,7 +135,6 @@ class NativeLayers:
         self._tables = tables.numpy()
         self._batch = Batch(
             token_count=_ints(1),
-            token_ids=_ints(0),
             positions=_ints(_STEP_TOKENS),
             slots=_ints(_STEP_TOKENS),
             sequence_count=_ints(1),
@@ -160,7 +159,8 @@ class NativeLayers:
             self._linear(attention.o_proj, mixed, self._hidden, accumulate=True)
             self._norm(layer.post_attention_layernorm)
             mixed = _front(self._mixed, network.up_proj.out_features)
-            ops.gated_activation(count, self._project(network.gate_proj, network.up_proj), mixed)
+            gate, up = self._project(network.gate_proj, network.up_proj).chunk(2, dim=1)
+            ops.gated_activation(count, gate, up, "silu", mixed)
             self._linear(network.down_proj, mixed, self._hidden, accumulate=True)
         self._norm(self._decoder.norm)
 

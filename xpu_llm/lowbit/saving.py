@@ -78,6 +78,12 @@ def load(model: nn.Module, path: Path) -> nn.Module:
         shapes = {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
         stored = {name: name for name in shapes} | contents.aliases
         encoded = {name: source for name, source in stored.items() if source in contents.encodings}
+        stacks_experts = any(name.endswith(".experts.down_proj") for name, _ in model.named_parameters())
+        if stacks_experts and any(".experts." in name for name in encoded):
+            raise InputError(
+                f"{path.parent} has low-bit experts, which transformers cannot hold. "
+                "Open it with xpu_llm.LLM or the server, or load its float original."
+            )
         plain = [slot for slot in _plain_tensors(model) if slot[0] not in encoded]
         for name, module, key, tensor in plain:
             if (
@@ -86,7 +92,7 @@ def load(model: nn.Module, path: Path) -> nn.Module:
             ):
                 found = f"has it as {list(shapes[name])}" if name in shapes else "lacks it"
                 raise _mismatch(path, f"this one has {name} as {list(tensor.shape)}, and the file {found}")
-        readers = {name: checkpoint.find([name], _layer_shape(model, name, path)) for name in encoded}
+        readers = {name: checkpoint.find(name, _layer_shape(model, name, path)) for name in encoded}
 
         loaded: dict[str, Tensor] = {}
         for name, module, key, _ in plain:

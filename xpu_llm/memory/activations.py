@@ -1,23 +1,24 @@
 """The table's buffers for one step. They follow the token budget and the sampled rows."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import NamedTuple
 
 from xpu_llm.memory.buffer import Buffer, Flow, Kind, Place
 from xpu_llm.spec.backends import BackendTraits
+from xpu_llm.spec.caches import PagedCache, cache_of, short_context
 from xpu_llm.spec.formats import Precision
-from xpu_llm.spec.model import Attention, Experts, ModelSpec
+from xpu_llm.spec.model import Attention, Experts, ModelSpec, RecurrentState
 from xpu_llm.spec.run import MAX_ALTERNATIVES, Limits
 from xpu_llm.spec.shards import Shard
+from xpu_llm.spec.sizes import DTYPE_BYTES
 
 
-@dataclass(frozen=True)
-class _Block:
-    """A mixer or a network: per token, `rows` times a projection up and then one down."""
+class _Block(NamedTuple):
+    """A mixer or a dense network: the widths after its projection up, and before the one down."""
 
     projected: int
     mixed: int
-    rows: int = 1
 
 
 def _blocks(shard: Shard) -> Iterator[_Block]:
@@ -26,14 +27,13 @@ def _blocks(shard: Shard) -> Iterator[_Block]:
         if isinstance(mixer, Attention):
             yield _Block(mixer.qkv_width, mixer.query_width)
         else:
-            yield _Block(
-                mixer.convolution_channels + mixer.value_width + 2 * mixer.value_heads, mixer.value_width
-            )
-        if isinstance(network, Experts):
-            yield _Block(2 * network.width, network.width, network.most_routed)
-            yield _Block(2 * network.shared_width, network.shared_width)
-        else:
-            yield _Block(2 * network.width, network.width)
+            yield _Block(mixer.convolution_channels + mixer.value_width, mixer.value_width)
+        width = network.shared_width if isinstance(network, Experts) else network.width
+        yield _Block(2 * width, width)
+
+
+def _experts(shard: Shard) -> list[Experts]:
+    return [layer.feed_forward for layer in shard.layers if isinstance(layer.feed_forward, Experts)]
 
 
 def _named(
@@ -54,11 +54,16 @@ def step_buffers(model: ModelSpec, shard: Shard, limits: Limits, dtype: str) -> 
         token_count=(1,),
         token_ids=(tokens,),
         positions=(tokens,),
-        slots=(tokens,),
         sequence_count=(1,),
         query_starts=(sequences + 1,),
-        block_tables=(sequences, limits.blocks_per_request),
     )
+    for cache in dict.fromkeys(cache_of(layer.mixer, limits) for layer in shard.layers):
+        shapes: dict[str, tuple[int, ...]] = (
+            {"slots": (tokens,), "block_tables": (sequences, limits.blocks_per_request)}
+            if isinstance(cache, PagedCache)
+            else {"snapshots": (tokens,), "sources": (sequences,), "targets": (sequences,)}
+        )
+        yield from _named(cache.name, "int32", Flow.IN, **shapes)
     blocks = list(_blocks(shard))
     yield from _named(
         "step",
@@ -66,18 +71,21 @@ def step_buffers(model: ModelSpec, shard: Shard, limits: Limits, dtype: str) -> 
         hidden=(tokens, hidden),
         normed=(tokens, hidden),
         # Mixers and networks take turns with these two.
-        projected=(tokens, max(block.rows * block.projected for block in blocks)),
-        mixed=(tokens, max(block.rows * block.mixed for block in blocks)),
+        projected=(tokens, max(block.projected for block in blocks)),
+        mixed=(tokens, max(block.mixed for block in blocks)),
     )
     if limits.split.ranks > 1:  # a rank's partial sums, or what the stage before has sent
         yield from _named("step", dtype, exchanged=(tokens, hidden))
-    if experts := [layer.feed_forward for layer in shard.layers if isinstance(layer.feed_forward, Experts)]:
-        routed = max(network.most_routed for network in experts)
-        yield from _named("experts", dtype, rows=(tokens * routed, hidden))
-        yield from _named("experts", "float32", scores=(tokens, max(network.count for network in experts)))
-        yield from _named("experts", "int32", routes=(tokens, 3 * max(network.active for network in experts)))
+    if experts := _experts(shard):
+        yield from _named("step", "float32", scores=(tokens, max(network.scores for network in experts)))
+    if states := [layer.mixer for layer in shard.layers if isinstance(layer.mixer, RecurrentState)]:
+        yield from _named("step", dtype, convolved=(tokens, max(s.convolution_channels for s in states)))
+        yield from _named("step", "float32", rates=(tokens, max(2 * s.value_heads for s in states)))
+    if short_rows := short_context(model, limits) or 0:
+        yield from _named("batch", "int32", Flow.IN, rope_rows=(tokens,))
     for index, rope in enumerate(model.ropes):
-        yield Buffer(f"rope.{index}", Kind.ACTIVATIONS, (limits.max_model_len, rope.width), "float32")
+        rows = short_rows + limits.max_model_len
+        yield Buffer(f"rope.{index}", Kind.ACTIVATIONS, (rows, rope.width), "float32")
 
 
 def head_buffers(model: ModelSpec, shard: Shard, limits: Limits, dtype: str) -> Iterator[Buffer]:
@@ -130,9 +138,12 @@ def op_buffers(
     tokens, hidden, blocks = limits.max_num_batched_tokens, model.hidden_size, list(_blocks(shard))
     attentions = [layer.mixer for layer in shard.layers if isinstance(layer.mixer, Attention)]
     sizes = [traits.attention_scratch_bytes(attention, limits) for attention in attentions]
-    sizes += (
-        traits.linear_scratch_bytes(precision.layers, tokens * b.rows, max(hidden, b.mixed)) for b in blocks
-    )
+    sizes += (traits.linear_scratch_bytes(precision.layers, tokens, max(hidden, b.mixed)) for b in blocks)
+    for experts in _experts(shard):
+        # The same for every routing, since each token goes to as many experts.
+        element_bytes = DTYPE_BYTES[traits.activation_dtype(precision)]
+        sizes.append(traits.experts_scratch_bytes(experts, hidden, tokens, element_bytes))
+        sizes.append(traits.linear_scratch_bytes(precision.layers, 1, experts.width))
     if shard.last:
         sizes.append(traits.sample_scratch_bytes(model.vocab_size, limits))
         sizes.append(
@@ -145,6 +156,6 @@ def op_buffers(
         needs.append(traits.zero_point_bytes(precision.head, shard.vocab_rows, hidden))
     if zero_points := max(needs):
         yield Buffer("zero_points", Kind.ACTIVATIONS, (zero_points,), "int8")
-    widest = max(hidden, *(block.rows * block.projected for block in blocks))
+    widest = max(hidden, *(block.projected for block in blocks), *(2 * e.width for e in _experts(shard)))
     head_dim = max((attention.head_dim for attention in attentions), default=0)
     yield Buffer("op temporaries", Kind.RESERVE, (traits.temporary_bytes(widest, head_dim, limits),))

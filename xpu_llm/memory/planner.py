@@ -2,9 +2,11 @@
 
 from bisect import bisect_left
 from collections.abc import Callable
+from dataclasses import replace
 
+from xpu_llm.memory.buffer import Kind
 from xpu_llm.memory.plan import Plan, Wish
-from xpu_llm.memory.table import kv_bytes_per_token
+from xpu_llm.memory.table import cache_buffers
 from xpu_llm.spec.errors import InputError
 from xpu_llm.spec.run import Limits
 from xpu_llm.spec.shards import shards
@@ -21,6 +23,12 @@ _SHORTEST_CONTEXT = 512
 # if one request needs it.
 _MODEST_CACHE_BYTES = 1 * GIB
 _MODEST_REQUEST_BYTES = 4 * GIB
+# A recurrent state is held whether or not it is in use. An open batch leaves the states this share.
+_SHARE_FOR_STATES = 1 / 6
+_MODEST_STATE_BYTES = 2 * GIB
+# A request leaves one near the end of its prompt, and one near the end of its reply.
+_SNAPSHOTS_PER_REQUEST = 2
+_LEAST_SNAPSHOTS = 4
 
 
 def plan(wish: Wish) -> Plan:
@@ -29,8 +37,9 @@ def plan(wish: Wish) -> Plan:
         return smallest
     asked, longest = wish.limits, _longest_context(wish)
     useful = asked.max_model_len or min(longest, _USEFUL_CONTEXT)
-    batches = (_GPU_BATCH, *_BATCHES) if wish.traits.on_gpu else _BATCHES
-    batch = next((batch for batch in batches if _least(wish, useful, batch).fits), batches[-1])
+    batches = [_GPU_BATCH, *_BATCHES] if wish.traits.on_gpu else list(_BATCHES)
+    batches = [_within_share_for_states(wish, batch) for batch in batches]
+    batch = next((batch for batch in batches if _least(wish, useful, batch).fits), _BATCHES[-1])
     context = largest(
         smallest.limits.max_model_len, longest, lambda context: _least(wish, context, batch).fits
     )
@@ -40,7 +49,9 @@ def plan(wish: Wish) -> Plan:
     fewest = chosen.limits.kv_blocks
     most = chosen.limits.blocks_per_request * chosen.limits.max_num_seqs
     if _stays_modest(wish):
-        most = min(most, max(fewest, _MODEST_CACHE_BYTES // _block_bytes(wish)))
+        most = largest(
+            fewest, most, lambda n: _cache_bytes(chosen.with_limits(kv_blocks=n)) <= _MODEST_CACHE_BYTES
+        )
     return chosen.with_limits(kv_blocks=largest(fewest, most, lambda n: chosen.with_limits(kv_blocks=n).fits))
 
 
@@ -60,6 +71,8 @@ def largest(low: int, high: int, holds: Callable[[int], bool]) -> int:
 def _least(wish: Wish, context: int, batch: tuple[int, int]) -> Plan:
     asked, users = wish.limits, wish.limits.users or 1
     sequences = asked.max_num_seqs or asked.users or batch[1]
+    if (snapshots := asked.state_snapshots) is None:
+        snapshots = max(_SNAPSHOTS_PER_REQUEST * sequences, _LEAST_SNAPSHOTS)
     limits = Limits(
         threads=asked.threads,
         max_model_len=context,
@@ -71,6 +84,7 @@ def _least(wish: Wish, context: int, batch: tuple[int, int]) -> Plan:
         swaps=asked.swaps,
         swap_bytes=asked.swap_bytes,
         max_queued_requests=asked.max_queued_requests,
+        state_snapshots=snapshots,
     )
     return Plan(wish, wish.precision.resolve(wish.model.dtype, wish.model.stored), limits)
 
@@ -79,12 +93,24 @@ def _stays_modest(wish: Wish) -> bool:
     return wish.budget.is_one_memory and wish.budget.limit_bytes is None
 
 
-def _block_bytes(wish: Wish) -> int:
+def _within_share_for_states(wish: Wish, batch: tuple[int, int]) -> tuple[int, int]:
+    ranks = 1 if wish.budget.is_one_memory else wish.limits.split.ranks
+    room = _SHARE_FOR_STATES * ranks * wish.budget.device_bytes
+    room = min(room, _MODEST_STATE_BYTES) if _stays_modest(wish) else room
+
+    def is_within(sequences: int) -> bool:
+        return _cache_bytes(_least(wish, _SHORTEST_CONTEXT, (batch[0], sequences)), Kind.STATE) <= room
+
+    return batch[0], largest(_BATCHES[-1][1], batch[1], is_within)
+
+
+def _cache_bytes(plan: Plan, kind: Kind = Kind.KV_CACHE) -> int:
     """Over all ranks."""
-    precision = wish.precision.resolve(wish.model.dtype, wish.model.stored)
-    pieces = shards(wish.model, precision, wish.limits.split)
-    return max(
-        1, wish.limits.block_size * sum(kv_bytes_per_token(precision, s) * len(s.ranks) for s in pieces)
+    return sum(
+        buffer.bytes * len(buffer.layers) * len(shard.ranks)
+        for shard in shards(plan.wish.model, plan.precision, plan.limits.split)
+        for buffer in cache_buffers(plan.precision, shard, plan.limits, plan.wish.traits)
+        if buffer.kind is kind
     )
 
 
@@ -99,5 +125,12 @@ def _longest_context(wish: Wish) -> int:
     if asked.kv_blocks is not None:
         return min(context, max(1, asked.kv_blocks // (asked.users or 1)) * asked.block_size)
     if _stays_modest(wish):
-        return min(context, max(1, _MODEST_REQUEST_BYTES // _block_bytes(wish)) * asked.block_size)
+        alone = replace(wish, limits=replace(asked, users=None, max_num_seqs=1))
+
+        def is_modest(blocks: int) -> bool:
+            return (
+                _cache_bytes(_least(alone, blocks * asked.block_size, _BATCHES[0])) <= _MODEST_REQUEST_BYTES
+            )
+
+        return min(context, largest(1, ceil_div(context, asked.block_size), is_modest) * asked.block_size)
     return context

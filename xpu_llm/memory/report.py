@@ -50,10 +50,15 @@ def breakdown(usage: Usage) -> str:
 def capacity(plan: Plan) -> str:
     limits, requests = plan.limits, plan.full_length_requests
     more = f", or up to {limits.max_num_seqs} shorter ones" if requests < limits.max_num_seqs else ""
+    snapshots = f" {count} state snapshots serve prefix reuse." if (count := _snapshots(plan)) else ""
     return (
         f"The KV cache holds {limits.kv_tokens} tokens: "
-        f"{_requests(requests)} of {limits.max_model_len} tokens{more}."
+        f"{_requests(requests)} of {limits.max_model_len} tokens{more}.{snapshots}"
     )
+
+
+def _snapshots(plan: Plan) -> int:
+    return plan.limits.state_snapshots if plan.device.by_kind[Kind.STATE] else 0
 
 
 def chosen_flags(plan: Plan) -> list[str]:
@@ -117,6 +122,7 @@ def as_json(plan: Plan, found: Sequence[Suggestion]) -> dict[str, Any]:
         ),
         "kv_bytes_per_token": plan.kv_bytes_per_token,
         "kv_tokens": limits.kv_tokens,
+        "state_snapshots": _snapshots(plan),
         "full_length_requests": plan.full_length_requests,
         "max_model_len": limits.max_model_len,
         "max_num_seqs": limits.max_num_seqs,

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from xpu_llm.memory.buffer import Buffer, Kind, Lifetime, Place
 from xpu_llm.spec.backends import BackendTraits
+from xpu_llm.spec.caches import caches
 from xpu_llm.spec.model import ModelSpec
 from xpu_llm.spec.run import Limits
 from xpu_llm.spec.sizes import MIB
@@ -15,6 +16,7 @@ _GPU_DRIVER_BYTES = 1024 * MIB
 _THREAD_BYTES = 256 << 10
 _BLOCK_BYTES = 400
 _QUANTIZER_BYTES_PER_ELEMENT = 48
+_EXPERT_TENSOR_BYTES = 1024
 _SERVER_PROCESS_BYTES = 68 * MIB
 _TOKENIZER_BYTES_PER_TOKEN = 700
 _REQUEST_BYTES = 64 << 10
@@ -31,6 +33,11 @@ def _on_host(name: str, size: int, lifetime: Lifetime = Lifetime.RUN) -> Buffer:
 
 def quantizer(slice_elements: int) -> Buffer:
     return _on_host("quantizer", _QUANTIZER_BYTES_PER_ELEMENT * slice_elements, Lifetime.LOAD)
+
+
+def of_experts(tensors: int) -> list[Buffer]:
+    """A checkpoint may have a tensor for each matrix of each expert, and Python keeps much of their index."""
+    return [_on_host("checkpoint index", _EXPERT_TENSOR_BYTES * tensors)] if tensors else []
 
 
 def of_rank(limits: Limits, traits: BackendTraits) -> Iterator[Buffer]:
@@ -51,7 +58,7 @@ def of_server(model: ModelSpec, limits: Limits) -> list[Buffer]:
     return [
         _on_host("server process", _SERVER_PROCESS_BYTES),
         _on_host("tokenizer", _TOKENIZER_BYTES_PER_TOKEN * model.vocab_size),
-        _on_host("block bookkeeping", _BLOCK_BYTES * limits.kv_blocks),
+        _on_host("block bookkeeping", _BLOCK_BYTES * sum(cache.blocks for cache in caches(model, limits))),
         _on_host("open requests", limits.max_num_seqs * per_request, Lifetime.SERVE),
         _on_host("queued requests", queue, Lifetime.SERVE),
         _on_host(

@@ -122,6 +122,12 @@ def _smaller_swap(refused: Plan) -> Iterator[_Change]:
             yield _Change("--swap-space", size, "more recomputation", "limits", "swap_bytes", size * GIB)
 
 
+def _fewer_snapshots(refused: Plan) -> Iterator[_Change]:
+    if refused.device.by_kind[Kind.STATE] and (snapshots := refused.limits.state_snapshots):
+        for count in (*_round_values_below(snapshots, 1), 0):
+            yield _Change("--state-snapshots", count, "less prefix reuse", "limits", "state_snapshots", count)
+
+
 def _other_cache(refused: Plan) -> Iterator[_Change]:
     asked = refused.wish.limits
     needed = refused.limits.blocks_per_request * (asked.users or 1)
@@ -159,6 +165,7 @@ _SAME_HARDWARE = (
     _higher_utilization,
     _smaller_swap,
     _other_cache,
+    _fewer_snapshots,
     _lower("max_num_batched_tokens", 16, "smaller steps"),
     _lower("max_num_seqs", 1, "fewer requests at once"),
     _lower("max_model_len", 256, "shorter context"),

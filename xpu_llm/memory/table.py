@@ -6,12 +6,12 @@ from functools import lru_cache
 from xpu_llm.memory import activations, reserves
 from xpu_llm.memory.buffer import Buffer, Kind, Lifetime, Place
 from xpu_llm.spec.backends import BackendTraits
+from xpu_llm.spec.caches import cache_of
 from xpu_llm.spec.formats import Precision
 from xpu_llm.spec.model import Attention, ModelSpec
 from xpu_llm.spec.run import Limits
 from xpu_llm.spec.shards import Shard
-from xpu_llm.spec.sizes import DTYPE_BYTES, GIB, ceil_div
-from xpu_llm.spec.support import trims_windows
+from xpu_llm.spec.sizes import DTYPE_BYTES, GIB
 from xpu_llm.spec.weights import Weight, end_weights, layer_weights
 
 # The loader converts so many weights at a time: few enough to stay in the processor's cache.
@@ -25,7 +25,7 @@ def buffers(
     dtype = traits.activation_dtype(precision)
     table = [
         *_weights(model, precision, shard, traits),
-        *_caches(model, precision, shard, limits, traits),
+        *cache_buffers(precision, shard, limits, traits),
         *activations.step_buffers(model, shard, limits, dtype),
         *(activations.head_buffers(model, shard, limits, dtype) if shard.last else ()),
         *activations.op_buffers(model, precision, shard, limits, traits),
@@ -51,7 +51,7 @@ def weight_bytes_per_token(model: ModelSpec, precision: Precision, shard: Shard)
     return round(
         sum(
             weight.format.matrix_bytes(weight.rows, weight.columns)
-            * weight.copies
+            * (weight.experts or 1)
             * weight.share_read
             * (len(layers) or 1)
             for weight, layers in _shard_weights(model, precision, shard)
@@ -73,42 +73,33 @@ def _shard_weights(
 @lru_cache(maxsize=256)
 def _weights(model: ModelSpec, precision: Precision, shard: Shard, traits: BackendTraits) -> list[Buffer]:
     """The weights, and what it takes to load them."""
-    table, slice_elements = [], LOAD_SLICE_ELEMENTS
+    table, slice_elements, expert_tensors = [], LOAD_SLICE_ELEMENTS, 0
     for weight, layers in _shard_weights(model, precision, shard):
         slice_elements = max(slice_elements, weight.columns)
+        expert_tensors += weight.experts * len(weight.parts) * len(layers)
         if weight.format is None:
             table.append(Buffer(weight.name, Kind.WEIGHTS, (weight.rows,), "float32", layers=layers))
         else:
-            size = weight.copies * traits.matrix_bytes(weight.format, weight.rows, weight.columns)
+            size = traits.matrix_bytes(weight.format, weight.held_rows, weight.columns)
             table.append(Buffer(weight.name, Kind.WEIGHTS, (size,), layers=layers))
     staging = Buffer(
         "load.slice", Kind.ACTIVATIONS, (4 * slice_elements,), lifetime=Lifetime.LOAD, place=Place.HOST
     )
-    return [*table, staging, reserves.quantizer(slice_elements)]
+    return [*table, staging, reserves.quantizer(slice_elements), *reserves.of_experts(expert_tensors)]
 
 
-def _caches(
-    model: ModelSpec, precision: Precision, shard: Shard, limits: Limits, traits: BackendTraits
+def cache_buffers(
+    precision: Precision, shard: Shard, limits: Limits, traits: BackendTraits
 ) -> Iterator[Buffer]:
     for layer, indices in shard.layers.items():
-        if isinstance(mixer := layer.mixer, Attention):
-            tokens = _cached_tokens(mixer.window if trims_windows(model) else None, limits)
-            shape = (2, mixer.kv_heads, traits.cache_slots(tokens), mixer.head_dim)
+        blocks = cache_of(mixer := layer.mixer, limits).blocks
+        if isinstance(mixer, Attention):
+            shape = (2, mixer.kv_heads, traits.cache_slots(blocks * limits.block_size), mixer.head_dim)
             yield Buffer("kv_cache", Kind.KV_CACHE, shape, precision.kv_dtype, layers=indices)
         else:
-            state = (limits.max_num_seqs, mixer.value_heads, mixer.key_dim, mixer.value_dim)
-            tail = (limits.max_num_seqs, mixer.convolution_channels, mixer.convolution_width - 1)
+            state = (blocks, mixer.value_heads, mixer.key_dim, mixer.value_dim)
+            tail = (blocks, mixer.convolution_width - 1, mixer.convolution_channels)
             yield Buffer("state", Kind.STATE, state, "float32", layers=indices)
             yield Buffer(
                 "convolution_tail", Kind.STATE, tail, traits.activation_dtype(precision), layers=indices
             )
-
-
-def _cached_tokens(window: int | None, limits: Limits) -> int:
-    """A windowed layer serves as many full-length requests as a full one, and one step's new tokens."""
-    if window is None:
-        return limits.kv_tokens
-    requests = ceil_div(limits.kv_blocks, limits.blocks_per_request)
-    per_request = ceil_div(window, limits.block_size) + 1  # a window need not start where a block does
-    blocks = requests * per_request + ceil_div(limits.max_num_batched_tokens, limits.block_size)
-    return min(limits.kv_blocks, blocks) * limits.block_size

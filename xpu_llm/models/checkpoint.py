@@ -5,13 +5,13 @@ the float model is several times the size of the low-bit one.
 """
 
 import json
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
+import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
@@ -27,6 +27,8 @@ _LENGTH_BYTES = 8
 
 
 class StoredTensor(ABC):
+    __slots__ = ()
+
     @abstractmethod
     def read(self, rows: slice, buffer: Tensor | None = None) -> Tensor:
         """Floats as [rows, columns], perhaps in `buffer`. A vector has one column."""
@@ -37,11 +39,15 @@ class StoredTensor(ABC):
 
 
 class Checkpoint(Protocol):
-    def find(self, names: Sequence[str], shape: tuple[int, ...]) -> StoredTensor:
-        """The tensor under the first of the names that exists."""
+    def __contains__(self, name: str) -> bool: ...
+
+    def has_prefix(self, prefix: str) -> bool: ...
+
+    def find(self, name: str, shape: tuple[int, ...]) -> StoredTensor:
+        """With three axes, the first two count its rows together."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class _FileTensor(StoredTensor):
     path: Path
     offset: int
@@ -50,13 +56,31 @@ class _FileTensor(StoredTensor):
 
     def read(self, rows: slice, buffer: Tensor | None = None) -> Tensor:
         dtype, count = _DTYPES.get(self.dtype, torch.uint8), rows.stop - rows.start
-        row_bytes = math.prod(self.shape[1:]) * dtype.itemsize
+        row_bytes = _columns(self.shape) * dtype.itemsize
         target = _room(buffer, count * row_bytes)
         with self.path.open("rb") as file:
             file.seek(self.offset + rows.start * row_bytes)
             if file.readinto(target.numpy().data) != len(target):
                 raise InputError(f"{self.path} became shorter while it was read.")
         return target.view(dtype).view(count, -1)
+
+
+@dataclass(frozen=True)
+class _TransposedExperts(StoredTensor):
+    """Stored as [expert, column, row], as Qwen3-VL's are. The rows of one read belong to one expert."""
+
+    data: _FileTensor
+
+    def read(self, rows: slice, buffer: Tensor | None = None) -> Tensor:
+        _, columns, height = self.data.shape
+        (expert, first), dtype = divmod(rows.start, height), _DTYPES[self.data.dtype]
+        size = columns * height * dtype.itemsize
+        # Mapped, since a row has an element in every stored row. The mapping ends with this call.
+        mapped = np.memmap(self.data.path, np.uint8, "c", self.data.offset + expert * size, (size,))
+        matrix = torch.frombuffer(mapped, dtype=dtype).view(columns, height)
+        return matrix[:, first : first + rows.stop - rows.start].T.clone(
+            memory_format=torch.contiguous_format
+        )
 
 
 @dataclass(frozen=True)
@@ -77,6 +101,10 @@ class _EncodedTensor(StoredTensor):
             f"{self.name} in {self.data.path} is not in the format that config.json names. "
             "Save the model again."
         )
+
+
+def _columns(shape: tuple[int, ...]) -> int:
+    return shape[-1] if len(shape) > 1 else 1
 
 
 def _room(buffer: Tensor | None, size: int) -> Tensor:
@@ -109,12 +137,20 @@ class SafetensorsCheckpoint:
             offset = data_start + entry["data_offsets"][0]
             self._tensors[name] = _FileTensor(path, offset, entry["dtype"], tuple(entry["shape"]))
 
-    def find(self, names: Sequence[str], shape: tuple[int, ...]) -> StoredTensor:
-        contents = self.contents or Contents({}, {})
-        stored_names = (contents.aliases.get(name, name) for name in names)
-        if (name := next((name for name in stored_names if name in self._tensors), None)) is None:
-            raise InputError(f"The checkpoint in {self._folder} lacks the tensor {names[0]}.")
-        tensor, encoding = self._tensors[name], contents.encodings.get(name)
+    def __contains__(self, name: str) -> bool:
+        return self._stored_name(name) in self._tensors
+
+    def has_prefix(self, prefix: str) -> bool:
+        return any(name.startswith(prefix) for name in self._tensors)
+
+    def find(self, name: str, shape: tuple[int, ...]) -> StoredTensor:
+        if name not in self:
+            raise InputError(f"The checkpoint in {self._folder} lacks the tensor {name}.")
+        tensor = self._tensors[name := self._stored_name(name)]
+        encoding = self.contents.encodings.get(name) if self.contents else None
+        is_turned = ".experts." in name and shape != tensor.shape == (shape[0], *shape[:0:-1])
+        if is_turned and tensor.dtype in _DTYPES:
+            return _TransposedExperts(tensor)
         if (found := tensor.shape if encoding is None else (*tensor.shape[:1], encoding.columns)) != shape:
             raise InputError(
                 f"{name} in {tensor.path} has the shape {list(found)}, but config.json implies {list(shape)}."
@@ -129,27 +165,5 @@ class SafetensorsCheckpoint:
             raise InputError(f"{name} in {tensor.path} is {tensor.dtype}. Supported: {', '.join(_DTYPES)}.")
         return tensor
 
-
-@dataclass(frozen=True)
-class _RandomTensor(StoredTensor):
-    columns: int
-    generator: torch.Generator
-
-    def read(self, rows: slice, buffer: Tensor | None = None) -> Tensor:
-        values = (
-            _room(buffer, 4 * (rows.stop - rows.start) * self.columns)
-            .view(torch.float32)
-            .view(-1, self.columns)
-        )
-        bound = self.columns**-0.5  # keeps activations at an ordinary size
-        return values.uniform_(-bound, bound, generator=self.generator)
-
-
-class RandomCheckpoint:
-    """For --load-format dummy: measures a model's speed and memory without downloading it."""
-
-    def __init__(self) -> None:
-        self._generator = torch.Generator().manual_seed(0)
-
-    def find(self, names: Sequence[str], shape: tuple[int, ...]) -> StoredTensor:
-        return _RandomTensor(math.prod(shape[1:]), self._generator)
+    def _stored_name(self, name: str) -> str:
+        return self.contents.aliases.get(name, name) if self.contents else name

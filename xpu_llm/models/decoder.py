@@ -2,39 +2,38 @@
 
 from collections.abc import Mapping
 from copy import copy
+from dataclasses import replace
 
 from torch import Tensor
 
-from xpu_llm.backends.interface import Batch, Matrix, Ops
+from xpu_llm.backends.interface import Batch, Matrix, Ops, StateBatch
 from xpu_llm.models.rope import fill_rope_table
+from xpu_llm.spec.caches import Cache, PagedCache, StateCache, cache_of, caches
 from xpu_llm.spec.formats import Precision
-from xpu_llm.spec.model import Attention, Dense, ModelSpec
+from xpu_llm.spec.model import Attention, Experts, ModelSpec, RecurrentState
+from xpu_llm.spec.run import Limits
 from xpu_llm.spec.weights import layer_buffer_name, model_weights
 
 
 class Decoder:
     def __init__(
-        self,
-        model: ModelSpec,
-        precision: Precision,
-        block_size: int,
-        ops: Ops,
-        tensors: Mapping[str, Tensor],
+        self, model: ModelSpec, precision: Precision, limits: Limits, ops: Ops, tensors: Mapping[str, Tensor]
     ) -> None:
-        self.batch = Batch.bind(tensors, "batch")
-        self.tensors = tensors
+        self.model, self.limits, self.tensors = model, limits, tensors
+        self.batches: dict[Cache, Batch | StateBatch] = {
+            cache: (Batch if isinstance(cache, PagedCache) else StateBatch).bind(tensors, "batch", cache.name)
+            for cache in caches(model, limits)
+        }
         self.matrices = {
             weight.buffer_name: Matrix(
-                tensors[weight.buffer_name], weight.format, weight.rows, weight.columns
+                tensors[weight.buffer_name], weight.format, weight.held_rows, weight.columns
             )
             for weight in model_weights(model, precision)
             if weight.format is not None
         }
-        self.caches = [tensors[layer_buffer_name(layer, "kv_cache")] for layer in range(len(model.layers))]
-        self._model = model
-        self._block_size = block_size
         self._ops = ops
-        self._hidden = tensors["step.hidden"]
+        self._count = tensors["batch.token_count"]
+        self._hidden, self._normed = tensors["step.hidden"], tensors["step.normed"]
         self._scratch = tensors["scratch"]
         self._rope_tables = {rope: tensors[f"rope.{index}"] for index, rope in enumerate(model.ropes)}
         for rope, table in self._rope_tables.items():
@@ -46,46 +45,119 @@ class Decoder:
         other._ops = ops
         return other
 
+    def cache_tensors(self, cache: Cache) -> list[Tensor]:
+        names = ("state", "convolution_tail") if isinstance(cache, StateCache) else ("kv_cache",)
+        return [
+            self._tensor(index, name)
+            for index, layer in enumerate(self.model.layers)
+            if cache_of(layer.mixer, self.limits) == cache
+            for name in names
+        ]
+
     def run_layers(self) -> None:
-        """From the batch's tokens to their hidden states, filling the cache on the way."""
-        self._ops.embed(
-            self.batch.token_count, self.batch.token_ids, self.matrices["embedding"], self._hidden
-        )
-        for layer, (attention, dense) in enumerate(self._model.dense_attention_layers()):
-            self._attend(layer, attention)
-            self._feed_forward(layer, dense)
+        """From the batch's tokens to their hidden states, filling the caches on the way."""
+        token_ids, table = self.tensors["batch.token_ids"], self.matrices["embedding"]
+        self._ops.embed(self._count, token_ids, table, self._hidden, self.model.embedding_scale)
+        for index, layer in enumerate(self.model.layers):
+            self._norm(index, "mixer_norm", self._hidden, self._normed)
+            if isinstance(layer.mixer, Attention):
+                self._add(index, "output", self._attend(index, layer.mixer), "mixer_post_norm")
+            else:
+                self._add(index, "state_output", self._recur(index, layer.mixer), "mixer_post_norm")
+            self._norm(index, "feed_forward_norm", self._hidden, self._normed)
+            if isinstance(network := layer.feed_forward, Experts):
+                self._experts(index, network)
+            else:
+                self._add(index, "down", self._activate(index, network.width), "feed_forward_post_norm")
 
     def run_head(self, count: Tensor, rows: Tensor, logits: Tensor) -> None:
         """The logits of some rows of the latest batch."""
         hidden = self.tensors["head.hidden"]
         head = self.matrices.get("head") or self.matrices["embedding"]
         self._ops.gather_rows(count, rows, self._hidden, hidden)
-        self._ops.norm(count, hidden, self.tensors["final_norm"], self._model.norm_epsilon, hidden)
+        self._ops.norm(count, hidden, self.tensors["final_norm"], self.model.norm_epsilon, hidden)
         self._ops.linear(count, hidden, head, None, self._scratch, logits)
+        if self.model.logit_cap is not None:
+            self._ops.soft_cap(count, logits, self.model.logit_cap)
 
-    def _attend(self, layer: int, spec: Attention) -> None:
+    def _attend(self, layer: int, spec: Attention) -> Tensor:
         qkv, mixed = self._view("step.projected", spec.qkv_width), self._view("step.mixed", spec.query_width)
-        cache = self.caches[layer]
-        self._linear(layer, "qkv", self._norm(layer, "mixer_norm"), qkv)
-        self._ops.rope_store(self.batch, spec, self._rope_tables[spec.rope], qkv, cache)
-        self._ops.attention(self.batch, spec, self._block_size, qkv, cache, self._scratch, mixed)
-        self._linear(layer, "output", mixed, self._hidden, accumulate=True)
+        batch, cache = self.batches[cache_of(spec, self.limits)], self._tensor(layer, "kv_cache")
+        assert isinstance(batch, Batch)
+        self._linear(layer, "qkv", self._normed, qkv)
+        if spec.qk_norm:
+            queries, keys = qkv[:, : spec.query_width], qkv[:, spec.query_width :][:, : spec.kv_width]
+            self._norm(layer, "query_norm", queries, queries)
+            self._norm(layer, "key_norm", keys, keys)
+        in_table = replace(batch, positions=self.tensors.get("batch.rope_rows", batch.positions))
+        self._ops.rope_store(in_table, spec, self._rope_tables[spec.rope], qkv, cache)
+        self._ops.attention(batch, spec, self.limits.block_size, qkv, cache, self._scratch, mixed)
+        if spec.output_gate:
+            self._ops.gated_activation(self._count, qkv[:, -spec.query_width :], mixed, "sigmoid", mixed)
+        return mixed
 
-    def _feed_forward(self, layer: int, spec: Dense) -> None:
-        gate_up, mixed = self._view("step.projected", 2 * spec.width), self._view("step.mixed", spec.width)
-        self._linear(layer, "gate_up", self._norm(layer, "feed_forward_norm"), gate_up)
-        self._ops.gated_activation(self.batch.token_count, gate_up, mixed)
-        self._linear(layer, "down", mixed, self._hidden, accumulate=True)
+    def _recur(self, layer: int, spec: RecurrentState) -> Tensor:
+        channels, batch = spec.convolution_channels, self.batches[cache_of(spec, self.limits)]
+        assert isinstance(batch, StateBatch)
+        projected = self._view("step.projected", channels + spec.value_width)
+        qkv, rates = self._view("step.convolved", channels), self._view("step.rates", 2 * spec.value_heads)
+        mixed = self._view("step.mixed", spec.value_width)
+        self._linear(layer, "state_input", self._normed, projected)
+        self._linear(layer, "state_rates", self._normed, rates)
+        taps, tails = self._matrix(layer, "convolution"), self._tensor(layer, "convolution_tail")
+        self._ops.convolve(batch, projected[:, :channels], taps, tails, qkv)
+        decay, states = self._tensor(layer, "state_decay"), self._tensor(layer, "state")
+        self._ops.delta_rule(batch, spec, qkv, rates, decay, states, mixed)
+        self._norm(layer, "state_norm", mixed, mixed)
+        self._ops.gated_activation(self._count, projected[:, channels:], mixed, "silu", mixed)
+        return mixed
 
-    def _norm(self, layer: int, name: str) -> Tensor:
-        weight, normed = self.tensors[layer_buffer_name(layer, name)], self.tensors["step.normed"]
-        self._ops.norm(self.batch.token_count, self._hidden, weight, self._model.norm_epsilon, normed)
-        return normed
+    def _activate(self, layer: int, width: int) -> Tensor:
+        gate_up, mixed = self._view("step.projected", 2 * width), self._view("step.mixed", width)
+        self._linear(layer, "gate_up", self._normed, gate_up)
+        gate, up = gate_up[:, :width], gate_up[:, width:]
+        self._ops.gated_activation(self._count, gate, up, self.model.activation, mixed)
+        return mixed
+
+    def _experts(self, layer: int, spec: Experts) -> None:
+        scores = self._view("step.scores", spec.scores)
+        self._linear(layer, "router", self._normed, scores)
+        weights = self._matrix(layer, "experts_gate_up"), self._matrix(layer, "experts_down")
+        self._ops.experts(
+            self._count,
+            self._normed,
+            scores,
+            spec,
+            self.model.activation,
+            *weights,
+            self._scratch,
+            self._hidden,
+        )
+        if spec.shared_width:
+            mixed = self._activate(layer, spec.shared_width)
+            self._ops.gated_activation(self._count, scores[:, -1:], mixed, "sigmoid", mixed)
+            self._linear(layer, "down", mixed, self._hidden, accumulate=True)
+
+    def _add(self, layer: int, name: str, x: Tensor, post_norm: str) -> None:
+        """Projects a block's result onto the hidden states."""
+        if self.model.layers[layer].post_norms:
+            self._linear(layer, name, x, self._normed)
+            self._norm(layer, post_norm, self._normed, self._hidden, accumulate=True)
+        else:
+            self._linear(layer, name, x, self._hidden, accumulate=True)
+
+    def _norm(self, layer: int, name: str, x: Tensor, out: Tensor, accumulate: bool = False) -> None:
+        self._ops.norm(self._count, x, self._tensor(layer, name), self.model.norm_epsilon, out, accumulate)
 
     def _linear(self, layer: int, name: str, x: Tensor, out: Tensor, accumulate: bool = False) -> None:
-        weight = self.matrices[layer_buffer_name(layer, name)]
         bias = self.tensors.get(layer_buffer_name(layer, f"{name}_bias"))
-        self._ops.linear(self.batch.token_count, x, weight, bias, self._scratch, out, accumulate)
+        self._ops.linear(self._count, x, self._matrix(layer, name), bias, self._scratch, out, accumulate)
+
+    def _tensor(self, layer: int, name: str) -> Tensor:
+        return self.tensors[layer_buffer_name(layer, name)]
+
+    def _matrix(self, layer: int, name: str) -> Matrix:
+        return self.matrices[layer_buffer_name(layer, name)]
 
     def _view(self, name: str, width: int) -> Tensor:
         """The front of a buffer as contiguous rows of a smaller width."""

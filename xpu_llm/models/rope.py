@@ -5,28 +5,34 @@ import math
 import torch
 from torch import Tensor
 
-from xpu_llm.spec.model import LinearScaling, Llama3Scaling, OtherScaling, Rope, YarnScaling
+from xpu_llm.spec.model import LinearScaling, Llama3Scaling, LongScaling, Rope, YarnScaling
 
 _POSITIONS_AT_A_TIME = 1024
 
 
 def fill_rope_table(rope: Rope, table: Tensor) -> None:
-    frequencies = _frequencies(rope)
-    amplitude = rope.scaling.amplitude if isinstance(rope.scaling, YarnScaling) else 1.0
+    """With longrope, the short context's positions come first, and any further rows count from 0 again."""
+    base: Tensor = 1 / rope.theta ** (torch.arange(0, rope.width, 2).float() / rope.width)
+    if isinstance(scaling := rope.scaling, LongScaling):
+        short = scaling.original_context
+        _fill(table[:short], base / torch.tensor(scaling.short_factors), scaling.amplitude)
+        _fill(table[short:], base / torch.tensor(scaling.long_factors), scaling.amplitude)
+    else:
+        _fill(table, _scaled(rope, base), scaling.amplitude if isinstance(scaling, YarnScaling) else 1.0)
+
+
+def _fill(table: Tensor, frequencies: Tensor, amplitude: float) -> None:
     for first in range(0, len(table), _POSITIONS_AT_A_TIME):
         rows = table[first : first + _POSITIONS_AT_A_TIME]
         angles = torch.outer(torch.arange(first, first + len(rows)).float(), frequencies)
         rows.copy_(torch.cat([angles.cos(), angles.sin()], dim=1) * amplitude)
 
 
-def _frequencies(rope: Rope) -> Tensor:
+def _scaled(rope: Rope, base: Tensor) -> Tensor:
     """Each scaling slows the low frequencies by its factor; they differ in which count as low."""
-    base: Tensor = 1 / rope.theta ** (torch.arange(0, rope.width, 2).float() / rope.width)
     match scaling := rope.scaling:
         case None:
             return base
-        case OtherScaling():
-            raise NotImplementedError(f"rope type {scaling.kind}")
         case LinearScaling():
             slowed = torch.ones_like(base)
         case Llama3Scaling():
@@ -40,6 +46,8 @@ def _frequencies(rope: Rope) -> Tensor:
             if scaling.truncate:
                 first, last = math.floor(first), math.ceil(last)
             slowed = _ramp(torch.arange(len(base)).float(), max(first, 0), min(last, rope.width - 1))
+        case _:
+            raise NotImplementedError(str(scaling))
     return base * (1 - slowed) + base / scaling.factor * slowed
 
 

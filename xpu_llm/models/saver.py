@@ -1,26 +1,29 @@
 """Saves a loaded decoder under its checkpoint's names, as the Python API would have saved it."""
 
 import json
+import math
 import shutil
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from xpu_llm.backends.interface import Backend, Matrix
+from xpu_llm.backends.interface import Backend
 from xpu_llm.models.decoder import Decoder
 from xpu_llm.models.loader import Part
-from xpu_llm.models.names import checkpoint_names
-from xpu_llm.models.saved_file import matrix_entry, plain_entry, replacing_files, write_weights
+from xpu_llm.models.names import Prefix, Source, sources
+from xpu_llm.models.saved_file import Encoding, Entry, replacing_files, strips, write_weights
 from xpu_llm.spec.formats import Precision, StoredFormats
-from xpu_llm.spec.model import ModelSpec
 from xpu_llm.spec.saved_model import WEIGHTS_FILE, describe_model
+
+_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
 def save_decoder(
     folder: Path,
-    model: ModelSpec,
     precision: Precision,
     parts: Sequence[Part],
     decoder: Decoder,
@@ -28,29 +31,61 @@ def save_decoder(
     config_path: Path,
     side_files: Sequence[Path],
 ) -> None:
-    def unpack(matrix: Matrix, rows: slice) -> Tensor:
-        backend.progress.value += 1
-        return backend.unpack(matrix, rows)
-
-    entries, vectors = {}, {}
+    model = decoder.model
+    by_name: dict[str, list[tuple[Part, Source]]] = defaultdict(list)
     for part in parts:
-        name, rows = part.weight.buffer_name, range(part.first_row, part.first_row + part.rows)
-        if part.weight.format is None:
-            vectors[part.name] = decoder.tensors[name][rows.start : rows.stop].cpu()
+        usual = next(sources(model, part.weight, part.name, part.expert, Prefix()))
+        by_name[usual.name].append((part, usual))
+    # The Python API computes in the type of the float tensors. The config may have named a narrower one.
+    dtype = getattr(torch, model.dtype)
+    plain = (pairs[0][0] for pairs in by_name.values() if _is_plain(pairs[0][0]))
+    if not all(
+        torch.equal(rows.to(dtype).float(), rows.float()) for part in plain for rows in _as_stored(part)
+    ):
+        dtype = torch.float32
+
+    def unpacked(pairs: list[tuple[Part, Source]]) -> Iterator[Tensor]:
+        matrix = decoder.matrices[pairs[0][0].weight.buffer_name]
+        runs = (run for part, source in pairs for run in part.runs(source))
+        for rows, first_row in sorted(runs, key=lambda run: run[0].start):
+            for strip in strips(range(first_row, first_row + len(rows)), matrix.columns):
+                backend.progress.value += 1
+                yield backend.unpack(matrix, strip)
+
+    entries = {}
+    for name, pairs in by_name.items():
+        part, source = pairs[0]
+        if (format := part.weight.format) is None or _is_plain(part):
+            entries[name] = Entry(dtype, source.shape, (rows.to(dtype) for rows in _as_stored(part)))
         else:
-            entries[part.name] = matrix_entry(decoder.matrices[name], rows, unpack)
-    # The Python API computes in the type of these vectors. The config may have named a narrower one.
-    is_exact = all(torch.equal(v.to(getattr(torch, model.dtype)).float(), v) for v in vectors.values())
-    dtype = model.dtype if is_exact else "float32"
-    entries |= {name: plain_entry(vector.to(getattr(torch, dtype))) for name, vector in vectors.items()}
-    embedding, head = checkpoint_names("embedding", None, tied_head=True)
-    config = json.loads(config_path.read_bytes()) | {
-        "dtype": dtype,
+            shape = source.shape[0], format.row_bytes(columns := part.weight.columns)
+            entries[name] = Entry(torch.uint8, shape, unpacked(pairs), Encoding(format, columns))
+    config = _text_config(json.loads(config_path.read_bytes())) | {
+        "dtype": str(dtype).removeprefix("torch."),
+        "tie_word_embeddings": model.tied_head,
         "quantization_config": describe_model(StoredFormats(precision.layers, precision.vocabulary), []),
     }
     config.pop("torch_dtype", None)
     with replacing_files(folder) as staging:
-        write_weights(staging / WEIGHTS_FILE, entries, {head: embedding} if model.tied_head else {})
+        write_weights(staging / WEIGHTS_FILE, entries, {_HEAD: _EMBEDDING} if model.tied_head else {})
         (staging / "config.json").write_text(json.dumps(config, indent=2))
         for path in side_files:
             shutil.copyfile(path, staging / path.name)
+
+
+def _is_plain(part: Part) -> bool:
+    return part.weight.format is None or part.weight.stays_float
+
+
+def _as_stored(part: Part) -> Iterator[Tensor]:
+    """The whole tensor that holds a part, read again: the decoder's copy may be offset or rounded."""
+    rows = range(math.prod(part.source.shape) // part.weight.columns)
+    return map(part.stored.read, strips(rows, part.weight.columns))
+
+
+def _text_config(config: dict[str, Any]) -> dict[str, Any]:
+    """The vision tower is not saved."""
+    if "model_type" not in (text := config.get("text_config") or {}):
+        return config
+    inherited = {key: value for key, value in config.items() if key.endswith("_token_id")}
+    return inherited | dict(text)

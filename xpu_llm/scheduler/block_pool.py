@@ -6,29 +6,32 @@ from collections import OrderedDict
 class BlockPool:
     def __init__(self, size: int) -> None:
         self._references = [0] * size
-        self._free: OrderedDict[int, None] = OrderedDict.fromkeys(range(size))  # next to go first
+        # The next to go comes first, and all that are spare go before any that is kept.
+        self._spare: OrderedDict[int, None] = OrderedDict.fromkeys(range(size))
+        self._kept: OrderedDict[int, None] = OrderedDict()
         self._block_of: dict[bytes, int] = {}
         self._digest_of: dict[int, bytes] = {}
 
     @property
     def free_count(self) -> int:
-        return len(self._free)
+        return len(self._spare) + len(self._kept)
 
     def is_free(self, block: int) -> bool:
-        return block in self._free
+        return self._references[block] == 0
 
     def find(self, digest: bytes) -> int | None:
         return self._block_of.get(digest)
 
     def take(self) -> int:
-        block = next(iter(self._free))
+        block = next(iter(self._spare or self._kept))
         if (digest := self._digest_of.pop(block, None)) is not None:
             del self._block_of[digest]
         self.share(block)
         return block
 
     def share(self, block: int) -> None:
-        self._free.pop(block, None)
+        self._spare.pop(block, None)
+        self._kept.pop(block, None)
         self._references[block] += 1
 
     def publish(self, block: int, digest: bytes) -> None:
@@ -36,9 +39,11 @@ class BlockPool:
             self._block_of[digest] = block
             self._digest_of[block] = digest
 
-    def release(self, block: int) -> None:
+    def release(self, block: int, is_outdated: bool = False) -> None:
+        """An outdated block can still be found, but its request has moved on and will hardly be back."""
         self._references[block] -= 1
         if self._references[block] == 0:
-            self._free[block] = None
-            # A block that nobody can find again goes before any that somebody might.
-            self._free.move_to_end(block, last=block in self._digest_of)
+            is_findable = block in self._digest_of
+            free = self._kept if is_findable and not is_outdated else self._spare
+            free[block] = None
+            free.move_to_end(block, last=is_findable)

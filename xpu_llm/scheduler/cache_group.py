@@ -1,85 +1,59 @@
-"""The layers that share one block table per request. Reuse, swapping and freeing go through their group."""
+"""The layers that share one cache. Reuse, swapping and freeing go through their group."""
 
-from array import array
-from dataclasses import dataclass, field
-from hashlib import blake2b
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
 
 from xpu_llm.scheduler.block_pool import BlockPool
 from xpu_llm.scheduler.request import Request
-from xpu_llm.scheduler.step_plan import Swaps
-from xpu_llm.spec.sizes import ceil_div
+from xpu_llm.scheduler.step_plan import Blocks, Swaps
 
 
-@dataclass
-class _Holding:
-    blocks: list[int] = field(default_factory=list)
-    digests: list[bytes] = field(default_factory=list)  # each covers all tokens up to its block's end
-    published: int = 0
-    swapped: list[int] = field(default_factory=list)  # blocks of the swap space, while it waits
-    swapped_tokens: int = 0
-
-
-class FullAttentionGroup:
-    """Keeps a block for every token of a request."""
-
-    def __init__(self, blocks: int, block_size: int, reuse_prefixes: bool, swap_blocks: int = 0) -> None:
+class CacheGroup(ABC):
+    def __init__(self, blocks: int, block_size: int, reuse_prefixes: bool, swap_blocks: int) -> None:
         self.pool = BlockPool(blocks)
         self.swap_pool = BlockPool(swap_blocks)
         self._block_size = block_size
         self._reuse_prefixes = reuse_prefixes
-        self._holdings: dict[int, _Holding] = {}
+        self._swapped: dict[int, list[int]] = {}  # the swap space's blocks, by request
         self._out: list[tuple[int, int]] = []
         self._back: list[tuple[int, int]] = []
 
-    def table(self, request: Request) -> tuple[int, ...]:
-        return tuple(self._holdings[request.id].blocks)
+    @abstractmethod
+    def cached_tokens(self, request: Request, most: int) -> int:
+        """The most leading tokens, up to `most`, from which a waiting request can go on with this cache."""
 
-    def cached_tokens(self, request: Request) -> int:
-        """How many leading tokens of a waiting request are in the cache or the swap space."""
-        found = len(self._cached_blocks(request, request.reusable)) * self._block_size
-        return max(found, self._holding(request).swapped_tokens)
-
+    @abstractmethod
     def can_admit(self, request: Request, cached_tokens: int) -> bool:
-        in_use = sum(not self.pool.is_free(block) for block in self._cached_blocks(request, cached_tokens))
-        return self._blocks_for(len(request.tokens)) - in_use <= self.pool.free_count
+        """Whether it has room to read its known tokens, so that doing so need not preempt."""
 
+    @abstractmethod
     def admit(self, request: Request, cached_tokens: int) -> None:
-        """Takes blocks for all known tokens, so that reading a prompt never has to preempt."""
-        holding = self._holding(request)
-        holding.blocks = self._cached_blocks(request, cached_tokens)
-        holding.published = len(holding.blocks)
-        for block in holding.blocks:
-            self.pool.share(block)
-        self.grow(request, len(request.tokens))
-        gone = slice(holding.published, self._blocks_for(cached_tokens))
-        self._back += zip(holding.swapped[gone], holding.blocks[gone], strict=True)
-        self._release_swapped(holding)
+        """Takes what is cached or swapped of so many tokens."""
 
+    @abstractmethod
     def grow(self, request: Request, tokens: int) -> bool:
-        """Makes room for so many tokens, if there is any."""
-        blocks = self._holdings[request.id].blocks
-        missing = self._blocks_for(tokens) - len(blocks)
-        if missing > self.pool.free_count:
-            return False
-        blocks.extend(self.pool.take() for _ in range(missing))
-        return True
+        """Makes room to compute up to so many tokens, if there is any."""
 
-    def publish(self, request: Request, tokens: int) -> None:
-        """Offers the full blocks among the first `tokens` for reuse."""
-        if self._reuse_prefixes:
-            holding = self._holdings[request.id]
-            for index in range(holding.published, tokens // self._block_size):
-                self.pool.publish(holding.blocks[index], self._digest(request, index))
-                holding.published += 1
+    @abstractmethod
+    def plan_row(self, request: Request, start: int, end: int) -> Blocks:
+        """The blocks of a row for which `grow` has made room."""
 
-    def preempt(self, request: Request) -> None:
-        """Frees the request's blocks. Their content goes to the swap space if all of it fits."""
-        blocks = self._holdings[request.id].blocks[: self._blocks_for(request.computed)]
+    @abstractmethod
+    def commit(self, request: Request) -> None:
+        """After a row has run and `request.computed` has moved."""
+
+    @abstractmethod
+    def held_blocks(self, request: Request) -> Sequence[int]:
+        """Those that a running request needs to go on."""
+
+    def can_swap(self, request: Request) -> bool:
+        return len(self.held_blocks(request)) <= self.swap_pool.free_count
+
+    def swap_out(self, request: Request) -> None:
+        blocks = self.held_blocks(request)
         self.release(request)
-        if len(blocks) <= self.swap_pool.free_count:
-            swapped = [self.swap_pool.take() for _ in blocks]
-            self._holdings[request.id] = _Holding(swapped=swapped, swapped_tokens=request.computed)
-            self._out += zip(blocks, swapped, strict=True)
+        self._swapped[request.id] = swapped = [self.swap_pool.take() for _ in blocks]
+        self._out += zip(blocks, swapped, strict=True)
 
     def take_swaps(self) -> Swaps:
         """The copies that have become due since the last call."""
@@ -88,36 +62,16 @@ class FullAttentionGroup:
         return swaps
 
     def release(self, request: Request) -> None:
-        holding = self._holdings.pop(request.id, _Holding())
-        # The end goes first: a block is of no use once one before it is gone.
-        for block in reversed(holding.blocks):
-            self.pool.release(block)
-        self._release_swapped(holding)
+        self._release_held(request)
+        self._release_swapped(request)
 
-    def _release_swapped(self, holding: _Holding) -> None:
-        for block in holding.swapped:
+    @abstractmethod
+    def _release_held(self, request: Request) -> None: ...
+
+    def _release_swapped(self, request: Request) -> None:
+        for block in self._swapped.pop(request.id, ()):
             self.swap_pool.release(block)
-        holding.swapped, holding.swapped_tokens = [], 0
 
-    def _holding(self, request: Request) -> _Holding:
-        return self._holdings.setdefault(request.id, _Holding())
-
-    def _blocks_for(self, tokens: int) -> int:
-        return ceil_div(tokens, self._block_size)
-
-    def _cached_blocks(self, request: Request, tokens: int) -> list[int]:
-        blocks: list[int] = []
-        for index in range(tokens // self._block_size):
-            if (block := self.pool.find(self._digest(request, index))) is None:
-                break
-            blocks.append(block)
-        return blocks
-
-    def _digest(self, request: Request, index: int) -> bytes:
-        digests = self._holding(request).digests
-        while len(digests) <= index:
-            start = len(digests) * self._block_size
-            content = array("i", request.tokens[start : start + self._block_size]).tobytes()
-            # Cryptographic, since a collision would hand one user another's context.
-            digests.append(blake2b(b"".join(digests[-1:]) + content, digest_size=32).digest())
-        return digests[index]
+    def _find(self, request: Request, index: int) -> int | None:
+        """The block that was published for the tokens up to the end of the request's block `index`."""
+        return self.pool.find(request.digest(index, self._block_size)) if self._reuse_prefixes else None

@@ -1,7 +1,9 @@
 """A request as the scheduler sees it: known tokens, and how many of them are computed."""
 
+from array import array
 from collections.abc import MutableSequence, Sequence
 from dataclasses import dataclass, field
+from hashlib import blake2b
 from typing import Literal
 
 FinishReason = Literal["stop", "length"]
@@ -19,6 +21,10 @@ class Request:
     computed: int = field(default=0, init=False)  # tokens whose keys and values are in the cache
     scored: int = field(default=0, init=False)  # prompt positions whose logits have been used
     reused: int | None = field(default=None, init=False)  # prompt tokens found cached on arrival
+    swapped: int = field(default=0, init=False)  # tokens that are in the swap space, while it waits
+    shared: int = field(default=0, init=False)  # leading tokens that an earlier request had too
+    is_long: bool = field(default=False, init=False)  # beyond longrope's short context
+    _digests: list[bytes] = field(default_factory=list, init=False)
 
     def __post_init__(self) -> None:
         self.prompt_length = len(self.tokens)
@@ -41,6 +47,20 @@ class Request:
     def reusable(self) -> int:
         """So many leading tokens need no logits, and may therefore come from the cache."""
         return self.scored if self.unscored else len(self.tokens) - 1
+
+    def digest(self, block: int, block_size: int) -> bytes:
+        """Of all tokens up to that block's end."""
+        while len(self._digests) <= block:
+            start = len(self._digests) * block_size
+            content = array("i", self.tokens[start : start + block_size]).tobytes()
+            before = self._digests[-1] if self._digests else bytes([self.is_long])
+            # Cryptographic, since a collision would hand one user another's context.
+            self._digests.append(blake2b(before + content, digest_size=32).digest())
+        return self._digests[block]
+
+    def become_long(self) -> None:
+        """All of its keys change, so nothing that was computed holds."""
+        self.is_long, self.computed, self.swapped, self._digests = True, 0, 0, []
 
     def extend(self, token: int) -> FinishReason | None:
         self.tokens.append(token)

@@ -7,16 +7,30 @@ far as the budget goes; chunked prefill, prefix reuse and recomputation are all 
 from collections import deque
 from collections.abc import Mapping, Sequence
 
-from xpu_llm.scheduler.cache_group import FullAttentionGroup
+from xpu_llm.scheduler.cache_group import CacheGroup
+from xpu_llm.scheduler.paged_group import PagedGroup
 from xpu_llm.scheduler.request import FinishReason, Request
-from xpu_llm.scheduler.step_plan import Row, StepPlan
+from xpu_llm.scheduler.state_group import StateGroup
+from xpu_llm.scheduler.step_plan import Blocks, Row, StepPlan
+from xpu_llm.spec.caches import Cache, PagedCache
+from xpu_llm.spec.run import Limits
+
+
+def make_group(cache: Cache, limits: Limits, reuse_prefixes: bool, swap_blocks: int = 0) -> CacheGroup:
+    if isinstance(cache, PagedCache):
+        return PagedGroup(cache, limits, reuse_prefixes, swap_blocks)
+    return StateGroup(cache, limits, reuse_prefixes, swap_blocks)
 
 
 class Scheduler:
-    def __init__(self, groups: Sequence[FullAttentionGroup], max_step_tokens: int, max_running: int) -> None:
-        self._groups = groups
-        self._max_step_tokens = max_step_tokens
-        self._max_running = max_running
+    def __init__(
+        self, groups: Sequence[CacheGroup], limits: Limits, short_context: int | None = None
+    ) -> None:
+        """A request that grows beyond `short_context` is computed anew, as longrope asks."""
+        self.groups = groups
+        self._max_step_tokens = limits.max_num_batched_tokens
+        self._max_running = limits.sequences_per_step
+        self._short_context = short_context
         self._waiting: deque[Request] = deque()
         self._running: list[Request] = []  # oldest first
         self.requests: dict[int, Request] = {}
@@ -27,13 +41,14 @@ class Scheduler:
         if request.id in self.requests:
             raise ValueError(f"request {request.id} is open already")
         self.requests[request.id] = request
+        self._restart_if_long(request)
         self._waiting.append(request)
 
     def remove(self, request_id: int) -> None:
         """Ends a request, at any time. One that has ended already is no error."""
         if (request := self.requests.pop(request_id, None)) is not None:
             (self._running if request in self._running else self._waiting).remove(request)
-            for group in self._groups:
+            for group in self.groups:
                 group.release(request)
 
     def plan_ahead(self, in_flight: StepPlan) -> list[Row]:
@@ -47,9 +62,10 @@ class Scheduler:
             request = self.requests.get(row.request_id)
             if request is None or (row.samples and request.tokens_left == 1):
                 continue
-            if not (row.samples and all(group.grow(request, row.end + 1) for group in self._groups)):
+            if not row.samples or row.end == self._short_context or not self._grow(request, row.end + 1):
                 break
-            rows.append(Row(request.id, row.end, (), self._tables(request), range(0), samples=True))
+            blocks = self._blocks(request, row.end, row.end + 1)
+            rows.append(Row(request.id, row.end, (), blocks, range(0), True, request.is_long))
         return rows
 
     def schedule(self, ahead: Sequence[Row] = ()) -> StepPlan:
@@ -62,12 +78,12 @@ class Scheduler:
             if len(rows) == len(self._running) and (self.preemptions > preemptions or not self._admit_next()):
                 break
             request = self._running[len(rows)]
-            if all(group.grow(request, len(request.tokens)) for group in self._groups):
-                rows.append(self._row(request, budget))
+            if self._grow(request, end := min(len(request.tokens), request.computed + budget)):
+                rows.append(self._row(request, end))
                 budget -= rows[-1].length
             else:
                 self._preempt_newest()
-        return StepPlan(tuple(rows), tuple(group.take_swaps() for group in self._groups))
+        return StepPlan(tuple(rows), tuple(group.take_swaps() for group in self.groups))
 
     def commit(self, plan: StepPlan, tokens: Mapping[int, Sequence[int]]) -> dict[int, FinishReason]:
         """Records a step and the tokens that it chose. Returns the requests that this ended."""
@@ -76,8 +92,8 @@ class Scheduler:
             if (request := self.requests.get(row.request_id)) is None:
                 continue
             request.computed = row.end
-            if not row.token_ids:  # its token was not known when it was planned
-                self._publish(request, row.end)
+            for group in self.groups:
+                group.commit(request)
             request.scored += len(row.scored)
             reason: FinishReason | None = None
             if request.max_tokens == 0 and row.end == request.prompt_length:
@@ -87,18 +103,31 @@ class Scheduler:
             if reason is not None:
                 finished[request.id] = reason
                 self.remove(request.id)
+            else:
+                self._restart_if_long(request)
         return finished
+
+    def _restart_if_long(self, request: Request) -> None:
+        if self._short_context and len(request.tokens) > self._short_context and not request.is_long:
+            for group in self.groups:
+                group.release(request)
+            request.become_long()
 
     def _admit_next(self) -> bool:
         if not self._waiting or len(self._running) == self._max_running:
             return False
         request = self._waiting[0]
-        cached = min(group.cached_tokens(request) for group in self._groups)
-        if not all(group.can_admit(request, cached) for group in self._groups):
+        # A snapshot or a window serves only certain lengths, so go down to one that suits every group.
+        offers = [group.cached_tokens(request, request.reusable) for group in self.groups]
+        shared = max(offers)
+        while (cached := min(offers)) < max(offers):
+            offers = [group.cached_tokens(request, cached) for group in self.groups]
+        cached = max(cached, request.swapped)
+        if not all(group.can_admit(request, cached) for group in self.groups):
             return False
-        for group in self._groups:
+        for group in self.groups:
             group.admit(request, cached)
-        request.computed = cached
+        request.computed, request.shared, request.swapped = cached, shared, 0
         if request.reused is None:
             request.reused = cached
         self._running.append(self._waiting.popleft())
@@ -107,29 +136,26 @@ class Scheduler:
     def _preempt_newest(self) -> None:
         """The oldest request is never preempted for another, so every request ends."""
         request = self._running.pop()
-        for group in self._groups:
-            group.preempt(request)
-        request.computed = 0
+        swaps = all(group.can_swap(request) for group in self.groups)
+        for group in self.groups:
+            (group.swap_out if swaps else group.release)(request)
+        request.computed, request.swapped = 0, request.computed if swaps else 0
         self._waiting.appendleft(request)
         self.preemptions += 1
 
-    def _row(self, request: Request, budget: int) -> Row:
-        start, end = request.computed, min(len(request.tokens), request.computed + budget)
-        # Published before they are filled: each layer stores the whole step's keys before any row
-        # attends, so requests that arrive together share their prefix within one step.
-        self._publish(request, end)
+    def _grow(self, request: Request, tokens: int) -> bool:
+        return all(group.grow(request, tokens) for group in self.groups)
+
+    def _row(self, request: Request, end: int) -> Row:
         return Row(
             request_id=request.id,
-            start=start,
-            token_ids=tuple(request.tokens[start:end]),
-            block_tables=self._tables(request),
+            start=request.computed,
+            token_ids=tuple(request.tokens[request.computed : end]),
+            blocks=self._blocks(request, request.computed, end),
             scored=range(request.unscored.start, min(request.unscored.stop, end)),
             samples=end == len(request.tokens) and request.max_tokens > 0,
+            is_long=request.is_long,
         )
 
-    def _tables(self, request: Request) -> tuple[tuple[int, ...], ...]:
-        return tuple(group.table(request) for group in self._groups)
-
-    def _publish(self, request: Request, tokens: int) -> None:
-        for group in self._groups:
-            group.publish(request, tokens)
+    def _blocks(self, request: Request, start: int, end: int) -> tuple[Blocks, ...]:
+        return tuple(group.plan_row(request, start, end) for group in self.groups)

@@ -6,15 +6,29 @@ Copies = tuple[tuple[int, int], ...]  # from which block to which
 
 
 @dataclass(frozen=True)
+class StateBlocks:
+    """Where a row's recurrent state comes from and goes to."""
+
+    source: int | None  # None: the state before any token
+    target: int
+    snapshots: tuple[tuple[int, int], ...] = ()  # the state after so many tokens also goes to that block
+
+
+BlockTable = tuple[int, ...]  # by position; the entries before a window mean nothing
+Blocks = BlockTable | StateBlocks
+
+
+@dataclass(frozen=True)
 class Row:
     """One request's part in a step."""
 
     request_id: int
     start: int
     token_ids: tuple[int, ...]  # empty: the token that the step before chooses for this request
-    block_tables: tuple[tuple[int, ...], ...]  # one per cache group
+    blocks: tuple[Blocks, ...]  # one per cache group
     scored: range  # positions whose logits score the next prompt token
     samples: bool  # whether the last position's logits choose a new token
+    is_long: bool = False  # for longrope
 
     @property
     def length(self) -> int:

@@ -31,11 +31,12 @@ def read_defaults(source: ModelSource) -> GenerationDefaults:
     return GenerationDefaults(
         sampling,
         max_tokens=config.count("max_new_tokens") if "max_new_tokens" in config else None,
-        end_tokens=_end_tokens(config if "eos_token_id" in config else model_config),
+        end_tokens=_end_tokens(config, model_config, model_config.section("text_config")),
     )
 
 
-def _end_tokens(config: Fields) -> frozenset[int]:
+def _end_tokens(*configs: Fields) -> frozenset[int]:
+    config = next((config for config in configs if "eos_token_id" in config), configs[0])
     value = config.values.get("eos_token_id", [])
     tokens = value if isinstance(value, list) else [value]
     if not all(type(token) is int for token in tokens):

@@ -9,7 +9,7 @@ from types import MappingProxyType
 
 from xpu_llm.spec.errors import InputError
 from xpu_llm.spec.formats import SYM_INT4, Precision, WeightFormat
-from xpu_llm.spec.model import Attention
+from xpu_llm.spec.model import Attention, Experts
 from xpu_llm.spec.run import Limits
 from xpu_llm.spec.sizes import GIB, MIB, ceil_div, round_up
 
@@ -51,6 +51,9 @@ class BackendTraits(ABC):
     def attention_scratch_bytes(self, attention: Attention, limits: Limits) -> int:
         return 0
 
+    def experts_scratch_bytes(self, experts: Experts, hidden: int, tokens: int, element_bytes: int) -> int:
+        return 0
+
     def sample_scratch_bytes(self, vocab_size: int, limits: Limits) -> int:
         return 0
 
@@ -80,6 +83,11 @@ class CpuTraits(BackendTraits):
         per_thread = 2 * (48 + 128) * round_up(attention.head_dim, 16) * 4
         return limits.threads * per_thread + (limits.sequences_per_step + 1) * 4
 
+    def experts_scratch_bytes(self, experts: Experts, hidden: int, tokens: int, element_bytes: int) -> int:
+        # Per pair of a token and an expert: its routing, three rows of floats and a rounded row.
+        pairs, rounded = tokens * experts.active, ceil_div(max(hidden, experts.width), 32) * 40
+        return pairs * (24 + 4 * (hidden + 3 * experts.width) + rounded) + 4 * experts.count + 8 * 64
+
     def sample_scratch_bytes(self, vocab_size: int, limits: Limits) -> int:
         # Per thread a weight and a count for each token.
         return limits.threads * round_up(vocab_size, 16) * 8
@@ -108,6 +116,11 @@ class TritonTraits(BackendTraits):
         # Each part of each decoding query's context has an output, a maximum and a sum.
         queries = limits.sequences_per_step * attention.query_heads
         return queries * self.context_parts * (attention.head_dim + 2) * 4
+
+    def experts_scratch_bytes(self, experts: Experts, hidden: int, tokens: int, element_bytes: int) -> int:
+        # Per pair of a token and an expert: its routing, its activated row and its result.
+        per_pair = 12 + element_bytes * (experts.width + hidden)
+        return tokens * experts.active * per_pair + 4 * (experts.count + 1) + 5 * 64
 
     def sample_scratch_bytes(self, vocab_size: int, limits: Limits) -> int:
         # How each token occurs in each row's history.

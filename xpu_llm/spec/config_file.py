@@ -14,11 +14,16 @@ def reject_lfs_pointer(path: Path) -> None:
             raise InputError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` there.")
 
 
+def _is_positive(value: Any) -> bool:
+    return type(value) in (int, float) and 0 < value < math.inf
+
+
 class Fields:
     """A JSON object. Null counts as absent; a field without a default is required."""
 
     def __init__(self, values: dict[str, Any], origin: str) -> None:
         self.values = {key: value for key, value in values.items() if value is not None}
+        self.nulls = values.keys() - self.values.keys()
         self.origin = origin
 
     @classmethod
@@ -50,9 +55,18 @@ class Fields:
 
     def number(self, key: str, default: float | None = None) -> float:
         value = self._get(key, default)
-        if type(value) not in (int, float) or not 0 < value < math.inf:
+        if not _is_positive(value):
             raise self.invalid(key, "a positive number")
         return float(value)
+
+    def optional_number(self, key: str) -> float | None:
+        return self.number(key) if key in self else None
+
+    def numbers(self, key: str, length: int) -> tuple[float, ...]:
+        values = self._get(key, None)
+        if not (isinstance(values, list) and len(values) == length and all(map(_is_positive, values))):
+            raise self.invalid(key, f"a list of {length} positive numbers")
+        return tuple(map(float, values))
 
     def flag(self, key: str, default: bool) -> bool:
         value = self._get(key, default)

@@ -1,4 +1,4 @@
-"""How each family's layers differ from plain attention and a dense network, by its config keys."""
+"""How each family differs from Llama: in its layers by their config keys, and in its weights' names."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -6,25 +6,27 @@ from typing import Any
 
 from xpu_llm.spec.config_file import Fields
 from xpu_llm.spec.model import Attention, Dense, Experts, Layer, RecurrentState
+from xpu_llm.spec.rope_config import read_local_rope
 
 
 def _dense(config: Fields) -> Dense:
     return Dense(config.count("intermediate_size"), config.flag("mlp_bias", False))
 
 
-def _experts(config: Fields, width_key: str) -> Experts:
+def _experts(config: Fields, width_key: str, renormalizes: bool = True) -> Experts:
     count = config.count("num_local_experts" if "num_local_experts" in config else "num_experts")
     if (active := config.count("num_experts_per_tok")) > count:
         raise config.invalid("num_experts_per_tok", f"at most the number of experts ({count})")
     shared_width = config.count("shared_expert_intermediate_size", 0, least=0)
-    return Experts(count, count, active, config.count(width_key), shared_width)
+    return Experts(count, count, active, config.count(width_key), shared_width, renormalizes)
 
 
 def _qwen_experts(config: Fields, index: int) -> Dense | Experts:
     if not isinstance(dense_layers := config.values.get("mlp_only_layers", []), list):
         raise config.invalid("mlp_only_layers", "a list")
     sparse = index not in dense_layers and (index + 1) % config.count("decoder_sparse_step", 1) == 0
-    return _experts(config, "moe_intermediate_size") if sparse else _dense(config)
+    renormalizes = config.flag("norm_topk_prob", False)
+    return _experts(config, "moe_intermediate_size", renormalizes) if sparse else _dense(config)
 
 
 def _is_kind(config: Fields, index: int, kind: str, otherwise: bool) -> bool:
@@ -41,10 +43,16 @@ def _windowed(config: Fields, index: int, attention: Attention, otherwise: bool)
     return attention
 
 
-def _qwen_windowed(config: Fields, index: int, attention: Attention) -> Attention:
-    if not config.flag("use_sliding_window", False):
-        return attention
-    return _windowed(config, index, attention, index >= config.count("max_window_layers", 28, least=0))
+def _qwen_windowed(config: Fields, index: int, attention: Attention, otherwise: bool) -> Attention:
+    return (
+        _windowed(config, index, attention, otherwise)
+        if config.flag("use_sliding_window", False)
+        else attention
+    )
+
+
+def _is_late(config: Fields, index: int) -> bool:
+    return index >= config.count("max_window_layers", 28, least=0)
 
 
 def _llama(config: Fields, index: int, attention: Attention) -> Layer:
@@ -61,74 +69,141 @@ def _mixtral(config: Fields, index: int, attention: Attention) -> Layer:
 
 def _qwen2(config: Fields, index: int, attention: Attention) -> Layer:
     attention = replace(attention, qkv_bias=True, output_bias=False)
-    return Layer(_qwen_windowed(config, index, attention), Dense(config.count("intermediate_size")))
+    attention = _qwen_windowed(config, index, attention, _is_late(config, index))
+    return Layer(attention, Dense(config.count("intermediate_size")))
 
 
 def _qwen2_moe(config: Fields, index: int, attention: Attention) -> Layer:
-    return Layer(replace(attention, qkv_bias=True), _qwen_experts(config, index))
+    attention = replace(attention, qkv_bias=config.flag("qkv_bias", True), output_bias=False)
+    attention = _qwen_windowed(config, index, attention, index % 2 == 0 and not _is_late(config, index))
+    return Layer(attention, _qwen_experts(config, index))
 
 
 def _qwen3(config: Fields, index: int, attention: Attention) -> Layer:
-    return Layer(_qwen_windowed(config, index, replace(attention, qk_norm=True)), _dense(config))
+    attention = _qwen_windowed(config, index, replace(attention, qk_norm=True), _is_late(config, index))
+    return Layer(attention, _dense(config))
 
 
 def _qwen3_moe(config: Fields, index: int, attention: Attention) -> Layer:
-    return Layer(replace(attention, qk_norm=True), _qwen_experts(config, index))
+    attention = _qwen_windowed(config, index, replace(attention, qk_norm=True), True)
+    return Layer(attention, _qwen_experts(config, index))
 
 
-def _qwen_hybrid(config: Fields, index: int, attention: Attention) -> Layer:
-    mixer: Attention | RecurrentState = replace(attention, qk_norm=True, output_gate=True)
-    if _is_kind(
-        config, index, "linear_attention", (index + 1) % config.count("full_attention_interval", 4) != 0
-    ):
-        keys = ("num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim", "conv_kernel_dim")
-        mixer = RecurrentState(*(config.count(f"linear_{key}") for key in keys))
-        if mixer.value_heads % mixer.key_heads:
-            raise config.invalid("linear_num_key_heads", "a divisor of linear_num_value_heads")
-    return Layer(mixer, _qwen_experts(config, index) if "moe_intermediate_size" in config else _dense(config))
+def _hybrid_mixer(config: Fields, index: int, attention: Attention) -> Attention | RecurrentState:
+    is_between = (index + 1) % config.count("full_attention_interval", 4) != 0
+    if not _is_kind(config, index, "linear_attention", is_between):
+        return replace(attention, qk_norm=True, output_gate=True)
+    keys = ("num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim", "conv_kernel_dim")
+    mixer = RecurrentState(*(config.count(f"linear_{key}") for key in keys))
+    if mixer.value_heads % mixer.key_heads:
+        raise config.invalid("linear_num_key_heads", "a divisor of linear_num_value_heads")
+    if mixer.convolution_width < 2:
+        raise config.invalid("linear_conv_kernel_dim", "at least 2")
+    return mixer
+
+
+def _qwen3_next(config: Fields, index: int, attention: Attention) -> Layer:
+    return Layer(_hybrid_mixer(config, index, attention), _qwen_experts(config, index))
+
+
+def _qwen3_5(config: Fields, index: int, attention: Attention) -> Layer:
+    return Layer(_hybrid_mixer(config, index, attention), _dense(config))
+
+
+def _qwen3_5_moe(config: Fields, index: int, attention: Attention) -> Layer:
+    return Layer(_hybrid_mixer(config, index, attention), _experts(config, "moe_intermediate_size"))
 
 
 def _gemma2(config: Fields, index: int, attention: Attention) -> Layer:
+    cap = config.optional_number("attn_logit_softcapping")
+    attention = replace(attention, scale_dim=config.number("query_pre_attn_scalar"), score_cap=cap)
     return Layer(_windowed(config, index, attention, index % 2 == 0), _dense(config), post_norms=True)
 
 
 def _gemma3(config: Fields, index: int, attention: Attention) -> Layer:
-    local = (index + 1) % config.count("sliding_window_pattern", 6) != 0
-    attention = _windowed(config, index, replace(attention, qk_norm=True), local)
-    if attention.window is not None:
-        rope = replace(attention.rope, theta=config.number("rope_local_base_freq", 10_000), scaling=None)
-        attention = replace(attention, rope=rope)
+    attention = replace(attention, qk_norm=True, scale_dim=config.number("query_pre_attn_scalar"))
+    is_local = (index + 1) % config.count("sliding_window_pattern", 6) != 0
+    if (attention := _windowed(config, index, attention, is_local)).window is not None:
+        attention = replace(attention, rope=read_local_rope(config, attention.head_dim))
     return Layer(attention, _dense(config), post_norms=True)
 
 
 @dataclass(frozen=True)
 class Family:
-    """`defaults` are transformers' own, for keys that published configs leave out."""
-
     architecture: str
     layer: Callable[[Fields, int, Attention], Layer]
+    # transformers' own, for keys that published configs leave out.
     defaults: dict[str, Any] = field(default_factory=dict)
+    # The modules that differ from those in models/names.py. Parts in one module are fused there.
+    modules: dict[str, str] = field(default_factory=dict)
+    norms_from_zero: bool = False  # a norm's factor is stored less 1
+    scales_embedding: bool = False  # by the root of its width
+    overflows_float16: bool = False  # in its hidden states
+    is_served: bool = True
 
 
-_GEMMA = {"tie_word_embeddings": True, "head_dim": 256, "sliding_window": 4096, "hidden_act": "gelu"}
-_GEMMA3 = {"vocab_size": 262208, "num_attention_heads": 8, "num_key_value_heads": 4}
-_QWEN_HYBRID = {"head_dim": 256, "partial_rotary_factor": 0.25}
+_MISTRAL = Family("Mistral", _mistral, {"sliding_window": 4096})
+_MIXTRAL_MODULES = {
+    "router": "block_sparse_moe.gate",
+    "expert_gate": "block_sparse_moe.experts.{}.w1",
+    "expert_up": "block_sparse_moe.experts.{}.w3",
+    "expert_down": "block_sparse_moe.experts.{}.w2",
+}
+_PHI3_MODULES = {
+    **dict.fromkeys(("query", "key", "value"), "self_attn.qkv_proj"),
+    **dict.fromkeys(("gate", "up"), "mlp.gate_up_proj"),
+}
+_QWEN = {"max_position_embeddings": 32768, "sliding_window": 4096}
+_QWEN3_VL = {"head_dim": 128, "rope_theta": 500_000, "norm_topk_prob": True}
+_HYBRID = {"head_dim": 256, "partial_rotary_factor": 0.25, "norm_topk_prob": True}
+_QWEN3_NEXT_MODULES = {
+    **dict.fromkeys(("state_query", "state_key", "state_value", "state_gate"), "linear_attn.in_proj_qkvz"),
+    **dict.fromkeys(("write", "decay"), "linear_attn.in_proj_ba"),
+}
+_GEMMA = Family(
+    "Gemma",
+    _llama,
+    {"tie_word_embeddings": True, "head_dim": 256, "hidden_act": "gelu_pytorch_tanh"},
+    norms_from_zero=True,
+    scales_embedding=True,
+)
+_LATER_GEMMA = _GEMMA.defaults | {
+    "hidden_activation": "gelu_pytorch_tanh",
+    "sliding_window": 4096,
+    "query_pre_attn_scalar": 256,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+}
+_GEMMA2 = replace(
+    _GEMMA,
+    architecture="Gemma2",
+    layer=_gemma2,
+    defaults=_LATER_GEMMA | {"attn_logit_softcapping": 50, "final_logit_softcapping": 30},
+    modules={"feed_forward_norm": "pre_feedforward_layernorm"},
+    overflows_float16=True,
+)
+_GEMMA3 = _LATER_GEMMA | {"vocab_size": 262208, "max_position_embeddings": 131072, "rope_theta": 1e6}
 
 # By model_type, less any "_text".
 FAMILIES = {
     "llama": Family("Llama", _llama, {"max_position_embeddings": 2048}),
-    "qwen2": Family("Qwen2", _qwen2, {"max_position_embeddings": 32768, "sliding_window": 4096}),
-    "mistral": Family("Mistral", _mistral),
-    "mixtral": Family("Mixtral", _mixtral),
-    "granite": Family("Granite", _llama),
-    "phi3": Family("Phi3", _mistral),
-    "qwen2_moe": Family("Qwen2Moe", _qwen2_moe),
-    "qwen3": Family("Qwen3", _qwen3, {"head_dim": 128}),
-    "qwen3_moe": Family("Qwen3Moe", _qwen3_moe),
-    "qwen3_next": Family("Qwen3Next", _qwen_hybrid, _QWEN_HYBRID),
-    "qwen3_5": Family("Qwen3_5", _qwen_hybrid, _QWEN_HYBRID),
-    "qwen3_5_moe": Family("Qwen3_5Moe", _qwen_hybrid, _QWEN_HYBRID),
-    "gemma": Family("Gemma", _llama, _GEMMA),
-    "gemma2": Family("Gemma2", _gemma2, _GEMMA),
-    "gemma3": Family("Gemma3", _gemma3, _GEMMA | _GEMMA3 | {"max_position_embeddings": 131072}),
+    "qwen2": Family("Qwen2", _qwen2, _QWEN),
+    "qwen2_moe": Family("Qwen2Moe", _qwen2_moe, _QWEN),
+    "qwen2_vl": Family("Qwen2VL", _qwen2, _QWEN | {"rope_theta": 1e6}),
+    "qwen2_5_vl": Family("Qwen2_5_VL", _qwen2, _QWEN | {"rope_theta": 1e6}),
+    "qwen3": Family("Qwen3", _qwen3, _QWEN | {"head_dim": 128}),
+    "qwen3_moe": Family("Qwen3Moe", _qwen3_moe, _QWEN),
+    "qwen3_vl": Family("Qwen3VL", _qwen3, _QWEN3_VL),
+    "qwen3_vl_moe": Family("Qwen3VLMoe", _qwen3_moe, _QWEN3_VL | {"head_dim": None}),
+    "qwen3_next": Family("Qwen3Next", _qwen3_next, _HYBRID, _QWEN3_NEXT_MODULES, norms_from_zero=True),
+    "qwen3_5": Family("Qwen3_5", _qwen3_5, _HYBRID, norms_from_zero=True),
+    "qwen3_5_moe": Family("Qwen3_5Moe", _qwen3_5_moe, _HYBRID, norms_from_zero=True),
+    "mistral": _MISTRAL,
+    "ministral": replace(_MISTRAL, architecture="Ministral"),
+    "mixtral": Family("Mixtral", _mixtral, {"rope_theta": 1e6, "rms_norm_eps": 1e-5}, _MIXTRAL_MODULES),
+    "phi3": Family("Phi3", _mistral, {"rms_norm_eps": 1e-5}, _PHI3_MODULES),
+    "gemma": _GEMMA,
+    "gemma2": _GEMMA2,
+    "gemma3": replace(_GEMMA2, architecture="Gemma3", layer=_gemma3, defaults=_GEMMA3),
+    "granite": Family("Granite", _llama, is_served=False),
 }

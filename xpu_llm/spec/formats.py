@@ -106,6 +106,8 @@ class RequestedPrecision:
     dtype: str | None = None
     kv_dtype: str | None = None
     group_size: int | None = None
+    # For keys and values float16 has three more bits of precision than bfloat16, at the same size.
+    low_bit_dtype: str = "float16"
 
     def resolve(self, checkpoint_dtype: str, stored: StoredFormats | None = None) -> Precision:
         dtype = self.dtype or checkpoint_dtype
@@ -127,6 +129,5 @@ class RequestedPrecision:
     def _around(self, layers: WeightFormat) -> Precision:
         if layers.group_size is None:
             return Precision(layers, layers, layers.name, self.kv_dtype or self.dtype or layers.name)
-        # For keys and values float16 has three more bits of precision than bfloat16, at the same size.
-        dtype = self.dtype or "float16"
+        dtype = self.dtype or self.low_bit_dtype
         return Precision(layers, vocabulary_format(layers), dtype, self.kv_dtype or dtype)

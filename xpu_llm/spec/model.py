@@ -2,8 +2,11 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Literal
 
 from xpu_llm.spec.formats import StoredFormats
+
+Activation = Literal["silu", "gelu_tanh", "sigmoid"]
 
 
 @dataclass(frozen=True)
@@ -30,18 +33,28 @@ class YarnScaling:
 
 
 @dataclass(frozen=True)
+class LongScaling:
+    """A request of more than `original_context` tokens has the long factors, at all of its positions."""
+
+    short_factors: tuple[float, ...]
+    long_factors: tuple[float, ...]
+    original_context: int
+    amplitude: float
+
+
+@dataclass(frozen=True)
 class OtherScaling:
     """One that the engine cannot compute. It takes no more memory than the others."""
 
     kind: str
 
 
-RopeScaling = LinearScaling | Llama3Scaling | YarnScaling | OtherScaling
+RopeScaling = LinearScaling | Llama3Scaling | YarnScaling | LongScaling | OtherScaling
 
 
 @dataclass(frozen=True)
 class Rope:
-    width: int
+    width: int  # of the part of a head that turns
     theta: float
     scaling: RopeScaling | None = None
 
@@ -58,7 +71,13 @@ class Attention:
     qkv_bias: bool = False
     output_bias: bool = False
     qk_norm: bool = False
-    output_gate: bool = False  # projected beside the queries, and as wide
+    output_gate: bool = False  # projected after the values, and as wide as the queries
+    scale_dim: float | None = None  # scores are divided by its root, instead of the head size's
+    score_cap: float | None = None
+
+    @property
+    def score_scale(self) -> float:
+        return float((self.scale_dim or self.head_dim) ** -0.5)
 
     @property
     def query_width(self) -> int:
@@ -75,7 +94,7 @@ class Attention:
 
 @dataclass(frozen=True)
 class RecurrentState:
-    """A mixer that keeps a state of fixed size per request instead of keys and values."""
+    """A causal convolution and the gated delta rule. A request has a state of fixed size."""
 
     key_heads: int
     value_heads: int
@@ -84,12 +103,16 @@ class RecurrentState:
     convolution_width: int
 
     @property
+    def key_width(self) -> int:
+        return self.key_heads * self.key_dim
+
+    @property
     def value_width(self) -> int:
         return self.value_heads * self.value_dim
 
     @property
     def convolution_channels(self) -> int:
-        return 2 * self.key_heads * self.key_dim + self.value_width
+        return 2 * self.key_width + self.value_width
 
 
 @dataclass(frozen=True)
@@ -107,11 +130,12 @@ class Experts:
     active: int
     width: int
     shared_width: int = 0
+    renormalizes: bool = True  # whether the chosen experts' probabilities are made to sum to 1
 
     @property
-    def most_routed(self) -> int:
-        """How many of the held experts one token can go to."""
-        return min(self.active, self.held)
+    def scores(self) -> int:
+        """What the router gives for a token: one for each expert, then one for the shared expert."""
+        return self.count + bool(self.shared_width)
 
 
 @dataclass(frozen=True)
@@ -132,32 +156,34 @@ class ModelSpec:
     tied_head: bool
     context_length: int
     dtype: str
-    activation: str = "silu"
+    activation: Activation = "silu"
     stored: StoredFormats | None = None
+    embedding_scale: float = 1
+    logit_cap: float | None = None
+    head_may_be_embedding: bool = False  # if the checkpoint has no other
+    unsupported: tuple[str, ...] = ()  # settings that can be planned but not computed
 
     def __hash__(self) -> int:
         # The planner's caches hash a spec thousands of times, and all the layers would take too long.
         return hash((self.family, self.hidden_size, len(self.layers)))
 
-    def dense_attention_layers(self) -> list[tuple[Attention, Dense]]:
-        """The layers, for code that handles no other kinds."""
-        pairs = []
-        for layer in self.layers:
-            if not (isinstance(layer.mixer, Attention) and isinstance(layer.feed_forward, Dense)):
-                raise NotImplementedError(f"no ops exist for {layer}")
-            pairs.append((layer.mixer, layer.feed_forward))
-        return pairs
-
     @cached_property
     def fewest_heads(self) -> int:
         """The most ranks that can each have a head in every layer."""
-        mixers = (layer.mixer for layer in self.layers)
-        return min(
-            mixer.query_heads if isinstance(mixer, Attention) else mixer.value_heads for mixer in mixers
-        )
+        return min(m.query_heads if isinstance(m, Attention) else m.value_heads for m in self.mixers)
 
     @cached_property
     def ropes(self) -> list[Rope]:
         """The distinct position encodings, in order of first use."""
-        mixers = (layer.mixer for layer in self.layers)
-        return list(dict.fromkeys(mixer.rope for mixer in mixers if isinstance(mixer, Attention)))
+        return list(dict.fromkeys(mixer.rope for mixer in self.mixers if isinstance(mixer, Attention)))
+
+    @cached_property
+    def short_context(self) -> int | None:
+        """With longrope, the most tokens that a request has under the short factors."""
+        scalings = (rope.scaling for rope in self.ropes)
+        return next((s.original_context for s in scalings if isinstance(s, LongScaling)), None)
+
+    @cached_property
+    def mixers(self) -> list[Attention | RecurrentState]:
+        """The distinct ones, in order of first use."""
+        return list(dict.fromkeys(layer.mixer for layer in self.layers))

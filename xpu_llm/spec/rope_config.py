@@ -3,23 +3,65 @@
 import math
 
 from xpu_llm.spec.config_file import Fields
-from xpu_llm.spec.model import LinearScaling, Llama3Scaling, OtherScaling, Rope, RopeScaling, YarnScaling
+from xpu_llm.spec.errors import InputError
+from xpu_llm.spec.model import (
+    LinearScaling,
+    Llama3Scaling,
+    LongScaling,
+    OtherScaling,
+    Rope,
+    RopeScaling,
+    YarnScaling,
+)
+
+_ORIGINAL_CONTEXT = "original_max_position_embeddings"
 
 
-def read_rope(config: Fields, head_dim: int, context: int) -> Rope:
-    rope = config.section("rope_scaling" if config.values.get("rope_scaling") else "rope_parameters")
+def read_rope(config: Fields, head_dim: int) -> Rope:
+    """Where kinds of layer differ, that of full attention."""
+    rope = config.section("rope_parameters")
+    if "full_attention" in rope or "sliding_attention" in rope:
+        rope = rope.section("full_attention")
+    if (older := config.section("rope_scaling")).values:
+        # It may have been added to a newer config, whose other keys then still hold.
+        kept = {key: value for key, value in rope.values.items() if key not in ("rope_type", "type")}
+        rope = Fields(kept | older.values, older.origin)
+    return _read(config, rope, head_dim, config.number("rope_theta", 10_000))
+
+
+def read_local_rope(config: Fields, head_dim: int) -> Rope:
+    """That of Gemma 3's windowed layers."""
+    rope = config.section("rope_parameters").section("sliding_attention")
+    return _read(config, rope, head_dim, config.number("rope_local_base_freq", 10_000))
+
+
+def _read(config: Fields, rope: Fields, head_dim: int, theta: float) -> Rope:
     share = rope.number("partial_rotary_factor", config.number("partial_rotary_factor", 1))
-    theta = rope.number("rope_theta", config.number("rope_theta", 10_000))
-    original_key = "original_max_position_embeddings"
-    original_context = config.count(original_key, rope.count(original_key, context))
-    return Rope(int(head_dim * min(share, 1)), theta, _read_scaling(rope, context, original_context))
+    if (width := int(head_dim * min(share, 1))) % 2 or not width:
+        raise InputError(
+            f"{config.origin}: partial_rotary_factor {share} leaves {width} of a head's {head_dim} "
+            "dimensions, and rotary positions need a positive even number."
+        )
+    context = config.count("max_position_embeddings")
+    original_context = config.count(_ORIGINAL_CONTEXT, rope.count(_ORIGINAL_CONTEXT, context))
+    return Rope(
+        width, rope.number("rope_theta", theta), _read_scaling(rope, width, context, original_context)
+    )
 
 
-def _read_scaling(rope: Fields, context: int, original_context: int) -> RopeScaling | None:
+def _read_scaling(rope: Fields, width: int, context: int, original_context: int) -> RopeScaling | None:
     match kind := rope.text("rope_type", rope.text("type", "default")):
         # Dynamic scaling only begins past max_position_embeddings, where no request may go.
-        case "default" | "dynamic":
+        # mrope differs from the default only for images.
+        case "default" | "dynamic" | "mrope":
             return None
+        case "longrope" | "su" | "yarn" if kind != "yarn" or "long_factor" in rope:  # Phi-3's three names
+            growth = math.log(max(rope.number("factor", context / original_context), 1))
+            amplitude = rope.number(
+                "attention_factor", (1 + growth / math.log(max(original_context, 2))) ** 0.5
+            )
+            short, long = (rope.numbers(key, width // 2) for key in ("short_factor", "long_factor"))
+            return LongScaling(short, long, original_context, amplitude)
         case "linear":
             return LinearScaling(rope.number("factor"))
         case "llama3":

@@ -36,6 +36,7 @@ class RequestedLimits:
     swaps: bool = False
     swap_bytes: int | None = None
     max_queued_requests: int = DEFAULT_QUEUED_REQUESTS
+    state_snapshots: int | None = None
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,7 @@ class Limits:
     swaps: bool = False
     swap_bytes: int | None = None  # per rank; None: as much as the cache, up to a bound
     max_queued_requests: int = DEFAULT_QUEUED_REQUESTS  # open ones beyond max_num_seqs
+    state_snapshots: int = 0  # recurrent states kept for prefix reuse
 
     @property
     def blocks_per_request(self) -> int:

@@ -5,6 +5,9 @@ from dataclasses import dataclass, replace
 
 from xpu_llm.spec.formats import FORMATS, Precision, WeightFormat
 from xpu_llm.spec.model import Attention, Dense, Experts, Layer, ModelSpec, RecurrentState
+from xpu_llm.spec.sizes import round_up
+
+EXPERT_ROW_MULTIPLE = 32  # so that each expert starts where a panel of the CPU's layout does
 
 
 @dataclass(frozen=True)
@@ -16,12 +19,21 @@ class Weight:
     columns: int = 1
     format: WeightFormat | None = None
     layer: int | None = None
-    copies: int = 1  # one for each expert
+    experts: int = 0  # if any, the matrix has each one's rows in turn
     share_read: float = 1  # by one token
+    stays_float: bool = False  # too small and too sensitive to quantize
 
     @property
     def rows(self) -> int:
         return sum(self.parts.values())
+
+    @property
+    def expert_stride(self) -> int:
+        return round_up(self.rows, EXPERT_ROW_MULTIPLE)
+
+    @property
+    def held_rows(self) -> int:
+        return self.experts * self.expert_stride or self.rows
 
     @property
     def buffer_name(self) -> str:
@@ -93,7 +105,9 @@ def _linear(
 
 
 def _attention(spec: Attention, hidden: int, format: WeightFormat) -> Iterator[Weight]:
-    qkv = {"query": spec.qkv_width - 2 * spec.kv_width, "key": spec.kv_width, "value": spec.kv_width}
+    qkv = {"query": spec.query_width, "key": spec.kv_width, "value": spec.kv_width}
+    if spec.output_gate:
+        qkv["output_gate"] = spec.query_width
     yield from _linear("qkv", qkv, hidden, format, spec.qkv_bias)
     yield from _linear("output", {"output": hidden}, spec.query_width, format, spec.output_bias)
     if spec.qk_norm:
@@ -101,25 +115,30 @@ def _attention(spec: Attention, hidden: int, format: WeightFormat) -> Iterator[W
 
 
 def _state(spec: RecurrentState, hidden: int, format: WeightFormat, floats: WeightFormat) -> Iterator[Weight]:
-    yield Weight("state_input", {"qkv": spec.convolution_channels, "gate": spec.value_width}, hidden, format)
-    yield Weight("state_rates", {"write": spec.value_heads, "decay": spec.value_heads}, hidden, floats)
-    yield Weight("state_output", {"output": hidden}, spec.value_width, format)
-    yield _vector("convolution", spec.convolution_channels * spec.convolution_width)
-    yield Weight("state_decay", {"log_rate": spec.value_heads, "step_bias": spec.value_heads})
+    keys, values = spec.key_width, spec.value_width
+    inputs = {"state_query": keys, "state_key": keys, "state_value": values, "state_gate": values}
+    yield Weight("state_input", inputs, hidden, format)
+    rates = {"write": spec.value_heads, "decay": spec.value_heads}
+    yield Weight("state_rates", rates, hidden, floats, stays_float=True)
+    yield Weight("state_output", {"state_output": hidden}, values, format)
+    channels = {"convolution": spec.convolution_channels}
+    yield Weight("convolution", channels, spec.convolution_width, FORMATS["float32"], stays_float=True)
+    yield Weight("state_decay", {"log_rate": spec.value_heads, "step_offset": spec.value_heads})
     yield _vector("state_norm", spec.value_dim)
 
 
-def _dense(spec: Dense, hidden: int, format: WeightFormat) -> Iterator[Weight]:
-    yield from _linear("gate_up", {"gate": spec.width, "up": spec.width}, hidden, format, spec.bias)
-    yield from _linear("down", {"down": hidden}, spec.width, format, spec.bias)
+def _dense(spec: Dense, hidden: int, format: WeightFormat, prefix: str = "") -> Iterator[Weight]:
+    gate_up = {f"{prefix}gate": spec.width, f"{prefix}up": spec.width}
+    yield from _linear("gate_up", gate_up, hidden, format, spec.bias)
+    yield from _linear("down", {f"{prefix}down": hidden}, spec.width, format, spec.bias)
 
 
 def _experts(spec: Experts, hidden: int, format: WeightFormat, floats: WeightFormat) -> Iterator[Weight]:
-    yield Weight("router", {"router": spec.count}, hidden, floats)  # too small and too sensitive to quantize
-    for weight in _dense(Dense(spec.width), hidden, format):
+    scores = {"router": spec.count} | ({"shared_router": 1} if spec.shared_width else {})
+    yield Weight("router", scores, hidden, floats, stays_float=True)
+    for weight in _dense(Dense(spec.width), hidden, format, "expert_"):
         yield replace(
-            weight, name=f"experts_{weight.name}", copies=spec.held, share_read=spec.active / spec.count
+            weight, name=f"experts_{weight.name}", experts=spec.held, share_read=spec.active / spec.count
         )
     if spec.shared_width:
-        yield from _dense(Dense(spec.shared_width), hidden, format)
-        yield _vector("shared_gate", hidden)
+        yield from _dense(Dense(spec.shared_width), hidden, format, "shared_")

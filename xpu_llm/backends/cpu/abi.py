@@ -10,6 +10,8 @@ ENCODINGS = {
     )
 }
 
+ACTIVATIONS = {name: value for value, name in enumerate(["silu", "gelu_tanh", "sigmoid"])}
+
 _INT = ctypes.c_int64
 _REAL = ctypes.c_double
 _POINTER = ctypes.c_void_p
@@ -30,12 +32,25 @@ Matrix = _structure(
     levels=_POINTER,
 )
 Cache = _structure(data=_POINTER, encoding=_INT, heads=_INT, slots=_INT, head_dim=_INT)
+Rows = _structure(data=_POINTER, stride=_INT)
+StateBatch = _structure(
+    sequence_count=_POINTER, query_starts=_POINTER, sources=_POINTER, targets=_POINTER, snapshots=_POINTER
+)
 Call = _structure(op=_POINTER, args=_POINTER)
 
 OP_ARGUMENTS = {
-    "embed": _structure(count=_POINTER, token_ids=_POINTER, table=Matrix, out=_POINTER),
+    "embed": _structure(count=_POINTER, token_ids=_POINTER, table=Matrix, out=_POINTER, scale=_REAL),
     "gather_rows": _structure(count=_POINTER, indices=_POINTER, x=_POINTER, width=_INT, out=_POINTER),
-    "norm": _structure(count=_POINTER, x=_POINTER, weight=_POINTER, width=_INT, epsilon=_REAL, out=_POINTER),
+    "norm": _structure(
+        count=_POINTER,
+        x=Rows,
+        weight=_POINTER,
+        width=_INT,
+        stretches=_INT,
+        epsilon=_REAL,
+        accumulate=_INT,
+        out=Rows,
+    ),
     "linear": _structure(
         count=_POINTER,
         x=_POINTER,
@@ -46,14 +61,45 @@ OP_ARGUMENTS = {
         out=_POINTER,
         out_stride=_INT,
     ),
-    "gated_activation": _structure(count=_POINTER, gate_up=_POINTER, width=_INT, out=_POINTER),
+    "gated_activation": _structure(
+        count=_POINTER, gate=Rows, has_one_gate=_INT, up=Rows, activation=_INT, width=_INT, out=_POINTER
+    ),
+    "soft_cap": _structure(count=_POINTER, logits=_POINTER, width=_INT, cap=_REAL),
+    "experts": _structure(
+        count=_POINTER,
+        x=_POINTER,
+        scores=Rows,
+        experts=_INT,
+        active=_INT,
+        renormalizes=_INT,
+        activation=_INT,
+        gate_up=Matrix,
+        down=Matrix,
+        capacity=_INT,
+        scratch=_POINTER,
+        out=_POINTER,
+    ),
+    "convolve": _structure(batch=StateBatch, x=Rows, taps=Matrix, tails=_POINTER, out=_POINTER),
+    "delta_rule": _structure(
+        batch=StateBatch,
+        key_heads=_INT,
+        value_heads=_INT,
+        key_dim=_INT,
+        value_dim=_INT,
+        qkv=_POINTER,
+        rates=_POINTER,
+        decay=_POINTER,
+        states=_POINTER,
+        out=_POINTER,
+    ),
     "rope_store": _structure(
         count=_POINTER,
         positions=_POINTER,
         slots=_POINTER,
         cos_sin=_POINTER,
         query_heads=_INT,
-        qkv=_POINTER,
+        rope_width=_INT,
+        qkv=Rows,
         cache=Cache,
     ),
     "attention": _structure(
@@ -66,7 +112,8 @@ OP_ARGUMENTS = {
         query_heads=_INT,
         window=_INT,
         scale=_REAL,
-        qkv=_POINTER,
+        cap=_REAL,
+        qkv=Rows,
         cache=Cache,
         scratch=_POINTER,
         out=_POINTER,
@@ -121,5 +168,6 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "xl_read_memory": (_INT, _POINTER, _POINTER, _INT),
     "xl_linear_scratch_bytes": (_INT, _INT, _INT),
     "xl_attention_scratch_bytes": (_INT, _INT, _INT, _INT),
+    "xl_experts_scratch_bytes": (_INT, _INT, _INT, _INT, _INT),
     "xl_sample_scratch_bytes": (_INT, _INT, _INT),
 }

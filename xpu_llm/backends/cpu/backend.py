@@ -12,15 +12,22 @@ from torch import Tensor
 from xpu_llm.backends.cpu import abi, packing
 from xpu_llm.backends.cpu.library import Kernels, chosen_library
 from xpu_llm.backends.host_memory import allocate_on_host
-from xpu_llm.backends.interface import Backend, Batch, BlockCopies, Matrix, SamplingRows, Scores
+from xpu_llm.backends.interface import Backend, Batch, BlockCopies, Matrix, SamplingRows, Scores, StateBatch
 from xpu_llm.memory.buffer import Buffer
 from xpu_llm.spec.backends import CPU
-from xpu_llm.spec.model import Attention
+from xpu_llm.spec.model import Activation, Attention, Experts, RecurrentState
 
 
 @dataclass(frozen=True)
 class _Cache:
     storage: Tensor
+
+
+@dataclass(frozen=True)
+class _Rows:
+    """They may lie within wider ones."""
+
+    tensor: Tensor
 
 
 class _Recording:
@@ -46,6 +53,10 @@ def _to_c(value: Any) -> Any:
     if isinstance(value, _Cache):
         encoding = abi.ENCODINGS[str(value.storage.dtype).removeprefix("torch.")]
         return abi.Cache(value.storage.data_ptr(), encoding, *value.storage.shape[1:])
+    if isinstance(value, _Rows):
+        return abi.Rows(_to_c(value.tensor[:1]), value.tensor.stride(0))
+    if isinstance(value, StateBatch):
+        return abi.StateBatch(*(_to_c(getattr(value, name)) for name, *_ in abi.StateBatch._fields_))
     if isinstance(value, Tensor):
         if not value.is_contiguous() or value.dtype not in (torch.float32, torch.int32, torch.uint8):
             raise ValueError(
@@ -97,14 +108,26 @@ class CpuBackend(Backend):
         else:
             self._recorded.append((op, operands))
 
-    def embed(self, count: Tensor, token_ids: Tensor, table: Matrix, out: Tensor) -> None:
-        self._call("embed", count=count, token_ids=token_ids, table=table, out=out)
+    def embed(self, count: Tensor, token_ids: Tensor, table: Matrix, out: Tensor, scale: float = 1) -> None:
+        self._call("embed", count=count, token_ids=token_ids, table=table, out=out, scale=scale)
 
     def gather_rows(self, count: Tensor, indices: Tensor, x: Tensor, out: Tensor) -> None:
         self._call("gather_rows", count=count, indices=indices, x=x, width=x.shape[1], out=out)
 
-    def norm(self, count: Tensor, x: Tensor, weight: Tensor, epsilon: float, out: Tensor) -> None:
-        self._call("norm", count=count, x=x, weight=weight, width=x.shape[1], epsilon=epsilon, out=out)
+    def norm(
+        self, count: Tensor, x: Tensor, weight: Tensor, epsilon: float, out: Tensor, accumulate: bool = False
+    ) -> None:
+        self._call(
+            "norm",
+            count=count,
+            x=_Rows(x),
+            weight=weight,
+            width=len(weight),
+            stretches=x.shape[1] // len(weight),
+            epsilon=epsilon,
+            accumulate=accumulate,
+            out=_Rows(out),
+        )
 
     def linear(
         self,
@@ -130,8 +153,52 @@ class CpuBackend(Backend):
             out_stride=out.stride(0),
         )
 
-    def gated_activation(self, count: Tensor, gate_up: Tensor, out: Tensor) -> None:
-        self._call("gated_activation", count=count, gate_up=gate_up, width=out.shape[1], out=out)
+    def gated_activation(
+        self, count: Tensor, gate: Tensor, up: Tensor, activation: Activation, out: Tensor
+    ) -> None:
+        self._call(
+            "gated_activation",
+            count=count,
+            gate=_Rows(gate),
+            has_one_gate=gate.shape[1] == 1,
+            up=_Rows(up),
+            activation=abi.ACTIVATIONS[activation],
+            width=out.shape[1],
+            out=out,
+        )
+
+    def soft_cap(self, count: Tensor, logits: Tensor, cap: float) -> None:
+        self._call("soft_cap", count=count, logits=logits, width=logits.shape[1], cap=cap)
+
+    def experts(
+        self,
+        count: Tensor,
+        x: Tensor,
+        scores: Tensor,
+        spec: Experts,
+        activation: Activation,
+        gate_up: Matrix,
+        down: Matrix,
+        scratch: Tensor,
+        out: Tensor,
+    ) -> None:
+        pairs, library = len(x) * spec.active, self._kernels.library
+        _check_scratch(scratch, library.xl_experts_scratch_bytes(pairs, spec.count, x.shape[1], spec.width))
+        self._call(
+            "experts",
+            count=count,
+            x=x,
+            scores=_Rows(scores),
+            experts=spec.count,
+            active=spec.active,
+            renormalizes=spec.renormalizes,
+            activation=abi.ACTIVATIONS[activation],
+            gate_up=gate_up,
+            down=down,
+            capacity=len(x),
+            scratch=scratch,
+            out=out,
+        )
 
     def rope_store(self, batch: Batch, spec: Attention, cos_sin: Tensor, qkv: Tensor, cache: Tensor) -> None:
         self._call(
@@ -141,7 +208,8 @@ class CpuBackend(Backend):
             slots=batch.slots,
             cos_sin=cos_sin,
             query_heads=spec.query_heads,
-            qkv=qkv,
+            rope_width=spec.rope.width,
+            qkv=_Rows(qkv),
             cache=_Cache(cache),
         )
 
@@ -170,11 +238,30 @@ class CpuBackend(Backend):
             block_size=block_size,
             query_heads=spec.query_heads,
             window=spec.window or 0,
-            scale=spec.head_dim**-0.5,
-            qkv=qkv,
+            scale=spec.score_scale,
+            cap=spec.score_cap or 0,
+            qkv=_Rows(qkv),
             cache=_Cache(cache),
             scratch=scratch,
             out=out,
+        )
+
+    def convolve(self, batch: StateBatch, x: Tensor, taps: Matrix, tails: Tensor, out: Tensor) -> None:
+        self._call("convolve", batch=batch, x=_Rows(x), taps=taps, tails=tails, out=out)
+
+    def delta_rule(
+        self,
+        batch: StateBatch,
+        spec: RecurrentState,
+        qkv: Tensor,
+        rates: Tensor,
+        decay: Tensor,
+        states: Tensor,
+        out: Tensor,
+    ) -> None:
+        sizes = {name: getattr(spec, name) for name in ("key_heads", "value_heads", "key_dim", "value_dim")}
+        self._call(
+            "delta_rule", batch=batch, qkv=qkv, rates=rates, decay=decay, states=states, out=out, **sizes
         )
 
     def copy_blocks(self, copies: BlockCopies, block_size: int, source: Tensor, target: Tensor) -> None:

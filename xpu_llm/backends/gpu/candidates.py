@@ -43,7 +43,7 @@ def candidates(kind: str, tiles: Tiles, view: HostView, zero_points: Tensor | No
         return call.op == "linear" and OneDnnInt4.takes(call.operands["x"], call.operands["weight"])
 
     def is_prompt_attention(call: Call, size: Size) -> bool:
-        return call.op == "attention" and size is PROMPTS
+        return call.op == "attention" and size is PROMPTS and call.operands["spec"].score_cap is None
 
     decoding = None
     try:

@@ -11,7 +11,7 @@ from xpu_llm.backends.gpu.memory import HostView
 from xpu_llm.backends.gpu.torch_ops import TorchOps, finish_product, slices
 from xpu_llm.backends.interface import Batch, Matrix
 from xpu_llm.backends.triton.packing import planes
-from xpu_llm.spec.model import Attention
+from xpu_llm.spec.model import Activation, Attention
 
 _PRODUCT_ELEMENTS = 1 << 23
 INT4_ZERO_POINT = 8
@@ -76,13 +76,17 @@ class FusedAttention(TorchOps):
             if self._decoding is None or tokens.stop - tokens.start > 1:
                 self.attend_sequence(batch, sequence, tokens, spec, block_size, qkv, cache, out)
 
-    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor) -> Tensor:
+    def attend(
+        self, spec: Attention, queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor
+    ) -> Tensor:
+        if spec.score_cap is not None:
+            return super().attend(spec, queries, keys, values, visible)
         keys, values = (t.expand(1, len(queries), *t.shape) for t in (keys, values))
         # Not EFFICIENT_ATTENTION: on XPU that is the unfused one, which holds every score
         # (intel/torch-xpu-ops#2390). OVERRIDEABLE is oneDNN's.
         with sdpa_kernel([SDPBackend.OVERRIDEABLE, SDPBackend.FLASH_ATTENTION]):
             return torch.nn.functional.scaled_dot_product_attention(
-                queries.contiguous()[None], keys, values, visible
+                queries.contiguous()[None], keys, values, visible, scale=spec.score_scale
             )[0]
 
 
@@ -93,11 +97,17 @@ class Ipex(TorchOps):
         super().__init__(view)
         self._functional = import_module("intel_extension_for_pytorch").llm.functional
 
-    def norm(self, count: Tensor, x: Tensor, weight: Tensor, epsilon: float, out: Tensor) -> None:
+    def norm(
+        self, count: Tensor, x: Tensor, weight: Tensor, epsilon: float, out: Tensor, accumulate: bool = False
+    ) -> None:
         for rows in slices(self.view.bound(count), x.shape[1]):
-            out[rows] = self._functional.rms_norm(x[rows], weight.to(x.dtype), epsilon)
+            normed = self._functional.rms_norm(x[rows].reshape(-1, len(weight)), weight.to(x.dtype), epsilon)
+            finish_product(normed.view(-1, x.shape[1]), None, out[rows], accumulate)
 
-    def gated_activation(self, count: Tensor, gate_up: Tensor, out: Tensor) -> None:
-        for rows in slices(self.view.bound(count), gate_up.shape[1]):
-            gate, up = (half.contiguous() for half in gate_up[rows].chunk(2, dim=1))
-            out[rows] = self._functional.silu_mul(gate, up)
+    def gated_activation(
+        self, count: Tensor, gate: Tensor, up: Tensor, activation: Activation, out: Tensor
+    ) -> None:
+        if activation != "silu" or gate.shape != up.shape:
+            return super().gated_activation(count, gate, up, activation, out)
+        for rows in slices(self.view.bound(count), 2 * up.shape[1]):
+            out[rows] = self._functional.silu_mul(gate[rows].contiguous(), up[rows].contiguous())

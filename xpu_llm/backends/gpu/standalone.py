@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+from ctypes import c_int64
 from typing import Any
 
 import torch
@@ -97,7 +98,7 @@ class CardStandalone(Standalone):
         with self._checking, torch.no_grad():
             operands = self._operands(x[: size.tried].clone(), weight, bias)
             call = Call("linear", {"count": torch.zeros(1, dtype=torch.int32, device="cpu"), **operands})
-            self._check.decide(Trial(self.unpack, call, size, {}))
+            self._check.decide(Trial(self.unpack, c_int64(), call, size, {}))
             return self._check.chosen(call, len(x)).ops
 
     def _try(self, candidate: Candidate, call: Call, repeats: int) -> None:

@@ -11,11 +11,22 @@ from operator import itemgetter
 import torch
 from torch import Tensor
 
+from xpu_llm.backends.activations import ACTIVATIONS
+from xpu_llm.backends.gpu import torch_recurrent
 from xpu_llm.backends.gpu.memory import HostView
-from xpu_llm.backends.interface import NO_TOKEN, Batch, Matrix, Ops, SamplingRows, Scores
+from xpu_llm.backends.interface import (
+    NO_BLOCK,
+    NO_TOKEN,
+    Batch,
+    Matrix,
+    Ops,
+    SamplingRows,
+    Scores,
+    StateBatch,
+)
 from xpu_llm.backends.triton.packing import planes
 from xpu_llm.spec.formats import WeightFormat, plane_widths
-from xpu_llm.spec.model import Attention
+from xpu_llm.spec.model import Activation, Attention, Experts, RecurrentState
 
 _SLICE_ELEMENTS = 1 << 21
 
@@ -77,18 +88,23 @@ class TorchOps(Ops):
     def __init__(self, view: HostView) -> None:
         self.view = view
 
-    def embed(self, count: Tensor, token_ids: Tensor, table: Matrix, out: Tensor) -> None:
+    def embed(self, count: Tensor, token_ids: Tensor, table: Matrix, out: Tensor, scale: float = 1) -> None:
         for rows in slices(self.view.bound(count), table.columns):
-            out[rows] = _expand(table, partial(torch.index_select, dim=0, index=token_ids[rows]))
+            out[rows] = (
+                _expand(table, partial(torch.index_select, dim=0, index=token_ids[rows])).float().mul_(scale)
+            )
 
     def gather_rows(self, count: Tensor, indices: Tensor, x: Tensor, out: Tensor) -> None:
         for rows in slices(self.view.bound(count), x.shape[1]):
             out[rows] = x.index_select(0, indices[rows])
 
-    def norm(self, count: Tensor, x: Tensor, weight: Tensor, epsilon: float, out: Tensor) -> None:
+    def norm(
+        self, count: Tensor, x: Tensor, weight: Tensor, epsilon: float, out: Tensor, accumulate: bool = False
+    ) -> None:
         for rows in slices(self.view.bound(count), x.shape[1]):
-            values = x[rows].float()
-            out[rows] = (values * (values.square().mean(1, keepdim=True) + epsilon).rsqrt()).mul_(weight)
+            values = x[rows].float().unflatten(1, (-1, len(weight)))
+            normed = (values * (values.square().mean(2, keepdim=True) + epsilon).rsqrt()).mul_(weight)
+            finish_product(normed.flatten(1), None, out[rows], accumulate)
 
     def linear(
         self,
@@ -118,16 +134,53 @@ class TorchOps(Ops):
                 product = x[tokens] @ expanded.T
                 finish_product(product, None if bias is None else bias[strip], out[tokens, strip], accumulate)
 
-    def gated_activation(self, count: Tensor, gate_up: Tensor, out: Tensor) -> None:
-        for rows in slices(self.view.bound(count), gate_up.shape[1]):
-            gate, up = gate_up[rows].float().chunk(2, dim=1)
-            out[rows] = torch.nn.functional.silu(gate).mul_(up)
+    def gated_activation(
+        self, count: Tensor, gate: Tensor, up: Tensor, activation: Activation, out: Tensor
+    ) -> None:
+        for rows in slices(self.view.bound(count), 2 * up.shape[1]):
+            out[rows] = ACTIVATIONS[activation](gate[rows].float()) * up[rows]
+
+    def soft_cap(self, count: Tensor, logits: Tensor, cap: float) -> None:
+        logits[: self.view.bound(count)].div_(cap).tanh_().mul_(cap)
+
+    def experts(
+        self,
+        count: Tensor,
+        x: Tensor,
+        scores: Tensor,
+        spec: Experts,
+        activation: Activation,
+        gate_up: Matrix,
+        down: Matrix,
+        scratch: Tensor,
+        out: Tensor,
+    ) -> None:
+        """Expert by expert, so unlike the other ops it waits for the card."""
+
+        def times(inputs: Tensor, weight: Matrix, first: int, rows: int) -> Tensor:
+            strips = (slice(first + s.start, first + s.stop) for s in slices(rows, weight.columns))
+            return torch.cat([inputs @ _expand(weight, itemgetter(s)).to(x.dtype).T for s in strips], dim=1)
+
+        for rows in slices(self.view.bound(count), max(2 * spec.width, x.shape[1], 4 * spec.count)):
+            own_scores = scores[rows, : spec.count]
+            chosen = own_scores.sort(dim=1, descending=True, stable=True).indices[:, : spec.active]
+            weights = own_scores.softmax(1).gather(1, chosen)
+            if spec.renormalizes:
+                weights /= weights.sum(1, keepdim=True)
+            total = torch.zeros_like(out[rows], dtype=torch.float32)
+            for expert in sorted(set(chosen.flatten().tolist())):
+                tokens, ranks = (chosen == expert).nonzero(as_tuple=True)
+                first_up, first_down = (expert * (m.rows // spec.count) for m in (gate_up, down))
+                gate, up = times(x[rows][tokens], gate_up, first_up, 2 * spec.width).float().chunk(2, dim=1)
+                result = times((ACTIVATIONS[activation](gate) * up).to(x.dtype), down, first_down, x.shape[1])
+                total.index_add_(0, tokens, result * weights[tokens, ranks].unsqueeze(1))
+            out[rows] += total
 
     def rope_store(self, batch: Batch, spec: Attention, cos_sin: Tensor, qkv: Tensor, cache: Tensor) -> None:
         for rows in slices(self.view.bound(batch.token_count), spec.qkv_width):
-            heads = qkv[rows].unflatten(1, (-1, spec.head_dim))
+            heads = qkv[rows, : spec.query_width + 2 * spec.kv_width].unflatten(1, (-1, spec.head_dim))
             cos, sin = cos_sin.index_select(0, batch.positions[rows]).unsqueeze(1).chunk(2, dim=-1)
-            low, high = heads[:, : spec.query_heads + spec.kv_heads].chunk(2, dim=-1)
+            low, high = heads[:, : spec.query_heads + spec.kv_heads, : spec.rope.width].chunk(2, dim=-1)
             new_low, new_high = low * cos - high * sin, high * cos + low * sin
             low.copy_(new_low)
             high.copy_(new_high)
@@ -147,7 +200,7 @@ class TorchOps(Ops):
         for sequence, tokens in self.sequences(batch):
             self.attend_sequence(batch, sequence, tokens, spec, block_size, qkv, cache, out)
 
-    def sequences(self, batch: Batch) -> Iterator[tuple[int, slice]]:
+    def sequences(self, batch: Batch | StateBatch) -> Iterator[tuple[int, slice]]:
         starts = self.view.of(batch.query_starts).tolist()
         return enumerate(slice(*starts[at : at + 2]) for at in range(self.view.bound(batch.sequence_count)))
 
@@ -165,7 +218,8 @@ class TorchOps(Ops):
         """Gathers the blocks of one KV head at a time."""
         length, group = tokens.stop - tokens.start, spec.query_heads // spec.kv_heads
         past = int(self.view.of(batch.positions)[tokens.start])
-        context = torch.arange(past + length, dtype=torch.int32, device=qkv.device)
+        oldest = max(0, past + 1 - spec.window) if spec.window else 0
+        context = torch.arange(oldest, past + length, dtype=torch.int32, device=qkv.device)
         slots = (
             batch.block_tables[sequence].index_select(0, context // block_size) * block_size
             + context % block_size
@@ -176,18 +230,58 @@ class TorchOps(Ops):
         for head in range(spec.kv_heads):
             keys, values = (cache[kind, head].index_select(0, slots).to(qkv.dtype) for kind in range(2))
             for rows in slices(length, group * max(len(context), 4 * spec.head_dim), self.attention_elements):
-                seen = slice(past + rows.stop)
-                own = context[past + rows.start : past + rows.stop, None]
+                seen = slice(past - oldest + rows.stop)
+                own = context[past - oldest + rows.start : seen.stop, None]
                 visible = context[seen] <= own
                 if spec.window is not None:
                     visible &= context[seen] > own - spec.window
-                mixed = self.attend(queries[rows, head].transpose(0, 1), keys[seen], values[seen], visible)
+                mixed = self.attend(
+                    spec, queries[rows, head].transpose(0, 1), keys[seen], values[seen], visible
+                )
                 results[rows, head] = mixed.transpose(0, 1)
 
-    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor) -> Tensor:
+    def attend(
+        self, spec: Attention, queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor
+    ) -> Tensor:
         """Queries are [head, token, dimension]. Scores can pass float16's range, so this is in float32."""
-        scores = (queries.float() @ keys.float().T).mul_(keys.shape[1] ** -0.5)
+        scores = (queries.float() @ keys.float().T).mul_(spec.score_scale)
+        if spec.score_cap is not None:
+            scores.div_(spec.score_cap).tanh_().mul_(spec.score_cap)
         return scores.masked_fill_(~visible, -torch.inf).softmax(-1) @ values.float()
+
+    def convolve(self, batch: StateBatch, x: Tensor, taps: Matrix, tails: Tensor, out: Tensor) -> None:
+        advance = partial(torch_recurrent.convolve, x, planes(taps).values, out)
+        self._scan(batch, tails, advance, max(1, _SLICE_ELEMENTS // taps.rows))
+
+    def delta_rule(
+        self,
+        batch: StateBatch,
+        spec: RecurrentState,
+        qkv: Tensor,
+        rates: Tensor,
+        decay: Tensor,
+        states: Tensor,
+        out: Tensor,
+    ) -> None:
+        advance = partial(torch_recurrent.delta_rule, spec, qkv, rates, decay, out)
+        self._scan(batch, states, advance, torch_recurrent.CHUNK_TOKENS)
+
+    def _scan(
+        self, batch: StateBatch, states: Tensor, advance: Callable[[Tensor, slice], Tensor], most: int
+    ) -> None:
+        """`advance` gives the state after some tokens: up to `most`, and never past a snapshot."""
+        sources, targets, snapshots = (
+            self.view.of(t).tolist() for t in (batch.sources, batch.targets, batch.snapshots)
+        )
+        for sequence, tokens in self.sequences(batch):
+            source, first = sources[sequence], tokens.start
+            state = torch.zeros_like(states[0]) if source == NO_BLOCK else states[source]
+            for end in range(tokens.start + 1, tokens.stop + 1):
+                if (snapshot := snapshots[end - 1]) != NO_BLOCK or end in (first + most, tokens.stop):
+                    state, first = advance(state, slice(first, end)), end
+                    if snapshot != NO_BLOCK:
+                        states[snapshot] = state
+            states[targets[sequence]] = state
 
     def sample(self, count: Tensor, logits: Tensor, rows: SamplingRows, scratch: Tensor, out: Tensor) -> None:
         known = SamplingRows(**{name: self.view.of(tensor) for name, tensor in vars(rows).items()})

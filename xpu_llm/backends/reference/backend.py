@@ -1,19 +1,30 @@
 """The ops in plain torch, computed in float32. Weights stay in their canonical bytes."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from ctypes import c_int64
 
 import torch
 from torch import Tensor
 
+from xpu_llm.backends.activations import ACTIVATIONS
 from xpu_llm.backends.host_memory import allocate_on_host
-from xpu_llm.backends.interface import NO_TOKEN, Backend, Batch, BlockCopies, Matrix, SamplingRows, Scores
+from xpu_llm.backends.interface import (
+    NO_TOKEN,
+    Backend,
+    Batch,
+    BlockCopies,
+    Matrix,
+    SamplingRows,
+    Scores,
+    StateBatch,
+)
 from xpu_llm.backends.plain_cache import copy_plain_blocks
+from xpu_llm.backends.reference.recurrent import delta_step, scan
 from xpu_llm.backends.reference.sampling import sample_row
 from xpu_llm.memory.buffer import Buffer
 from xpu_llm.quant.codecs import codec
 from xpu_llm.spec.backends import REFERENCE
-from xpu_llm.spec.model import Attention
+from xpu_llm.spec.model import Activation, Attention, Experts, RecurrentState
 
 
 class ReferenceBackend(Backend):
@@ -36,14 +47,20 @@ class ReferenceBackend(Backend):
     def finish_loading(self) -> None:
         torch.set_num_threads(self._threads)
 
-    def embed(self, count: Tensor, token_ids: Tensor, table: Matrix, out: Tensor) -> None:
-        out[:count] = codec(table.format).dequantize(self.unpack(table)[token_ids[:count]], table.columns)
+    def embed(self, count: Tensor, token_ids: Tensor, table: Matrix, out: Tensor, scale: float = 1) -> None:
+        out[:count] = (
+            codec(table.format).dequantize(self.unpack(table)[token_ids[:count]], table.columns) * scale
+        )
 
     def gather_rows(self, count: Tensor, indices: Tensor, x: Tensor, out: Tensor) -> None:
         out[:count] = x[indices[:count]]
 
-    def norm(self, count: Tensor, x: Tensor, weight: Tensor, epsilon: float, out: Tensor) -> None:
-        out[:count] = torch.nn.functional.rms_norm(x[:count], weight.shape, weight, epsilon)
+    def norm(
+        self, count: Tensor, x: Tensor, weight: Tensor, epsilon: float, out: Tensor, accumulate: bool = False
+    ) -> None:
+        stretches = x[:count].unflatten(1, (-1, len(weight)))
+        normed = torch.nn.functional.rms_norm(stretches, weight.shape, weight, epsilon).flatten(1)
+        out[:count] = out[:count] + normed if accumulate else normed
 
     def linear(
         self,
@@ -55,24 +72,60 @@ class ReferenceBackend(Backend):
         out: Tensor,
         accumulate: bool = False,
     ) -> None:
-        step = max(1, REFERENCE.slice_elements // max(weight.columns, int(count)))
-        for first in range(0, weight.rows, step):
-            rows = slice(first, first + step)
-            product = x[:count] @ codec(weight.format).dequantize(self.unpack(weight, rows), weight.columns).T
+        for rows, product in self._products(x[:count], weight, range(weight.rows)):
             if bias is not None:
                 product += bias[rows]
             out[:count, rows] = out[:count, rows] + product if accumulate else product
+
+    def _products(self, x: Tensor, weight: Matrix, rows: range) -> Iterator[tuple[slice, Tensor]]:
+        step = max(1, REFERENCE.slice_elements // max(weight.columns, len(x)))
+        for first in rows[::step]:
+            strip = slice(first, min(first + step, rows.stop))
+            yield strip, x @ codec(weight.format).dequantize(self.unpack(weight, strip), weight.columns).T
             self.progress.value += 1
 
-    def gated_activation(self, count: Tensor, gate_up: Tensor, out: Tensor) -> None:
-        gate, up = gate_up[:count].chunk(2, dim=1)
-        out[:count] = torch.nn.functional.silu(gate) * up
+    def gated_activation(
+        self, count: Tensor, gate: Tensor, up: Tensor, activation: Activation, out: Tensor
+    ) -> None:
+        out[:count] = ACTIVATIONS[activation](gate[:count]) * up[:count]
+
+    def soft_cap(self, count: Tensor, logits: Tensor, cap: float) -> None:
+        logits[:count].div_(cap).tanh_().mul_(cap)
+
+    def experts(
+        self,
+        count: Tensor,
+        x: Tensor,
+        scores: Tensor,
+        spec: Experts,
+        activation: Activation,
+        gate_up: Matrix,
+        down: Matrix,
+        scratch: Tensor,
+        out: Tensor,
+    ) -> None:
+        def times(inputs: Tensor, weight: Matrix, expert: int, rows: int) -> Tensor:
+            first = expert * (weight.rows // spec.count)
+            return torch.cat(
+                [p for _, p in self._products(inputs, weight, range(first, first + rows))], dim=1
+            )
+
+        scores = scores[:count, : spec.count]
+        chosen = scores.sort(dim=1, descending=True, stable=True).indices[:, : spec.active]
+        weights = scores.softmax(1).gather(1, chosen)
+        if spec.renormalizes:
+            weights /= weights.sum(1, keepdim=True)
+        for expert in chosen.unique().tolist():
+            tokens, ranks = (chosen == expert).nonzero(as_tuple=True)
+            gate, up = times(x[tokens], gate_up, expert, 2 * spec.width).chunk(2, dim=1)
+            result = times(ACTIVATIONS[activation](gate) * up, down, expert, x.shape[1])
+            out[tokens] += result.mul_(weights[tokens, ranks, None])
 
     def rope_store(self, batch: Batch, spec: Attention, cos_sin: Tensor, qkv: Tensor, cache: Tensor) -> None:
         count = batch.token_count
-        heads = qkv[:count].unflatten(1, (-1, spec.head_dim))
+        heads = qkv[:count, : spec.query_width + 2 * spec.kv_width].unflatten(1, (-1, spec.head_dim))
         cos, sin = cos_sin[batch.positions[:count], None].chunk(2, dim=-1)
-        rotated = heads[:, : spec.query_heads + spec.kv_heads]
+        rotated = heads[:, : spec.query_heads + spec.kv_heads, : spec.rope.width]
         first, second = rotated.chunk(2, dim=-1)
         rotated[:] = torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
         keys_and_values = heads[:, spec.query_heads :].unflatten(1, (2, spec.kv_heads))
@@ -90,16 +143,45 @@ class ReferenceBackend(Backend):
     ) -> None:
         for sequence in range(int(batch.sequence_count)):
             tokens = slice(*batch.query_starts[sequence : sequence + 2].tolist())
-            context = torch.arange(int(batch.positions[tokens][-1]) + 1)
+            first, last = batch.positions[tokens][[0, -1]].tolist()
+            context = torch.arange(max(0, first + 1 - spec.window) if spec.window else 0, last + 1)
             slots = batch.block_tables[sequence, context // block_size] * block_size + context % block_size
             age = batch.positions[tokens, None] - context.int()
             hidden = (age < 0) | (age >= (spec.window or len(context)))
             for head in range(spec.query_heads):
                 keys, values = cache[:, head // (spec.query_heads // spec.kv_heads), slots].float()
                 columns = slice(head * spec.head_dim, (head + 1) * spec.head_dim)
-                scores = (qkv[tokens, columns] @ keys.T).mul_(spec.head_dim**-0.5)
+                scores = (qkv[tokens, columns] @ keys.T).mul_(spec.score_scale)
+                if spec.score_cap is not None:
+                    scores.div_(spec.score_cap).tanh_().mul_(spec.score_cap)
                 out[tokens, columns] = scores.masked_fill_(hidden, -torch.inf).softmax(-1) @ values
                 self.progress.value += 1
+
+    def convolve(self, batch: StateBatch, x: Tensor, taps: Matrix, tails: Tensor, out: Tensor) -> None:
+        weights = self.unpack(taps, slice(None)).view(torch.float32).T
+
+        def advance(tail: Tensor, token: int) -> Tensor:
+            inputs = torch.cat([tail, x[token, None]])
+            out[token] = torch.nn.functional.silu((inputs * weights).sum(0))
+            return inputs[1:]
+
+        scan(batch, tails, advance, self.progress)
+
+    def delta_rule(
+        self,
+        batch: StateBatch,
+        spec: RecurrentState,
+        qkv: Tensor,
+        rates: Tensor,
+        decay: Tensor,
+        states: Tensor,
+        out: Tensor,
+    ) -> None:
+        def advance(state: Tensor, token: int) -> Tensor:
+            state, out[token] = delta_step(spec, state, qkv[token], rates[token], decay)
+            return state
+
+        scan(batch, states, advance, self.progress)
 
     def copy_blocks(self, copies: BlockCopies, block_size: int, source: Tensor, target: Tensor) -> None:
         copy_plain_blocks(copies, block_size, source, target, self.progress)

@@ -7,18 +7,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from xpu_llm.backends.interface import Batch, Matrix, Ops, SamplingRows, Scores
+from xpu_llm.backends.interface import Batch, Matrix, Ops, SamplingRows, Scores, StateBatch
 from xpu_llm.backends.triton import packing
-from xpu_llm.backends.triton.kernels import attention, rowwise, sampling, weights
-from xpu_llm.backends.triton.tiles import AttentionTile, Tiles
+from xpu_llm.backends.triton.kernels import attention, experts, recurrent, rowwise, sampling, weights
+from xpu_llm.backends.triton.tiles import AttentionTile, Product, Tiles
 from xpu_llm.spec.backends import TritonTraits
 from xpu_llm.spec.formats import WeightFormat
-from xpu_llm.spec.model import Attention
-from xpu_llm.spec.sizes import ceil_div
+from xpu_llm.spec.model import Activation, Attention, Experts, RecurrentState
+from xpu_llm.spec.sizes import ceil_div, round_up
 
 _LEAST_DOT_SIZE = 16
 _MOST_PROGRAMS_ACROSS = 65535  # CUDA's bound on a grid's second and third axes
 _NO_WINDOW = 1 << 30
+_SCRATCH_ALIGNMENT_BYTES = 64
+
+Constant = int | float | str | None
 
 
 @dataclass(frozen=True)
@@ -27,7 +30,7 @@ class Launch:
     grid: tuple[int, ...]
     warps: int
     operands: tuple[Tensor | int | None, ...]
-    constants: dict[str, int | float | None]
+    constants: dict[str, Constant]
 
 
 def _covering(size: int, least: int = 1) -> int:
@@ -45,20 +48,39 @@ class TritonOps(Ops):
     def bound(self, count: Tensor) -> int:
         """At least the value that a count will have on the device. It sizes grids and picks kernels."""
 
-    def embed(self, count: Tensor, token_ids: Tensor, table: Matrix, out: Tensor) -> None:
+    def embed(self, count: Tensor, token_ids: Tensor, table: Matrix, out: Tensor, scale: float = 1) -> None:
         tile = min(self.tiles.row, _covering(table.columns, 32))
         grid = (self.bound(count), ceil_div(table.columns, tile))
         operands = (count, token_ids, *packing.planes(table), out)
-        self._run(weights.embed, grid, self.tiles.row_warps, operands, **_shape(table), TILE_COLUMNS=tile)
+        self._run(
+            weights.embed,
+            grid,
+            self.tiles.row_warps,
+            operands,
+            **_shape(table),
+            SCALE=float(scale),
+            TILE_COLUMNS=tile,
+        )
 
     def gather_rows(self, count: Tensor, indices: Tensor, x: Tensor, out: Tensor) -> None:
         self._run_in_tiles(rowwise.gather_rows, (count, indices, x, out))
 
-    def norm(self, count: Tensor, x: Tensor, weight: Tensor, epsilon: float, out: Tensor) -> None:
-        width = x.shape[1]
-        sizes = {"WIDTH": width, "TILE": min(self.tiles.row, _covering(width))}
-        grid, operands = (self.bound(count),), (count, x, weight, out)
-        self._run(rowwise.norm, grid, self.tiles.row_warps, operands, EPSILON=epsilon, **sizes)
+    def norm(
+        self, count: Tensor, x: Tensor, weight: Tensor, epsilon: float, out: Tensor, accumulate: bool = False
+    ) -> None:
+        tile = min(self.tiles.row, _covering(width := len(weight)))
+        self._run(
+            rowwise.norm,
+            (self.bound(count), x.shape[1] // width),
+            max(1, self.tiles.row_warps * tile // self.tiles.row),
+            (count, x, weight, out),
+            EPSILON=epsilon,
+            WIDTH=width,
+            X_STRIDE=x.stride(0),
+            OUT_STRIDE=out.stride(0),
+            ACCUMULATE=accumulate,
+            TILE=tile,
+        )
 
     def linear(
         self,
@@ -70,48 +92,107 @@ class TritonOps(Ops):
         out: Tensor,
         accumulate: bool = False,
     ) -> None:
-        tiles, tokens, constants = self.tiles, self.bound(count), _shape(weight)
-        if tokens <= tiles.few.tokens or not tiles.matrix_unit:
-            kernel, tile, token_tiles = weights.linear_few, tiles.few, tokens
-            columns = tile.columns * (4 if constants["BITS"] == 8 else 8)
-        else:
-            kernel, tile = (
-                weights.linear_many,
-                tiles.batch if tokens <= 2 * tiles.batch.tokens else tiles.prompt,
-            )
-            columns, token_tiles = tile.columns, ceil_div(tokens, tile.tokens)
-            constants["TILE_TOKENS"] = tile.tokens
-        rows = min(tile.rows, _covering(weight.rows, _LEAST_DOT_SIZE))
-        if kernel is weights.linear_few and not constants["BITS"]:
-            rows = max(1, rows // 4)  # a lane's floats take four times the registers of its word
-        elif kernel is weights.linear_few and _unpacks_in_steps(weight.format):
-            rows = max(1, rows // tiles.unpacking_registers)
-        rows = max(rows, _covering(ceil_div(weight.rows, _MOST_PROGRAMS_ACROSS)))
+        tile = self._product_tile(tokens := self.bound(count), tokens)
+        sizes = self._product_sizes(tile, weight, weight.rows)
         self._run(
-            kernel,
-            (token_tiles, ceil_div(weight.rows, rows)),
+            weights.linear_few if tile is self.tiles.few else weights.linear_many,
+            (ceil_div(tokens, sizes.get("TILE_TOKENS", 1)), ceil_div(weight.rows, sizes["TILE_ROWS"])),
             tile.warps,
             (count, x, *packing.planes(weight), bias, out),
-            **constants,
+            **sizes,
             ACCUMULATE=accumulate,
-            TILE_ROWS=rows,
-            TILE_COLUMNS=min(columns, _covering(weight.columns, 32)),
         )
 
-    def gated_activation(self, count: Tensor, gate_up: Tensor, out: Tensor) -> None:
-        self._run_in_tiles(rowwise.gated_activation, (count, gate_up, out))
+    def gated_activation(
+        self, count: Tensor, gate: Tensor, up: Tensor, activation: Activation, out: Tensor
+    ) -> None:
+        self._run_in_tiles(
+            rowwise.gated_activation,
+            (count, gate, up, out),
+            GATE_STRIDE=gate.stride(0),
+            GATE_STEP=int(gate.shape[1] > 1),
+            UP_STRIDE=up.stride(0),
+            ACTIVATION=activation,
+        )
+
+    def soft_cap(self, count: Tensor, logits: Tensor, cap: float) -> None:
+        self._run_in_tiles(rowwise.soft_cap, (count, logits), CAP=cap)
+
+    def experts(
+        self,
+        count: Tensor,
+        x: Tensor,
+        scores: Tensor,
+        spec: Experts,
+        activation: Activation,
+        gate_up: Matrix,
+        down: Matrix,
+        scratch: Tensor,
+        out: Tensor,
+    ) -> None:
+        tokens, hidden, tiles = min(self.bound(count), len(x)), x.shape[1], self.tiles
+        pairs = tokens * spec.active
+        choices, order, starts, shares, activated, results = _carve(
+            scratch,
+            *((torch.int32, size) for size in (pairs, pairs, spec.count + 1)),
+            (torch.float32, pairs),
+            *((x.dtype, pairs * width) for width in (spec.width, hidden)),
+        )
+        shape = {"EXPERTS": spec.count, "ACTIVE": spec.active}
+        routing = {
+            "STRIDE": scores.stride(0),
+            "RENORMALIZES": spec.renormalizes,
+            "TILE": _covering(spec.count),
+        }
+        self._run(experts.route, (tokens,), 1, (count, scores, choices, shares), **shape, **routing)
+        if (tile := self._product_tile(tokens, pairs // spec.count)) is not tiles.few:
+            operands = (count, choices, order, starts)
+            self._run(
+                experts.sort_pairs,
+                (spec.count,),
+                tiles.row_warps,
+                operands,
+                ACTIVE=spec.active,
+                TILE=tiles.row,
+            )
+        for inputs, weight, width, applied, outputs in (
+            (x, gate_up, spec.width, activation, activated),
+            (activated, down, hidden, None, results),
+        ):
+            sizes = self._product_sizes(tile, weight, width, accumulators=2 if applied else 1)
+            constants = sizes | shape | {"WIDTH": width, "ACTIVATION": applied}
+            row_tiles, planes = ceil_div(width, sizes["TILE_ROWS"]), packing.planes(weight)
+            if tile is tiles.few:
+                self._run(
+                    experts.experts_few,
+                    (pairs, row_tiles),
+                    tile.warps,
+                    (count, inputs, *planes, choices, outputs),
+                    **constants,
+                )
+            else:
+                grid = (pairs // tile.tokens + spec.count, row_tiles)
+                self._run(
+                    experts.experts_many,
+                    grid,
+                    tile.warps,
+                    (inputs, *planes, order, starts, outputs),
+                    **constants,
+                )
+        self._run_in_tiles(experts.add_experts, (count, results, shares, out), ACTIVE=spec.active)
 
     def rope_store(self, batch: Batch, spec: Attention, cos_sin: Tensor, qkv: Tensor, cache: Tensor) -> None:
-        heads, pairs = spec.query_heads + 2 * spec.kv_heads, _covering(spec.head_dim // 2)
-        tile_heads = min(_covering(heads), max(1, self.tiles.row // (2 * pairs)))
+        heads, dim = spec.query_heads + 2 * spec.kv_heads, _covering(spec.head_dim)
+        tile_heads = min(_covering(heads), max(1, self.tiles.row // dim))
         self._run(
             rowwise.rope_store,
             (self.bound(batch.token_count), ceil_div(heads, tile_heads)),
             self.tiles.row_warps,
             (batch.token_count, batch.positions, batch.slots, cos_sin, qkv, cache),
-            **_heads(spec, cache),
+            **_heads(spec, qkv, cache),
+            ROPE_WIDTH=spec.rope.width,
             TILE_HEADS=tile_heads,
-            TILE_PAIRS=pairs,
+            TILE_DIM=dim,
         )
 
     def attention(
@@ -127,7 +208,7 @@ class TritonOps(Ops):
         if (tokens := self.bound(batch.token_count)) > 1:
             tile, queries = self.tiles.prompt_attention, tokens * spec.query_heads // spec.kv_heads
             grid = (queries // tile.queries + self._sequences(batch), spec.kv_heads)
-            constants = _attention_constants(batch, spec, block_size, cache, tile)
+            constants = _attention_constants(batch, spec, block_size, qkv, cache, tile)
             self._run(
                 attention.attend_prompts, grid, tile.warps, (*_paging(batch), qkv, cache, out), **constants
             )
@@ -146,10 +227,12 @@ class TritonOps(Ops):
         """The part of `attention` for sequences with one new token."""
         tile, most_parts = self.tiles.decoding_attention, TritonTraits.context_parts
         sequences, group = self._sequences(batch), spec.query_heads // spec.kv_heads
-        constants = _attention_constants(batch, spec, block_size, cache, tile)
+        constants = _attention_constants(batch, spec, block_size, qkv, cache, tile)
         head_tiles = spec.kv_heads * ceil_div(group, tile.queries)
         part_count = min(most_parts, ceil_div(self.tiles.busy_programs, max(1, sequences) * head_tiles))
-        parts = _view(scratch, torch.float32, sequences * spec.query_heads * part_count * (spec.head_dim + 2))
+        (parts,) = _carve(
+            scratch, (torch.float32, sequences * spec.query_heads * part_count * (spec.head_dim + 2))
+        )
         self._run(
             attention.attend_parts,
             (head_tiles, part_count, sequences),
@@ -168,13 +251,53 @@ class TritonOps(Ops):
             TILE_DIM=constants["TILE_DIM"],
         )
 
+    def convolve(self, batch: StateBatch, x: Tensor, taps: Matrix, tails: Tensor, out: Tensor) -> None:
+        tile, is_decoding = self.tiles.convolution, self.bound(batch.token_count) <= self.tiles.few.tokens
+        channels = min(tile.columns, _covering(taps.rows))
+        self._run(
+            recurrent.convolve,
+            (ceil_div(taps.rows, channels), self._sequences(batch)),
+            tile.warps,
+            (*_states(batch), x, packing.planes(taps).values, tails, out),
+            CHANNELS=taps.rows,
+            STRIDE=x.stride(0),
+            TAPS=taps.columns,
+            TILE_TOKENS=1 if is_decoding else tile.rows,
+            TILE_CHANNELS=channels,
+        )
+
+    def delta_rule(
+        self,
+        batch: StateBatch,
+        spec: RecurrentState,
+        qkv: Tensor,
+        rates: Tensor,
+        decay: Tensor,
+        states: Tensor,
+        out: Tensor,
+    ) -> None:
+        tile, keys = self.tiles.state, _covering(spec.key_dim)
+        values = min(_covering(spec.value_dim), max(1, tile.columns * tile.rows // keys))
+        self._run(
+            recurrent.delta_rule,
+            (ceil_div(spec.value_dim, values), spec.value_heads, self._sequences(batch)),
+            tile.warps,
+            (*_states(batch), qkv, rates, decay, states, out),
+            KEY_HEADS=spec.key_heads,
+            HEADS=spec.value_heads,
+            KEY_DIM=spec.key_dim,
+            VALUE_DIM=spec.value_dim,
+            TILE_KEYS=keys,
+            TILE_VALUES=values,
+        )
+
     def sample(self, count: Tensor, logits: Tensor, rows: SamplingRows, scratch: Tensor, out: Tensor) -> None:
         bound, sizes, warps = (
             min(self.bound(count), len(logits)),
             self._logit_sizes(logits),
             self.tiles.logit_warps,
         )
-        marks = _view(scratch, torch.int32, bound * logits.shape[1])
+        (marks,) = _carve(scratch, (torch.int32, bound * logits.shape[1]))
         grid = (bound, ceil_div(logits.shape[1], sizes["TILE"]))
         self._run(sampling.clear_marks, grid, warps, (count, rows.history_length, marks), **sizes)
         history = (count, rows.history, rows.history_length, rows.prompt_length, marks)
@@ -199,18 +322,42 @@ class TritonOps(Ops):
             MOST_ALTERNATIVES=scores.top_tokens.shape[1],
         )
 
-    def _sequences(self, batch: Batch) -> int:
-        return min(self.bound(batch.sequence_count), len(batch.block_tables))
+    def _product_tile(self, tokens: int, tokens_per_matrix: int) -> Product:
+        if tokens <= self.tiles.few.tokens or not self.tiles.matrix_unit:
+            return self.tiles.few
+        return self.tiles.batch if tokens_per_matrix <= 2 * self.tiles.batch.tokens else self.tiles.prompt
+
+    def _product_sizes(
+        self, tile: Product, weight: Matrix, outputs: int, accumulators: int = 1
+    ) -> dict[str, Any]:
+        sizes, columns = _shape(weight), tile.columns
+        rows = min(tile.rows, _covering(outputs, _LEAST_DOT_SIZE))
+        if tile is not self.tiles.few:
+            sizes["TILE_TOKENS"] = tile.tokens
+            rows = max(_LEAST_DOT_SIZE, rows // accumulators) if tile is self.tiles.prompt else rows
+        else:
+            columns *= 4 if sizes["BITS"] == 8 else 8
+            if not sizes["BITS"]:
+                rows = max(1, rows // 4)  # a lane's floats take four times the registers of its word
+            elif _unpacks_in_steps(weight.format):
+                rows = max(1, rows // self.tiles.unpacking_registers)
+        return sizes | {
+            "TILE_ROWS": max(rows, _covering(ceil_div(outputs, _MOST_PROGRAMS_ACROSS))),
+            "TILE_COLUMNS": min(columns, _covering(weight.columns, 32)),
+        }
+
+    def _sequences(self, batch: Batch | StateBatch) -> int:
+        return min(self.bound(batch.sequence_count), len(batch.query_starts) - 1)
 
     def _logit_sizes(self, logits: Tensor) -> dict[str, int]:
         return {"VOCABULARY": logits.shape[1], "TILE": min(self.tiles.logits, _covering(logits.shape[1]))}
 
-    def _run_in_tiles(self, kernel: Any, operands: tuple[Tensor, ...]) -> None:
+    def _run_in_tiles(self, kernel: Any, operands: tuple[Tensor, ...], **constants: Constant) -> None:
         """A program for each tile of each row. The count is the first operand, and the output the last."""
         width = operands[-1].shape[1]
         tile = min(self.tiles.row, _covering(width))
         grid = (self.bound(operands[0]), ceil_div(width, tile))
-        self._run(kernel, grid, self.tiles.row_warps, operands, WIDTH=width, TILE=tile)
+        self._run(kernel, grid, self.tiles.row_warps, operands, WIDTH=width, TILE=tile, **constants)
 
     def _run(
         self,
@@ -218,7 +365,7 @@ class TritonOps(Ops):
         grid: tuple[int, ...],
         warps: int,
         operands: tuple[Tensor | int | None, ...],
-        **constants: int | float | None,
+        **constants: Constant,
     ) -> None:
         if all(grid):
             self.launch(Launch(kernel, grid, warps, operands, constants))
@@ -240,12 +387,13 @@ def _shape(matrix: Matrix) -> dict[str, Any]:
     }
 
 
-def _heads(spec: Attention, cache: Tensor) -> dict[str, int]:
+def _heads(spec: Attention, qkv: Tensor, cache: Tensor) -> dict[str, int]:
     return {
         "QUERY_HEADS": spec.query_heads,
         "KV_HEADS": spec.kv_heads,
         "DIM": spec.head_dim,
         "SLOTS": cache.shape[2],
+        "STRIDE": qkv.stride(0),
     }
 
 
@@ -253,15 +401,20 @@ def _paging(batch: Batch) -> tuple[Tensor, ...]:
     return batch.sequence_count, batch.query_starts, batch.positions, batch.block_tables
 
 
+def _states(batch: StateBatch) -> tuple[Tensor, ...]:
+    return batch.sequence_count, batch.query_starts, batch.sources, batch.targets, batch.snapshots
+
+
 def _attention_constants(
-    batch: Batch, spec: Attention, block_size: int, cache: Tensor, tile: AttentionTile
+    batch: Batch, spec: Attention, block_size: int, qkv: Tensor, cache: Tensor, tile: AttentionTile
 ) -> dict[str, Any]:
     dim = _covering(spec.head_dim, _LEAST_DOT_SIZE)
-    return _heads(spec, cache) | {
+    return _heads(spec, qkv, cache) | {
         "BLOCK_SIZE": block_size,
         "TABLE_WIDTH": batch.block_tables.shape[1],
         "WINDOW": spec.window or _NO_WINDOW,
-        "SCALE": spec.head_dim**-0.5,
+        "SCALE": spec.score_scale,
+        "CAP": spec.score_cap,
         "TILE_QUERIES": tile.queries,
         "TILE_KEYS": max(_LEAST_DOT_SIZE, tile.keys * 128 // max(dim, 128)),
         "TILE_DIM": dim,
@@ -269,7 +422,11 @@ def _attention_constants(
     }
 
 
-def _view(scratch: Tensor, dtype: torch.dtype, elements: int) -> Tensor:
-    if scratch.nbytes < (needed := elements * dtype.itemsize):
-        raise ValueError(f"the op needs {needed} bytes of scratch and was given {scratch.nbytes}")
-    return scratch[:needed].view(dtype)
+def _carve(scratch: Tensor, *arrays: tuple[torch.dtype, int]) -> list[Tensor]:
+    views, end = [], 0
+    for dtype, elements in arrays:
+        start = round_up(end, _SCRATCH_ALIGNMENT_BYTES)
+        if scratch.nbytes < (end := start + elements * dtype.itemsize):
+            raise ValueError(f"the op needs {end} bytes of scratch and was given {scratch.nbytes}")
+        views.append(scratch[start:end].view(dtype))
+    return views

@@ -21,6 +21,13 @@ class AttentionTile:
 
 
 @dataclass(frozen=True)
+class Patch:
+    rows: int
+    columns: int
+    warps: int
+
+
+@dataclass(frozen=True)
 class Tiles:
     # Without one that Triton can use, the kernels multiply and sum, one token or query per program.
     matrix_unit: bool
@@ -29,6 +36,8 @@ class Tiles:
     prompt: Product
     decoding_attention: AttentionTile
     prompt_attention: AttentionTile
+    convolution: Patch  # tokens by channels
+    state: Patch  # key by value dimensions; with more of the first, fewer of the second
     busy_programs: int  # contexts are cut into parts until there are so many programs
     row: int  # elements of one token at a time
     row_warps: int
@@ -46,6 +55,8 @@ NVIDIA = Tiles(
     prompt=Product(128, 128, 64, 8),
     decoding_attention=AttentionTile(16, 32, 4),
     prompt_attention=AttentionTile(64, 32, 4),
+    convolution=Patch(16, 64, 4),
+    state=Patch(128, 8, 1),
     busy_programs=512,
     row=1024,
     row_warps=4,
@@ -61,6 +72,8 @@ INTEL_XE = Tiles(
     prompt=Product(64, 64, 32, 32),
     decoding_attention=AttentionTile(1, 16, 32),
     prompt_attention=AttentionTile(64, 16, 8),
+    convolution=Patch(8, 64, 16),
+    state=Patch(128, 16, 16),
     busy_programs=256,
     row=1024,
     row_warps=16,
@@ -84,6 +97,8 @@ INTERPRETER = Tiles(
     prompt=Product(256, 1024, 512, 1),
     decoding_attention=AttentionTile(16, 512, 1),
     prompt_attention=AttentionTile(256, 512, 1),
+    convolution=Patch(256, 1024, 1),
+    state=Patch(256, 256, 1),
     busy_programs=1,
     row=8192,
     row_warps=1,

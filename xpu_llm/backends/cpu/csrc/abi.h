@@ -15,6 +15,16 @@ class Pool;
 
 enum class Encoding : int64_t { kFloat32, kFloat16, kBFloat16, kInteger, kTable, kFloat8E4M3, kFloat8E5M2 };
 
+enum class Activation : int64_t { kSilu, kGeluTanh, kSigmoid };
+
+// Rows that may lie within wider ones.
+struct Rows {
+    float* operator[](int64_t row) const { return data + row * stride; }
+
+    float* data;
+    int64_t stride;
+};
+
 // A packed weight matrix; layout.h describes the bytes.
 struct Matrix {
     const uint8_t* data;
@@ -41,6 +51,7 @@ struct EmbedArgs {
     const int32_t* token_ids;
     Matrix table;
     float* out;
+    double scale;
 };
 
 struct GatherRowsArgs {
@@ -53,11 +64,13 @@ struct GatherRowsArgs {
 
 struct NormArgs {
     const int32_t* count;
-    const float* x;
+    Rows x;
     const float* weight;
     int64_t width;
+    int64_t stretches;  // of that width in a row
     double epsilon;
-    float* out;
+    int64_t accumulate;
+    Rows out;
 };
 
 struct LinearArgs {
@@ -73,8 +86,63 @@ struct LinearArgs {
 
 struct GatedActivationArgs {
     const int32_t* count;
-    const float* gate_up;
+    Rows gate;
+    int64_t has_one_gate;  // for a whole row
+    Rows up;
+    Activation activation;
     int64_t width;
+    float* out;
+};
+
+struct SoftCapArgs {
+    const int32_t* count;
+    float* logits;
+    int64_t width;
+    double cap;
+};
+
+struct ExpertsArgs {
+    const int32_t* count;
+    const float* x;
+    Rows scores;
+    int64_t experts;
+    int64_t active;
+    int64_t renormalizes;
+    Activation activation;
+    Matrix gate_up;  // all experts' rows, each one's in whole panels
+    Matrix down;
+    int64_t capacity;  // the most tokens
+    uint8_t* scratch;
+    float* out;
+};
+
+// Blocks are negative where there is none.
+struct StateBatch {
+    const int32_t* sequence_count;
+    const int32_t* query_starts;
+    const int32_t* sources;
+    const int32_t* targets;
+    const int32_t* snapshots;
+};
+
+struct ConvolveArgs {
+    StateBatch batch;
+    Rows x;
+    Matrix taps;
+    float* tails;
+    float* out;
+};
+
+struct DeltaRuleArgs {
+    StateBatch batch;
+    int64_t key_heads;
+    int64_t value_heads;
+    int64_t key_dim;
+    int64_t value_dim;
+    const float* qkv;
+    const float* rates;
+    const float* decay;
+    float* states;
     float* out;
 };
 
@@ -84,7 +152,8 @@ struct RopeStoreArgs {
     const int32_t* slots;
     const float* cos_sin;
     int64_t query_heads;
-    float* qkv;
+    int64_t rope_width;
+    Rows qkv;
     Cache cache;
 };
 
@@ -98,7 +167,8 @@ struct AttentionArgs {
     int64_t query_heads;
     int64_t window;  // 0: the whole context
     double scale;
-    const float* qkv;
+    double cap;  // 0: none
+    Rows qkv;
     Cache cache;
     uint8_t* scratch;
     float* out;

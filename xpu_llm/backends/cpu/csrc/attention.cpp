@@ -5,6 +5,7 @@
 // not depend on the queries that share its tile, nor on how its prompt was cut into steps.
 #include <cmath>
 
+#include "activations.h"
 #include "layout.h"
 #include "pool.h"
 
@@ -75,7 +76,7 @@ private:
         for (int64_t q = 0; q < count; ++q) {
             const int64_t token = first_token_ + (first_query + q) / group;
             const int64_t head = head_ * group + (first_query + q) % group;
-            const float* input = args_.qkv + (token * (heads + 2 * args_.cache.heads) + head) * dim_;
+            const float* input = args_.qkv[token] + head * dim_;
             for (int64_t i = 0; i < dim_; i += kLanes) {
                 store(inputs_ + q * stride_ + i, load(input + i, dim_ - i) * static_cast<float>(args_.scale));
                 store(outputs_ + q * stride_ + i, Floats{});
@@ -92,18 +93,20 @@ private:
         return int64_t{blocks_[index / size]} * size + index % size;
     }
 
-    // Finds the span's tiles. Those past the end repeat the last one; their scores are hidden.
+    // Finds the span's tiles. Those past the end repeat the last one, and those before the window the
+    // first: their scores are hidden, but their blocks are others', and zero times their NaN is NaN.
     void locate(int64_t span, int64_t end) {
         const int64_t last_tile = (end - 1) / kTileSlots * kTileSlots;
+        const int64_t first_tile = queries_[0].first_position / kTileSlots * kTileSlots;
         for (int tile = 0; tile < kSpanTiles; ++tile) {
             const int64_t position = span + tile * kTileSlots;
-            const int64_t first_slot = slot(std::min(position, last_tile));
+            const int64_t first_slot = slot(std::clamp(position, first_tile, last_tile));
             keys_[tile] = cache_.key(head_, first_slot);
             values_[tile] = cache_.value(head_, first_slot);
             // After its last span a thread most likely goes on to the next head.
             next_keys_[tile] = position + kSpan < end
                                    ? cache_.key(head_, slot(position + kSpan))
-                                   : cache_.key(head_ + 1, slot(std::min(position - span, last_tile)));
+                                   : cache_.key(head_ + 1, slot(std::min(first_tile + position - span, last_tile)));
         }
         if (args_.block_size % kTileSlots != 0) gather(span, std::min<int64_t>(kSpan, end - span));
     }
@@ -112,7 +115,7 @@ private:
     void gather(int64_t span, int64_t count) {
         const CacheView<Element> copy(Cache{gathered_, args_.cache.encoding, 1, kSpan, dim_});
         for (int64_t i = 0; i < count; ++i) {
-            const int64_t source = slot(span + i);
+            const int64_t source = slot(std::max<int64_t>(span + i, queries_[0].first_position));
             for (int64_t d = 0; d < dim_; ++d) copy.key(0, i)[d * kTileSlots] = cache_.key(head_, source)[d * kTileSlots];
             std::copy_n(cache_.value(head_, source), dim_, copy.value(0, i));
         }
@@ -172,6 +175,9 @@ private:
     // Turns one query's scores into softmax weights, and rescales what earlier spans left.
     XL_INLINE void weigh(int64_t index, float* weights, int64_t span, int64_t keys) {
         Query& query = queries_[index];
+        for (int64_t key = 0; args_.cap != 0 && key < keys; key += kLanes) {
+            store(weights + key, soft_cap(load(weights + key), static_cast<float>(args_.cap)));
+        }
         if (query.first_position > span || query.last_position < span + kSpan - 1) {
             for (int64_t key = 0; key < keys; key += kLanes) {
                 const Ints positions = lane_indices() + static_cast<int32_t>(span + key);

@@ -1,6 +1,7 @@
-// The ops that treat each token alone: embed, gather, norm, gated activation, rope and store.
+// The ops that treat each token alone: embed, gather, norm, gated activation, soft cap, rope and store.
 #include <cmath>
 
+#include "activations.h"
 #include "layout.h"
 #include "pool.h"
 
@@ -40,6 +41,25 @@ void unpack_float_row(const Matrix& table, int64_t row, float* out) {
     for (int64_t i = 0; i < table.columns; ++i) out[i] = load(panel + i * kPanelRows + row % kPanelRows, 1)[0];
 }
 
+void scale_row(const float* x, float factor, int64_t width, float* out) {
+    for (int64_t i = 0; i < width; i += kLanes) store(out + i, load(x + i, width - i) * factor, width - i);
+}
+
+void norm_stretch(const NormArgs& args, const float* x, float* out) {
+    const int64_t width = args.width;
+    Floats squares{};
+    for (int64_t i = 0; i < width; i += kLanes) {
+        const Floats value = load(x + i, width - i);
+        squares = fma(value, value, squares);
+    }
+    const float mean_square = sum_lanes(squares) / static_cast<float>(width);
+    const float scale = 1.0f / std::sqrt(mean_square + static_cast<float>(args.epsilon));
+    for (int64_t i = 0; i < width; i += kLanes) {
+        const Floats normed = load(x + i, width - i) * scale * load(args.weight + i, width - i);
+        store(out + i, args.accumulate ? load(out + i, width - i) + normed : normed, width - i);
+    }
+}
+
 void rotate(float* head, const float* cos_sin, int64_t half) {
     for (int64_t i = 0; i < half; i += kLanes) {
         const int64_t count = half - i;
@@ -69,8 +89,12 @@ XL_EXPORT void xl_embed(Pool* pool, const EmbedArgs* args) {
     pool->run(*args->count, [&](int64_t token, int) {
         const int64_t row = args->token_ids[token];
         float* out = args->out + token * table.columns;
-        if (table.group_size != 0) return unpack_grouped_row(table, row, out);
-        with_float_type(table.encoding, [&](auto element) { unpack_float_row<decltype(element)>(table, row, out); });
+        if (table.group_size != 0) {
+            unpack_grouped_row(table, row, out);
+        } else {
+            with_float_type(table.encoding, [&](auto element) { unpack_float_row<decltype(element)>(table, row, out); });
+        }
+        if (args->scale != 1) scale_row(out, static_cast<float>(args->scale), table.columns, out);
     });
 }
 
@@ -81,19 +105,9 @@ XL_EXPORT void xl_gather_rows(Pool*, const GatherRowsArgs* args) {
 }
 
 XL_EXPORT void xl_norm(Pool* pool, const NormArgs* args) {
-    const int64_t width = args->width;
     pool->run(*args->count, [&](int64_t token, int) {
-        const float* x = args->x + token * width;
-        Floats squares{};
-        for (int64_t i = 0; i < width; i += kLanes) {
-            const Floats value = load(x + i, width - i);
-            squares = fma(value, value, squares);
-        }
-        const float mean_square = sum_lanes(squares) / static_cast<float>(width);
-        const float scale = 1.0f / std::sqrt(mean_square + static_cast<float>(args->epsilon));
-        for (int64_t i = 0; i < width; i += kLanes) {
-            const Floats normed = load(x + i, width - i) * scale * load(args->weight + i, width - i);
-            store(args->out + token * width + i, normed, width - i);
+        for (int64_t first = 0; first < args->stretches * args->width; first += args->width) {
+            norm_stretch(*args, args->x[token] + first, args->out[token] + first);
         }
     });
 }
@@ -101,19 +115,25 @@ XL_EXPORT void xl_norm(Pool* pool, const NormArgs* args) {
 XL_EXPORT void xl_gated_activation(Pool* pool, const GatedActivationArgs* args) {
     const int64_t width = args->width;
     pool->run(*args->count, [&](int64_t token, int) {
-        const float* gates = args->gate_up + token * 2 * width;
+        const float *gates = args->gate[token], *up = args->up[token];
+        float* out = args->out + token * width;
+        if (args->has_one_gate) return scale_row(up, activate(args->activation, splat(*gates))[0], width, out);
+        gate_row(args->activation, gates, up, width, out);
+    });
+}
+
+XL_EXPORT void xl_soft_cap(Pool* pool, const SoftCapArgs* args) {
+    const int64_t width = args->width;
+    pool->run(*args->count, [&](int64_t token, int) {
+        float* row = args->logits + token * width;
         for (int64_t i = 0; i < width; i += kLanes) {
-            const Floats gate = load(gates + i, width - i), up = load(gates + width + i, width - i);
-            // The sigmoid from e^-|gate|, which cannot overflow.
-            const Floats decay = exp_nonpositive((Floats)((Bits)gate | 0x80000000));
-            const Floats sigmoid = (gate < 0.0f ? decay : splat(1.0f)) / (decay + 1.0f);
-            store(args->out + token * width + i, gate * sigmoid * up, width - i);
+            store(row + i, soft_cap(load(row + i, width - i), static_cast<float>(args->cap)), width - i);
         }
     });
 }
 
 XL_EXPORT void xl_rope_store(Pool* pool, const RopeStoreArgs* args) {
-    const int64_t dim = args->cache.head_dim, kv_heads = args->cache.heads;
+    const int64_t dim = args->cache.head_dim, kv_heads = args->cache.heads, half = args->rope_width / 2;
     const int64_t group = args->query_heads / kv_heads, tokens = *args->count;
     with_float_type(args->cache.encoding, [&](auto element) {
         const CacheView<decltype(element)> cache(args->cache);
@@ -122,12 +142,12 @@ XL_EXPORT void xl_rope_store(Pool* pool, const RopeStoreArgs* args) {
         pool->run(ceil_div(tokens, kTileSlots) * shares, [&](int64_t task, int) {
             const int64_t first_token = task / shares * kTileSlots, share = task % shares;
             for (int64_t token = first_token; token < std::min(tokens, first_token + kTileSlots); ++token) {
-                float* row = args->qkv + token * (args->query_heads + 2 * kv_heads) * dim;
-                const float* cos_sin = args->cos_sin + args->positions[token] * dim;
+                float* row = args->qkv[token];
+                const float* cos_sin = args->cos_sin + args->positions[token] * args->rope_width;
                 for (int64_t head = kv_heads * share / shares; head < kv_heads * (share + 1) / shares; ++head) {
                     float* key = row + (args->query_heads + head) * dim;
-                    for (int64_t i = 0; i < group; ++i) rotate(row + (head * group + i) * dim, cos_sin, dim / 2);
-                    rotate(key, cos_sin, dim / 2);
+                    for (int64_t i = 0; i < group; ++i) rotate(row + (head * group + i) * dim, cos_sin, half);
+                    rotate(key, cos_sin, half);
                     store_head(cache, head, args->slots[token], key, key + kv_heads * dim);
                 }
             }

@@ -7,6 +7,7 @@ sequences with a single new token go to `attend_parts` and `join_parts`, the oth
 import triton
 import triton.language as tl
 
+from xpu_llm.backends.triton.kernels.activations import capped
 from xpu_llm.backends.triton.kernels.rounding import store_rounded
 
 # Finite, so that a query that has seen no key yet does not compute infinity minus infinity.
@@ -16,7 +17,7 @@ LOWEST = tl.constexpr(-3.0e38)
 @triton.jit
 def _attend(
     queries, positions, first, end, blocks,
-    cache, kv_head, KV_HEADS, SLOTS, DIM, BLOCK_SIZE, WINDOW, SCALE, TILE_KEYS, MATRIX_UNIT,
+    cache, kv_head, KV_HEADS, SLOTS, DIM, BLOCK_SIZE, WINDOW, SCALE, CAP, TILE_KEYS, MATRIX_UNIT,
 ):  # fmt: skip
     """Over the keys from `first` to `end`: each query's weighted sum, largest score and total weight."""
     keys = cache + kv_head.to(tl.int64) * SLOTS * DIM
@@ -36,7 +37,10 @@ def _attend(
             scores = tl.sum(queries.to(tl.float32) * key.to(tl.float32), 1)[None, :]
         age = positions[:, None] - at[None, :]
         visible = (age >= 0) & (age < WINDOW) & (at[None, :] < end)
-        scores = tl.where(visible, scores * SCALE, float("-inf"))
+        scores *= SCALE
+        if CAP is not None:
+            scores = capped(scores, CAP)
+        scores = tl.where(visible, scores, float("-inf"))
         new_largest = tl.maximum(largest, tl.max(scores, 1))
         weights, decay = tl.exp(scores - new_largest[:, None]), tl.exp(largest - new_largest)
         value = tl.load(values + offsets, inside, 0.0)
@@ -55,6 +59,7 @@ def attend_prompts(
     sequence_count, query_starts, positions, block_tables, qkv, cache, out,
     QUERY_HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, SLOTS: tl.constexpr,
     BLOCK_SIZE: tl.constexpr, TABLE_WIDTH: tl.constexpr, WINDOW: tl.constexpr, SCALE: tl.constexpr,
+    CAP: tl.constexpr, STRIDE: tl.constexpr,
     TILE_QUERIES: tl.constexpr, TILE_KEYS: tl.constexpr, TILE_DIM: tl.constexpr, MATRIX_UNIT: tl.constexpr,
 ):  # fmt: skip
     """Sequence s has the tiles from s + (the queries before it) // TILE_QUERIES on, so none straddles two."""
@@ -75,13 +80,13 @@ def attend_prompts(
             dims = tl.arange(0, TILE_DIM)[None, :]
             columns = (kv_head * GROUP + query % GROUP)[:, None] * DIM + dims
             inside = (query[:, None] < length * GROUP) & (dims < DIM)
-            queries = tl.load(qkv + tokens * ((QUERY_HEADS + 2 * KV_HEADS) * DIM) + columns, inside, 0.0)
+            queries = tl.load(qkv + tokens * STRIDE + columns, inside, 0.0)
             base = tl.load(positions + first_token)
             first = tl.maximum(base + first_query // GROUP + 1 - WINDOW, 0)
             end = base + tl.minimum((first_query + TILE_QUERIES - 1) // GROUP + 1, length)
             mixed, _, total = _attend(
                 queries, base + query // GROUP, first, end, block_tables + sequence * TABLE_WIDTH,
-                cache, kv_head, KV_HEADS, SLOTS, DIM, BLOCK_SIZE, WINDOW, SCALE, TILE_KEYS, MATRIX_UNIT,
+                cache, kv_head, KV_HEADS, SLOTS, DIM, BLOCK_SIZE, WINDOW, SCALE, CAP, TILE_KEYS, MATRIX_UNIT,
             )  # fmt: skip
             store_rounded(out + tokens * (QUERY_HEADS * DIM) + columns, mixed / total[:, None], inside)
 
@@ -91,6 +96,7 @@ def attend_parts(
     sequence_count, query_starts, positions, block_tables, qkv, cache, parts, part_count,
     QUERY_HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, SLOTS: tl.constexpr,
     BLOCK_SIZE: tl.constexpr, TABLE_WIDTH: tl.constexpr, WINDOW: tl.constexpr, SCALE: tl.constexpr,
+    CAP: tl.constexpr, STRIDE: tl.constexpr,
     TILE_QUERIES: tl.constexpr, TILE_KEYS: tl.constexpr, TILE_DIM: tl.constexpr, MATRIX_UNIT: tl.constexpr,
 ):  # fmt: skip
     """One part of one sequence's context, so that a single user fills the device too.
@@ -106,7 +112,7 @@ def attend_parts(
             member = tl.program_id(0) % TILES * TILE_QUERIES + tl.arange(0, TILE_QUERIES)
             heads, dims = kv_head * GROUP + member, tl.arange(0, TILE_DIM)[None, :]
             inside = (member[:, None] < GROUP) & (dims < DIM)
-            row = qkv + token.to(tl.int64) * ((QUERY_HEADS + 2 * KV_HEADS) * DIM)
+            row = qkv + token.to(tl.int64) * STRIDE
             queries = tl.load(row + heads[:, None] * DIM + dims, inside, 0.0)
             position = tl.load(positions + token)
             oldest = tl.maximum(position + 1 - WINDOW, 0)
@@ -115,7 +121,7 @@ def attend_parts(
             mixed, largest, total = _attend(
                 queries, position + member * 0, first, tl.minimum(first + span, position + 1),
                 block_tables + sequence * TABLE_WIDTH,
-                cache, kv_head, KV_HEADS, SLOTS, DIM, BLOCK_SIZE, WINDOW, SCALE, TILE_KEYS, MATRIX_UNIT,
+                cache, kv_head, KV_HEADS, SLOTS, DIM, BLOCK_SIZE, WINDOW, SCALE, CAP, TILE_KEYS, MATRIX_UNIT,
             )  # fmt: skip
             target = parts + ((sequence * QUERY_HEADS + heads) * part_count + part) * (DIM + 2)
             tl.store(target[:, None] + dims, mixed, inside)

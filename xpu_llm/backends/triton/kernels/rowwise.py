@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from xpu_llm.backends.triton.kernels.activations import activate, capped
 from xpu_llm.backends.triton.kernels.rounding import store_rounded
 
 
@@ -15,59 +16,76 @@ def gather_rows(count, indices, x, out, WIDTH: tl.constexpr, TILE: tl.constexpr)
 
 
 @triton.jit
-def norm(count, x, weight, out, EPSILON: tl.constexpr, WIDTH: tl.constexpr, TILE: tl.constexpr):
+def norm(
+    count, x, weight, out,
+    EPSILON: tl.constexpr, WIDTH: tl.constexpr, X_STRIDE: tl.constexpr, OUT_STRIDE: tl.constexpr,
+    ACCUMULATE: tl.constexpr, TILE: tl.constexpr,
+):  # fmt: skip
+    """A program for each stretch of each row."""
     row = tl.program_id(0).to(tl.int64)
     if row < tl.load(count):
+        x += row * X_STRIDE + tl.program_id(1) * WIDTH
+        out += row * OUT_STRIDE + tl.program_id(1) * WIDTH
         squares = tl.zeros((TILE,), tl.float32)
         for first in range(0, WIDTH, TILE):
             columns = first + tl.arange(0, TILE)
-            values = tl.load(x + row * WIDTH + columns, columns < WIDTH, 0.0).to(tl.float32)
+            values = tl.load(x + columns, columns < WIDTH, 0.0).to(tl.float32)
             squares += values * values
         scale = 1.0 / tl.sqrt(tl.sum(squares) / WIDTH + EPSILON)
         for first in range(0, WIDTH, TILE):
             columns = first + tl.arange(0, TILE)
-            values = tl.load(x + row * WIDTH + columns, columns < WIDTH, 0.0).to(tl.float32)
+            values = tl.load(x + columns, columns < WIDTH, 0.0).to(tl.float32)
             normed = values * scale * tl.load(weight + columns, columns < WIDTH, 0.0)
-            store_rounded(out + row * WIDTH + columns, normed, columns < WIDTH)
+            if ACCUMULATE:
+                normed += tl.load(out + columns, columns < WIDTH, 0.0).to(tl.float32)
+            tl.debug_barrier()  # in place: where threads share an element, all must have read it
+            store_rounded(out + columns, normed, columns < WIDTH)
 
 
 @triton.jit
-def gated_activation(count, gate_up, out, WIDTH: tl.constexpr, TILE: tl.constexpr):
+def gated_activation(
+    count, gate, up, out,
+    GATE_STRIDE: tl.constexpr, GATE_STEP: tl.constexpr, UP_STRIDE: tl.constexpr, ACTIVATION: tl.constexpr,
+    WIDTH: tl.constexpr, TILE: tl.constexpr,
+):  # fmt: skip
     row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)
     if row < tl.load(count):
-        gates = gate_up + row * 2 * WIDTH + columns
-        gate = tl.load(gates, columns < WIDTH, 0.0).to(tl.float32)
-        up = tl.load(gates + WIDTH, columns < WIDTH, 0.0).to(tl.float32)
-        decay = tl.exp(-tl.abs(gate))  # the sigmoid from this cannot overflow
-        sigmoid = tl.where(gate < 0, decay, 1.0) / (1.0 + decay)
-        store_rounded(out + row * WIDTH + columns, gate * sigmoid * up, columns < WIDTH)
+        gates = tl.load(gate + row * GATE_STRIDE + columns * GATE_STEP, columns < WIDTH, 0.0).to(tl.float32)
+        values = tl.load(up + row * UP_STRIDE + columns, columns < WIDTH, 0.0).to(tl.float32)
+        tl.debug_barrier()
+        store_rounded(out + row * WIDTH + columns, activate(gates, ACTIVATION) * values, columns < WIDTH)
+
+
+@triton.jit
+def soft_cap(count, logits, CAP: tl.constexpr, WIDTH: tl.constexpr, TILE: tl.constexpr):
+    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)
+    if row < tl.load(count):
+        values = tl.load(logits + row * WIDTH + columns, columns < WIDTH, 0.0)
+        tl.debug_barrier()
+        tl.store(logits + row * WIDTH + columns, capped(values, CAP), columns < WIDTH)
 
 
 @triton.jit
 def rope_store(
     count, positions, slots, cos_sin, qkv, cache,
     QUERY_HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, SLOTS: tl.constexpr,
-    TILE_HEADS: tl.constexpr, TILE_PAIRS: tl.constexpr,
+    STRIDE: tl.constexpr, ROPE_WIDTH: tl.constexpr, TILE_HEADS: tl.constexpr, TILE_DIM: tl.constexpr,
 ):  # fmt: skip
     """A row's heads are its queries, keys and values; the last two kinds lie in the cache in that order."""
     token = tl.program_id(0).to(tl.int64)
     if token < tl.load(count):
-        HEADS: tl.constexpr = QUERY_HEADS + 2 * KV_HEADS
+        HALF: tl.constexpr = ROPE_WIDTH // 2
         heads = tl.program_id(1) * TILE_HEADS + tl.arange(0, TILE_HEADS)[:, None]
-        pairs = tl.arange(0, TILE_PAIRS)[None, :]
-        inside = (heads < HEADS) & (pairs < DIM // 2)
-        source = qkv + (token * HEADS + heads) * DIM + pairs
-        low = tl.load(source, inside, 0.0).to(tl.float32)
-        high = tl.load(source + DIM // 2, inside, 0.0).to(tl.float32)
-        angles = cos_sin + tl.load(positions + token) * DIM + pairs
-        cos, sin = tl.load(angles, pairs < DIM // 2, 0.0), tl.load(angles + DIM // 2, pairs < DIM // 2, 0.0)
-        rotates = heads < QUERY_HEADS + KV_HEADS
-        new_low = tl.where(rotates, low * cos - high * sin, low)
-        new_high = tl.where(rotates, high * cos + low * sin, high)
-        # In place: where threads share an element, all must have read it before one writes it.
+        dims = tl.arange(0, TILE_DIM)[None, :]
+        inside = (heads < QUERY_HEADS + 2 * KV_HEADS) & (dims < DIM)
+        rotates = (heads < QUERY_HEADS + KV_HEADS) & (dims < ROPE_WIDTH)
+        source = qkv + token * STRIDE + heads * DIM + dims
+        own = tl.load(source, inside, 0.0).to(tl.float32)
+        other = tl.load(source + tl.where(dims < HALF, HALF, -HALF), rotates, 0.0).to(tl.float32)
+        angles = cos_sin + tl.load(positions + token) * ROPE_WIDTH + dims % HALF
+        turned = own * tl.load(angles) + tl.where(dims < HALF, -other, other) * tl.load(angles + HALF)
+        result = tl.where(rotates, turned, own)
         tl.debug_barrier()
-        store_rounded(source, new_low, inside & rotates)
-        store_rounded(source + DIM // 2, new_high, inside & rotates)
-        target = cache + ((heads - QUERY_HEADS).to(tl.int64) * SLOTS + tl.load(slots + token)) * DIM + pairs
-        store_rounded(target, new_low, inside & (heads >= QUERY_HEADS))
-        store_rounded(target + DIM // 2, new_high, inside & (heads >= QUERY_HEADS))
+        store_rounded(source, result, rotates)
+        target = cache + ((heads - QUERY_HEADS).to(tl.int64) * SLOTS + tl.load(slots + token)) * DIM + dims
+        store_rounded(target, result, inside & (heads >= QUERY_HEADS))

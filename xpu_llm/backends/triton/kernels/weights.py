@@ -29,6 +29,52 @@ def _load_tile(
 
 
 @triton.jit
+def multiply_one(
+    x, values, high_bits, scales, minimums, rows,
+    ROWS, COLUMNS, BITS, GROUP_SIZE, EXPONENT_BITS, LEVELS, TILE_COLUMNS,
+):  # fmt: skip
+    """Some rows times one token, by multiplying and summing: it needs no matrix unit."""
+    PER_LANE: tl.constexpr = 4 if BITS == 8 else 8
+    LANES: tl.constexpr = TILE_COLUMNS // PER_LANE
+    offsets = tl.arange(0, LANES)[None, :, None] * PER_LANE + tl.arange(0, PER_LANE)[None, None, :]
+    total = tl.zeros((rows.shape[0], LANES), tl.float32)
+    for first in range(0, COLUMNS, TILE_COLUMNS):
+        columns = first + offsets
+        inputs = tl.load(x + columns, columns < COLUMNS, 0.0).to(tl.float32)
+        if BITS == 0:
+            inside = (rows[:, None, None] < ROWS) & (columns < COLUMNS)
+            tile = tl.load(values + rows[:, None, None].to(tl.int64) * COLUMNS + columns, inside, 0.0)
+            total += tl.sum(tile.to(tl.float32) * inputs, 2)
+        else:
+            levels, factor, term = load_levels(
+                values, high_bits, scales, minimums, rows, first,
+                ROWS, COLUMNS, BITS, GROUP_SIZE, EXPONENT_BITS, LEVELS, TILE_COLUMNS,
+            )  # fmt: skip
+            total += tl.sum(levels * inputs, 2) * factor
+            if LEVELS is None and EXPONENT_BITS == 0:
+                total += tl.sum(inputs, 2) * term
+    return tl.sum(total, 1)
+
+
+@triton.jit
+def multiply_many(
+    x_rows, is_token, values, high_bits, scales, minimums, rows,
+    ROWS, COLUMNS, BITS, GROUP_SIZE, EXPONENT_BITS, LEVELS, TILE_COLUMNS,
+):  # fmt: skip
+    """On the matrix unit. Weights become the activations' type in registers, a tile at a time."""
+    total = tl.zeros((x_rows.shape[0], rows.shape[0]), tl.float32)
+    for first in range(0, COLUMNS, TILE_COLUMNS):
+        columns = first + tl.arange(0, TILE_COLUMNS)[None, :]
+        inputs = tl.load(x_rows + columns, is_token & (columns < COLUMNS), 0.0)
+        tile = _load_tile(
+            values, high_bits, scales, minimums, rows, first,
+            ROWS, COLUMNS, BITS, GROUP_SIZE, EXPONENT_BITS, LEVELS, TILE_COLUMNS,
+        )  # fmt: skip
+        total = tl.dot(inputs, tl.trans(tile.to(inputs.dtype)), total, input_precision="ieee")
+    return total
+
+
+@triton.jit
 def _store_product(total, bias, out, tokens, rows, inside, ROWS, ACCUMULATE):
     target = out + tokens.to(tl.int64) * ROWS + rows
     if bias is not None:
@@ -42,7 +88,7 @@ def _store_product(total, bias, out, tokens, rows, inside, ROWS, ACCUMULATE):
 def embed(
     count, token_ids, values, high_bits, scales, minimums, out,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, BITS: tl.constexpr, GROUP_SIZE: tl.constexpr,
-    EXPONENT_BITS: tl.constexpr, LEVELS: tl.constexpr, TILE_COLUMNS: tl.constexpr,
+    EXPONENT_BITS: tl.constexpr, LEVELS: tl.constexpr, SCALE: tl.constexpr, TILE_COLUMNS: tl.constexpr,
 ):  # fmt: skip
     token, first = tl.program_id(0), tl.program_id(1) * TILE_COLUMNS
     if token < tl.load(count):
@@ -52,7 +98,8 @@ def embed(
             ROWS, COLUMNS, BITS, GROUP_SIZE, EXPONENT_BITS, LEVELS, TILE_COLUMNS,
         )  # fmt: skip
         columns = first + tl.arange(0, TILE_COLUMNS)[None, :]
-        store_rounded(out + token.to(tl.int64) * COLUMNS + columns, tile.to(tl.float32), columns < COLUMNS)
+        scaled = tile.to(tl.float32) * SCALE
+        store_rounded(out + token.to(tl.int64) * COLUMNS + columns, scaled, columns < COLUMNS)
 
 
 @triton.jit
@@ -62,33 +109,14 @@ def linear_few(
     EXPONENT_BITS: tl.constexpr, LEVELS: tl.constexpr, ACCUMULATE: tl.constexpr,
     TILE_ROWS: tl.constexpr, TILE_COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    """One token per program, by multiplying and summing: it needs no matrix unit.
-
-    Tokens are the grid's fastest axis, so the programs that read the same weights run together.
-    """
+    """Tokens are the grid's fastest axis, so the programs that read the same weights run together."""
     token, rows = tl.program_id(0), tl.program_id(1) * TILE_ROWS + tl.arange(0, TILE_ROWS)
     if token < tl.load(count):
-        x += token.to(tl.int64) * COLUMNS
-        PER_LANE: tl.constexpr = 4 if BITS == 8 else 8
-        LANES: tl.constexpr = TILE_COLUMNS // PER_LANE
-        offsets = tl.arange(0, LANES)[None, :, None] * PER_LANE + tl.arange(0, PER_LANE)[None, None, :]
-        total = tl.zeros((TILE_ROWS, LANES), tl.float32)
-        for first in range(0, COLUMNS, TILE_COLUMNS):
-            columns = first + offsets
-            inputs = tl.load(x + columns, columns < COLUMNS, 0.0).to(tl.float32)
-            if BITS == 0:
-                inside = (rows[:, None, None] < ROWS) & (columns < COLUMNS)
-                tile = tl.load(values + rows[:, None, None].to(tl.int64) * COLUMNS + columns, inside, 0.0)
-                total += tl.sum(tile.to(tl.float32) * inputs, 2)
-            else:
-                levels, factor, term = load_levels(
-                    values, high_bits, scales, minimums, rows, first,
-                    ROWS, COLUMNS, BITS, GROUP_SIZE, EXPONENT_BITS, LEVELS, TILE_COLUMNS,
-                )  # fmt: skip
-                total += tl.sum(levels * inputs, 2) * factor
-                if LEVELS is None and EXPONENT_BITS == 0:
-                    total += tl.sum(inputs, 2) * term
-        _store_product(tl.sum(total, 1), bias, out, token, rows, rows < ROWS, ROWS, ACCUMULATE)
+        total = multiply_one(
+            x + token.to(tl.int64) * COLUMNS, values, high_bits, scales, minimums, rows,
+            ROWS, COLUMNS, BITS, GROUP_SIZE, EXPONENT_BITS, LEVELS, TILE_COLUMNS,
+        )  # fmt: skip
+        _store_product(total, bias, out, token, rows, rows < ROWS, ROWS, ACCUMULATE)
 
 
 @triton.jit
@@ -98,20 +126,13 @@ def linear_many(
     EXPONENT_BITS: tl.constexpr, LEVELS: tl.constexpr, ACCUMULATE: tl.constexpr,
     TILE_TOKENS: tl.constexpr, TILE_ROWS: tl.constexpr, TILE_COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    """On the matrix unit. Weights become the activations' type in registers, a tile at a time."""
     first_token, token_count = tl.program_id(0) * TILE_TOKENS, tl.load(count)
     if first_token < token_count:
         tokens = first_token + tl.arange(0, TILE_TOKENS)[:, None]
         rows = tl.program_id(1) * TILE_ROWS + tl.arange(0, TILE_ROWS)
-        x_rows = x + tokens.to(tl.int64) * COLUMNS
-        total = tl.zeros((TILE_TOKENS, TILE_ROWS), tl.float32)
-        for first in range(0, COLUMNS, TILE_COLUMNS):
-            columns = first + tl.arange(0, TILE_COLUMNS)[None, :]
-            inputs = tl.load(x_rows + columns, (tokens < token_count) & (columns < COLUMNS), 0.0)
-            tile = _load_tile(
-                values, high_bits, scales, minimums, rows, first,
-                ROWS, COLUMNS, BITS, GROUP_SIZE, EXPONENT_BITS, LEVELS, TILE_COLUMNS,
-            )  # fmt: skip
-            total = tl.dot(inputs, tl.trans(tile.to(inputs.dtype)), total, input_precision="ieee")
+        total = multiply_many(
+            x + tokens.to(tl.int64) * COLUMNS, tokens < token_count, values, high_bits, scales, minimums,
+            rows, ROWS, COLUMNS, BITS, GROUP_SIZE, EXPONENT_BITS, LEVELS, TILE_COLUMNS,
+        )  # fmt: skip
         inside = (tokens < token_count) & (rows[None, :] < ROWS)
         _store_product(total, bias, out, tokens, rows[None, :], inside, ROWS, ACCUMULATE)

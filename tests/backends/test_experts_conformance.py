@@ -1,0 +1,43 @@
+"""The experts against the reference, which tests/models compares with transformers."""
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from tests.support.ops import REFERENCE, every_format, experts
+from xpu_llm.spec.formats import FORMATS, SYM_INT4
+from xpu_llm.spec.model import Experts
+
+FLOAT32 = FORMATS["float32"]
+
+
+@pytest.mark.parametrize(
+    ("spec", "activation"),
+    [
+        (Experts(5, 5, 2, 37, shared_width=1), "silu"),
+        (Experts(19, 19, 7, 16, renormalizes=False), "gelu_tanh"),
+        (Experts(1, 1, 1, 3), "silu"),
+    ],
+)
+def test_any_routing(backend, spec, activation):
+    for tokens, spread in ((0, 1), (1, 1), (9, 1), (150, 0), (70, 50)):  # with 0 all tie, and take the first
+        x, scores = torch.randn(tokens, 40), spread * torch.randn(tokens, spec.scores)
+        assert_close(*(experts(b, spec, FLOAT32, x, scores, activation) for b in (backend, REFERENCE)))
+
+
+@every_format
+def test_every_format(backend, format):
+    spec = Experts(3, 3, 2, 40)
+    for tokens in (1, 20):
+        x, scores = torch.randn(tokens, 72), torch.randn(tokens, 3)
+        ours, theirs = (experts(b, spec, format, x, scores)[:tokens] - 1 for b in (backend, REFERENCE))
+        # The CPU rounds the inputs of both products to 8 bits.
+        assert (ours - theirs).norm() / theirs.norm() < (0.02 if format.group_size else 1e-5)
+
+
+@pytest.mark.parametrize("poisoned", [slice(None), slice(2, 3)])
+def test_scores_that_are_not_numbers_spoil_their_token_only(backend, poisoned):
+    scores = torch.randn(3, 6)
+    scores[1, poisoned] = torch.nan
+    out = experts(backend, Experts(6, 6, 2, 32), SYM_INT4, torch.randn(3, 64), scores)
+    assert out[:3].isfinite().any(dim=1).tolist() == [True, False, True]

@@ -1,0 +1,44 @@
+"""The recurrent mixer, a token at a time."""
+
+from collections.abc import Callable
+from ctypes import c_int64
+
+import torch
+from torch import Tensor
+
+from xpu_llm.backends.interface import NO_BLOCK, StateBatch
+from xpu_llm.spec.model import RecurrentState
+
+
+def scan(
+    batch: StateBatch, states: Tensor, advance: Callable[[Tensor, int], Tensor], progress: c_int64
+) -> None:
+    """`advance` gives the state after a token."""
+    for sequence in range(int(batch.sequence_count)):
+        source = int(batch.sources[sequence])
+        state = torch.zeros(states.shape[1:]) if source == NO_BLOCK else states[source].float()
+        for token in range(*batch.query_starts[sequence : sequence + 2].tolist()):
+            state = advance(state, token)
+            if batch.snapshots[token] != NO_BLOCK:
+                states[batch.snapshots[token]] = state
+            progress.value += 1
+        states[batch.targets[sequence]] = state
+
+
+def delta_step(
+    spec: RecurrentState, state: Tensor, qkv: Tensor, rates: Tensor, decay: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The state after one token, as [head, key, value], and the token's output."""
+    query, key, value = qkv.split([spec.key_width, spec.key_width, spec.value_width])
+    query, key = (_unit(heads.view(spec.key_heads, -1), spec) for heads in (query, key))
+    (write, step), (log_rate, offset) = rates.view(2, -1, 1, 1), decay.view(2, -1, 1, 1)
+    state = state * torch.exp(-log_rate.exp() * torch.nn.functional.softplus(step + offset))
+    held = (key * state).sum(1, keepdim=True)
+    state = state + key * (value.view(held.shape) - held) * write.sigmoid()
+    return state, (query * state).sum(1).flatten() * spec.key_dim**-0.5
+
+
+def _unit(heads: Tensor, spec: RecurrentState) -> Tensor:
+    """As a column for each value head."""
+    heads = heads * (heads.square().sum(1, keepdim=True) + 1e-6).rsqrt()
+    return heads.repeat_interleave(spec.value_heads // spec.key_heads, 0).unsqueeze(2)

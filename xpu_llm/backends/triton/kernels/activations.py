@@ -1,0 +1,28 @@
+"""Functions built on the exponential, in float32."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def sigmoid(x):
+    decay = tl.exp(-tl.abs(x))  # which cannot overflow
+    return tl.where(x < 0, decay, 1.0) / (1.0 + decay)
+
+
+@triton.jit
+def activate(x, ACTIVATION):
+    if ACTIVATION == "sigmoid":
+        result = sigmoid(x)
+    elif ACTIVATION == "silu":
+        result = x * sigmoid(x)
+    else:
+        result = x * sigmoid(x * (1.59576912 + 0.0713548163 * x * x))  # (1 + tanh y) / 2 = sigmoid 2y
+    return result
+
+
+@triton.jit
+def capped(x, CAP):
+    """CAP * tanh(x / CAP)."""
+    decay = tl.exp(tl.abs(x) * (-2.0 / CAP))
+    return tl.where(x < 0, -CAP, CAP) * (1.0 - decay) / (1.0 + decay)

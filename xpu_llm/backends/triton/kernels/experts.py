@@ -1,0 +1,125 @@
+"""A mixture of experts. A pair is a token and one of its experts: token * ACTIVE + the expert's rank.
+
+With an ACTIVATION a product reads the token's row and gives the activated one, from the expert's first
+WIDTH rows and its next. Without, it reads the pair's row.
+"""
+
+import triton
+import triton.language as tl
+
+from xpu_llm.backends.triton.kernels.activations import activate
+from xpu_llm.backends.triton.kernels.rounding import store_rounded
+from xpu_llm.backends.triton.kernels.weights import multiply_many, multiply_one
+
+
+@triton.jit
+def route(
+    count, scores, choices, weights,
+    EXPERTS: tl.constexpr, ACTIVE: tl.constexpr, STRIDE: tl.constexpr, RENORMALIZES: tl.constexpr,
+    TILE: tl.constexpr,
+):  # fmt: skip
+    """A NaN among the scores gives valid experts and NaN weights, so that its request alone fails."""
+    token, experts = tl.program_id(0), tl.arange(0, TILE)
+    if token < tl.load(count):
+        values = tl.load(scores + token * STRIDE + experts, experts < EXPERTS, float("-inf"))
+        ordered = tl.where(values == values, values, float("-inf"))
+        shares = tl.exp(values - tl.max(ordered))
+        ranks = tl.where(experts < EXPERTS, ACTIVE, ACTIVE + 1)  # the first: not chosen yet
+        for rank in range(ACTIVE):
+            best = tl.max(tl.where(ranks == ACTIVE, ordered, float("-inf")))
+            expert = tl.min(tl.where((ranks == ACTIVE) & (ordered == best), experts, TILE))
+            ranks = tl.where(experts == expert, rank, ranks)
+        total = tl.sum(shares * (ranks < ACTIVE).to(tl.float32)) if RENORMALIZES else tl.sum(shares)
+        tl.store(choices + token * ACTIVE + ranks, experts, ranks < ACTIVE)
+        tl.store(weights + token * ACTIVE + ranks, shares / total, ranks < ACTIVE)
+
+
+@triton.jit
+def sort_pairs(count, choices, order, starts, ACTIVE: tl.constexpr, TILE: tl.constexpr):
+    """Each program lists one expert's pairs in `order`, after those of the experts before it."""
+    expert, pair_count = tl.program_id(0), tl.load(count) * ACTIVE
+    end = expert * 0
+    for first in range(0, pair_count, TILE):
+        pairs = first + tl.arange(0, TILE)
+        end += tl.sum((tl.load(choices + pairs, pairs < pair_count, expert) < expert).to(tl.int32))
+    if expert == 0:
+        tl.store(starts, 0)
+    for first in range(0, pair_count, TILE):
+        pairs = first + tl.arange(0, TILE)
+        is_own = tl.load(choices + pairs, pairs < pair_count, -1) == expert
+        tl.store(order + end + tl.cumsum(is_own.to(tl.int32), 0) - 1, pairs, is_own)
+        end += tl.sum(is_own.to(tl.int32))
+    tl.store(starts + expert + 1, end)
+
+
+@triton.jit
+def experts_few(
+    count, x, values, high_bits, scales, minimums, choices, out,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, BITS: tl.constexpr, GROUP_SIZE: tl.constexpr,
+    EXPONENT_BITS: tl.constexpr, LEVELS: tl.constexpr, EXPERTS: tl.constexpr, ACTIVE: tl.constexpr,
+    WIDTH: tl.constexpr, ACTIVATION: tl.constexpr, TILE_ROWS: tl.constexpr, TILE_COLUMNS: tl.constexpr,
+):  # fmt: skip
+    """One pair per program, which needs no sorting."""
+    pair, own_rows = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE_ROWS + tl.arange(0, TILE_ROWS)
+    if pair < tl.load(count) * ACTIVE:
+        rows = tl.load(choices + pair) * (ROWS // EXPERTS) + own_rows
+        x += (pair if ACTIVATION is None else pair // ACTIVE) * COLUMNS
+        total = multiply_one(
+            x, values, high_bits, scales, minimums, rows,
+            ROWS, COLUMNS, BITS, GROUP_SIZE, EXPONENT_BITS, LEVELS, TILE_COLUMNS,
+        )  # fmt: skip
+        if ACTIVATION is not None:
+            total = activate(total, ACTIVATION) * multiply_one(
+                x, values, high_bits, scales, minimums, rows + WIDTH,
+                ROWS, COLUMNS, BITS, GROUP_SIZE, EXPONENT_BITS, LEVELS, TILE_COLUMNS,
+            )  # fmt: skip
+        store_rounded(out + pair * WIDTH + own_rows, total, own_rows < WIDTH)
+
+
+@triton.jit
+def experts_many(
+    x, values, high_bits, scales, minimums, order, starts, out,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, BITS: tl.constexpr, GROUP_SIZE: tl.constexpr,
+    EXPONENT_BITS: tl.constexpr, LEVELS: tl.constexpr, EXPERTS: tl.constexpr, ACTIVE: tl.constexpr,
+    WIDTH: tl.constexpr, ACTIVATION: tl.constexpr,
+    TILE_TOKENS: tl.constexpr, TILE_ROWS: tl.constexpr, TILE_COLUMNS: tl.constexpr,
+):  # fmt: skip
+    """Expert e has the tiles from e + (the pairs before it) // TILE_TOKENS on, so none straddles two."""
+    tile = tl.program_id(0)
+    expert, above = tile * 0, tile * 0 + EXPERTS
+    while above - expert > 1:
+        middle = (expert + above) // 2
+        reached = middle + tl.load(starts + middle) // TILE_TOKENS <= tile
+        expert, above = tl.where(reached, middle, expert), tl.where(reached, above, middle)
+    start, end = tl.load(starts + expert), tl.load(starts + expert + 1)
+    first = start + (tile - expert - start // TILE_TOKENS) * TILE_TOKENS
+    if first < end:
+        places = first + tl.arange(0, TILE_TOKENS)[:, None]
+        pairs = tl.load(order + places, places < end, 0).to(tl.int64)
+        own_rows = tl.program_id(1) * TILE_ROWS + tl.arange(0, TILE_ROWS)
+        rows = expert * (ROWS // EXPERTS) + own_rows
+        x_rows = x + (pairs if ACTIVATION is None else pairs // ACTIVE) * COLUMNS
+        total = multiply_many(
+            x_rows, places < end, values, high_bits, scales, minimums, rows,
+            ROWS, COLUMNS, BITS, GROUP_SIZE, EXPONENT_BITS, LEVELS, TILE_COLUMNS,
+        )  # fmt: skip
+        if ACTIVATION is not None:
+            total = activate(total, ACTIVATION) * multiply_many(
+                x_rows, places < end, values, high_bits, scales, minimums, rows + WIDTH,
+                ROWS, COLUMNS, BITS, GROUP_SIZE, EXPONENT_BITS, LEVELS, TILE_COLUMNS,
+            )  # fmt: skip
+        inside = (places < end) & (own_rows[None, :] < WIDTH)
+        store_rounded(out + pairs * WIDTH + own_rows[None, :], total, inside)
+
+
+@triton.jit
+def add_experts(count, results, weights, out, ACTIVE: tl.constexpr, WIDTH: tl.constexpr, TILE: tl.constexpr):
+    token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)
+    if token < tl.load(count):
+        total = tl.zeros((TILE,), tl.float32)
+        for rank in tl.static_range(ACTIVE):
+            result = tl.load(results + (token * ACTIVE + rank) * WIDTH + columns, columns < WIDTH, 0.0)
+            total += result.to(tl.float32) * tl.load(weights + token * ACTIVE + rank)
+        total += tl.load(out + token * WIDTH + columns, columns < WIDTH, 0.0).to(tl.float32)
+        tl.debug_barrier()  # in place: where threads share an element, all must have read it
+        store_rounded(out + token * WIDTH + columns, total, columns < WIDTH)

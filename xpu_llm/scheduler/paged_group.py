@@ -1,0 +1,107 @@
+"""Keys and values in blocks: for every token of a request, or for those within a window."""
+
+from dataclasses import dataclass, field
+
+from xpu_llm.scheduler.cache_group import CacheGroup
+from xpu_llm.scheduler.request import Request
+from xpu_llm.scheduler.step_plan import BlockTable
+from xpu_llm.spec.caches import PagedCache
+from xpu_llm.spec.run import Limits
+from xpu_llm.spec.sizes import ceil_div
+
+
+@dataclass
+class _Holding:
+    table: list[int] = field(default_factory=list)
+    first: int = 0  # the entries before it have left the window, and are not held
+    published: int = 0
+
+
+class PagedGroup(CacheGroup):
+    def __init__(self, cache: PagedCache, limits: Limits, reuse_prefixes: bool, swap_blocks: int = 0) -> None:
+        super().__init__(cache.blocks, limits.block_size, reuse_prefixes, swap_blocks)
+        self._window = cache.window
+        # A window and a step, neither of which need start where a block does.
+        self._most_held = self._blocks_for((cache.window or 0) + limits.max_num_batched_tokens - 2) + 1
+        self._holdings: dict[int, _Holding] = {}
+
+    def cached_tokens(self, request: Request, most: int) -> int:
+        found, unbroken_since = 0, 0
+        for index in range(most // self._block_size):
+            if self._find(request, index) is None:
+                if self._window is None:
+                    break
+                unbroken_since = index + 1
+            elif unbroken_since <= self._first_needed(end := (index + 1) * self._block_size):
+                found = end
+        return found
+
+    def can_admit(self, request: Request, cached_tokens: int) -> bool:
+        needed = self._blocks_for(len(request.tokens)) - self._first_needed(cached_tokens)
+        found = self._found(request, cached_tokens).values()
+        if self._window is not None:
+            needed = min(needed, self._most_held)
+        return needed - sum(not self.pool.is_free(block) for block in found) <= self.pool.free_count
+
+    def admit(self, request: Request, cached_tokens: int) -> None:
+        first, found = self._first_needed(cached_tokens), self._found(request, cached_tokens)
+        for block in found.values():
+            self.pool.share(block)
+        table = [0] * first
+        for index in range(first, self._blocks_for(cached_tokens)):
+            table.append(found[index] if index in found else self.pool.take())
+            if index not in found:
+                self._back.append((self._swapped[request.id][index - first], table[-1]))
+        self._holdings[request.id] = _Holding(table, first, published=first)
+        self._release_swapped(request)
+
+    def grow(self, request: Request, tokens: int) -> bool:
+        """Without a window it takes the blocks of all known tokens at once."""
+        table = self._holdings.setdefault(request.id, _Holding()).table
+        missing = self._blocks_for(tokens if self._window else max(tokens, len(request.tokens))) - len(table)
+        if missing > self.pool.free_count:
+            return False
+        table.extend(self.pool.take() for _ in range(missing))
+        return True
+
+    def plan_row(self, request: Request, start: int, end: int) -> BlockTable:
+        # Published before they are filled: each layer stores the whole step's keys before any row
+        # attends, so requests that arrive together share their prefix within one step.
+        self._publish(request, min(end, len(request.tokens)))
+        return tuple(self._holdings[request.id].table)
+
+    def commit(self, request: Request) -> None:
+        self._publish(request, request.computed)  # a row that was planned ahead had no token then
+        holding = self._holdings[request.id]
+        while holding.first < self._first_needed(request.computed):
+            self.pool.release(holding.table[holding.first], is_outdated=True)
+            holding.first += 1
+
+    def held_blocks(self, request: Request) -> list[int]:
+        holding = self._holdings.get(request.id, _Holding())
+        return holding.table[holding.first : self._blocks_for(request.computed)]
+
+    def _release_held(self, request: Request) -> None:
+        holding = self._holdings.pop(request.id, _Holding())
+        # The end goes first: a block is of no use once one before it is gone.
+        for block in reversed(holding.table[holding.first :]):
+            self.pool.release(block)
+
+    def _publish(self, request: Request, tokens: int) -> None:
+        holding = self._holdings[request.id]
+        while self._reuse_prefixes and holding.published < tokens // self._block_size:
+            index = holding.published
+            self.pool.publish(holding.table[index], request.digest(index, self._block_size))
+            holding.published += 1
+
+    def _found(self, request: Request, tokens: int) -> dict[int, int]:
+        """The published blocks that going on from so many tokens needs, by their place in the table."""
+        indices = range(self._first_needed(tokens), tokens // self._block_size)
+        return {index: block for index in indices if (block := self._find(request, index)) is not None}
+
+    def _first_needed(self, position: int) -> int:
+        """The first block that the token at a position attends to."""
+        return max(0, position + 1 - self._window) // self._block_size if self._window else 0
+
+    def _blocks_for(self, tokens: int) -> int:
+        return ceil_div(tokens, self._block_size)
