@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import traceback
+import zlib
 from importlib import import_module
 from pathlib import Path
 from types import SimpleNamespace
@@ -88,7 +89,8 @@ def label(entry: dict[str, Any]) -> str:
     sizes = (
         f"{name.lower()}{entry['constants'][name]}" for name in SHOWN_CONSTANTS if name in entry["constants"]
     )
-    return "-".join([entry["name"], *entry["formats"], *sizes, next(floats, "fp32")])
+    digest = f"{zlib.crc32(json.dumps(entry).encode()):08x}"  # for the constants that are not shown
+    return "-".join([entry["name"], *entry["formats"], *sizes, next(floats, "fp32"), digest])
 
 
 def main() -> int:

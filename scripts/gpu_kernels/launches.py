@@ -21,19 +21,40 @@ from xpu_llm.spec.model_config import read_model_spec
 from xpu_llm.spec.run import Limits
 from xpu_llm.spec.shards import shards
 
-# Qwen2.5-7B. Its layers are all alike.
-CONFIG = {
-    "model_type": "qwen2",
-    "hidden_size": 3584,
-    "intermediate_size": 18944,
-    "num_attention_heads": 28,
-    "num_key_value_heads": 4,
-    "num_hidden_layers": 1,
-    "vocab_size": 152064,
-    "max_position_embeddings": 32768,
-    "rms_norm_eps": 1e-6,
-    "rope_theta": 1e6,
-    "torch_dtype": "bfloat16",
+_COMMON = {"num_hidden_layers": 1, "max_position_embeddings": 32768, "torch_dtype": "bfloat16"}
+# The published shapes, with a layer of each kind.
+MODELS = {
+    "Qwen2.5-7B": {
+        "model_type": "qwen2",
+        "hidden_size": 3584,
+        "intermediate_size": 18944,
+        "num_attention_heads": 28,
+        "num_key_value_heads": 4,
+        "vocab_size": 152064,
+    },
+    "Qwen3.6-35B-A3B": {
+        "model_type": "qwen3_5_moe",
+        "num_hidden_layers": 4,
+        "hidden_size": 2048,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 2,
+        "linear_num_key_heads": 16,
+        "linear_num_value_heads": 32,
+        "linear_key_head_dim": 128,
+        "linear_value_head_dim": 128,
+        "linear_conv_kernel_dim": 4,
+        "num_experts": 256,
+        "num_experts_per_tok": 8,
+        "moe_intermediate_size": 512,
+        "shared_expert_intermediate_size": 512,
+        "vocab_size": 248320,
+    },
+    "gemma-2-2b": {
+        "model_type": "gemma2",
+        "hidden_size": 2304,
+        "intermediate_size": 9216,
+        "vocab_size": 256000,
+    },
 }
 LIMITS = Limits(1, 8192, max_num_batched_tokens=2048, max_num_seqs=256, block_size=16, kv_blocks=4096)
 TYPES = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16", torch.int32: "i32"}
@@ -53,9 +74,9 @@ class Listener(TritonOps):
         self.heard.append(launch)
 
 
-def needed_kernels(tiles: Tiles, format: str) -> list[dict[str, Any]]:
+def needed_kernels(tiles: Tiles, name: str, format: str) -> list[dict[str, Any]]:
     with tempfile.NamedTemporaryFile("w", suffix=".json") as file:
-        print(json.dumps(CONFIG), file=file, flush=True)
+        print(json.dumps(_COMMON | MODELS[name]), file=file, flush=True)
         model = read_model_spec(Path(file.name))
     precision = RequestedPrecision(format).resolve(model.dtype)
     (shard,) = shards(model, precision, LIMITS.split)
@@ -66,7 +87,7 @@ def needed_kernels(tiles: Tiles, format: str) -> list[dict[str, Any]]:
         for entry in table
         for b in entry.each()
     }
-    decoder = Decoder(model, precision, LIMITS.block_size, backend, tensors)
+    decoder = Decoder(model, precision, LIMITS, backend, tensors)
     for backend.tokens in (1, tiles.batch.tokens, LIMITS.max_num_batched_tokens):
         decoder.run_layers()
         Sampler(decoder, backend).run_ops()

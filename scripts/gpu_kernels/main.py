@@ -1,4 +1,4 @@
-"""Builds every Triton kernel that a 7B model needs, for GPUs that need not be present.
+"""Builds every Triton kernel of a dense, a hybrid and a windowed model, for GPUs that need not be present.
 
 The binaries go to OUT/TARGET. It fails if a kernel does not build or uses float64, or if one that
 decoding needs spills registers.
@@ -54,15 +54,19 @@ def main() -> int:
     parser.add_argument(
         "--format", action="append", choices=FORMATS, help=f"default: {', '.join(DEFAULT_FORMATS)}"
     )
-    options = parser.parse_args()
-
     os.environ.pop("TRITON_INTERPRET", None)
-    from launches import needed_kernels  # Triton reads that variable when it is imported
+    from launches import MODELS, needed_kernels  # Triton reads that variable when it is imported
+
+    parser.add_argument("--model", action="append", choices=MODELS, help="default: all")
+    options = parser.parse_args()
 
     failed = False
     for target in options.target or TARGETS:
+        first, *others = options.model or MODELS
         formats = options.format or DEFAULT_FORMATS
-        kernels = {json.dumps(k): k for format in formats for k in needed_kernels(TARGETS[target], format)}
+        # A format's code is the same in every product, so one model takes them all.
+        runs = [*((first, format) for format in formats), *((name, formats[0]) for name in others)]
+        kernels = {json.dumps(k): k for run in runs for k in needed_kernels(TARGETS[target], *run)}
         python = sys.executable if target.startswith("sm_") else intel_python()
         done = subprocess.run(
             [python, HERE / "build.py", target, options.out / target],

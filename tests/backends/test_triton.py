@@ -89,7 +89,10 @@ def test_norm_in_16_bits_across_tiles(gpu):
 
 @pytest.mark.parametrize(
     "flags",
-    [["--target", "sm_80", "--format", "sym_int4"], pytest.param([], marks=pytest.mark.slow)],
+    [
+        ["--target", "sm_80", "--format", "sym_int4", "--model", "Qwen2.5-7B"],
+        pytest.param([], marks=pytest.mark.slow),
+    ],
     ids=["one_target", "all"],
 )
 def test_the_kernels_compile_and_decoding_spills_nothing(tmp_path, flags):

@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.support.cards import A770, B70, H100, INTEGRATED, StandIn
+from tests.support.families import write_model
 from tests.support.servers import failed_start, serving
 from xpu_llm.cli.main import main
 
@@ -95,6 +96,47 @@ def test_cuda_with_swapping(model, reference, tmp_path):
         notes = card.take_notes()
         assert notes["upload"] > notes["graph"] > 0, "nothing was swapped"
         assert "Warning" not in server.log
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["gemma2", "phi4 with longrope", "qwen3_5_moe"])
+@pytest.mark.parametrize("faults", [{}, {"*": "unbuildable"}], ids=["triton", "torch"])
+def test_other_families_pass_the_self_check(small_model, tmp_path, name, faults):
+    write_model(tmp_path / "model", name)
+    model = (
+        tmp_path / "model",
+        "--tokenizer",
+        small_model,
+        "--max-num-seqs",
+        2,
+        "--dtype",
+        "float32",
+        *SMALL_STEPS,
+    )
+    card = StandIn(tmp_path, B70, kernel_faults=faults)
+    with (
+        serving(*model, *card.flags, env=card.env) as server,
+        serving(*model, "--backend", "reference") as reference,
+    ):
+        card.take_notes()
+        assert_agrees(server, reference, {"prompt": list(range(20)), "temperature": 0}, SAMPLED)
+        assert "is off by" not in server.log
+        if not faults:
+            notes = card.take_notes()
+            assert notes["download"] == notes["graph"] > 0, "a step waited for the card"
+            assert "Warning" not in server.log
+
+
+@pytest.mark.slow
+def test_wrong_experts_and_states_are_replaced(small_model, tmp_path):
+    write_model(tmp_path / "model", "qwen3_5_moe")
+    faults = dict.fromkeys(("experts_few", "convolve", "delta_rule"), "wrong")
+    card = StandIn(tmp_path, B70, kernel_faults=faults)
+    with serving(
+        tmp_path / "model", "--tokenizer", small_model, *card.flags, *SMALL_STEPS, env=card.env
+    ) as server:
+        failed = re.findall(r"Warning: Triton failed the self-check for (\w+)", server.log)
+        assert set(failed) == {"experts", "convolve", "delta_rule"}
 
 
 @pytest.mark.slow

@@ -1,11 +1,18 @@
 import subprocess
 import sys
 
+import pytest
+
 from tests.support import REPOSITORY
 
 
-def test_the_peak_is_within_the_plan_and_close_to_it(small_model):
-    command = [sys.executable, REPOSITORY / "scripts/memory_check.py", "--models", "135M", "--count", "2"]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=900)
+@pytest.mark.parametrize(
+    "models",
+    [["135M", "135M"], pytest.param(["windowed", "experts", "hybrid"], marks=pytest.mark.slow)],
+    ids=["dense", "others"],
+)
+def test_the_peak_is_within_the_plan_and_close_to_it(small_model, models):
+    command = [sys.executable, REPOSITORY / "scripts/memory_check.py", "--count", str(len(models))]
+    result = subprocess.run([*command, "--models", *models], capture_output=True, text=True, timeout=900)
     assert result.returncode == 0, result.stdout + result.stderr
-    assert result.stdout.count("| 135M |") == 2
+    assert result.stdout.count("% |") == len(models)

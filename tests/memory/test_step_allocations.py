@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from tests.support.engines import make_engine, run_jobs
+from tests.support.families import write_model
 from xpu_llm.engine.messages import Job
 from xpu_llm.spec.run import Sampling
 
@@ -62,6 +63,14 @@ def unlisted(engine):
 @pytest.mark.parametrize("format", ["sym_int4", "bfloat16"])
 def test_the_native_backend_allocates_nothing(small_model, format):
     ops, growth = unlisted(make_engine(small_model, format, max_num_batched_tokens=512))
+    assert ops == set()
+    assert growth < PYTHON_OBJECT_BYTES
+
+
+@pytest.mark.parametrize("name", ["gemma2", "qwen3_5_moe"])
+def test_nor_does_it_for_windows_experts_and_states(tmp_path, name):
+    write_model(tmp_path, name, vocab_size=8192)
+    ops, growth = unlisted(make_engine(tmp_path, "sym_int4", max_num_batched_tokens=512))
     assert ops == set()
     assert growth < PYTHON_OBJECT_BYTES
 

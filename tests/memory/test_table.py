@@ -40,12 +40,13 @@ def test_against_start_up_logs(row):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_family_has_the_parameters_and_layer_kinds_of_transformers(family):
-    config = transformers.AutoConfig.for_model(family)
+    config = transformers.AutoConfig.for_model(family, **{"head_dim": 128} if family == "ministral" else {})
     text = config.get_text_config()
     with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(text)
+        model = transformers.AutoModel.from_config(text)
     spec = spec_of(json.loads(config.to_json_string(use_diff=False)))
-    assert weights(spec, "--dtype float32") == 4 * model.num_parameters()
+    head = 0 if spec.tied_head else text.vocab_size * text.hidden_size
+    assert weights(spec, "--dtype float32") == 4 * (model.num_parameters() + head)
     if kinds := getattr(text, "layer_types", None):
         assert kinds == [
             ("sliding" if mixer.window else "full") + "_attention"
@@ -122,5 +123,8 @@ def test_recurrent_state_follows_the_requests_and_not_the_context():
         planned(spec, f"--device h200 --dtype bfloat16 --users 3 --context {n}") for n in (512, 32768)
     )
     per_layer = 32 * 128 * 128 * 4 + 8192 * 3 * 2
-    assert short.device.by_kind[Kind.STATE] == long.device.by_kind[Kind.STATE] == 3 * 24 * per_layer
+    assert short.device.by_kind[Kind.STATE] == long.device.by_kind[Kind.STATE] == (3 + 6) * 24 * per_layer
+    for words, snapshots in (("--state-snapshots 1", 1), ("--no-enable-prefix-caching", 0)):
+        fewer = planned(spec, f"--device h200 --dtype bfloat16 --users 3 {words}")
+        assert fewer.device.by_kind[Kind.STATE] == (3 + snapshots) * 24 * per_layer
     assert short.kv_bytes_per_token == 8 * 2 * 4 * 256 * 2

@@ -41,6 +41,8 @@ def test_old_and_new_key_names_read_the_same(read):
         ({"num_hidden_layers": "2"}, "num_hidden_layers must be"),
         ({"num_key_value_heads": 4}, "divisor"),
         ({"head_dim": 7}, "even head size"),
+        ({"partial_rotary_factor": 0.25}, "leaves 3 of a head's 12"),
+        ({"rope_scaling": {"type": "longrope", "short_factor": [1]}}, "short_factor must be a list of 6"),
         ({"architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel.*LlamaForCausalLM, Qwen2ForCausalLM"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "not supported"),
         ({"architectures": None, "model_type": "mamba"}, "mamba"),
@@ -55,6 +57,13 @@ def test_a_config_that_cannot_run_says_why(read, changes, message):
         read(**changes)
 
 
+def test_null_turns_off_what_a_family_has_by_default(read):
+    absent, null = (
+        read(architectures=["MistralForCausalLM"], **key) for key in ({}, {"sliding_window": None})
+    )
+    assert (absent.layers[0].mixer.window, null.layers[0].mixer.window) == (4096, None)
+
+
 def test_a_nested_text_config_reads_the_same(read):
     nested = {"architectures": ["LlavaForConditionalGeneration"], "dtype": "float16", "text_config": CONFIG}
     assert read(json.dumps(nested).encode()) == read(dtype="float16")
@@ -64,8 +73,9 @@ def test_a_nested_text_config_reads_the_same(read):
     ("changes", "words", "gap"),
     [
         ({"hidden_act": "relu"}, "", "hidden_act relu"),
-        ({"rope_scaling": {"type": "longrope"}}, "", "rope type longrope"),
-        ({"partial_rotary_factor": 0.5}, "", "partial_rotary_factor"),
+        ({"rope_scaling": {"type": "proportional"}}, "", "rope type proportional"),
+        ({"use_bidirectional_attention": True}, "", "use_bidirectional_attention"),
+        ({"output_gate_type": "sigmoid"}, "", "output_gate_type sigmoid"),
         ({"architectures": ["GraniteForCausalLM"]}, "", "granite family"),
         ({"quantization_config": {"quant_method": "awq"}}, "", "already quantized with awq"),
         ({}, "--kv-cache-dtype fp8", "fp8"),

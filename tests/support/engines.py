@@ -27,12 +27,19 @@ LIMITS = Limits(
 
 
 def make_engine(
-    folder, format="float32", backend="cpu", reuse_prefixes=True, overlap=False, save_path=None, **limits
+    folder,
+    format="float32",
+    backend="cpu",
+    reuse_prefixes=True,
+    overlap=False,
+    save_path=None,
+    dummy=False,
+    **limits,
 ):
     model = read_model_spec(config := folder / "config.json")
     setup = Setup(
         str(config),
-        [str(path) for path in ModelSource(str(folder)).weight_files()],
+        None if dummy else [str(path) for path in ModelSource(str(folder)).weight_files()],
         backend,
         RequestedPrecision(format).resolve(model.dtype, model.stored),
         replace(LIMITS, **limits),

@@ -106,6 +106,12 @@ def load(model: nn.Module, path: Path) -> nn.Module:
     dtype = next(floats, torch.get_default_dtype())
     weights: dict[str, LowBitWeight] = {}
     for name, source in encoded.items():
+        layer = model.get_submodule(name.rpartition(".")[0])
+        if isinstance(layer, nn.Embedding) and not is_embedding(layer):  # it computes more, as Gemma's does
+            layer.weight = nn.Parameter(torch.empty(layer.weight.shape, dtype=dtype))
+            for rows in saved_file.strips(range(layer.num_embeddings), layer.embedding_dim):
+                layer.weight.data[rows] = readers[name].read(rows)
+            continue
         if source not in weights:
             format, columns = contents.encodings[source].format, contents.encodings[source].columns
             weights[source] = LowBitWeight.empty(format, shapes[source][0], columns, dtype)
@@ -133,7 +139,7 @@ def _layer_shape(model: nn.Module, name: str, path: Path) -> tuple[int, ...]:
         layer = None
     if isinstance(layer, LowBitLayer):
         return layer.packed.rows, layer.packed.columns
-    if layer is None or not (is_linear(layer) or is_embedding(layer)):
+    if layer is None or not (is_linear(layer) or isinstance(layer, nn.Embedding)):
         raise _mismatch(path, f"this one has no linear layer for {name}")
     return tuple(weight_rows(layer).shape)
 

@@ -15,9 +15,8 @@ from xpu_llm.spec.sizes import ceil_div
 
 
 @lru_cache(maxsize=2)
-def _random_groups(format: WeightFormat, columns: int) -> Tensor:
+def _random_groups(format: WeightFormat, columns: int, bound: float) -> Tensor:
     """The canonical bytes of one long row."""
-    bound = columns**-0.5  # keeps activations at an ordinary size
     values = torch.empty(1, LOAD_SLICE_ELEMENTS + columns)
     return codec(format).quantize(values.uniform_(-bound, bound, generator=torch.Generator().manual_seed(0)))[
         0
@@ -30,6 +29,7 @@ class _RandomTensor(StoredTensor):
 
     seed: int
     columns: int
+    bound: float
 
     def read(self, rows: slice, buffer: Tensor | None = None) -> Tensor:
         return self.read_as(FORMATS["float32"], rows).view(torch.float32)
@@ -37,7 +37,7 @@ class _RandomTensor(StoredTensor):
     def read_as(self, format: WeightFormat, rows: slice, buffer: Tensor | None = None) -> Tensor:
         groups = ceil_div(self.columns, format.group_size or 1)
         size = format.row_bytes(self.columns)
-        stretches = _random_groups(format, self.columns).unfold(0, size, size // groups)
+        stretches = _random_groups(format, self.columns, self.bound).unfold(0, size, size // groups)
         generator = torch.Generator().manual_seed(self.seed + rows.start)
         return stretches.index_select(
             0, torch.randint(len(stretches), (rows.stop - rows.start,), generator=generator)
@@ -52,4 +52,8 @@ class RandomCheckpoint:
         return True
 
     def find(self, name: str, shape: tuple[int, ...]) -> StoredTensor:
-        return _RandomTensor(zlib.crc32(name.encode()), shape[-1] if len(shape) > 1 else 1)
+        columns = shape[-1] if len(shape) > 1 else 1
+        # Products keep activations at an ordinary size. The embedding outweighs what the layers add, or
+        # every token would have much the same state, and so the same experts and the same successor.
+        bound = 1 if "embed_tokens" in name else columns**-0.5
+        return _RandomTensor(zlib.crc32(name.encode()), columns, bound)

@@ -126,7 +126,8 @@ class ChatMessage(Body):
                 isinstance(part, dict) and part.get("type") == "text" and isinstance(part.get("text"), str)
             ):
                 raise ValueError(
-                    'this model reads text only: each part must be {"type": "text", "text": "..."}'
+                    "this server reads text only, and no images, audio or files: "
+                    'each part must be {"type": "text", "text": "..."}'
                 )
         return "\n".join(part["text"] for part in content)
 

@@ -1,0 +1,118 @@
+"""Published checkpoints' config keys and tensor names, which differ from what transformers writes today."""
+
+import json
+import re
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+from tests.support.checkpoints import edit_json
+from tests.support.engines import make_engine, run_jobs
+from tests.support.families import write_model
+from tests.support.plans import spec_of, write_config
+from xpu_llm.engine.messages import Job
+from xpu_llm.models.loader import find_parts
+from xpu_llm.spec.errors import InputError
+from xpu_llm.spec.formats import RequestedPrecision
+
+# Shape fields, and tensor names with their shapes where those are known. Each entry names its sources.
+PUBLISHED = json.loads((Path(__file__).parent / "data/published.json").read_text())
+
+
+class Index:
+    """A checkpoint of which only the names are known."""
+
+    def __init__(self, tensors):
+        self.tensors, self.read = tensors, set()
+
+    def __contains__(self, name):
+        return self._pattern(name) in self.tensors
+
+    def has_prefix(self, prefix):
+        return any(name.startswith(prefix) for name in self.tensors)
+
+    def find(self, name, shape):
+        assert self.tensors[self._pattern(name)] in (None, list(shape), [shape[0], *shape[:0:-1]])
+        self.read.add(self._pattern(name))
+
+    def _pattern(self, name):
+        return re.sub(r"experts\.\d+", "experts.{E}", re.sub(r"layers\.\d+", "layers.{L}", name))
+
+
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_a_published_config_means_what_transformers_reads_in_it(tmp_path, name):
+    ours = spec_of(PUBLISHED[name]["config"])
+    text = transformers.AutoConfig.from_pretrained(
+        write_config(tmp_path, PUBLISHED[name]["config"])
+    ).get_text_config()
+    spelled_out = spec_of(json.loads(text.to_json_string(use_diff=False)))
+    assert not ours.unsupported
+    # These two may stand outside the text model's config. The test below shows whether the head is tied.
+    assert replace(spelled_out, dtype=ours.dtype, tied_head=ours.tied_head) == ours
+
+
+@pytest.mark.parametrize("name", [name for name, entry in PUBLISHED.items() if "tensors" in entry])
+def test_every_tensor_of_the_text_model_is_found_and_no_other(name):
+    model, index = spec_of(PUBLISHED[name]["config"]), Index(PUBLISHED[name]["tensors"])
+    list(
+        find_parts(replace(model, layers=model.layers[:4]), RequestedPrecision().resolve(model.dtype), index)
+    )
+    assert index.read == {name for name in index.tensors if not re.search("visual|vision|modal|^mtp", name)}
+
+
+def reply(folder):
+    return run_jobs(make_engine(folder), [Job(list(range(40)), 4, alternatives=0)])[0]
+
+
+def rewrite(folder, tensors):
+    save_file(
+        {name: tensor.contiguous().clone() for name, tensor in tensors.items()}, folder / "model.safetensors"
+    )
+
+
+@pytest.mark.parametrize("name", ["mixtral", "qwen3_moe", "qwen3_5_moe with vision", "gemma3 with vision"])
+def test_tensors_named_and_stacked_as_in_memory_are_the_same_model(tmp_path, name):
+    model = write_model(tmp_path, name)
+    expected = reply(tmp_path)
+    rewrite(tmp_path, model.state_dict())
+    assert reply(tmp_path) == expected
+
+
+def test_experts_stored_as_columns_are_the_same_model(tmp_path):
+    tensors = write_model(tmp_path, "qwen3_vl_moe").state_dict()
+    rewrite(tmp_path, tensors)
+    expected = reply(tmp_path)
+    rewrite(tmp_path, {name: t.transpose(1, 2) if ".experts." in name else t for name, t in tensors.items()})
+    assert reply(tmp_path) == expected
+
+
+def test_a_stray_tie_beside_the_text_config_does_not_replace_a_stored_head(tmp_path):
+    write_model(tmp_path, "qwen3_5_moe with vision")
+    expected = reply(tmp_path)
+    edit_json(tmp_path / "config.json", tie_word_embeddings=True)
+    assert reply(tmp_path) == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "tensor"),
+    [
+        ("mixtral", "model.layers.1.block_sparse_moe.experts.3.w2.weight"),
+        ("phi3", "model.layers.0.self_attn.qkv_proj.weight"),
+        ("gemma2", "model.layers.1.pre_feedforward_layernorm.weight"),
+        ("qwen3_5 with vision", "model.language_model.layers.2.linear_attn.conv1d.weight"),
+    ],
+)
+def test_a_missing_or_misshapen_tensor_is_named(tmp_path, name, tensor):
+    write_model(tmp_path, name)
+    tensors = {name: values.clone() for name, values in load_file(tmp_path / "model.safetensors").items()}
+    rewrite(tmp_path, tensors | {tensor: torch.cat([tensors[tensor]] * 2)})
+    with pytest.raises(InputError, match=f"{tensor} in .* has the shape"):
+        make_engine(tmp_path)
+    del tensors[tensor]
+    rewrite(tmp_path, tensors)
+    with pytest.raises(InputError, match=f"lacks the tensor {tensor}"):
+        make_engine(tmp_path)
