@@ -97,12 +97,15 @@ def needed_kernels(tiles: Tiles, name: str, format: str) -> list[dict[str, Any]]
 def _takes(launch: Launch, format: WeightFormat) -> bool:
     """Whether it reads weights in that low-bit format."""
     constants = launch.constants
+    has_minimum = (
+        dict(zip(launch.kernel.arg_names, launch.operands, strict=False)).get("minimums") is not None
+    )
     return bool(constants.get("BITS")) and (
         format.bits,
         format.exponent_bits,
         levels_constant(format),
         format.has_minimum,
-    ) == (constants["BITS"], constants["EXPONENT_BITS"], constants["LEVELS"], launch.operands[5] is not None)
+    ) == (constants["BITS"], constants["EXPONENT_BITS"], constants["LEVELS"], has_minimum)
 
 
 def _describe(launch: Launch, tiles: Tiles) -> dict[str, Any]:

@@ -27,13 +27,15 @@ def compare(
     workloads: Sequence[Workload],
     runs: int,
     vocab_size: int,
-    read_bytes_per_second: float | None,
+    read_speed: Callable[[], float | None],
     report: Callable[[str], None],
-) -> list[Result]:
+) -> tuple[list[Result], float | None]:
+    """The results, and the memory's bytes a second: a median too, since neighbours change it."""
     endpoints = [ours, *peers]
     for endpoint in endpoints:
         WARM_UP.run(endpoint, WARM_UP.prompts(vocab_size))
     rates: dict[tuple[Workload, Endpoint], list[float]] = defaultdict(list)
+    read_speeds = [read_speed()]
     for run in range(runs):
         for load in dict.fromkeys(workload.load for workload in workloads):
             # In turn, so that a slow spell of the machine falls on all of them.
@@ -42,7 +44,9 @@ def compare(
                 for workload in (workload for workload in workloads if workload.load == load):
                     rates[workload, endpoint].append(rate := workload.rate(load, timings))
                     report(f"run {run + 1}/{runs}  {workload.name:<13}{rate:8.1f} tokens/s  {endpoint.url}")
+        read_speeds.append(read_speed())
 
+    read_bytes_per_second = median(known) if (known := [speed for speed in read_speeds if speed]) else None
     weight_bytes, kv_bytes = ours.card.get("weight_bytes_per_token"), ours.card.get("kv_bytes_per_token")
     results = []
     for workload in workloads:
@@ -56,4 +60,4 @@ def compare(
         by_url = {endpoint.url: rates[workload, endpoint] for endpoint in endpoints}
         ratio = our_rate / peer_rate if peer_rate else None
         results.append(Result(workload.name, our_rate, peer_rate, ratio, limit, by_url))
-    return results
+    return results, read_bytes_per_second

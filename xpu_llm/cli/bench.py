@@ -44,9 +44,11 @@ def run(words: Sequence[str]) -> int:
     )
     peers = [Endpoint(url, options.peer_api_key, options.model) for url in options.peer_url]
     on_card = (device := ours.card.get("device", "cpu")) != "cpu"
-    read_speed = ours.card.get("device_bytes_per_second") if on_card else read_bytes_per_second()
+    measure = (lambda: ours.card.get("device_bytes_per_second")) if on_card else read_bytes_per_second
     workloads = list(dict.fromkeys(options.workload or WORKLOADS))
-    results = compare(ours, peers, workloads, options.runs, options.vocab_size, read_speed, _progress)
+    results, read_speed = compare(
+        ours, peers, workloads, options.runs, options.vocab_size, measure, _progress
+    )
     if options.json:
         print(
             json.dumps(
