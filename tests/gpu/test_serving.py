@@ -225,6 +225,18 @@ def test_doctor_on_the_cpu(model):
 
 
 @pytest.mark.slow
+def test_doctor_checks_every_kind_of_layer_of_a_model_that_would_not_fit(tmp_path):
+    write_model(tmp_path, "qwen3_5_moe with vision")
+    config = json.loads((tmp_path / "config.json").read_text())
+    config["text_config"] |= {"num_hidden_layers": 4000, "layer_types": None, "moe_intermediate_size": 65536}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    report = json.loads(doctor("--json", "--device", "cpu", "--config", tmp_path / "config.json").stdout)
+    assert report["ok"], report["self_check"]
+    ops = {kernel["call"].split()[0] for kernel in report["self_check"]["kernels"]}
+    assert {"experts", "convolve", "delta_rule", "attention"} <= ops
+
+
+@pytest.mark.slow
 def test_doctor_reports_a_wrong_kernel(model, tmp_path):
     card = StandIn(tmp_path, B70, kernel_faults={"*": "unbuildable", "norm": "wrong"})
     result = doctor(*card.flags, "--config", model[0] / "config.json", env=card.env)

@@ -43,6 +43,10 @@ def test_old_and_new_key_names_read_the_same(read):
         ({"head_dim": 7}, "even head size"),
         ({"partial_rotary_factor": 0.25}, "leaves 3 of a head's 12"),
         ({"rope_scaling": {"type": "longrope", "short_factor": [1]}}, "short_factor must be a list of 6"),
+        (
+            {"architectures": ["MistralForCausalLM"], "layer_types": ["chunked_attention"] * 2},
+            "layer_types has 'chunked_attention' for layer 0",
+        ),
         ({"architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel.*LlamaForCausalLM, Qwen2ForCausalLM"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "not supported"),
         ({"architectures": None, "model_type": "mamba"}, "mamba"),

@@ -120,8 +120,9 @@ def _examine(options: Namespace) -> Examined:
     flags.add_run_flags(parser)
     run_options = parser.parse([*_RUN.split(), "--device", options.device])
     with tempfile.NamedTemporaryFile("w", suffix=".json") as own_config:
-        print(json.dumps(_CONFIG), file=own_config, flush=True)
-        config = options.config or Path(own_config.name)
+        json.dump(_first_layers(options.config) if options.config else _CONFIG, own_config)
+        own_config.flush()
+        config = Path(own_config.name)
         if not (planned := plan(read_wish(run_options, read_model_spec(config)))).fits:
             raise RefusedError(report.verdict(planned, "the self-check"))
         setup = first_setup(run_options, planned, config, None)
@@ -141,6 +142,14 @@ def _examine(options: Namespace) -> Examined:
             f"It ended with status {done.returncode}.\n{done.stderr.decode(errors='replace')[-2000:]}"
         )
     return msgspec.json.decode(done.stdout.splitlines()[-1], type=Examined)
+
+
+def _first_layers(path: Path) -> dict[str, Any]:
+    """The config with just enough layers for one of each kind, so that a large model's kernels fit too."""
+    layers = read_model_spec(path).layers
+    config: dict[str, Any] = json.loads(path.read_bytes())
+    (config.get("text_config") or config)["num_hidden_layers"] = 1 + max(map(layers.index, layers))
+    return config
 
 
 def _print_survey(result: dict[str, Any]) -> None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from xpu_llm.spec.config_file import Fields
+from xpu_llm.spec.errors import InputError
 from xpu_llm.spec.model import Attention, Dense, Experts, Layer, RecurrentState
 from xpu_llm.spec.rope_config import read_local_rope
 
@@ -34,6 +35,11 @@ def _is_kind(config: Fields, index: int, kind: str, otherwise: bool) -> bool:
         return otherwise
     if not isinstance(kinds, list) or index >= len(kinds):
         raise config.invalid("layer_types", "a list with an entry for each layer")
+    if kinds[index] not in (kind, "full_attention"):
+        raise InputError(
+            f"{config.origin}: layer_types has {kinds[index]!r} for layer {index}. "
+            f"This family has {kind} and full_attention."
+        )
     return bool(kinds[index] == kind)
 
 

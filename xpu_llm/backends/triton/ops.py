@@ -416,7 +416,7 @@ def _attention_constants(
         "SCALE": spec.score_scale,
         "CAP": spec.score_cap,
         "TILE_QUERIES": tile.queries,
-        "TILE_KEYS": max(_LEAST_DOT_SIZE, tile.keys * 128 // max(dim, 128)),
+        "TILE_KEYS": max(_LEAST_DOT_SIZE if tile.queries > 1 else 1, tile.keys * 128 // max(dim, 128)),
         "TILE_DIM": dim,
         "MATRIX_UNIT": tile.queries > 1,
     }
