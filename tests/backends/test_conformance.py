@@ -14,10 +14,12 @@ from tests.support.ops import (
     linear,
     matrix,
     output,
+    scratch,
 )
 from xpu_llm.backends.interface import BlockCopies
 from xpu_llm.memory.buffer import Buffer, Kind
-from xpu_llm.quant.codecs import codec
+from xpu_llm.quant.bit_planes import pack_codes
+from xpu_llm.quant.codecs import codec, grouped_codec
 from xpu_llm.spec.formats import FORMATS
 
 every_width = pytest.mark.parametrize("width", [1, 7, 64, 100])
@@ -68,6 +70,14 @@ def test_gather_rows(backend):
     backend.gather_rows(ints(2), ints(5, 1, 0), x, out)
     assert torch.equal(out[:2], x[[5, 1]])
     assert (out[2:] == UNTOUCHED).all()
+
+
+@pytest.mark.parametrize("width", [1, 100, 2500])
+def test_gather_columns(backend, width):
+    x, out, order = torch.randn(4, width), output(3, width), torch.randperm(width).int()
+    backend.gather_columns(ints(3), order, x, out)
+    assert torch.equal(out[:3], x[:3, order])
+    assert (out[3:] == UNTOUCHED).all()
 
 
 @every_width
@@ -127,6 +137,36 @@ def test_linear_for_every_tile_shape(backend, format, rows, columns):
         tolerance = 5e-3 if format.name == "nf4" else 1e-4
         expected = linear(REFERENCE, theirs, x, *extras)
         assert_close(linear(backend, ours, x, *extras), expected, atol=tolerance, rtol=1e-5)
+
+
+@pytest.mark.parametrize("format", ["sym_int4", "bfloat16"])
+@pytest.mark.parametrize("tokens", [1, 20])
+def test_linear_into_some_columns(backend, format, tokens):
+    weight, x, bias = torch.randn(37, 64), exact_in_int8(tokens, 64), torch.randn(50)[5:42]
+    ours, expected = output(tokens, 50), output(tokens, 50)
+    expected[:, 5:42] = linear(REFERENCE, matrix(REFERENCE, FORMATS[format], weight), x, bias)
+    space = scratch(backend.traits.linear_scratch_bytes(FORMATS[format], *x.shape))
+    backend.linear(ints(tokens), x, matrix(backend, FORMATS[format], weight), bias, space, ours[:, 5:42])
+    assert_close(ours, expected, atol=1e-4, rtol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["sym_int8", "asym_int4", "fp8_e4m3", "fp8_e5m2"])
+@pytest.mark.parametrize("tokens", [1, 20])
+def test_linear_on_codes_and_scales_that_only_other_tools_write(backend, name, tokens):
+    """-128, 8-bit floats of every size, and negative scales."""
+    format, x = FORMATS[name], exact_in_int8(tokens, 256)
+    coder = grouped_codec(format)
+    usable = coder.levels.isfinite().nonzero()[:, 0].to(torch.uint8)
+    codes = usable[torch.arange(32 * 256) % len(usable)].view(32, -1, format.group_size)
+    header = (torch.randn(*codes.shape[:2], format.group_bytes // 2) / 64).half()
+    encoded, packed = (
+        coder.join(header, pack_codes(codes, format.bits)),
+        matrix(backend, format, torch.zeros(32, 256)),
+    )
+    backend.pack(packed, 0, encoded)
+    assert_close(
+        linear(backend, packed, x)[:tokens], x @ coder.dequantize(encoded, 256).T, atol=1e-3, rtol=1e-4
+    )
 
 
 @every_format

@@ -60,16 +60,17 @@ def test_every_family_has_the_parameters_and_layer_kinds_of_transformers(family)
     ("quantization", "bits"),
     [
         ({"quant_method": "gptq", "bits": 4, "group_size": 128}, 4 + 16 / 128),
-        ({"quant_method": "gptq", "bits": 8, "group_size": 32, "sym": False}, 8 + 24 / 32),
-        ({"quant_method": "awq", "bits": 4, "group_size": 64}, 4 + 24 / 64),
-        ({"quant_method": "fp8", "activation_scheme": "static"}, 8.007),
-        ({"quant_method": "fp8", "weight_block_size": [128, 128]}, 8.002),
-        ({"quant_method": "bitsandbytes", "load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}, 4.5),
-        ({"load_in_8bit": True}, 8.007),
+        ({"quant_method": "gptq", "bits": 8, "group_size": 32, "sym": False}, 16),
+        ({"quant_method": "awq", "bits": 4, "group_size": 64}, 4 + 32 / 64),
+        ({"quant_method": "fp8", "activation_scheme": "static"}, 8.125),
+        ({"quant_method": "fp8", "weight_block_size": [128, 128]}, 8.125),
+        ({"quant_method": "bitsandbytes", "load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}, 4.25),
+        ({"load_in_8bit": True}, 8.125),
         (
             {
                 "quant_method": "compressed-tensors",
                 "config_groups": {"g": {"weights": {"num_bits": 4, "group_size": 128}}},
+                "ignore": ["lm_head"],
             },
             4.125,
         ),
@@ -79,7 +80,7 @@ def test_every_family_has_the_parameters_and_layer_kinds_of_transformers(family)
                 "quant_method": "fp8",
                 "ignored_layers": ["re:.*layers.1?[0-5]\\.", *(f"model.layers.{n}" for n in range(6, 10))],
             },
-            12.004,
+            12.0625,
         ),
     ],
 )

@@ -35,7 +35,7 @@ class Index:
     def has_prefix(self, prefix):
         return any(name.startswith(prefix) for name in self.tensors)
 
-    def find(self, name, shape):
+    def find(self, name, shape, either_way):
         assert self.tensors[self._pattern(name)] in (None, list(shape), [shape[0], *shape[:0:-1]])
         self.read.add(self._pattern(name))
 

@@ -81,7 +81,7 @@ def test_a_nested_text_config_reads_the_same(read):
         ({"use_bidirectional_attention": True}, "", "use_bidirectional_attention"),
         ({"output_gate_type": "sigmoid"}, "", "output_gate_type sigmoid"),
         ({"architectures": ["GraniteForCausalLM"]}, "", "granite family"),
-        ({"quantization_config": {"quant_method": "awq"}}, "", "already quantized with awq"),
+        ({"quantization_config": {"quant_method": "awq", "version": "gemv"}}, "", "awq with version gemv"),
         ({}, "--kv-cache-dtype fp8", "fp8"),
         ({}, "-pp 2", "parallelism"),
     ],

@@ -56,6 +56,7 @@ class Call:
         if self.op == "norm" and len(operands["weight"]) < data.shape[1]:
             words.append(f"by {len(operands['weight'])}")
         words += ["by one"] if "gate" in operands and operands["gate"].shape[1] == 1 else []
+        words += ["into columns"] if self.op == "linear" and not operands["out"].is_contiguous() else []
         words += ["bias"] if operands.get("bias") is not None else []
         return " ".join([*words, "added"] if operands.get("accumulate") else words)
 
@@ -93,6 +94,7 @@ class Recorder(Ops):
 
     embed = _passed_on("embed")
     gather_rows = _passed_on("gather_rows")
+    gather_columns = _passed_on("gather_columns")
     norm = _passed_on("norm")
     linear = _passed_on("linear")
     gated_activation = _passed_on("gated_activation")

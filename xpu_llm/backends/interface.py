@@ -126,6 +126,9 @@ class Ops(ABC):
     def gather_rows(self, count: Tensor, indices: Tensor, x: Tensor, out: Tensor) -> None: ...
 
     @abstractmethod
+    def gather_columns(self, count: Tensor, indices: Tensor, x: Tensor, out: Tensor) -> None: ...
+
+    @abstractmethod
     def norm(
         self, count: Tensor, x: Tensor, weight: Tensor, epsilon: float, out: Tensor, accumulate: bool = False
     ) -> None:
@@ -142,7 +145,10 @@ class Ops(ABC):
         out: Tensor,
         accumulate: bool = False,
     ) -> None:
-        """x @ weight.T + bias, written to `out` or added to it. Integer formats may round x to 8 bits."""
+        """x @ weight.T + bias, written to `out` or added to it; `out` may be columns.
+
+        Integer formats may round x to 8 bits.
+        """
 
     @abstractmethod
     def gated_activation(

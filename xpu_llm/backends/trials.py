@@ -38,7 +38,7 @@ PROMPTS = SIZES[-1]  # the others occur in decoding too
 
 # Relative to a row's length. 16-bit floats and 8-bit activations stay below half of the first.
 _TOLERANCE = 0.02
-_TIGHT_TOLERANCES = {"gather_rows": 0.0, "sample": 0.0, "log_probabilities": 1e-4}
+_TIGHT_TOLERANCES = {"gather_rows": 0.0, "gather_columns": 0.0, "sample": 0.0, "log_probabilities": 1e-4}
 # Where 1 would hide the op: logits would be far below the cap, and experts would add little to the sum.
 _DEVIATIONS = {("soft_cap", "logits"): 30, ("experts", "out"): 1e-3}
 _PATTERN_ELEMENTS = 1 << 20
@@ -133,7 +133,7 @@ class Trial:
         if "scores" in operands:  # so that the host expands few experts
             for probe in self._probes[1:]:
                 operands["scores"][probe] = operands["scores"][0]
-        small = {name: _on_host(value) for name, value in operands.items() if name == "weight"}
+        small = {name: _on_host(value) for name, value in operands.items() if name in ("weight", "indices")}
         small |= {name: self._probed(operands[name]) for name in names}
         Call(self.call.op, operands | small | {"count": self._probe_count}).run(self._borrowing)
         run(self.call)

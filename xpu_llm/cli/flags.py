@@ -12,14 +12,11 @@ from xpu_llm.cli.parser import Parser, number, one_of, size, whole_number
 from xpu_llm.spec.errors import InputError
 from xpu_llm.spec.format_names import FLOAT_NAMES, LOW_BIT_NAMES, format_named
 from xpu_llm.spec.formats import FORMATS, GROUP_SIZES
-from xpu_llm.spec.quantization_config import METHODS
+from xpu_llm.spec.quantization_config import METHOD_ALIASES, METHODS
 from xpu_llm.spec.run import DEFAULT_QUEUED_REQUESTS
 
 _KV_DTYPES = {"auto": None, **FLOAT_NAMES, "fp8": "fp8", "fp8_e4m3": "fp8", "fp8_e5m2": "fp8", "int8": "int8"}
-_QUANTIZATIONS = {name: name for name in (*METHODS, *LOW_BIT_NAMES)} | {
-    "gptq_marlin": "gptq",
-    "awq_marlin": "awq",
-}
+_QUANTIZATIONS = {name: name for name in (*METHODS, "gguf", *LOW_BIT_NAMES)} | METHOD_ALIASES
 PLAN_ONLY = ("json", "html", "users", "card_memory", "card_bandwidth")
 
 # Accepted, and named once as having no effect. The replies are the same without them.

@@ -68,7 +68,7 @@ def _find_cards(options: Namespace, wish: Wish, name: str) -> bool:
             {
                 "device": option.device,
                 "count": option.plan.limits.split.ranks,
-                "format": option.plan.precision.layers.name,
+                "format": option.plan.precision.name,
                 "flags": option.flags,
                 "peak_bytes": option.plan.device.peak_bytes,
                 "budget_bytes": option.plan.wish.budget.device_bytes,

@@ -64,7 +64,7 @@ def show_options(options: Sequence[Option], name: str, users: int, context: int)
         plan = option.plan
         cards = f"{plan.limits.split.ranks} x {option.device}"
         need, offered = format_bytes(plan.device.peak_bytes), format_bytes(plan.wish.budget.device_bytes)
-        format, speed = plan.precision.layers.name, tokens_per_second(plan)
+        format, speed = plan.precision.name, tokens_per_second(plan)
         print(f"  {cards:<20}{format:<20}{need:>14}{offered:>12}{speed:>10.0f}")
     print(
         "\nSpeeds are estimates for one user, from bandwidth alone; several cards lose some to collectives."

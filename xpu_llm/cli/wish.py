@@ -67,7 +67,9 @@ def requested_precision(options: Namespace, model: ModelSpec) -> RequestedPrecis
     low_bit, named = options.load_in_low_bit, options.quantization
     if named in LOW_BIT_NAMES and (model.stored is None or model.stored.is_ours):
         low_bit = low_bit or LOW_BIT_NAMES[named]
-    elif named is not None and (model.stored is None or named != model.stored.layers.name):
-        stored = model.stored.layers.name if model.stored else "not quantized"
+    elif named is not None and (
+        model.stored is None or named not in (model.stored.name, *model.stored.also_called)
+    ):
+        stored = model.stored.name if model.stored else "not quantized"
         raise InputError(f"--quantization {named} contradicts the checkpoint, which is {stored}.")
     return RequestedPrecision(low_bit, options.dtype, options.kv_cache_dtype, options.group_size)

@@ -17,10 +17,9 @@ from xpu_llm.engine.swap_space import SwapSpace
 from xpu_llm.engine.vitals import Vitals
 from xpu_llm.memory.buffer import Kind, Lifetime
 from xpu_llm.memory.table import buffers
-from xpu_llm.models.checkpoint import Checkpoint, SafetensorsCheckpoint
 from xpu_llm.models.decoder import Decoder
 from xpu_llm.models.loader import find_parts, load_parts
-from xpu_llm.models.random_checkpoint import RandomCheckpoint
+from xpu_llm.models.opening import open_checkpoint
 from xpu_llm.models.saver import save_decoder
 from xpu_llm.scheduler.step_plan import StepPlan
 from xpu_llm.spec.backends import backend_traits
@@ -36,9 +35,8 @@ class Runner:
         self, setup: Setup, vitals: Vitals, on_loading: Callable[[float], None] = lambda share: None
     ) -> None:
         model = read_model_spec(Path(setup.config_path))
-        checkpoint: Checkpoint = RandomCheckpoint()
-        if setup.weight_paths is not None:
-            checkpoint = SafetensorsCheckpoint([Path(path) for path in setup.weight_paths])
+        files = None if setup.weight_paths is None else [Path(path) for path in setup.weight_paths]
+        checkpoint = open_checkpoint(model, Path(setup.config_path), files)
         # Before anything is allocated, so that a wrong checkpoint fails at once.
         parts = list(find_parts(model, setup.precision, checkpoint))
 

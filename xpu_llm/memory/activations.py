@@ -2,16 +2,18 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import lru_cache
 from typing import NamedTuple
 
 from xpu_llm.memory.buffer import Buffer, Flow, Kind, Place
 from xpu_llm.spec.backends import BackendTraits
 from xpu_llm.spec.caches import PagedCache, cache_of, short_context
-from xpu_llm.spec.formats import Precision
+from xpu_llm.spec.formats import Precision, WeightFormat
 from xpu_llm.spec.model import Attention, Experts, ModelSpec, RecurrentState
 from xpu_llm.spec.run import MAX_ALTERNATIVES, Limits
 from xpu_llm.spec.shards import Shard
 from xpu_llm.spec.sizes import DTYPE_BYTES
+from xpu_llm.spec.weights import layer_weights
 
 
 class _Block(NamedTuple):
@@ -34,6 +36,24 @@ def _blocks(shard: Shard) -> Iterator[_Block]:
 
 def _experts(shard: Shard) -> list[Experts]:
     return [layer.feed_forward for layer in shard.layers if isinstance(layer.feed_forward, Experts)]
+
+
+class _Product(NamedTuple):
+    format: WeightFormat
+    rows: int
+    columns: int
+    is_permuted: bool
+    by_expert: bool
+
+
+@lru_cache(maxsize=256)
+def _products(hidden: int, precision: Precision, shard: Shard) -> set[_Product]:
+    return {
+        _Product(weight.format, weight.rows, weight.columns, weight.is_permuted, bool(weight.experts))
+        for layer in shard.layers
+        for weight in layer_weights(layer, hidden, precision)
+        if weight.format is not None
+    }
 
 
 def _named(
@@ -88,6 +108,14 @@ def step_buffers(model: ModelSpec, shard: Shard, limits: Limits, dtype: str) -> 
         yield Buffer(f"rope.{index}", Kind.ACTIVATIONS, (rows, rope.width), "float32")
 
 
+def reordering_buffers(
+    model: ModelSpec, precision: Precision, shard: Shard, limits: Limits, dtype: str
+) -> Iterator[Buffer]:
+    """For the input of a matrix whose columns are permuted."""
+    if widths := [p.columns for p in _products(model.hidden_size, precision, shard) if p.is_permuted]:
+        yield from _named("step", dtype, reordered=(limits.max_num_batched_tokens, max(widths)))
+
+
 def head_buffers(model: ModelSpec, shard: Shard, limits: Limits, dtype: str) -> Iterator[Buffer]:
     rows = limits.logit_rows
     each, top = (rows,), (rows, MAX_ALTERNATIVES)
@@ -138,22 +166,25 @@ def op_buffers(
     tokens, hidden, blocks = limits.max_num_batched_tokens, model.hidden_size, list(_blocks(shard))
     attentions = [layer.mixer for layer in shard.layers if isinstance(layer.mixer, Attention)]
     sizes = [traits.attention_scratch_bytes(attention, limits) for attention in attentions]
-    sizes += (traits.linear_scratch_bytes(precision.layers, tokens, max(hidden, b.mixed)) for b in blocks)
+    products = _products(hidden, precision, shard)
+    sizes += (
+        traits.linear_scratch_bytes(p.format, 1 if p.by_expert else tokens, p.columns) for p in products
+    )
     for experts in _experts(shard):
         # The same for every routing, since each token goes to as many experts.
         element_bytes = DTYPE_BYTES[traits.activation_dtype(precision)]
         sizes.append(traits.experts_scratch_bytes(experts, hidden, tokens, element_bytes))
-        sizes.append(traits.linear_scratch_bytes(precision.layers, 1, experts.width))
     if shard.last:
         sizes.append(traits.sample_scratch_bytes(model.vocab_size, limits))
         sizes.append(
             traits.linear_scratch_bytes(precision.head or precision.vocabulary, limits.logit_rows, hidden)
         )
     yield Buffer("scratch", Kind.ACTIVATIONS, (max(sizes),))
-    shapes = (shape for block in blocks for shape in ((block.projected, hidden), (hidden, block.mixed)))
-    needs = [traits.zero_point_bytes(precision.layers, *shape) for shape in shapes]
-    if shard.last and precision.head is not None:
-        needs.append(traits.zero_point_bytes(precision.head, shard.vocab_rows, hidden))
+    needs = [traits.zero_point_bytes(p.format, p.rows, p.columns) for p in products if not p.by_expert]
+    if shard.last:
+        needs.append(
+            traits.zero_point_bytes(precision.head or precision.vocabulary, shard.vocab_rows, hidden)
+        )
     if zero_points := max(needs):
         yield Buffer("zero_points", Kind.ACTIVATIONS, (zero_points,), "int8")
     widest = max(hidden, *(block.projected for block in blocks), *(2 * e.width for e in _experts(shard)))

@@ -10,6 +10,7 @@ from xpu_llm.memory.speed import tokens_per_second
 from xpu_llm.memory.suggestions import Suggestion
 from xpu_llm.memory.usage import Usage
 from xpu_llm.spec.sizes import format_bytes
+from xpu_llm.spec.stored_layout import conversions
 from xpu_llm.spec.support import engine_gaps
 
 _JSON_KEYS = {
@@ -23,7 +24,7 @@ _JSON_KEYS = {
 
 
 def verdict(plan: Plan, name: str) -> str:
-    run = f"{name} in {plan.precision.layers.name}"
+    run = f"{name} in {plan.precision.name}"
     limits, need = plan.limits, format_bytes(plan.device.peak_bytes)
     if plan.fits:
         return f"Fits: {run} takes {need} {_where(plan)}."
@@ -76,6 +77,10 @@ def choices(plan: Plan) -> list[str]:
         lines.append(
             f"The model allows a context of {plan.wish.model.context_length} tokens, given the memory."
         )
+    if converted := conversions(plan.wish.model):
+        lines.append(
+            f"No kernel takes some weights as stored, so they are held wider: {'; '.join(converted)}."
+        )
     return lines
 
 
@@ -109,7 +114,7 @@ def as_json(plan: Plan, found: Sequence[Suggestion]) -> dict[str, Any]:
     return {
         "fits": plan.fits,
         "device": budget.card.name if budget.card else "cpu",
-        "format": plan.precision.layers.name,
+        "format": plan.precision.name,
         "per_device": _usage_json(plan.device, plan.allocation_cap) | {"budget_bytes": budget.device_bytes},
         "host": _usage_json(plan.host, None) | {"budget_bytes": budget.host_bytes},
         "ranks": sorted(

@@ -16,6 +16,7 @@ from xpu_llm.spec.weights import Weight, end_weights, layer_weights
 
 # The loader converts so many weights at a time: few enough to stay in the processor's cache.
 LOAD_SLICE_ELEMENTS = 1 << 18
+_TENSORS_PER_QUANTIZED_MATRIX = 3  # codes, scales and zero points
 _MOST_DEFAULT_SWAP_BYTES = 4 * GIB
 
 
@@ -27,6 +28,7 @@ def buffers(
         *_weights(model, precision, shard, traits),
         *cache_buffers(precision, shard, limits, traits),
         *activations.step_buffers(model, shard, limits, dtype),
+        *activations.reordering_buffers(model, precision, shard, limits, dtype),
         *(activations.head_buffers(model, shard, limits, dtype) if shard.last else ()),
         *activations.op_buffers(model, precision, shard, limits, traits),
         *reserves.of_rank(limits, traits),
@@ -82,6 +84,10 @@ def _weights(model: ModelSpec, precision: Precision, shard: Shard, traits: Backe
         else:
             size = traits.matrix_bytes(weight.format, weight.held_rows, weight.columns)
             table.append(Buffer(weight.name, Kind.WEIGHTS, (size,), layers=layers))
+        if weight.is_permuted:
+            table.append(Buffer(weight.order_name, Kind.WEIGHTS, (weight.columns,), "int32", layers=layers))
+    if model.stored is not None and not model.stored.is_ours:
+        expert_tensors *= _TENSORS_PER_QUANTIZED_MATRIX
     staging = Buffer(
         "load.slice", Kind.ACTIVATIONS, (4 * slice_elements,), lifetime=Lifetime.LOAD, place=Place.HOST
     )

@@ -5,6 +5,7 @@ the float model is several times the size of the low-bit one.
 """
 
 import json
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -22,7 +23,15 @@ from xpu_llm.spec.config_file import reject_lfs_pointer
 from xpu_llm.spec.errors import InputError
 from xpu_llm.spec.formats import WeightFormat
 
-_DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+FLOAT_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+_TYPES = FLOAT_TYPES | {
+    "I8": torch.int8,
+    "I32": torch.int32,
+    "I64": torch.int64,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+}
+PACKED_SUFFIXES = ("qweight", "weight_packed")  # in place of a module's weight
 _LENGTH_BYTES = 8
 
 
@@ -37,25 +46,32 @@ class StoredTensor(ABC):
         """Canonical bytes."""
         return codec(format).quantize(self.read(rows, buffer))
 
+    def reordered(self, columns: int) -> tuple[Tensor, "StoredTensor"]:
+        """An order of the columns in which each group lies together, and the tensor in that order."""
+        return torch.arange(columns, dtype=torch.int32), self
+
 
 class Checkpoint(Protocol):
     def __contains__(self, name: str) -> bool: ...
 
     def has_prefix(self, prefix: str) -> bool: ...
 
-    def find(self, name: str, shape: tuple[int, ...]) -> StoredTensor:
-        """With three axes, the first two count its rows together."""
+    def find(self, name: str, shape: tuple[int, ...], either_way: bool = False) -> StoredTensor:
+        """With three axes, the first two count its rows together.
+
+        `either_way`: tools differ on whether they quantize it, and their configs do not say.
+        """
 
 
 @dataclass(frozen=True, slots=True)
-class _FileTensor(StoredTensor):
+class FileTensor(StoredTensor):
     path: Path
     offset: int
     dtype: str
     shape: tuple[int, ...]
 
     def read(self, rows: slice, buffer: Tensor | None = None) -> Tensor:
-        dtype, count = _DTYPES.get(self.dtype, torch.uint8), rows.stop - rows.start
+        dtype, count = FLOAT_TYPES.get(self.dtype, torch.uint8), rows.stop - rows.start
         row_bytes = _columns(self.shape) * dtype.itemsize
         target = _room(buffer, count * row_bytes)
         with self.path.open("rb") as file:
@@ -64,16 +80,29 @@ class _FileTensor(StoredTensor):
                 raise InputError(f"{self.path} became shorter while it was read.")
         return target.view(dtype).view(count, -1)
 
+    @property
+    def bytes(self) -> int:
+        return math.prod(self.shape) * _TYPES.get(self.dtype, torch.uint8).itemsize
+
+    def mapped(self) -> Tensor:
+        dtype = _TYPES.get(self.dtype, torch.uint8)
+        if not self.bytes:
+            return torch.empty(self.shape, dtype=dtype)
+        data = np.memmap(self.path, np.uint8, "c", self.offset, (self.bytes,))
+        # Nothing in the format aligns a tensor, and vector loads may need that.
+        aligned = data if self.offset % dtype.itemsize == 0 else np.array(data)
+        return torch.frombuffer(aligned, dtype=dtype).view(self.shape)
+
 
 @dataclass(frozen=True)
 class _TransposedExperts(StoredTensor):
     """Stored as [expert, column, row], as Qwen3-VL's are. The rows of one read belong to one expert."""
 
-    data: _FileTensor
+    data: FileTensor
 
     def read(self, rows: slice, buffer: Tensor | None = None) -> Tensor:
         _, columns, height = self.data.shape
-        (expert, first), dtype = divmod(rows.start, height), _DTYPES[self.data.dtype]
+        (expert, first), dtype = divmod(rows.start, height), FLOAT_TYPES[self.data.dtype]
         size = columns * height * dtype.itemsize
         # Mapped, since a row has an element in every stored row. The mapping ends with this call.
         mapped = np.memmap(self.data.path, np.uint8, "c", self.data.offset + expert * size, (size,))
@@ -86,7 +115,7 @@ class _TransposedExperts(StoredTensor):
 @dataclass(frozen=True)
 class _EncodedTensor(StoredTensor):
     name: str
-    data: _FileTensor
+    data: FileTensor
     encoding: Encoding
 
     def read(self, rows: slice, buffer: Tensor | None = None) -> Tensor:
@@ -114,7 +143,7 @@ def _room(buffer: Tensor | None, size: int) -> Tensor:
 class SafetensorsCheckpoint:
     def __init__(self, paths: Sequence[Path]) -> None:
         self._folder = paths[0].parent
-        self._tensors: dict[str, _FileTensor] = {}
+        self._tensors: dict[str, FileTensor] = {}
         self.contents: Contents | None = None  # of a saved low-bit model
         for path in paths:
             try:
@@ -135,7 +164,7 @@ class SafetensorsCheckpoint:
         self.contents = read_contents(header.pop("__metadata__", None) or {}, path) or self.contents
         for name, entry in header.items():
             offset = data_start + entry["data_offsets"][0]
-            self._tensors[name] = _FileTensor(path, offset, entry["dtype"], tuple(entry["shape"]))
+            self._tensors[name] = FileTensor(path, offset, entry["dtype"], tuple(entry["shape"]))
 
     def __contains__(self, name: str) -> bool:
         return self._stored_name(name) in self._tensors
@@ -143,13 +172,19 @@ class SafetensorsCheckpoint:
     def has_prefix(self, prefix: str) -> bool:
         return any(name.startswith(prefix) for name in self._tensors)
 
-    def find(self, name: str, shape: tuple[int, ...]) -> StoredTensor:
-        if name not in self:
+    def find(self, name: str, shape: tuple[int, ...], either_way: bool = False) -> StoredTensor:
+        if self._stored_name(name) not in self._tensors:
+            packed = (f"{name.removesuffix('.weight')}.{suffix}" for suffix in PACKED_SUFFIXES)
+            if found_name := next((other for other in packed if other in self._tensors), None):
+                raise InputError(
+                    f"{found_name} in {self._folder} is quantized, but config.json implies floats. "
+                    "Its quantization_config is missing or wrong."
+                )
             raise InputError(f"The checkpoint in {self._folder} lacks the tensor {name}.")
         tensor = self._tensors[name := self._stored_name(name)]
         encoding = self.contents.encodings.get(name) if self.contents else None
         is_turned = ".experts." in name and shape != tensor.shape == (shape[0], *shape[:0:-1])
-        if is_turned and tensor.dtype in _DTYPES:
+        if is_turned and tensor.dtype in FLOAT_TYPES:
             return _TransposedExperts(tensor)
         if (found := tensor.shape if encoding is None else (*tensor.shape[:1], encoding.columns)) != shape:
             raise InputError(
@@ -161,8 +196,11 @@ class SafetensorsCheckpoint:
                     f"{name} in {tensor.path} is not {encoding.format.name}, as the file says. Save it again."
                 )
             return _EncodedTensor(name, tensor, encoding)
-        if tensor.dtype not in _DTYPES:
-            raise InputError(f"{name} in {tensor.path} is {tensor.dtype}. Supported: {', '.join(_DTYPES)}.")
+        if tensor.dtype not in FLOAT_TYPES:
+            raise InputError(
+                f"{name} in {tensor.path} is {tensor.dtype}, "
+                f"but config.json implies floats: {', '.join(FLOAT_TYPES)}."
+            )
         return tensor
 
     def _stored_name(self, name: str) -> str:

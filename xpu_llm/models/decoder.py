@@ -1,5 +1,6 @@
 """One decoder for every family, as a sequence of ops over the table's buffers."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 from copy import copy
 from dataclasses import replace
@@ -12,7 +13,7 @@ from xpu_llm.spec.caches import Cache, PagedCache, StateCache, cache_of, caches
 from xpu_llm.spec.formats import Precision
 from xpu_llm.spec.model import Attention, Experts, ModelSpec, RecurrentState
 from xpu_llm.spec.run import Limits
-from xpu_llm.spec.weights import layer_buffer_name, model_weights
+from xpu_llm.spec.weights import Weight, layer_buffer_name, model_weights
 
 
 class Decoder:
@@ -31,6 +32,9 @@ class Decoder:
             for weight in model_weights(model, precision)
             if weight.format is not None
         }
+        self._pieces: dict[str, list[Weight]] = defaultdict(list)
+        for weight in model_weights(model, precision):
+            self._pieces[replace(weight.stack, layer=weight.layer).buffer_name].append(weight)
         self._ops = ops
         self._count = tensors["batch.token_count"]
         self._hidden, self._normed = tensors["step.hidden"], tensors["step.normed"]
@@ -58,17 +62,21 @@ class Decoder:
         """From the batch's tokens to their hidden states, filling the caches on the way."""
         token_ids, table = self.tensors["batch.token_ids"], self.matrices["embedding"]
         self._ops.embed(self._count, token_ids, table, self._hidden, self.model.embedding_scale)
-        for index, layer in enumerate(self.model.layers):
-            self._norm(index, "mixer_norm", self._hidden, self._normed)
-            if isinstance(layer.mixer, Attention):
-                self._add(index, "output", self._attend(index, layer.mixer), "mixer_post_norm")
-            else:
-                self._add(index, "state_output", self._recur(index, layer.mixer), "mixer_post_norm")
-            self._norm(index, "feed_forward_norm", self._hidden, self._normed)
-            if isinstance(network := layer.feed_forward, Experts):
-                self._experts(index, network)
-            else:
-                self._add(index, "down", self._activate(index, network.width), "feed_forward_post_norm")
+        for index in range(len(self.model.layers)):
+            self.run_layer(index)
+
+    def run_layer(self, index: int) -> None:
+        layer = self.model.layers[index]
+        self._norm(index, "mixer_norm", self._hidden, self._normed)
+        if isinstance(layer.mixer, Attention):
+            self._add(index, "output", self._attend(index, layer.mixer), "mixer_post_norm")
+        else:
+            self._add(index, "state_output", self._recur(index, layer.mixer), "mixer_post_norm")
+        self._norm(index, "feed_forward_norm", self._hidden, self._normed)
+        if isinstance(network := layer.feed_forward, Experts):
+            self._experts(index, network)
+        else:
+            self._add(index, "down", self._activate(index, network.width), "feed_forward_post_norm")
 
     def run_head(self, count: Tensor, rows: Tensor, logits: Tensor) -> None:
         """The logits of some rows of the latest batch."""
@@ -151,7 +159,16 @@ class Decoder:
 
     def _linear(self, layer: int, name: str, x: Tensor, out: Tensor, accumulate: bool = False) -> None:
         bias = self.tensors.get(layer_buffer_name(layer, f"{name}_bias"))
-        self._ops.linear(self._count, x, self._matrix(layer, name), bias, self._scratch, out, accumulate)
+        for piece in self._pieces[layer_buffer_name(layer, name)]:
+            own_x, own_bias, own_out = x, bias, out
+            if piece.is_permuted:
+                own_x = self._view("step.reordered", piece.columns)
+                self._ops.gather_columns(self._count, self.tensors[piece.order_name], x, own_x)
+            if piece.piece_of is not None:
+                rows = slice(piece.first_row, piece.first_row + piece.rows)
+                own_bias, own_out = None if bias is None else bias[rows], out[:, rows]
+            matrix = self.matrices[piece.buffer_name]
+            self._ops.linear(self._count, own_x, matrix, own_bias, self._scratch, own_out, accumulate)
 
     def _tensor(self, layer: int, name: str) -> Tensor:
         return self.tensors[layer_buffer_name(layer, name)]

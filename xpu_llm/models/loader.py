@@ -8,12 +8,13 @@ from torch import Tensor
 from xpu_llm.backends.interface import Backend
 from xpu_llm.models.checkpoint import Checkpoint, StoredTensor
 from xpu_llm.models.decoder import Decoder
-from xpu_llm.models.names import PREFIXES, Source, rows_before, sources
+from xpu_llm.models.names import Source, sources
 from xpu_llm.models.saved_file import strips
 from xpu_llm.spec.families import FAMILIES
 from xpu_llm.spec.formats import Precision
 from xpu_llm.spec.model import ModelSpec
-from xpu_llm.spec.weights import Weight, model_weights
+from xpu_llm.spec.modules import PREFIXES
+from xpu_llm.spec.weights import Weight, model_weights, rows_before
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,7 +47,8 @@ def find_parts(model: ModelSpec, precision: Precision, checkpoint: Checkpoint) -
             for name in weight.parts:
                 places = list(sources(model, weight, name, expert, prefix))
                 source = next((place for place in places if place.name in checkpoint), places[0])
-                yield Part(name, expert, weight, source, checkpoint.find(source.name, source.shape))
+                stored = checkpoint.find(source.name, source.shape, either_way=weight.stays_float)
+                yield Part(name, expert, weight, source, stored)
 
 
 def load_parts(
@@ -56,17 +58,20 @@ def load_parts(
     done, total = 0, sum(part.rows * part.weight.columns for part in parts)
     norms_from_zero = FAMILIES[decoder.model.family].norms_from_zero
     for part in parts:
-        weight = part.weight
+        weight, stored = part.weight, part.stored
+        if weight.is_permuted:
+            order, stored = stored.reordered(weight.columns)
+            decoder.tensors[weight.order_name][:] = order
         for run, first_row in part.runs(part.source):
             for rows in strips(run, weight.columns):
                 row = first_row + rows.start - run.start
                 if weight.format is None:
-                    values = part.stored.read(rows, buffer)[:, 0].float()
+                    values = stored.read(rows, buffer)[:, 0].float()
                     # The norm of a recurrent state's output is an ordinary one in every family.
                     from_zero = norms_from_zero and part.name.endswith("_norm") and part.name != "state_norm"
                     decoder.tensors[weight.buffer_name][row : row + len(values)] = values + from_zero
                 else:
-                    encoded = part.stored.read_as(weight.format, rows, buffer)
+                    encoded = stored.read_as(weight.format, rows, buffer)
                     backend.pack(decoder.matrices[weight.buffer_name], row, encoded)
                 backend.progress.value += 1
         done += part.rows * weight.columns

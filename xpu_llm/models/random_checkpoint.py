@@ -51,7 +51,7 @@ class RandomCheckpoint:
     def has_prefix(self, prefix: str) -> bool:
         return True
 
-    def find(self, name: str, shape: tuple[int, ...]) -> StoredTensor:
+    def find(self, name: str, shape: tuple[int, ...], either_way: bool = False) -> StoredTensor:
         columns = shape[-1] if len(shape) > 1 else 1
         # Products keep activations at an ordinary size. The embedding outweighs what the layers add, or
         # every token would have much the same state, and so the same experts and the same successor.

@@ -14,9 +14,10 @@ from torch import Tensor
 from xpu_llm.backends.interface import Backend
 from xpu_llm.models.decoder import Decoder
 from xpu_llm.models.loader import Part
-from xpu_llm.models.names import Prefix, Source, sources
+from xpu_llm.models.names import Source, sources
 from xpu_llm.models.saved_file import Encoding, Entry, replacing_files, strips, write_weights
 from xpu_llm.spec.formats import Precision, StoredFormats
+from xpu_llm.spec.modules import Prefix
 from xpu_llm.spec.saved_model import WEIGHTS_FILE, describe_model
 
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"

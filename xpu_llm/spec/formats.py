@@ -8,7 +8,7 @@ from xpu_llm.spec.sizes import ceil_div
 
 SCALE_BYTES = 2
 FLOAT_DTYPES = ("float32", "bfloat16", "float16")
-WHOLE_ROW = -1  # as a group size
+OUR_METHOD = "xpu_llm"
 GROUP_SIZES = (32, 64, 128)
 BLOCK_COLUMNS = 32  # codes are packed so many at a time
 
@@ -21,8 +21,6 @@ class WeightFormat:
     bits: int
     group_size: int | None = None
     group_bytes: int = SCALE_BYTES
-    rows_per_scale: int = 1
-    permutes_columns: bool = False  # then a matrix has an int32 for each column too
     # A code is an integer, unless it picks one of `levels` or is a float with `exponent_bits`.
     has_minimum: bool = False
     levels: tuple[float, ...] = ()
@@ -41,9 +39,9 @@ class WeightFormat:
     def matrix_bytes(self, rows: int, columns: int) -> int:
         if self.group_size is None:
             return rows * columns * self.bits // 8
-        size = max(columns, 1) if self.group_size == WHOLE_ROW else self.group_size
-        group = rows * ceil_div(size * self.bits, 8) + ceil_div(rows, self.rows_per_scale) * self.group_bytes
-        return ceil_div(columns, size) * group + 4 * columns * self.permutes_columns
+        return (
+            rows * ceil_div(columns, self.group_size) * (self.group_size * self.bits // 8 + self.group_bytes)
+        )
 
 
 def plane_widths(bits: int) -> tuple[int, ...]:
@@ -87,15 +85,32 @@ class Precision:
     dtype: str  # of the matrices that stay in floats, and of a GPU's activations
     kv_dtype: str
     head: WeightFormat | None = None
+    method: str | None = None  # by which another tool quantized the checkpoint
+
+    @property
+    def name(self) -> str:
+        return self.method or self.layers.name
 
 
 @dataclass(frozen=True)
 class StoredFormats:
     """Of a checkpoint that is quantized already."""
 
-    layers: WeightFormat
-    head: WeightFormat | None = None  # None: floats
-    is_ours: bool = False
+    layers: WeightFormat  # the commonest; each layer has its own schemes
+    head: WeightFormat | None = None  # None: floats, or another tool's tied head
+    method: str = OUR_METHOD
+    embedding: WeightFormat | None = None  # of another tool's; None: floats
+    converted: tuple[str, ...] = ()  # the head and the embedding, as `Scheme.conversion` words it
+    has_float_head: bool = False  # of its own, beside a low-bit embedding
+    also_called: tuple[str, ...] = ()  # by --quantization
+
+    @property
+    def is_ours(self) -> bool:
+        return self.method == OUR_METHOD
+
+    @property
+    def name(self) -> str:
+        return self.layers.name if self.is_ours else self.method
 
 
 @dataclass(frozen=True)
@@ -113,14 +128,18 @@ class RequestedPrecision:
         dtype = self.dtype or checkpoint_dtype
         if stored is None:
             return self._around(FORMATS[self.low_bit or dtype].in_groups_of(self.group_size))
-        name, size = stored.layers.name, stored.layers.group_size
-        if self.low_bit not in (None, name) or self.group_size not in (None, size):
+        name, size = stored.name, stored.layers.group_size
+        # ipex-llm's command lines name asym_int4 for any GPTQ or AWQ checkpoint.
+        is_ipex_name = self.low_bit == "asym_int4" and name in ("gptq", "awq") and stored.layers.bits == 4
+        if not (self.low_bit in (None, name) or is_ipex_name) or self.group_size not in (None, size):
             raise InputError(
                 f"This checkpoint is already quantized ({name}). "
                 "Leave out --load-in-low-bit and --group-size, or use its float original."
             )
         if not stored.is_ours:
-            return Precision(stored.layers, FORMATS[dtype], dtype, self.kv_dtype or dtype)
+            vocabulary = stored.embedding or FORMATS[dtype]
+            head = stored.head or (FORMATS[dtype] if stored.has_float_head else None)
+            return Precision(stored.layers, vocabulary, dtype, self.kv_dtype or dtype, head, name)
         usual = self._around(stored.layers)
         if stored.head is None:
             return replace(usual, vocabulary=FORMATS[usual.dtype])

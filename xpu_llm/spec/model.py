@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import Literal
 
 from xpu_llm.spec.formats import StoredFormats
+from xpu_llm.spec.schemes import Scheme
 
 Activation = Literal["silu", "gelu_tanh", "sigmoid"]
 
@@ -143,7 +144,8 @@ class Layer:
     mixer: Attention | RecurrentState
     feed_forward: Dense | Experts
     post_norms: bool = False
-    float_weights: frozenset[str] = frozenset()  # those that a quantized checkpoint left in floats
+    # In a quantized checkpoint, how each part of a matrix is stored. Those without an entry are floats.
+    schemes: frozenset[tuple[str, Scheme]] | None = None
 
 
 @dataclass(frozen=True)

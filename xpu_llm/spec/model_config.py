@@ -1,7 +1,6 @@
 """Turns config.json into a ModelSpec."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 
 from xpu_llm.spec.config_file import Fields
@@ -9,9 +8,10 @@ from xpu_llm.spec.errors import InputError
 from xpu_llm.spec.families import FAMILIES
 from xpu_llm.spec.formats import FLOAT_DTYPES
 from xpu_llm.spec.model import Activation, Attention, ModelSpec, YarnScaling
-from xpu_llm.spec.quantization_config import read_float_weights, read_formats
+from xpu_llm.spec.quantization_config import read_quantization
 from xpu_llm.spec.rope_config import read_rope
 from xpu_llm.spec.saved_model import reject_ipex_llm_model
+from xpu_llm.spec.stored_layout import as_configured
 from xpu_llm.spec.support import SERVED
 
 _MOST_LAYERS = 4096  # far above any model; a mistyped count would otherwise take minutes to plan
@@ -26,6 +26,16 @@ _TIED = "tie_word_embeddings"
 def read_model_spec(config_path: Path) -> ModelSpec:
     outer = Fields.read(config_path)
     reject_ipex_llm_model(config_path.parent, outer)
+    model, quantization = float_model_spec(outer), quantization_config(outer)
+    return as_configured(model, read_quantization(quantization)) if quantization.values else model
+
+
+def quantization_config(outer: Fields) -> Fields:
+    text = outer.section("text_config")
+    return Fields(outer.values | text.values, outer.origin).section("quantization_config")
+
+
+def float_model_spec(outer: Fields) -> ModelSpec:
     # Beside a vision tower the text model is nested, but its dtype and quantization may not be.
     text = outer.section("text_config")
     name = _family_name(text if "model_type" in text else outer)
@@ -43,8 +53,6 @@ def read_model_spec(config_path: Path) -> ModelSpec:
         raise config.invalid(dtype_key, " or ".join(FLOAT_DTYPES))
     if (layer_count := config.count("num_hidden_layers")) > _MOST_LAYERS:
         raise config.invalid("num_hidden_layers", f"at most {_MOST_LAYERS}")
-    quantization = config.section("quantization_config")
-    float_weights = read_float_weights(quantization)
     hidden_size = config.count("hidden_size")
     # Where the two levels of a config disagree, either may be a stray default. Then the checkpoint decides.
     ties = {fields.flag(_TIED, False) for fields in (outer, text) if _TIED in fields}
@@ -52,16 +60,12 @@ def read_model_spec(config_path: Path) -> ModelSpec:
         family=name,
         vocab_size=config.count("vocab_size"),
         hidden_size=hidden_size,
-        layers=tuple(
-            replace(family.layer(config, index, attention), float_weights=float_weights(index))
-            for index in range(layer_count)
-        ),
+        layers=tuple(family.layer(config, index, attention) for index in range(layer_count)),
         norm_epsilon=config.number("rms_norm_eps", 1e-6),
         tied_head=config.flag(_TIED, False) and len(ties) < 2,
         context_length=context,
         dtype=dtype,
         activation=_ACTIVATIONS.get(_activation_name(config, name)[1], "silu"),
-        stored=read_formats(quantization) if quantization.values else None,
         embedding_scale=hidden_size**0.5 if family.scales_embedding else 1,
         logit_cap=config.optional_number("final_logit_softcapping"),
         head_may_be_embedding=len(ties) == 2,

@@ -8,9 +8,9 @@ from typing import Any
 
 from xpu_llm.spec.config_file import Fields
 from xpu_llm.spec.errors import InputError
-from xpu_llm.spec.formats import FORMATS, GROUP_SIZES, StoredFormats, WeightFormat
+from xpu_llm.spec.formats import FORMATS, GROUP_SIZES, OUR_METHOD, StoredFormats, WeightFormat
 
-METHOD = "xpu_llm"
+METHOD = OUR_METHOD
 FORMAT_VERSION = 1
 WEIGHTS_FILE = "model.safetensors"
 _METADATA_START_BYTES = 256
@@ -50,7 +50,7 @@ def is_ours(quantization_config: Fields) -> bool:
 def read_described_model(config: Fields) -> StoredFormats:
     check_version(config.count("format_version"), config.origin)
     head = read_described_format(config.section("head")) if "head" in config else None
-    return StoredFormats(read_described_format(config), head, is_ours=True)
+    return StoredFormats(read_described_format(config), head)
 
 
 def check_version(version: int, origin: object) -> None:

@@ -33,7 +33,7 @@ def shards(model: ModelSpec, precision: Precision, split: Split) -> tuple[Shard,
         raise InputError(
             f"--pipeline-parallel-size {split.pipeline} is more than the model's {len(model.layers)} layers."
         )
-    unit = max(precision.layers.group_size or 1, 1)
+    unit = precision.layers.group_size or 1
     found, first_layer = [], 0
     for stage in range(split.pipeline):
         end_layer = first_layer + _share(len(model.layers), split.pipeline, stage)

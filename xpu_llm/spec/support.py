@@ -23,8 +23,6 @@ def engine_gaps(model: ModelSpec, precision: Precision, limits: Limits) -> Itera
     for rope in model.ropes:
         if isinstance(rope.scaling, OtherScaling):
             yield f"rope type {rope.scaling.kind} (supported: {_ROPE_TYPES})"
-    if model.stored is not None and not model.stored.is_ours:
-        yield f"a checkpoint already quantized with {model.stored.layers.name} (use its float original)"
     if precision.kv_dtype not in FLOAT_DTYPES:
         yield f"a KV cache in {precision.kv_dtype} (supported: {', '.join(FLOAT_DTYPES)})"
     if limits.split.ranks > 1:

@@ -22,6 +22,22 @@ class Weight:
     experts: int = 0  # if any, the matrix has each one's rows in turn
     share_read: float = 1  # by one token
     stays_float: bool = False  # too small and too sensitive to quantize
+    # Parts that differ in format or in the order of their columns cannot be stacked: each is a piece.
+    piece_of: "Weight | None" = None
+    is_permuted: bool = False  # then its `order_name` has, for each of its columns, that of the input
+
+    @property
+    def stack(self) -> "Weight":
+        return self.piece_of or self
+
+    @property
+    def first_row(self) -> int:
+        """In the stack."""
+        return rows_before(self.stack.parts, next(iter(self.parts)))
+
+    @property
+    def order_name(self) -> str:
+        return f"{self.buffer_name}_order"
 
     @property
     def rows(self) -> int:
@@ -38,6 +54,10 @@ class Weight:
     @property
     def buffer_name(self) -> str:
         return self.name if self.layer is None else layer_buffer_name(self.layer, self.name)
+
+
+def rows_before(parts: dict[str, int], part: str) -> int:
+    return sum(list(parts.values())[: list(parts).index(part)])
 
 
 def layer_buffer_name(layer: int, name: str) -> str:
@@ -67,29 +87,48 @@ def end_weights(
 
 
 def layer_weights(layer: Layer, hidden: int, precision: Precision) -> Iterator[Weight]:
+    floats, schemes = FORMATS[precision.dtype], dict(layer.schemes or ())
+    for weight in stacked_weights(layer, hidden, precision.layers, floats):
+        if layer.schemes is None or weight.format is None or weight.stays_float:
+            yield weight
+            continue
+        pieces = [
+            replace(
+                weight,
+                name=f"{weight.name}.{part}",
+                parts={part: rows},
+                format=schemes[part].format if part in schemes else floats,
+                piece_of=weight,
+                is_permuted=part in schemes and schemes[part].is_permuted,
+            )
+            for part, rows in weight.parts.items()
+        ]
+        first = pieces[0]
+        if (
+            all(piece.format == first.format and not piece.is_permuted for piece in pieces)
+            or len(pieces) == 1
+        ):
+            yield replace(weight, format=first.format, is_permuted=first.is_permuted)
+        else:
+            yield from pieces
+
+
+def stacked_weights(
+    layer: Layer, hidden: int, format: WeightFormat, floats: WeightFormat
+) -> Iterator[Weight]:
+    """As they are if all that can be quantized is in `format`."""
     for place in ("mixer", "feed_forward"):
         yield _vector(f"{place}_norm", hidden)
         if layer.post_norms:
             yield _vector(f"{place}_post_norm", hidden)
-    mixer, network, format, floats = (
-        layer.mixer,
-        layer.feed_forward,
-        precision.layers,
-        FORMATS[precision.dtype],
-    )
-    for weight in (
-        *(
-            _attention(mixer, hidden, format)
-            if isinstance(mixer, Attention)
-            else _state(mixer, hidden, format, floats)
-        ),
-        *(
-            _dense(network, hidden, format)
-            if isinstance(network, Dense)
-            else _experts(network, hidden, format, floats)
-        ),
-    ):
-        yield replace(weight, format=floats) if weight.name in layer.float_weights else weight
+    if isinstance(layer.mixer, Attention):
+        yield from _attention(layer.mixer, hidden, format)
+    else:
+        yield from _state(layer.mixer, hidden, format, floats)
+    if isinstance(layer.feed_forward, Dense):
+        yield from _dense(layer.feed_forward, hidden, format)
+    else:
+        yield from _experts(layer.feed_forward, hidden, format, floats)
 
 
 def _vector(name: str, length: int) -> Weight:

@@ -41,6 +41,7 @@ Call = _structure(op=_POINTER, args=_POINTER)
 OP_ARGUMENTS = {
     "embed": _structure(count=_POINTER, token_ids=_POINTER, table=Matrix, out=_POINTER, scale=_REAL),
     "gather_rows": _structure(count=_POINTER, indices=_POINTER, x=_POINTER, width=_INT, out=_POINTER),
+    "gather_columns": _structure(count=_POINTER, indices=_POINTER, x=_POINTER, width=_INT, out=_POINTER),
     "norm": _structure(
         count=_POINTER,
         x=Rows,

@@ -114,6 +114,9 @@ class CpuBackend(Backend):
     def gather_rows(self, count: Tensor, indices: Tensor, x: Tensor, out: Tensor) -> None:
         self._call("gather_rows", count=count, indices=indices, x=x, width=x.shape[1], out=out)
 
+    def gather_columns(self, count: Tensor, indices: Tensor, x: Tensor, out: Tensor) -> None:
+        self._call("gather_columns", count=count, indices=indices, x=x, width=x.shape[1], out=out)
+
     def norm(
         self, count: Tensor, x: Tensor, weight: Tensor, epsilon: float, out: Tensor, accumulate: bool = False
     ) -> None:

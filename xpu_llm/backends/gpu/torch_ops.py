@@ -98,6 +98,10 @@ class TorchOps(Ops):
         for rows in slices(self.view.bound(count), x.shape[1]):
             out[rows] = x.index_select(0, indices[rows])
 
+    def gather_columns(self, count: Tensor, indices: Tensor, x: Tensor, out: Tensor) -> None:
+        for rows in slices(self.view.bound(count), x.shape[1]):
+            out[rows] = x[rows].index_select(1, indices)
+
     def norm(
         self, count: Tensor, x: Tensor, weight: Tensor, epsilon: float, out: Tensor, accumulate: bool = False
     ) -> None:

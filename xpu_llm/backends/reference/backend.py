@@ -55,6 +55,9 @@ class ReferenceBackend(Backend):
     def gather_rows(self, count: Tensor, indices: Tensor, x: Tensor, out: Tensor) -> None:
         out[:count] = x[indices[:count]]
 
+    def gather_columns(self, count: Tensor, indices: Tensor, x: Tensor, out: Tensor) -> None:
+        out[:count] = x[:count, indices]
+
     def norm(
         self, count: Tensor, x: Tensor, weight: Tensor, epsilon: float, out: Tensor, accumulate: bool = False
     ) -> None:

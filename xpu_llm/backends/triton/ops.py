@@ -65,6 +65,9 @@ class TritonOps(Ops):
     def gather_rows(self, count: Tensor, indices: Tensor, x: Tensor, out: Tensor) -> None:
         self._run_in_tiles(rowwise.gather_rows, (count, indices, x, out))
 
+    def gather_columns(self, count: Tensor, indices: Tensor, x: Tensor, out: Tensor) -> None:
+        self._run_in_tiles(rowwise.gather_columns, (count, indices, x, out))
+
     def norm(
         self, count: Tensor, x: Tensor, weight: Tensor, epsilon: float, out: Tensor, accumulate: bool = False
     ) -> None:
@@ -100,6 +103,7 @@ class TritonOps(Ops):
             tile.warps,
             (count, x, *packing.planes(weight), bias, out),
             **sizes,
+            OUT_STRIDE=out.stride(0),
             ACCUMULATE=accumulate,
         )
 

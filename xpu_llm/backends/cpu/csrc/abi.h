@@ -54,7 +54,7 @@ struct EmbedArgs {
     double scale;
 };
 
-struct GatherRowsArgs {
+struct GatherArgs {  // of rows, or of columns
     const int32_t* count;
     const int32_t* indices;
     const float* x;

@@ -98,10 +98,18 @@ XL_EXPORT void xl_embed(Pool* pool, const EmbedArgs* args) {
     });
 }
 
-XL_EXPORT void xl_gather_rows(Pool*, const GatherRowsArgs* args) {
+XL_EXPORT void xl_gather_rows(Pool*, const GatherArgs* args) {
     for (int64_t row = 0; row < *args->count; ++row) {
         std::copy_n(args->x + args->indices[row] * args->width, args->width, args->out + row * args->width);
     }
+}
+
+XL_EXPORT void xl_gather_columns(Pool* pool, const GatherArgs* args) {
+    pool->run(*args->count, [&](int64_t row, int) {
+        const float* x = args->x + row * args->width;
+        float* out = args->out + row * args->width;
+        for (int64_t column = 0; column < args->width; ++column) out[column] = x[args->indices[column]];
+    });
 }
 
 XL_EXPORT void xl_norm(Pool* pool, const NormArgs* args) {

@@ -16,6 +16,14 @@ def gather_rows(count, indices, x, out, WIDTH: tl.constexpr, TILE: tl.constexpr)
 
 
 @triton.jit
+def gather_columns(count, indices, x, out, WIDTH: tl.constexpr, TILE: tl.constexpr):
+    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)
+    if row < tl.load(count):
+        sources = tl.load(indices + columns, columns < WIDTH, 0)
+        tl.store(out + row * WIDTH + columns, tl.load(x + row * WIDTH + sources), columns < WIDTH)
+
+
+@triton.jit
 def norm(
     count, x, weight, out,
     EPSILON: tl.constexpr, WIDTH: tl.constexpr, X_STRIDE: tl.constexpr, OUT_STRIDE: tl.constexpr,

@@ -75,8 +75,8 @@ def multiply_many(
 
 
 @triton.jit
-def _store_product(total, bias, out, tokens, rows, inside, ROWS, ACCUMULATE):
-    target = out + tokens.to(tl.int64) * ROWS + rows
+def _store_product(total, bias, out, tokens, rows, inside, ROWS, OUT_STRIDE, ACCUMULATE):
+    target = out + tokens.to(tl.int64) * OUT_STRIDE + rows
     if bias is not None:
         total += tl.load(bias + rows, rows < ROWS, 0.0)
     if ACCUMULATE:
@@ -106,7 +106,7 @@ def embed(
 def linear_few(
     count, x, values, high_bits, scales, minimums, bias, out,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, BITS: tl.constexpr, GROUP_SIZE: tl.constexpr,
-    EXPONENT_BITS: tl.constexpr, LEVELS: tl.constexpr, ACCUMULATE: tl.constexpr,
+    EXPONENT_BITS: tl.constexpr, LEVELS: tl.constexpr, OUT_STRIDE: tl.constexpr, ACCUMULATE: tl.constexpr,
     TILE_ROWS: tl.constexpr, TILE_COLUMNS: tl.constexpr,
 ):  # fmt: skip
     """Tokens are the grid's fastest axis, so the programs that read the same weights run together."""
@@ -116,14 +116,14 @@ def linear_few(
             x + token.to(tl.int64) * COLUMNS, values, high_bits, scales, minimums, rows,
             ROWS, COLUMNS, BITS, GROUP_SIZE, EXPONENT_BITS, LEVELS, TILE_COLUMNS,
         )  # fmt: skip
-        _store_product(total, bias, out, token, rows, rows < ROWS, ROWS, ACCUMULATE)
+        _store_product(total, bias, out, token, rows, rows < ROWS, ROWS, OUT_STRIDE, ACCUMULATE)
 
 
 @triton.jit
 def linear_many(
     count, x, values, high_bits, scales, minimums, bias, out,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, BITS: tl.constexpr, GROUP_SIZE: tl.constexpr,
-    EXPONENT_BITS: tl.constexpr, LEVELS: tl.constexpr, ACCUMULATE: tl.constexpr,
+    EXPONENT_BITS: tl.constexpr, LEVELS: tl.constexpr, OUT_STRIDE: tl.constexpr, ACCUMULATE: tl.constexpr,
     TILE_TOKENS: tl.constexpr, TILE_ROWS: tl.constexpr, TILE_COLUMNS: tl.constexpr,
 ):  # fmt: skip
     first_token, token_count = tl.program_id(0) * TILE_TOKENS, tl.load(count)
@@ -135,4 +135,4 @@ def linear_many(
             rows, ROWS, COLUMNS, BITS, GROUP_SIZE, EXPONENT_BITS, LEVELS, TILE_COLUMNS,
         )  # fmt: skip
         inside = (tokens < token_count) & (rows[None, :] < ROWS)
-        _store_product(total, bias, out, tokens, rows[None, :], inside, ROWS, ACCUMULATE)
+        _store_product(total, bias, out, tokens, rows[None, :], inside, ROWS, OUT_STRIDE, ACCUMULATE)

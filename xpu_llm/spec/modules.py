@@ -1,0 +1,69 @@
+"""The modules in which checkpoints keep each part of a weight. A family lists those in which it differs."""
+
+from dataclasses import dataclass
+from functools import cache
+
+from xpu_llm.spec.families import FAMILIES
+
+BESIDE_LAYERS = {"embedding": "embed_tokens", "final_norm": "norm"}
+HEAD = "lm_head"
+IN_LAYERS = {
+    "mixer_norm": "input_layernorm",
+    "query": "self_attn.q_proj",
+    "output_gate": "self_attn.q_proj",
+    "key": "self_attn.k_proj",
+    "value": "self_attn.v_proj",
+    "query_norm": "self_attn.q_norm",
+    "key_norm": "self_attn.k_norm",
+    "output": "self_attn.o_proj",
+    **dict.fromkeys(("state_query", "state_key", "state_value"), "linear_attn.in_proj_qkv"),
+    "state_gate": "linear_attn.in_proj_z",
+    "write": "linear_attn.in_proj_b",
+    "decay": "linear_attn.in_proj_a",
+    "convolution": "linear_attn.conv1d",
+    "log_rate": "linear_attn.A_log",
+    "step_offset": "linear_attn.dt_bias",
+    "state_norm": "linear_attn.norm",
+    "state_output": "linear_attn.out_proj",
+    "mixer_post_norm": "post_attention_layernorm",
+    "feed_forward_norm": "post_attention_layernorm",
+    "feed_forward_post_norm": "post_feedforward_layernorm",
+    "router": "mlp.gate",
+    "shared_router": "mlp.shared_expert_gate",
+    **{
+        f"{kind}{part}": f"{module}.{part}_proj"
+        for kind, module in (("", "mlp"), ("shared_", "mlp.shared_expert"), ("expert_", "mlp.experts.{}"))
+        for part in ("gate", "up", "down")
+    },
+}
+
+
+@dataclass(frozen=True)
+class Prefix:
+    """Of the text model's tensors, and of its head."""
+
+    body: str = "model."
+    head: str = ""
+
+
+# Beside a vision tower the text model lies deeper, and where has changed between versions of transformers.
+PREFIXES = (
+    Prefix(),
+    Prefix("model.language_model."),
+    Prefix("language_model.model.", "language_model."),
+    Prefix("model.text_model."),
+)
+
+
+@cache
+def modules_of(family: str) -> dict[str, str]:
+    """By part. An expert's number goes into the braces."""
+    return IN_LAYERS | FAMILIES[family].modules
+
+
+def spellings(module: str) -> list[str]:
+    """Its name under each of the prefixes: a config may use another than its tensors do."""
+    if module.rpartition(".")[2] == HEAD:
+        return list(dict.fromkeys(prefix.head + HEAD for prefix in PREFIXES))
+    own = max((prefix.body for prefix in PREFIXES if module.startswith(prefix.body)), key=len, default="")
+    return [prefix.body + module.removeprefix(own) for prefix in PREFIXES]
