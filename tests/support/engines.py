@@ -34,6 +34,7 @@ def make_engine(
     overlap=False,
     save_path=None,
     dummy=False,
+    dtype=None,
     **limits,
 ):
     model = read_model_spec(config := folder / "config.json")
@@ -41,7 +42,7 @@ def make_engine(
         str(config),
         None if dummy else [str(path) for path in ModelSource(str(folder)).weight_files()],
         backend,
-        RequestedPrecision(format).resolve(model.dtype, model.stored),
+        RequestedPrecision(format, dtype).resolve(model.dtype, model.stored),
         replace(LIMITS, **limits),
         reuse_prefixes,
         overlap,
