@@ -1,4 +1,4 @@
-"""Mean KL divergence from the float32 model: ours in a low-bit format, beside llama.cpp's on a GGUF file.
+"""Mean KL divergence from the float32 model: ours in a low-bit format, beside llama.cpp's on GGUF files.
 
 llama-perplexity cuts the text into chunks and saves its distributions for the second half of each.
 transformers and our engine then read the very same tokens.
@@ -7,7 +7,7 @@ transformers and our engine then read the very same tokens.
 import argparse
 import subprocess
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -21,6 +21,7 @@ from xpu_llm.engine.runner import Runner
 from xpu_llm.engine.vitals import Vitals
 from xpu_llm.spec.formats import RequestedPrecision
 from xpu_llm.spec.host import usable_cores
+from xpu_llm.spec.model_config import read_model_spec
 from xpu_llm.spec.run import Limits
 from xpu_llm.spec.source import ModelSource
 
@@ -48,47 +49,58 @@ def divergence(reference: Tensor, other: Tensor) -> Tensor:
     return (reference.exp() * (reference - other)).sum(1)
 
 
+def peer_chunks(options: argparse.Namespace, gguf: str) -> Iterator[tuple[list[int], Tensor]]:
+    with tempfile.TemporaryDirectory() as folder:
+        saved = Path(folder) / "logits"
+        command = [options.llama_perplexity, "-m", gguf, "-f", options.text, "-c", str(CHUNK_TOKENS)]
+        command += ["--chunks", options.chunks, "-t", str(usable_cores()), "--save-all-logits", str(saved)]
+        subprocess.run(command, check=True)
+        yield from read_saved_logits(saved)
+
+
+def our_chunks(name: str, format: str | None, chunks: list[list[int]]) -> Iterator[Tensor]:
+    source = ModelSource(name)
+    config = source.require("config.json")
+    limits = Limits(usable_cores(), CHUNK_TOKENS, CHUNK_TOKENS, CHUNK_TOKENS, 16, CHUNK_TOKENS // 16)
+    precision = RequestedPrecision(format).resolve("float32", read_model_spec(config).stored)
+    setup = Setup(str(config), list(map(str, source.weight_files())), "cpu", precision, limits)
+    runner = Runner(setup, Vitals())
+    engine = Engine(setup, runner)
+    for tokens in chunks:
+        # A chunk is one step and one slice of logits, so the buffer then holds them all.
+        engine.submit(Submit(0, Job(tokens, 0, alternatives=0, scores_prompt=True)))
+        engine.launch()
+        engine.collect()
+        yield runner.sampler.logits[SCORED].log_softmax(1)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", required=True, help="a hub id or a folder")
     parser.add_argument("--format", default="sym_int4")
-    parser.add_argument("--gguf", required=True, help="the same model, quantized by llama.cpp")
+    parser.add_argument("--saved", nargs="+", default=[], help="folders that `xpu-llm quantize` made of it")
+    parser.add_argument("--gguf", nargs="+", required=True, help="from llama.cpp; ratios are to the first")
     parser.add_argument("--llama-perplexity", required=True, help="the program's path")
     parser.add_argument("--text", required=True, help="a file of at least 1,024 tokens")
     parser.add_argument("--chunks", default="8")
     options = parser.parse_args()
 
-    source = ModelSource(options.model)
-    limits = Limits(usable_cores(), CHUNK_TOKENS, CHUNK_TOKENS, CHUNK_TOKENS, 16, CHUNK_TOKENS // 16)
-    precision = RequestedPrecision(options.format).resolve("float32")
-    setup = Setup(
-        str(source.require("config.json")), list(map(str, source.weight_files())), "cpu", precision, limits
-    )
-    runner = Runner(setup, Vitals())
-    engine = Engine(setup, runner)
-    torch.set_num_threads(usable_cores())
+    chunks, baseline = map(list, zip(*peer_chunks(options, options.gguf[0]), strict=True))
     exact = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
+    with torch.no_grad():
+        references = [exact(torch.tensor([tokens])).logits[0, SCORED].log_softmax(1) for tokens in chunks]
+    del exact
 
-    ours, theirs = [], []
-    with tempfile.TemporaryDirectory() as folder, torch.no_grad():
-        saved = Path(folder) / "logits"
-        command = [options.llama_perplexity, "-m", options.gguf, "-f", options.text, "-c", str(CHUNK_TOKENS)]
-        command += ["--chunks", options.chunks, "-t", str(limits.threads), "--save-all-logits", str(saved)]
-        subprocess.run(command, check=True)
-        for tokens, peer in read_saved_logits(saved):
-            reference = exact(torch.tensor([tokens])).logits[0, SCORED].log_softmax(1)
-            # A chunk is one step and one slice of logits, so the buffer then holds them all.
-            engine.submit(Submit(0, Job(tokens, 0, alternatives=0, scores_prompt=True)))
-            engine.launch()
-            engine.collect()
-            ours.append(divergence(reference, runner.sampler.logits[SCORED].log_softmax(1)))
-            theirs.append(divergence(reference, peer))
-    our_mean, their_mean = torch.cat(ours).mean(), torch.cat(theirs).mean()
-    print(
-        f"{len(torch.cat(ours))} positions: {options.format} {our_mean:.4f}, llama.cpp {their_mean:.4f}",
-        end=", ",
-    )
-    print(f"ratio {our_mean / their_mean:.3f}")
+    def mean(others: Iterable[Tensor]) -> float:
+        return float(torch.cat([divergence(*pair) for pair in zip(references, others, strict=True)]).mean())
+
+    means = {options.gguf[0]: mean(baseline)}
+    means |= {gguf: mean(values for _, values in peer_chunks(options, gguf)) for gguf in options.gguf[1:]}
+    means[options.format] = mean(our_chunks(options.model, options.format, chunks))
+    means |= {folder: mean(our_chunks(folder, None, chunks)) for folder in options.saved}
+    print(f"{sum(map(len, references))} positions")
+    for name, value in means.items():
+        print(f"{name}: {value:.4f}, ratio {value / means[options.gguf[0]]:.3f}")
 
 
 if __name__ == "__main__":

@@ -11,11 +11,12 @@ from xpu_llm.spec.errors import InputError, UserError
 _COMMANDS = {
     "serve": "serve a model through the OpenAI API",
     "plan": "work out whether a run fits, or which cards it needs",
+    "quantize": "save a model in a low-bit format, rounded or calibrated",
     "doctor": "list devices and what is missing, and check the kernels on this machine",
     "bench": "measure any OpenAI-style server, alone or beside a peer",
 }
 _USAGE = "usage: xpu-llm COMMAND [flags]\n\n" + "\n".join(
-    f"  {name:<8}{text}" for name, text in _COMMANDS.items()
+    f"  {name:<10}{text}" for name, text in _COMMANDS.items()
 )
 
 

@@ -1,0 +1,174 @@
+"""xpu-llm quantize: check everything, then round, calibrate, measure and save."""
+
+import os
+import shutil
+import sys
+import tempfile
+from argparse import SUPPRESS, Namespace
+from collections.abc import Sequence
+from pathlib import Path
+
+from xpu_llm.cli.parser import Parser, one_of, size, whole_number
+from xpu_llm.cli.quantize_plan import QuantizingPlan, plan_quantizing
+from xpu_llm.cli.quantize_process import run_quantizer
+from xpu_llm.cli.quantize_text import Sequences, Texts, read_text
+from xpu_llm.engine.messages import Failed, Setup
+from xpu_llm.engine.quantizer_task import Saved, Task
+from xpu_llm.memory import report
+from xpu_llm.memory.plan import Budget
+from xpu_llm.serving.tokenizer import Tokenizer
+from xpu_llm.spec.errors import InputError, RefusedError
+from xpu_llm.spec.format_names import format_named
+from xpu_llm.spec.formats import FORMATS, GROUP_SIZES, RequestedPrecision
+from xpu_llm.spec.host import available_memory_bytes, usable_cores
+from xpu_llm.spec.model_config import read_model_spec
+from xpu_llm.spec.saved_model import WEIGHTS_FILE, check_target
+from xpu_llm.spec.sizes import format_bytes
+from xpu_llm.spec.source import TOKENIZER_FILES, ModelSource
+
+_GROUPED = ", ".join(name for name, format in FORMATS.items() if format.group_size)
+_GENERATION_CONFIG = "generation_config.json"
+
+
+def run(words: Sequence[str]) -> int:
+    options = _parser().parse(words)
+    if not options.model:
+        raise InputError("Name a model first, as in xpu-llm quantize HuggingFaceTB/SmolLM2-135M-Instruct.")
+    text = read_text(options.calibrate) if isinstance(options.calibrate, Path) else None
+    source, target = ModelSource(options.model, options.revision), Path(options.output).expanduser()
+    planned = _checked_plan(options, source)
+    _check_output(target, planned.weights_bytes)
+    tokenizer_source = ModelSource(options.tokenizer) if options.tokenizer else source
+    calibration, held_out = _sequences(options, tokenizer_source, text, planned)
+    peak, budget = format_bytes(planned.peak_bytes), format_bytes(planned.budget_bytes)
+    print(f"Quantizing {options.model} takes at most {peak} of memory, of {budget}.", flush=True)
+
+    weights, config = list(map(str, source.weight_files())), str(source.require("config.json"))
+    setup = Setup(
+        config, weights, "cpu", planned.engine.precision, planned.engine.limits, reuse_prefixes=False
+    )
+    files = [source.find(_GENERATION_CONFIG), *map(tokenizer_source.find, TOKENIZER_FILES)]
+    task = Task(setup, str(target), [str(file) for file in files if file], calibration, held_out)
+    if isinstance(result := run_quantizer(task), Failed):
+        print(result.reason, file=sys.stderr)
+        return result.exit_status
+    _print_result(task, result, f"the end of {options.calibrate}" if text else "Python's manual")
+    return 0
+
+
+def _parser() -> Parser:
+    parser = Parser(prog="xpu-llm quantize", description="Saves a float model in a low-bit format.")
+    flag = parser.add_argument
+    flag("model", nargs="?", default=SUPPRESS, metavar="MODEL", help="the same as --model")
+    flag("--model", help="a hub id or a folder")
+    flag("--load-in-low-bit", required=True, metavar="FORMAT", help=_GROUPED)
+    flag("--output", "-o", required=True, metavar="DIR", help="the folder to save to")
+    flag("--group-size", type=one_of({str(size): size for size in GROUP_SIZES}), help="weights per scale")
+    flag(
+        "--calibrate",
+        nargs="?",
+        type=lambda name: Path(name).expanduser(),
+        const=True,
+        default=False,
+        metavar="TEXT",
+        help="fit the weights to a text file, or without one to a text that the model writes",
+    )
+    flag("--tokenizer", help="where the tokenizer is, if not with the model")
+    flag("--revision", help="a branch, tag or commit on the hub")
+    flag("--trust-remote-code", action="store_true", help="let the tokenizer run the model's own code")
+    flag("--threads", type=whole_number(1, 1024), help="default: the physical cores that may be used")
+    flag("--memory-limit", type=size, metavar="SIZE", help="for all processes together, such as 6GiB")
+    return parser
+
+
+def _checked_plan(options: Namespace, source: ModelSource) -> QuantizingPlan:
+    if (format := format_named(options.load_in_low_bit)).group_size is None:
+        raise InputError(f"{format.name} is not a low-bit format. These are: {_GROUPED}.")
+    if options.model.lower().endswith(".gguf"):
+        raise InputError(f"{options.model} is a GGUF file. Quantizing needs the float model in safetensors.")
+    if (model := read_model_spec(source.require("config.json"))).stored is not None:
+        raise InputError(
+            f"{options.model} is already quantized ({model.stored.name}). Use its float original."
+        )
+    planned = plan_quantizing(
+        model,
+        RequestedPrecision(format.name, group_size=options.group_size),
+        Budget(available_memory_bytes(), options.memory_limit),
+        options.threads or usable_cores(),
+        calibrates=options.calibrate is not False,
+        samples=options.calibrate is True,
+    )
+    if gaps := report.gaps(planned.engine):
+        raise InputError("\n".join(f"This version does not support {gap}." for gap in gaps))
+    if not planned.fits:
+        raise RefusedError(_refusal(options, planned))
+    return planned
+
+
+def _refusal(options: Namespace, planned: QuantizingPlan) -> str:
+    parts = {"weights": planned.weights_bytes, "calibration": planned.calibration_bytes}
+    parts["the rest"] = planned.peak_bytes - sum(parts.values())
+    is_limited = options.memory_limit == planned.budget_bytes
+    ways = ["Raise --memory-limit" if is_limited else "Free some memory", "choose a format with fewer bits"]
+    if planned.peak_bytes - planned.calibration_bytes <= planned.budget_bytes:
+        ways.append("leave out --calibrate")
+    return (
+        f"Refused: quantizing {options.model} needs {format_bytes(planned.peak_bytes)} of memory, and "
+        f"{'--memory-limit' if is_limited else 'this machine'} offers {format_bytes(planned.budget_bytes)}.\n"
+        f"  {'   '.join(f'{name} {format_bytes(size)}' for name, size in parts.items() if size)}\n"
+        f"{', or '.join(ways)}."
+    )
+
+
+def _check_output(folder: Path, needed_bytes: int) -> None:
+    """Saving comes last, so whatever would make it fail must be found now."""
+    try:
+        check_target(folder)
+        existing = next(
+            path for path in (folder, *folder.absolute().parents) if path.is_symlink() or path.exists()
+        )
+        tempfile.TemporaryFile(dir=existing).close()  # permissions do not tell everything
+        free_bytes = shutil.disk_usage(existing).free
+    except OSError as error:
+        raise InputError(f"Cannot save to {folder}: {error.strerror or error}.") from None
+    if not (folder / WEIGHTS_FILE).exists():  # or it is an earlier low-bit model, which is replaced
+        for name in ("config.json", _GENERATION_CONFIG, *TOKENIZER_FILES):
+            if (folder / name).exists():
+                raise InputError(f"Cannot save to {folder}: its {name} would be lost. Name a new folder.")
+    if free_bytes < needed_bytes:
+        sizes = f"{format_bytes(needed_bytes)}, and its disk has {format_bytes(free_bytes)} free"
+        raise InputError(f"Cannot save to {folder}: the model takes {sizes}.")
+
+
+def _sequences(
+    options: Namespace, source: ModelSource, text: str | None, planned: QuantizingPlan
+) -> tuple[Sequences, Sequences]:
+    """To calibrate on, and to measure on."""
+    # transformers would import torch for its tokenizers, which the plan does not count for this process.
+    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    texts = Texts(Tokenizer(source, None, options.trust_remote_code), planned.engine.limits.max_model_len)
+    if text is None:
+        calibration, held_out = texts.openings() if options.calibrate else [], texts.python_manual()
+    else:
+        calibration, held_out = texts.split(text, options.calibrate)
+    if (highest := max(map(max, calibration + held_out))) >= (count := planned.engine.wish.model.vocab_size):
+        raise InputError(
+            f"The tokenizer of {source.name} gives token {highest}, and the model has only {count}. "
+            "Name the model's own with --tokenizer."
+        )
+    return calibration, held_out
+
+
+def _print_result(task: Task, result: Saved, text_name: str) -> None:
+    format = task.setup.precision.layers
+    saved_bytes = Path(task.target, WEIGHTS_FILE).stat().st_size
+    float_bytes = sum(map(os.path.getsize, task.setup.weight_paths or ()))
+    rounded = f" ({result.rounded_divergence:.4f} without calibration)" if task.calibration else ""
+    print(
+        f"Saved {task.target} in {format.name}, groups of {format.group_size}.\n"
+        f"Size: {format_bytes(saved_bytes)} (the float model has {format_bytes(float_bytes)})\n"
+        f"KL divergence: {result.divergence:.4f}{rounded}, "
+        f"on {sum(map(len, task.held_out))} tokens from {text_name}"
+    )
