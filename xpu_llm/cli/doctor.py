@@ -24,8 +24,11 @@ from xpu_llm.memory import report
 from xpu_llm.memory.planner import plan
 from xpu_llm.spec.devices import GPU_KINDS
 from xpu_llm.spec.errors import InputError, RefusedError, UserError
+from xpu_llm.spec.gguf_config import gguf_config, read_gguf_layout
+from xpu_llm.spec.gguf_file import is_gguf
 from xpu_llm.spec.hardware import obstacles, pci_gpus
 from xpu_llm.spec.host import available_memory_bytes, usable_cores
+from xpu_llm.spec.model import ModelSpec
 from xpu_llm.spec.model_config import read_model_spec
 from xpu_llm.spec.present_cards import VISIBILITY_VARIABLES, visible_cards
 from xpu_llm.spec.sizes import format_bytes
@@ -43,7 +46,7 @@ _CONFIG = {
     "max_position_embeddings": 512,
     "torch_dtype": "float16",
 }
-_RUN = "--load-in-low-bit sym_int4 --max-num-seqs 16 --max-num-batched-tokens 512"
+_RUN = "--max-num-seqs 16 --max-num-batched-tokens 512"
 _EXAMINATION_SECONDS = 1800
 
 
@@ -54,7 +57,7 @@ def run(words: Sequence[str]) -> int:
     parser.add_argument("--json", action="store_true", help="print JSON")
     parser.add_argument("--device", choices=("auto", "cpu", *GPU_KINDS), type=str.lower, default="auto")
     parser.add_argument(
-        "--config", type=Path, help="check in the shapes of this config.json, on random weights"
+        "--config", type=Path, help="check in the shapes of this config.json or GGUF file, on random weights"
     )
     options = parser.parse(words)
 
@@ -118,9 +121,11 @@ def _examine(options: Namespace) -> Examined:
     """In another process, so that a crash there is a finding too."""
     parser = Parser()
     flags.add_run_flags(parser)
-    run_options = parser.parse([*_RUN.split(), "--device", options.device])
+    values, format = _model_to_check(options.config.expanduser()) if options.config else (_CONFIG, "sym_int4")
+    low_bit = ["--load-in-low-bit", format] if format else []
+    run_options = parser.parse([*_RUN.split(), *low_bit, "--device", options.device])
     with tempfile.NamedTemporaryFile("w", suffix=".json") as own_config:
-        json.dump(_first_layers(options.config) if options.config else _CONFIG, own_config)
+        json.dump(values, own_config)
         own_config.flush()
         config = Path(own_config.name)
         if not (planned := plan(read_wish(run_options, read_model_spec(config)))).fits:
@@ -144,10 +149,18 @@ def _examine(options: Namespace) -> Examined:
     return msgspec.json.decode(done.stdout.splitlines()[-1], type=Examined)
 
 
-def _first_layers(path: Path) -> dict[str, Any]:
+def _model_to_check(path: Path) -> tuple[dict[str, Any], str | None]:
+    """A config, and a format unless the config names one. A GGUF file is checked in its commonest."""
+    model = read_model_spec(path)
+    if not is_gguf(path):
+        return _first_layers(json.loads(path.read_bytes()), model), None if model.stored else "sym_int4"
+    config = _first_layers(gguf_config(path), read_gguf_layout(path)[0])
+    return config, model.stored.layers.name if model.stored else "sym_int4"
+
+
+def _first_layers(config: dict[str, Any], model: ModelSpec) -> dict[str, Any]:
     """The config with just enough layers for one of each kind, so that a large model's kernels fit too."""
-    layers = read_model_spec(path).layers
-    config: dict[str, Any] = json.loads(path.read_bytes())
+    layers = model.layers
     (config.get("text_config") or config)["num_hidden_layers"] = 1 + max(map(layers.index, layers))
     return config
 

@@ -17,6 +17,7 @@ from xpu_llm.spec.run import DEFAULT_QUEUED_REQUESTS
 
 _KV_DTYPES = {"auto": None, **FLOAT_NAMES, "fp8": "fp8", "fp8_e4m3": "fp8", "fp8_e5m2": "fp8", "int8": "int8"}
 _QUANTIZATIONS = {name: name for name in (*METHODS, "gguf", *LOW_BIT_NAMES)} | METHOD_ALIASES
+_LOAD_FORMATS = ("auto", "safetensors", "gguf", "dummy")
 PLAN_ONLY = ("json", "html", "users", "card_memory", "card_bandwidth")
 
 # Accepted, and named once as having no effect. The replies are the same without them.
@@ -70,13 +71,13 @@ def add_run_flags(parser: Parser) -> None:
     count = whole_number(1)
     flag = parser.add_argument_group("model").add_argument
     flag("model", nargs="?", default=argparse.SUPPRESS, metavar="MODEL", help="the same as --model")
-    flag("--model", help="a hub id or a folder")
+    flag("--model", help="a hub id, a folder or a GGUF file")
     flag("--tokenizer", help="where the tokenizer is, if not with the model")
     flag("--revision", help="a branch, tag or commit on the hub")
     flag("--served-model-name", nargs="+", metavar="NAME", help="the names in the API (default: --model)")
     flag("--trust-remote-code", action="store_true", help="let the tokenizer run the model's own code")
     flag("--chat-template", help="a Jinja template, or a file that holds one")
-    flag("--load-format", type=one_of(_names("auto", "safetensors", "dummy")), help="dummy: random weights")
+    flag("--load-format", type=one_of(_names(*_LOAD_FORMATS)), help="dummy: random weights")
     flag("--low-bit-model-path", metavar="FOLDER", help="take the weights from this saved low-bit model")
     flag("--low-bit-save-path", metavar="FOLDER", help="save the low-bit model there, then serve it")
     flag("--seed", type=whole_number(-(1 << 63), 1 << 64), help="for requests that bring no seed")

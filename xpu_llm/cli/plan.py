@@ -16,6 +16,7 @@ from xpu_llm.memory.planner import plan
 from xpu_llm.memory.speed import tokens_per_second
 from xpu_llm.memory.suggestions import Suggestion, suggestions
 from xpu_llm.spec.errors import InputError, RefusedError
+from xpu_llm.spec.gguf_file import is_gguf
 from xpu_llm.spec.model_config import read_model_spec
 from xpu_llm.spec.sizes import format_bytes
 
@@ -23,18 +24,14 @@ _USUAL_CONTEXT = 8192  # for --users without --context
 
 
 def run(words: Sequence[str]) -> int:
-    parser = Parser(prog="xpu-llm plan", description="Works out a run's memory from config.json alone.")
+    parser = Parser(prog="xpu-llm plan", description="Works out a run's memory without reading any weights.")
     flags.add_plan_flags(parser)
     flags.add_run_flags(parser)
     options = parser.parse(words)
     name = model_name(options)
     path = Path(name).expanduser()
-    is_config = path.is_file() and path.suffix.lower() not in (".gguf", ".safetensors", ".bin")
-    config = (
-        path
-        if is_config and not options.low_bit_model_path
-        else weights_source(options).require("config.json")
-    )
+    is_config = path.is_file() and not (is_gguf(path) or path.suffix.lower() in (".safetensors", ".bin"))
+    config = path if is_config and not options.low_bit_model_path else weights_source(options).config_file()
     if lists_cards := bool(options.users and options.device is None and not options.card_memory):
         options.device, options.backend = "cpu", None  # whatever this machine has is beside the point
     wish = read_wish(options, read_model_spec(config))

@@ -22,6 +22,7 @@ from xpu_llm.serving.generation import ServedModel
 from xpu_llm.serving.tokenizer import Tokenizer
 from xpu_llm.spec.devices import GPU_KINDS
 from xpu_llm.spec.errors import InputError, RefusedError
+from xpu_llm.spec.gguf_file import is_gguf
 from xpu_llm.spec.model_config import read_model_spec
 from xpu_llm.spec.saved_model import check_target
 from xpu_llm.spec.source import TOKENIZER_FILES, ModelSource
@@ -33,7 +34,7 @@ def checked_plan(options: Namespace) -> tuple[Plan, list[str]]:
         raise InputError(
             f"--device {options.device} can only be planned. To serve, use auto, cpu, xpu or cuda."
         )
-    name, config = model_name(options), weights_source(options).require("config.json")
+    name, config = model_name(options), weights_source(options).config_file()
     planned = plan(read_wish(options, read_model_spec(config)))
     if idle := list(flags.flags_without_effect(options, on_card=planned.wish.budget.card is not None)):
         print(f"These flags have no effect here: {', '.join(idle)}.", file=sys.stderr)
@@ -55,8 +56,10 @@ def checked_plan(options: Namespace) -> tuple[Plan, list[str]]:
 def start_engine(options: Namespace, planned: Plan) -> Supervisor:
     """Downloads what is missing. Call it on a thread that lasts as long as the engine shall."""
     source = weights_source(options)
-    weights = None if options.load_format == "dummy" else source.weight_files()
-    setup = first_setup(options, planned, source.require("config.json"), weights)
+    config, weights = source.config_file(), None
+    if options.load_format != "dummy":
+        weights = [config] if is_gguf(config) else source.weight_files()
+    setup = first_setup(options, planned, config, weights)
     next_setup = partial(restart_setup, options, setup, planned, model_name(options))
     if options.low_bit_save_path is not None:  # only the first process saves
         files = [
@@ -88,12 +91,14 @@ def _tokenizer_source(options: Namespace) -> ModelSource:
         return ModelSource(options.tokenizer)
     if options.low_bit_model_path and (saved := weights_source(options)).find("tokenizer.json"):
         return saved
-    return ModelSource(model_name(options), options.revision)
+    return ModelSource(model_name(options), options.revision, options.load_format)
 
 
 def _check_saving(options: Namespace, planned: Plan) -> None:
     if planned.wish.model.stored is not None:
         raise InputError("--low-bit-save-path needs a float model, and this one is low-bit already.")
+    if weights_source(options).gguf_file() is not None:
+        raise InputError("--low-bit-save-path needs a model in safetensors, and this one is a GGUF file.")
     if planned.wish.precision.low_bit is None:
         raise InputError("--low-bit-save-path needs a format, as in --load-in-low-bit sym_int4.")
     check_target(Path(options.low_bit_save_path).expanduser())

@@ -25,7 +25,7 @@ def model_name(options: Namespace) -> str:
 def weights_source(options: Namespace) -> ModelSource:
     if options.low_bit_model_path:
         return ModelSource(options.low_bit_model_path)
-    return ModelSource(model_name(options), options.revision)
+    return ModelSource(model_name(options), options.revision, options.load_format)
 
 
 def read_wish(options: Namespace, model: ModelSpec) -> Wish:
@@ -65,6 +65,8 @@ def read_wish(options: Namespace, model: ModelSpec) -> Wish:
 
 def requested_precision(options: Namespace, model: ModelSpec) -> RequestedPrecision:
     low_bit, named = options.load_in_low_bit, options.quantization
+    if named == "gguf" and model.stored is None and weights_source(options).gguf_file():
+        named = None  # as in vLLM, it may name the kind of file, whatever that holds
     if named in LOW_BIT_NAMES and (model.stored is None or model.stored.is_ours):
         low_bit = low_bit or LOW_BIT_NAMES[named]
     elif named is not None and (

@@ -4,9 +4,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from xpu_llm.models.checkpoint import Checkpoint, SafetensorsCheckpoint
+from xpu_llm.models.gguf_checkpoint import GgufCheckpoint
 from xpu_llm.models.quantized_checkpoint import QuantizedCheckpoint
 from xpu_llm.models.random_checkpoint import RandomCheckpoint
 from xpu_llm.spec.config_file import Fields
+from xpu_llm.spec.gguf_file import is_gguf
 from xpu_llm.spec.model import ModelSpec
 from xpu_llm.spec.model_config import quantization_config
 from xpu_llm.spec.quantization_config import read_quantization
@@ -16,6 +18,8 @@ def open_checkpoint(model: ModelSpec, config_path: Path, weight_paths: Sequence[
     """Without `weight_paths`, its weights are random."""
     if weight_paths is None:
         return RandomCheckpoint()
+    if is_gguf(config_path):
+        return GgufCheckpoint(config_path)
     if model.stored is None or model.stored.is_ours:
         return SafetensorsCheckpoint(weight_paths)
     return QuantizedCheckpoint(weight_paths, read_quantization(quantization_config(Fields.read(config_path))))

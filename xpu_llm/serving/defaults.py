@@ -5,8 +5,10 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from xpu_llm.serving.gguf_vocabulary import generation_config
 from xpu_llm.serving.protocol import SamplingFields
 from xpu_llm.spec.config_file import Fields
+from xpu_llm.spec.gguf_file import read_gguf
 from xpu_llm.spec.source import ModelSource
 
 
@@ -18,9 +20,12 @@ class GenerationDefaults:
 
 
 def read_defaults(source: ModelSource) -> GenerationDefaults:
-    model_config = Fields.read(source.require("config.json"))
-    path = source.find("generation_config.json")
-    config = model_config if path is None else Fields.read(path)
+    if (gguf := source.gguf_file()) is not None:
+        config = model_config = Fields(generation_config(read_gguf(gguf)), str(gguf))
+    else:
+        model_config = Fields.read(source.require("config.json"))
+        path = source.find("generation_config.json")
+        config = model_config if path is None else Fields.read(path)
     try:
         sampling = SamplingFields.model_validate(config.values).model_dump()
     except ValidationError as error:

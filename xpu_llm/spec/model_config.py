@@ -7,6 +7,7 @@ from xpu_llm.spec.config_file import Fields
 from xpu_llm.spec.errors import InputError
 from xpu_llm.spec.families import FAMILIES
 from xpu_llm.spec.formats import FLOAT_DTYPES
+from xpu_llm.spec.gguf_file import is_gguf
 from xpu_llm.spec.model import Activation, Attention, ModelSpec, YarnScaling
 from xpu_llm.spec.quantization_config import read_quantization
 from xpu_llm.spec.rope_config import read_rope
@@ -24,6 +25,11 @@ _TIED = "tie_word_embeddings"
 
 
 def read_model_spec(config_path: Path) -> ModelSpec:
+    """From a config.json or a GGUF file."""
+    if is_gguf(config_path):
+        from xpu_llm.spec.gguf_config import read_gguf_spec  # which builds on this module
+
+        return read_gguf_spec(config_path)
     outer = Fields.read(config_path)
     reject_ipex_llm_model(config_path.parent, outer)
     model, quantization = float_model_spec(outer), quantization_config(outer)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from xpu_llm.spec.config_file import Fields
 from xpu_llm.spec.errors import InputError
+from xpu_llm.spec.gguf_file import is_gguf
 from xpu_llm.spec.saved_model import check_folder
 
 TOKENIZER_FILES = (
@@ -23,12 +24,40 @@ TOKENIZER_FILES = (
 )
 _SINGLE_FILE = "model.safetensors"
 _SHARD_INDEX = "model.safetensors.index.json"
+_NAMING_GGUF = "Name a GGUF file by its path, or on the hub as owner/repository/file.gguf."
 
 
 @dataclass(frozen=True)
 class ModelSource:
-    name: str  # a folder or a hub id
+    name: str  # a folder, a hub id or a GGUF file
     revision: str | None = None
+    load_format: str | None = None
+
+    def gguf_file(self) -> Path | None:
+        """The model's file if it is GGUF, after downloading it if need be."""
+        path = Path(self.name).expanduser()
+        if path.is_dir():
+            is_other = self.load_format == "safetensors" or (path / "config.json").exists()
+            found = _only_gguf_file(path) if self.load_format == "gguf" or not is_other else None
+        elif not (is_gguf(path) or path.suffix.lower() == ".gguf"):
+            found = None
+        elif self.load_format == "safetensors":
+            raise InputError(f"--load-format safetensors contradicts {self.name}, which is a GGUF file.")
+        else:
+            found = path if path.exists() else self._download_gguf_file(path)
+        if found is None and self.load_format == "gguf":
+            raise InputError(f"--load-format gguf needs a GGUF file, and {self.name} is none. {_NAMING_GGUF}")
+        return found
+
+    def _download_gguf_file(self, path: Path) -> Path:
+        if self.name.startswith(("/", ".", "~")) or len(path.parts) < 3 or Path(path.parts[0]).is_dir():
+            raise InputError(f"The file {path} does not exist.")
+        owner, repository, filename = path.as_posix().split("/", 2)
+        return ModelSource(f"{owner}/{repository}", self.revision).require(filename)
+
+    def config_file(self) -> Path:
+        """What describes the model: its config.json, or its GGUF file."""
+        return self.gguf_file() or self.require("config.json")
 
     @property
     def folder(self) -> Path | None:
@@ -52,7 +81,8 @@ class ModelSource:
         if (path := self.find(filename)) is None:
             if (folder := self.folder) is not None:
                 check_folder(folder)
-            raise InputError(f"{self.name} has no {filename}, or it could not be downloaded.")
+            hint = f" {_NAMING_GGUF}" if filename == "config.json" and "gguf" in self.name.lower() else ""
+            raise InputError(f"{self.name} has no {filename}, or it could not be downloaded.{hint}")
         return path
 
     def weight_files(self) -> list[Path]:
@@ -67,6 +97,14 @@ class ModelSource:
             f"{self.name} has neither {_SINGLE_FILE} nor {_SHARD_INDEX}, or they could not be downloaded. "
             "Only safetensors weights are read."
         )
+
+
+def _only_gguf_file(folder: Path) -> Path | None:
+    """A vision tower's file does not count, nor the hidden ones that macOS leaves on other systems' disks."""
+    names = sorted(path.name for path in folder.glob("[!.]*.[gG][gG][uU][fF]"))
+    if len(models := [name for name in names if "mmproj" not in name.lower()] or names) > 1:
+        raise InputError(f"{folder} holds several GGUF files. Name one of them: {', '.join(models)}.")
+    return folder / models[0] if models else None
 
 
 def cannot_be_hub_id(name: str) -> bool:

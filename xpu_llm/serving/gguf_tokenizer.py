@@ -1,0 +1,148 @@
+"""Writes the tokenizer in a GGUF file as the files that transformers reads."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from xpu_llm.serving.gguf_splitting import SPLITTINGS
+from xpu_llm.serving.gguf_vocabulary import KEYS, Kind, Vocabulary, generation_config
+from xpu_llm.spec.errors import InputError
+from xpu_llm.spec.gguf_file import GgufFile, read_gguf
+
+_SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
+_WAY_OUT = "Name the original model with --tokenizer."
+# Phi-3's other added tokens swallow the white space after them, which the file does not record.
+_KEEP_SPACE_IN_PHI3 = ("<unk>", "<s>", "<|endoftext|>")
+_Json = dict[str, Any]
+
+
+def write_tokenizer_files(path: Path, folder: Path) -> None:
+    """tokenizer.json, tokenizer_config.json with the chat template, and generation_config.json."""
+    file = read_gguf(path)
+    if (kind := file.settings.text(KEYS + "model", "none")) not in ("gpt2", "llama"):
+        raise InputError(f"{path}: {KEYS}model is {kind}, and gpt2 and llama are supported. {_WAY_OUT}")
+    vocabulary = Vocabulary(file)
+    tokenizer = _byte_level(file, vocabulary) if kind == "gpt2" else _sentence_piece(file, vocabulary)
+    config: _Json = {"tokenizer_class": "PreTrainedTokenizerFast", "clean_up_tokenization_spaces": False}
+    for name, role in (("bos", "bos"), ("eos", "eos"), ("unk", "unknown"), ("pad", "padding")):
+        # transformers would make an ordinary token special, and no longer merge it with its neighbours.
+        if (token := vocabulary.named(role)) is not None and vocabulary.is_added(token):
+            config[f"{name}_token"] = vocabulary.texts[token]
+    if "tokenizer.chat_template" in file.settings:
+        config["chat_template"] = file.settings.text("tokenizer.chat_template")
+    contents = {
+        "tokenizer.json": tokenizer,
+        "tokenizer_config.json": config,
+        "generation_config.json": generation_config(file, vocabulary),
+    }
+    for name, content in contents.items():
+        with (folder / name).open("w", encoding="utf-8") as target:
+            json.dump(content, target, ensure_ascii=False)
+
+
+def _byte_level(file: GgufFile, vocabulary: Vocabulary) -> _Json:
+    name = file.settings.text(KEYS + "pre", "missing")
+    if (splitting := SPLITTINGS.get(name)) is None:
+        raise InputError(f"{file.path}: {KEYS}pre is {name}. Supported: {', '.join(SPLITTINGS)}. {_WAY_OUT}")
+    splits = [
+        {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
+        for pattern in splitting.patterns
+    ]
+    to_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
+    merges = list(file.token_list(KEYS + "merges", str))
+    return {
+        **_around_model(file, vocabulary, splitting.adds_bos, strips_after_added=False),
+        "normalizer": {"type": "NFC"} if splitting.composes else None,
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": [*splits, to_bytes]},
+        "decoder": to_bytes,
+        "model": {
+            "type": "BPE",
+            "ignore_merges": splitting.prefers_whole_words,
+            "vocab": vocabulary.ids,
+            "merges": merges,
+        },
+    }
+
+
+def _sentence_piece(file: GgufFile, vocabulary: Vocabulary) -> _Json:
+    normalizers: list[_Json] = [{"type": "Replace", "pattern": {"String": " "}, "content": _SPACE}]
+    decoders: list[_Json] = [
+        {"type": "Replace", "pattern": {"String": _SPACE}, "content": " "},
+        {"type": "ByteFallback"},
+        {"type": "Fuse"},
+    ]
+    if file.settings.flag(KEYS + "add_space_prefix", True):
+        normalizers.append({"type": "Prepend", "prepend": _SPACE})
+        decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
+    unknown, is_phi3 = vocabulary.named("unknown"), file.settings.text("general.architecture") == "phi3"
+    return {
+        **_around_model(file, vocabulary, adds_bos=True, strips_after_added=is_phi3),
+        "normalizer": {"type": "Sequence", "normalizers": normalizers},
+        "pre_tokenizer": None,
+        "decoder": {"type": "Sequence", "decoders": decoders},
+        "model": {
+            "type": "BPE",
+            "unk_token": None if unknown is None else vocabulary.texts[unknown],
+            "fuse_unk": True,
+            "byte_fallback": True,
+            "vocab": vocabulary.ids,
+            "merges": _merges_by_score(vocabulary),
+        },
+    }
+
+
+def _merges_by_score(vocabulary: Vocabulary) -> list[tuple[str, str]]:
+    """SentencePiece joins the two neighbours that make the best token, and of equals the leftmost.
+
+    Equal scores are those of runs of white space. There the leftmost pair is the one with the longest start.
+    """
+    scores, ids, texts = vocabulary.per_token("scores", float), vocabulary.ids, vocabulary.texts
+    merges = [
+        (texts[ids[text[:cut]]], texts[ids[text[cut:]]])  # these strings exist already
+        for text, kind in zip(texts, vocabulary.kinds, strict=True)
+        if kind == Kind.NORMAL
+        for cut in range(1, len(text))
+        if text[:cut] in ids and text[cut:] in ids
+    ]
+    merges.sort(key=lambda pair: len(pair[0]), reverse=True)
+    merges.sort(key=lambda pair: scores[ids[pair[0] + pair[1]]], reverse=True)
+    return merges
+
+
+def _around_model(file: GgufFile, vocabulary: Vocabulary, adds_bos: bool, strips_after_added: bool) -> _Json:
+    added = [
+        {
+            "id": token,
+            "content": text,
+            "special": vocabulary.kinds[token] != Kind.USER_DEFINED,
+            "rstrip": strips_after_added and text not in _KEEP_SPACE_IN_PHI3,
+            **dict.fromkeys(("lstrip", "single_word", "normalized"), False),
+        }
+        for text, token in vocabulary.ids.items()
+        if text and vocabulary.is_added(token)
+    ]
+    ends = {
+        role: token
+        for role, default in (("bos", adds_bos), ("eos", False))
+        if file.settings.flag(f"{KEYS}add_{role}_token", default)
+        and (token := vocabulary.named(role)) is not None
+    }
+    texts = {role: vocabulary.texts[token] for role, token in ends.items()}
+    processor = {
+        "type": "TemplateProcessing",
+        "single": list(_framed("A", texts)),
+        "pair": [*_framed("A", texts), *_framed("B", texts)],
+        "special_tokens": {
+            text: {"id": text, "ids": [ends[role]], "tokens": [text]} for role, text in texts.items()
+        },
+    }
+    return {"version": "1.0", "added_tokens": added, "post_processor": processor}
+
+
+def _framed(sequence: str, ends: dict[str, str]) -> Iterator[_Json]:
+    if "bos" in ends:
+        yield {"SpecialToken": {"id": ends["bos"], "type_id": 0}}
+    yield {"Sequence": {"id": sequence, "type_id": 0}}
+    if "eos" in ends:
+        yield {"SpecialToken": {"id": ends["eos"], "type_id": 0}}
