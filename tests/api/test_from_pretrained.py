@@ -198,13 +198,10 @@ def test_an_unknown_argument_is_not_swallowed(llama):
         load(llama, load_in_4bit=True, load_in_3bit=True)
 
 
-def test_a_damaged_or_ready_quantized_checkpoint_is_named(llama, tmp_path):
+def test_a_damaged_checkpoint_is_named(llama, tmp_path):
     folder = shutil.copytree(llama, tmp_path / "copy")
     (file := folder / "model.safetensors").write_bytes(file.read_bytes()[:-9])
     with pytest.raises(InputError, match=r"model\.safetensors is cut off"):
-        load(folder, load_in_4bit=True)
-    edit_json(folder / "config.json", quantization_config={"quant_method": "gptq", "bits": 4})
-    with pytest.raises(InputError, match=r"already quantized \(gptq\)"):
         load(folder, load_in_4bit=True)
 
 

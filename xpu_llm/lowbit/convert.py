@@ -1,5 +1,6 @@
 """Chooses which layers of a model become low-bit, and replaces them one at a time."""
 
+import re
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -24,6 +25,8 @@ class Recipe:
     format: WeightFormat
     left_alone: tuple[str, ...] = ()  # parts of module names
     wider_head: bool = True
+    skipped: tuple[str, ...] = ()  # as bitsandbytes' settings name modules
+    spares_head: bool = False
 
     @classmethod
     def read(
@@ -44,7 +47,16 @@ class Recipe:
         return cls(format.in_groups_of(group_size), names, mixed_precision is None or bool(mixed_precision))
 
     def spares(self, name: str) -> bool:
-        return any(part in name for part in self.left_alone)
+        return any(part in name for part in self.left_alone) or any(
+            _skips(entry, name) for entry in self.skipped
+        )
+
+
+def _skips(entry: str, name: str) -> bool:
+    """An entry is the end of a name, or a pattern for whole words at its start."""
+    words = name.split(".")
+    starts = (".".join(words[:count]) for count in range(1, len(words) + 1))
+    return name.endswith(entry) or any(re.fullmatch(entry.removesuffix("."), start) for start in starts)
 
 
 @dataclass(frozen=True)
@@ -60,10 +72,10 @@ class Target:
     @property
     def identity(self) -> tuple[int, WeightFormat, bool]:
         """Equal for layers that can share one packed matrix."""
-        return id(self.module.weight), self.format, _is_conv1d(self.module)
+        return id(self.module.weight), self.format, is_conv1d(self.module)
 
 
-def _is_conv1d(module: nn.Module) -> bool:
+def is_conv1d(module: nn.Module) -> bool:
     # By name, since a plain torch model should not have to wait for transformers' import.
     return type(module).__name__ == "Conv1D" and hasattr(module, "nf")
 
@@ -71,7 +83,7 @@ def _is_conv1d(module: nn.Module) -> bool:
 def weight_rows(module: nn.Module) -> Tensor:
     """[outputs, inputs], or an embedding's table."""
     weight = module.get_parameter("weight").detach()
-    return weight.T if _is_conv1d(module) else weight
+    return weight.T if is_conv1d(module) else weight
 
 
 def is_linear(module: nn.Module) -> bool:
@@ -80,7 +92,7 @@ def is_linear(module: nn.Module) -> bool:
         type(module).forward is nn.Linear.forward and type(module) is not NonDynamicallyQuantizableLinear
     )
     weight = module._parameters.get("weight")
-    return (is_plain or _is_conv1d(module)) and type(weight) is nn.Parameter and weight.numel() > 0
+    return (is_plain or is_conv1d(module)) and type(weight) is nn.Parameter and weight.numel() > 0
 
 
 def is_embedding(module: nn.Module) -> bool:
@@ -99,7 +111,7 @@ def choose_targets(model: nn.Module, recipe: Recipe) -> list[Target]:
     targets = [
         Target(name, module, vocabulary if module is head and recipe.wider_head else recipe.format)
         for name, module in modules
-        if is_linear(module)
+        if is_linear(module) and not (module is head and recipe.spares_head)
     ]
     # A tied embedding reads the head's table, if that has bits enough.
     tables = {id(t.module.weight) for t in targets if t.module is head and t.format == vocabulary}
@@ -120,11 +132,13 @@ def warn_of_surprises(model: nn.Module, recipe: Recipe, targets: list[Target]) -
     names = [name for name, _ in model.named_modules(remove_duplicate=False)]
     if unmatched := [part for part in recipe.left_alone if not any(part in name for name in names)]:
         warnings.warn(f"modules_to_not_convert: no module's name contains {unmatched}.", stacklevel=3)
+    head = head_of(model) if recipe.spares_head else None
     left = {
         path: parameter.numel()
         for path, module, name in remaining_parameters(model, targets)
         if (parameter := module.get_parameter(name)).dim() > 1
-        and not (isinstance(module, nn.Embedding) or recipe.spares(path))
+        and not (isinstance(module, nn.Embedding) or module is head)
+        and not (recipe.spares(path) or recipe.spares(path.removesuffix(".weight")))
     }
     if (share := sum(left.values()) / max(1, sum(p.numel() for p in model.parameters()))) > _NOTABLE_SHARE:
         largest = max(left, key=left.__getitem__)
@@ -160,7 +174,7 @@ def replace_layer(model: nn.Module, name: str, packed: LowBitWeight) -> nn.Modul
         layer = LowBitEmbedding(packed, old.padding_idx)
     else:
         layer = LowBitLinear(
-            packed, old._parameters.get("bias"), _is_conv1d(old) or getattr(old, "transposed", False)
+            packed, old._parameters.get("bias"), is_conv1d(old) or getattr(old, "transposed", False)
         )
     layer.train(old.training)
     if not name:

@@ -60,7 +60,7 @@ def check_move(model: nn.Module, convert: Conversion) -> None:
             for w in moving
         ]
 
-    layers = commonest_format(moving)
+    layers = commonest_format(weight.format for weight in moving)
     _, offered, cap = _room(device)
     if (needed := sum(sizes(None))) > offered:
         _refuse(
@@ -73,8 +73,8 @@ def check_move(model: nn.Module, convert: Conversion) -> None:
         )
 
 
-def commonest_format(weights: Iterable[LowBitWeight]) -> WeightFormat:
-    return Counter(weight.format for weight in weights).most_common(1)[0][0]
+def commonest_format(formats: Iterable[WeightFormat]) -> WeightFormat:
+    return Counter(formats).most_common(1)[0][0]
 
 
 def _room(device: torch.device) -> tuple[str, int, int | None]:

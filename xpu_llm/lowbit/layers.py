@@ -8,7 +8,6 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from xpu_llm.lowbit.weight import LowBitWeight
-from xpu_llm.quant.codecs import codec
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -48,7 +47,10 @@ class _FloatView(Tensor):
 
 
 class LowBitLayer(nn.Module):
-    """In a state dict its `weight` is the format's canonical bytes, the same on every device."""
+    """In a state dict its `weight` is the format's canonical bytes, the same on every device.
+
+    If their columns are reordered, `weight_order` has the input's column for each.
+    """
 
     transposed = False
 
@@ -62,24 +64,37 @@ class LowBitLayer(nn.Module):
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         destination[f"{prefix}weight"] = self.packed.encoded()
+        if self.packed.order is not None:
+            destination[f"{prefix}weight_order"] = self.packed.order.to("cpu", copy=True)
         super()._save_to_state_dict(destination, prefix, keep_vars)
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
         *_, missing_keys, _, errors = rest
         packed, key = self.packed, f"{prefix}weight"
+        order = state_dict.pop(f"{key}_order", None)
         if (given := state_dict.pop(key, None)) is None:
             missing_keys.append(key)
         elif given.dtype == torch.uint8 and given.shape == (
             packed.rows,
             packed.format.row_bytes(packed.columns),
         ):
-            packed.fill(lambda rows: given[rows].cpu())
+            if order is None and packed.order is not None:
+                errors.append(f"{key} comes without {key}_order, and the layer is {packed.extra_repr()}.")
+            elif order is not None and not self._takes_order(order):
+                errors.append(f"{key}_order is not an order of this layer's {packed.columns} inputs.")
+            else:
+                packed.fill(lambda rows: given[rows].cpu())
+                packed.order = (
+                    None if order is None else order.to(packed.storage.device, torch.int32, copy=True)
+                )
         elif given.is_floating_point() and given.shape == self.weight.shape:
-            values = (given.T if self.transposed else given).detach()
-            packed.fill(lambda rows: codec(packed.format).quantize(values[rows].cpu()))
+            packed.fill_from_floats((given.T if self.transposed else given).detach())
         else:
             errors.append(f"{key} is {given.dtype} {list(given.shape)}, and the layer {packed.extra_repr()}.")
         super()._load_from_state_dict(state_dict, prefix, *rest)
+
+    def _takes_order(self, order: Tensor) -> bool:
+        return isinstance(self, LowBitLinear) and sorted(order.tolist()) == list(range(self.packed.columns))
 
 
 class _Product(torch.autograd.Function):
@@ -89,7 +104,7 @@ class _Product(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, packed: LowBitWeight, bias: Tensor | None) -> Tensor:
         ctx.packed = packed
         # A copy, since the kernels may return a view, and autograd forbids changing that in place.
-        return packed.kernels.linear(x, packed.matrix, bias).clone()
+        return packed.linear(x, bias).clone()
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, None, Tensor | None]:
@@ -113,20 +128,16 @@ class LowBitLinear(LowBitLayer):
     @never_compiled
     def forward(self, input: Tensor) -> Tensor:
         packed, bias = self.packed, self.bias
-        matrix = packed.matrix
-        if (
-            input.shape[-1] != matrix.columns
-            or input.device != matrix.storage.device
-            or not input.is_floating_point()
-        ):
+        device = packed.storage.device
+        if input.shape[-1] != packed.columns or input.device != device or not input.is_floating_point():
             raise RuntimeError(
-                f"This layer takes floats [..., {matrix.columns}] on {matrix.storage.device}, "
+                f"This layer takes floats [..., {packed.columns}] on {device}, "
                 f"not {input.dtype} {list(input.shape)} on {input.device}."
             )
         if not input.numel():
-            return input.new_empty(*input.shape[:-1], matrix.rows)
+            return input.new_empty(*input.shape[:-1], packed.rows)
         if not torch.is_grad_enabled():
-            return packed.kernels.linear(input, matrix, bias)
+            return packed.linear(input, bias)
         product: Tensor = _Product.apply(input, packed, bias)  # type: ignore[no-untyped-call]
         return product
 

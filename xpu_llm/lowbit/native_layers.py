@@ -82,8 +82,9 @@ class NativeLayers:
             _floats(max(spec.qkv_width, 2 * inner)),
             _floats(max(spec.query_width, inner)),
         )
+        self._reordered = _floats(widest := max(hidden, self._mixed.shape[1]))
         limits = Limits(torch.get_num_threads(), 1, _STEP_TOKENS, sequences, _BLOCK, 1)
-        product = CPU.linear_scratch_bytes(SYM_INT8, _STEP_TOKENS, max(hidden, self._mixed.shape[1]))
+        product = CPU.linear_scratch_bytes(SYM_INT8, _STEP_TOKENS, widest)
         self._scratch = torch.empty(
             max(product, CPU.attention_scratch_bytes(spec, limits)), dtype=torch.uint8
         )
@@ -178,6 +179,10 @@ class NativeLayers:
 
     def _linear(self, layer: LowBitLinear, x: Tensor, out: Tensor, accumulate: bool = False) -> None:
         bias = None if layer.bias is None else in_float32(layer.bias.detach())
+        if (order := layer.packed.order) is not None:
+            reordered = _front(self._reordered, len(order))
+            self._backend.gather_columns(self._batch.token_count, order, x, reordered)
+            x = reordered
         self._backend.linear(
             self._batch.token_count, x, layer.packed.matrix, bias, self._scratch, out, accumulate
         )

@@ -5,6 +5,7 @@ import copy
 import os
 import shutil
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,14 +14,17 @@ import torch
 from safetensors import safe_open
 from torch import Tensor, nn
 
+from xpu_llm.backends.interface import Matrix
 from xpu_llm.lowbit import fitting
 from xpu_llm.lowbit.convert import head_of, is_embedding, is_linear, replace_layer, weight_rows
 from xpu_llm.lowbit.layers import LowBitLayer, LowBitLinear
+from xpu_llm.lowbit.saved_formats import regrouped, saved_formats
 from xpu_llm.lowbit.weight import LowBitWeight
 from xpu_llm.models import saved_file
 from xpu_llm.models.checkpoint import SafetensorsCheckpoint
+from xpu_llm.serving.gguf_tokenizer import write_tokenizer_files
 from xpu_llm.spec.errors import InputError
-from xpu_llm.spec.formats import StoredFormats
+from xpu_llm.spec.formats import StoredFormats, WeightFormat
 from xpu_llm.spec.saved_model import WEIGHTS_FILE, describe_model
 from xpu_llm.spec.source import TOKENIZER_FILES
 
@@ -32,6 +36,7 @@ def save(model: nn.Module, save_directory: str | os.PathLike[str]) -> None:
     layers = {n: m for n, m in model.named_modules(remove_duplicate=False) if isinstance(m, LowBitLayer)}
     if not layers:
         raise InputError("This model has no low-bit layers. Load it with load_in_4bit or load_in_low_bit.")
+    formats = saved_formats(model, layers)
     entries: dict[str, saved_file.Entry] = {}
     aliases: dict[str, str] = {}
     first_names: dict[object, str] = {}
@@ -46,12 +51,7 @@ def save(model: nn.Module, save_directory: str | os.PathLike[str]) -> None:
             aliases[name] = first
 
     for name, layer in layers.items():
-        matrix, unpack = layer.packed.matrix, layer.packed.kernels.unpack
-        add(
-            _joined(name, "weight"),
-            matrix.storage,
-            saved_file.matrix_entry(matrix, range(matrix.rows), unpack),
-        )
+        add(_joined(name, "weight"), layer.packed.storage, _matrix_entry(layer.packed, formats[name]))
     for name, module, key, tensor in _plain_tensors(model):
         if key not in module._non_persistent_buffers_set or (
             tensor.is_floating_point() and tensor.nbytes <= _SMALL_BUFFER_BYTES
@@ -60,9 +60,9 @@ def save(model: nn.Module, save_directory: str | os.PathLike[str]) -> None:
     with saved_file.replacing_files(folder := Path(save_directory).expanduser()) as staging:
         saved_file.write_weights(staging / WEIGHTS_FILE, entries, aliases)
         if hasattr(model, "save_pretrained") and hasattr(getattr(model, "config", None), "to_json_file"):
-            _write_configs(model, staging)
             if not any((folder / name).exists() for name in TOKENIZER_FILES):
-                _copy_tokenizer(str(model.name_or_path), staging)
+                _copy_tokenizer(model, staging)
+            _write_configs(model, formats, staging)
 
 
 def load(model: nn.Module, path: Path) -> nn.Module:
@@ -120,6 +120,13 @@ def load(model: nn.Module, path: Path) -> nn.Module:
     return model
 
 
+def _matrix_entry(packed: LowBitWeight, format: WeightFormat) -> saved_file.Entry:
+    def unpack(matrix: Matrix, rows: slice) -> Tensor:
+        return regrouped(packed.encoded(rows), packed.format, format, packed.columns)
+
+    return saved_file.matrix_entry(replace(packed.matrix, format=format), range(packed.rows), unpack)
+
+
 def _joined(path: str, name: str) -> str:
     return f"{path}.{name}" if path else name
 
@@ -148,14 +155,12 @@ def _mismatch(path: Path, detail: str) -> InputError:
     return InputError(f"{path} was saved from another model: {detail}.")
 
 
-def _write_configs(model: Any, folder: Path) -> None:
+def _write_configs(model: Any, formats: dict[str, WeightFormat], folder: Path) -> None:
     head = head_of(model)
     modules = dict(model.named_modules(remove_duplicate=False))
-    packed = [m.packed for m in modules.values() if isinstance(m, LowBitLinear) and m is not head]
+    linear = [formats[n] for n, m in modules.items() if isinstance(m, LowBitLinear) and m is not head]
     head_format = head.packed.format if isinstance(head, LowBitLinear) else None
-    layers = fitting.commonest_format(
-        packed or [m.packed for m in modules.values() if isinstance(m, LowBitLayer)]
-    )
+    layers = fitting.commonest_format(linear or formats.values())
     config = copy.deepcopy(model.config)
     config.architectures, config.dtype = [type(model).__name__], model.dtype
     config.quantization_config = describe_model(
@@ -171,10 +176,15 @@ def _write_configs(model: Any, folder: Path) -> None:
         model.generation_config.to_json_file(folder / "generation_config.json")
 
 
-def _copy_tokenizer(origin: str, folder: Path) -> None:
+def _copy_tokenizer(model: Any, folder: Path) -> None:
     """So that the folder can be served as it is. Only what is on this machine."""
     from huggingface_hub import errors, try_to_load_from_cache
 
+    if (gguf_file := getattr(model, "gguf_file", None)) is not None:
+        with contextlib.suppress(InputError):  # it has gone, or has no tokenizer that we read
+            write_tokenizer_files(gguf_file, folder)
+        return
+    origin = str(model.name_or_path)
     for name in TOKENIZER_FILES if origin else ():
         with contextlib.suppress(errors.HFValidationError):  # a folder that has gone
             found = (

@@ -43,6 +43,7 @@ def outcome(
 
 class LowBitWeight(nn.Module):
     storage: Tensor
+    order: Tensor | None  # held column j is the input's column order[j], so that each group lies together
 
     def __init__(self, matrix: Matrix, dtype: torch.dtype) -> None:
         """`dtype` is that of the floats around it."""
@@ -51,6 +52,7 @@ class LowBitWeight(nn.Module):
         self.stays_on_host = False
         # A buffer counts in the model's footprint. Its layout is the device's, so it is not state.
         self.register_buffer("storage", matrix.storage, persistent=False)
+        self.register_buffer("order", None, persistent=False)
 
     @classmethod
     def empty(cls, format: WeightFormat, rows: int, columns: int, dtype: torch.dtype) -> Self:
@@ -64,6 +66,10 @@ class LowBitWeight(nn.Module):
     def kernels(self) -> Standalone:
         return kernels_for(self.storage.device)
 
+    def linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        order = self._buffers["order"]  # an attribute would go through Module's slow lookup
+        return self.kernels.linear(x if order is None else x.index_select(-1, order), self.matrix, bias)
+
     def fill(self, encoded: Callable[[slice], Tensor]) -> Self:
         """From the canonical bytes of a few rows at a time."""
         _fill(self.kernels, self.matrix, encoded)
@@ -72,15 +78,23 @@ class LowBitWeight(nn.Module):
     def encoded(self, rows: slice = slice(None)) -> Tensor:
         return self.kernels.unpack(self.matrix, rows)
 
+    def fill_from_floats(self, values: Tensor) -> Self:
+        held = slice(None) if self.order is None else self.order.cpu()
+        return self.fill(lambda rows: codec(self.format).quantize(values[rows].cpu()[:, held]))
+
     def dequantize(self) -> Tensor:
+        """With the columns in the input's order."""
         values = torch.empty(self.rows, self.columns, dtype=self.dtype, device=self.storage.device)
+        places = slice(None) if self.order is None else self.order.cpu().argsort()
         for rows in strips(range(self.rows), self.columns):
-            values[rows] = codec(self.format).dequantize(self.encoded(rows), self.columns)
+            values[rows] = codec(self.format).dequantize(self.encoded(rows), self.columns)[:, places]
         return values
 
     def extra_repr(self) -> str:
         size = self.format.group_size
-        return f"{self.rows}x{self.columns}, {self.format.name}" + (f" in groups of {size}" if size else "")
+        groups = f" in groups of {size}" if size else ""
+        reordered = "" if self.order is None else ", columns reordered"
+        return f"{self.rows}x{self.columns}, {self.format.name}{groups}{reordered}"
 
     def _apply(self, fn: Conversion, recurse: bool = True) -> Self:
         device, self.dtype = outcome(fn, self.storage.device, self.dtype)
@@ -89,6 +103,7 @@ class LowBitWeight(nn.Module):
             moved = kernels.empty_matrix(self.format, self.rows, self.columns)
             _fill(kernels, moved, self.encoded)
             self.storage = moved.storage
+            self.order = None if self.order is None else self.order.to(device)
         return self
 
 

@@ -1,20 +1,19 @@
 """from_pretrained and load_low_bit for one of transformers' Auto classes."""
 
-import copy
 import functools
 import os
 import warnings
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, ClassVar, NoReturn, TypeVar, cast
+from typing import Any, ClassVar, TypeVar, cast
 
 import torch
 import transformers
 from torch import nn
-from transformers.utils.hub import cached_file
 
 from xpu_llm.lowbit import fitting, saving
-from xpu_llm.lowbit.arguments import read_device, read_dtype, take_unsupported
+from xpu_llm.lowbit.arguments import read_device, take_unsupported
 from xpu_llm.lowbit.convert import (
     Recipe,
     Target,
@@ -24,7 +23,7 @@ from xpu_llm.lowbit.convert import (
     remaining_parameters,
     warn_of_surprises,
 )
-from xpu_llm.lowbit.empty_init import hub_arguments, parameters_on_meta, read_generation_config
+from xpu_llm.lowbit.empty_init import hub_arguments, read_generation_config
 from xpu_llm.lowbit.mapped_files import MappedFiles
 from xpu_llm.lowbit.methods import equip
 from xpu_llm.models.checkpoint import SafetensorsCheckpoint
@@ -33,11 +32,20 @@ from xpu_llm.spec.config_file import Fields
 from xpu_llm.spec.errors import InputError
 from xpu_llm.spec.format_names import format_named
 from xpu_llm.spec.formats import FLOAT_DTYPES
-from xpu_llm.spec.source import cannot_be_hub_id, readable_by_transformers
+from xpu_llm.spec.source import ModelSource, cannot_be_hub_id, readable_by_transformers
+from xpu_llm.transformers import gguf_models, other_tools
+from xpu_llm.transformers.configs import (
+    CODE_ARGUMENTS,
+    Location,
+    empty_model,
+    find_file,
+    read_config,
+    stored_quantization,
+    take_dtype,
+)
+from xpu_llm.transformers.request import Request, take_request
 
-Location = str | os.PathLike[str]
 _Loader = TypeVar("_Loader", bound=Callable[..., Any])
-_CODE_ARGUMENTS = ("trust_remote_code", "code_revision")
 _LOADING_HINTS = ("low_cpu_mem_usage", "use_safetensors", "weights_only")  # a saved model honours them all
 
 
@@ -78,46 +86,48 @@ class AutoLowBit:
 
         A module is left alone if its name contains an entry of `modules_to_not_convert`. The output head
         keeps 8 bits unless `mixed_precision` is False. `cpu_embedding` keeps the embedding off the card.
+        A checkpoint that is quantized already keeps its values, and needs none of these.
         `optimize_model` lets `generate` run whole layers natively. Other arguments go to transformers.
         """
-        name, low_bit = (
-            pretrained_model_name_or_path,
-            load_in_low_bit or ("sym_int4" if load_in_4bit else None),
-        )
+        name, request = pretrained_model_name_or_path, take_request(kwargs, load_in_4bit, load_in_low_bit)
         take_unsupported(kwargs)
         cpu_embedding = kwargs.pop("cpu_embedding", cpu_embedding)
-        recipe = (
-            Recipe.read(low_bit, group_size, modules_to_not_convert, mixed_precision) if low_bit else None
-        )
-        stored = _read_quantization(name, kwargs)
-        is_saved = saved_model.is_ours(stored)
-        if recipe is None or is_saved:
-            choices = {
-                "modules_to_not_convert": modules_to_not_convert,
-                "mixed_precision": mixed_precision,
-                "group_size": group_size,
-            }
-            _warn_of_idle(
-                choices, "on a saved model" if is_saved else "without load_in_4bit or load_in_low_bit"
-            )
-        if is_saved:
-            _check_format(name, stored, low_bit)
+        choices = {
+            "modules_to_not_convert": modules_to_not_convert,
+            "mixed_precision": mixed_precision,
+            "group_size": group_size,
+        }
+        gguf = gguf_models.take_file(name, kwargs)
+        stored = stored_quantization(name, kwargs) if gguf is None else Fields({}, str(gguf))
+        if saved_model.is_ours(stored):
+            _warn_of_idle(choices, "on a saved model")
+            _check_format(name, stored, request.low_bit(name))
             return cls.load_low_bit(
                 name, *model_args, cpu_embedding=cpu_embedding, optimize_model=optimize_model, **kwargs
             )
-        if recipe is not None and stored.values:
-            raise InputError(
-                f"{name} is already quantized ({stored.values.get('quant_method')}), which is not supported. "
-                "Load its float original."
-            )
         wants_report = kwargs.pop("output_loading_info", False)
-        if recipe is None:
-            model, report = cls._load_floats(name, model_args, kwargs, is_checked=not stored.values)
+        if request.dtype is not None:
+            kwargs["dtype"] = take_dtype(kwargs) or request.dtype
+        is_quantized = bool(stored.values) if gguf is None else gguf_models.is_quantized(gguf)
+        if (recipe := None if is_quantized else _recipe(name, request, choices)) is None:
+            reason = (
+                "on a quantized checkpoint" if is_quantized else "without load_in_4bit or load_in_low_bit"
+            )
+            _warn_of_idle(choices, reason)
+        if gguf is None and request.is_empty and other_tools.suits_transformers(stored):
+            model, report = cls._load_floats(name, model_args, kwargs, is_checked=not is_quantized)
             model = equip(model, cpu_embedding, native_layers=False)
         else:
             device = read_device(kwargs.pop("device_map", None))
-            model, report = cls._load_and_convert(name, model_args, kwargs, recipe)
+            if gguf is not None:
+                model, report = gguf_models.load(cls._theirs, gguf, model_args, kwargs, request, recipe)
+            elif recipe is None:
+                model, report = other_tools.load(cls._theirs, name, model_args, kwargs, stored, request)
+            else:
+                model, report = cls._load_and_convert(name, model_args, kwargs, recipe)
             model = equip(model, cpu_embedding, optimize_model).to(device)
+        if not is_quantized:
+            other_tools.reject_undeclared(name, report["unexpected_keys"])
         return (model, report) if wants_report else model
 
     @classmethod
@@ -134,7 +144,7 @@ class AutoLowBit:
         name = pretrained_model_name_or_path
         take_unsupported(kwargs)
         cpu_embedding = kwargs.pop("cpu_embedding", cpu_embedding)
-        if not saved_model.is_ours(stored := _read_quantization(name, kwargs)):
+        if not saved_model.is_ours(stored := stored_quantization(name, kwargs)):
             raise InputError(
                 f"{name} holds an ordinary checkpoint, not one from save_low_bit. "
                 "Load it with from_pretrained(..., load_in_low_bit=...)."
@@ -144,42 +154,54 @@ class AutoLowBit:
         fixed = ("modules_to_not_convert", "mixed_precision", "group_size")
         _warn_of_idle({key: kwargs.pop(key, None) for key in fixed}, "on a saved model")
         dtype, device, hub = (
-            _take_dtype(kwargs),
+            take_dtype(kwargs),
             read_device(kwargs.pop("device_map", None)),
             hub_arguments(kwargs),
         )
-        config, rest = _read_config(name, kwargs)
-        if unknown := [*map(repr, model_args), *rest.keys() - {*hub, *_CODE_ARGUMENTS, *_LOADING_HINTS}]:
+        config, rest = read_config(name, kwargs)
+        if unknown := [*map(repr, model_args), *rest.keys() - {*hub, *CODE_ARGUMENTS, *_LOADING_HINTS}]:
             raise TypeError(f"load_low_bit does not take {', '.join(sorted(unknown))}.")
         vars(config).pop("quantization_config", None)
-        path = cached_file(name, saved_model.WEIGHTS_FILE, _raise_exceptions_for_missing_entries=False, **hub)
+        path = find_file(name, saved_model.WEIGHTS_FILE, hub)
         if path is None:
             raise InputError(f"{name} has no {saved_model.WEIGHTS_FILE}. Copy or save the model again.")
-        model = saving.load(cls._empty_model(config, rest), Path(path)).eval()
+        model = saving.load(empty_model(cls._theirs, config, rest), path).eval()
         read_generation_config(model, name, hub)
         if dtype is not None:
             cast_weights(model, dtype)
         return equip(model, cpu_embedding, optimize_model).to(device)
 
-    @staticmethod
-    def from_gguf(*args: Any, **kwargs: Any) -> NoReturn:
-        raise InputError("from_gguf is not supported. Load the float model with load_in_low_bit.")
-
     @classmethod
-    def _empty_model(cls, config: Any, kwargs: dict[str, Any]) -> Any:
-        code = {key: kwargs[key] for key in _CODE_ARGUMENTS if key in kwargs}
-        with parameters_on_meta():
-            return getattr(transformers, cls._theirs).from_config(copy.deepcopy(config), **code)
+    def from_gguf(
+        cls,
+        fpath: Location,
+        optimize_model: bool = True,
+        cpu_embedding: bool = False,
+        low_bit: str | None = "sym_int4",
+    ) -> tuple[Any, Any]:
+        """A GGUF file's model and tokenizer. A quantized file keeps its values; floats become `low_bit`."""
+        if (path := ModelSource(os.fspath(fpath)).gguf_file()) is None:
+            raise InputError(f"{fpath} is not a GGUF file.")
+        if low_bit == "sym_int4" and gguf_models.is_quantized(path):
+            low_bit = None  # the default says nothing about the file
+        tokenizer = gguf_models.load_tokenizer(path)
+        model = cls.from_pretrained(
+            path, load_in_low_bit=low_bit, optimize_model=optimize_model, cpu_embedding=cpu_embedding
+        )
+        return model, tokenizer
 
     @classmethod
     def _load_floats(
         cls, name: Location, model_args: tuple[Any, ...], kwargs: dict[str, Any], is_checked: bool
     ) -> Any:
         if is_checked and not {"device_map", "gguf_file"} & kwargs.keys():
-            dtype = _take_dtype(settings := dict(kwargs))
-            config, rest = _read_config(name, settings)
+            dtype = take_dtype(settings := dict(kwargs))
+            config, rest = read_config(name, settings)
             fitting.check_conversion(
-                cls._empty_model(config, rest), str(name), None, dtype or config.dtype or torch.float32
+                empty_model(cls._theirs, config, rest),
+                str(name),
+                None,
+                dtype or config.dtype or torch.float32,
             )
         return getattr(transformers, cls._theirs).from_pretrained(
             name, *model_args, output_loading_info=True, **kwargs
@@ -189,12 +211,14 @@ class AutoLowBit:
     def _load_and_convert(
         cls, name: Location, model_args: tuple[Any, ...], kwargs: dict[str, Any], recipe: Recipe
     ) -> Any:
-        dtype = _take_dtype(kwargs)
+        dtype = take_dtype(kwargs)
         if dtype is None and recipe.format.name in FLOAT_DTYPES:
             dtype = getattr(torch, recipe.format.name)
-        config, rest = _read_config(name, kwargs)
+        config, rest = read_config(name, kwargs)
         dtype = dtype or config.dtype
-        fitting.check_conversion(cls._empty_model(config, rest), str(name), recipe, dtype or torch.float32)
+        fitting.check_conversion(
+            empty_model(cls._theirs, config, rest), str(name), recipe, dtype or torch.float32
+        )
         if files := sorted(Path(name, kwargs.get("subfolder", "")).glob("model*.safetensors")):
             SafetensorsCheckpoint(files)  # names a damaged file, which transformers does not
         # In the files' own type, transformers maps the weights and reads none of them.
@@ -211,6 +235,12 @@ class AutoLowBit:
         return model, report
 
 
+def _recipe(name: Location, request: Request, choices: dict[str, Any]) -> Recipe | None:
+    if (low_bit := request.low_bit(name)) is None:
+        return None
+    return replace(Recipe.read(low_bit, **choices), skipped=request.skipped, spares_head=request.spares_head)
+
+
 def _copy_remaining(model: nn.Module, targets: list[Target]) -> None:
     """Out of the checkpoint's mapping, so that the model outlives the file."""
     tensors = {module.get_parameter(key) for _, module, key in remaining_parameters(model, targets)}
@@ -219,33 +249,6 @@ def _copy_remaining(model: nn.Module, targets: list[Target]) -> None:
         original = tensor.data
         tensor.data = original.clone()
         mapped.release(original)
-
-
-def _take_dtype(kwargs: dict[str, Any]) -> torch.dtype | None:
-    older = kwargs.pop("torch_dtype", None)
-    return read_dtype(kwargs.pop("dtype", None) or older)
-
-
-def _read_quantization(name: Location, kwargs: dict[str, Any]) -> Fields:
-    """The checkpoint's quantization_config, read before transformers can stumble over it."""
-    saved_model.check_folder(Path(name))
-    path = cached_file(
-        name, "config.json", _raise_exceptions_for_missing_entries=False, **hub_arguments(kwargs)
-    )
-    if path is None:  # transformers says what is wrong, unless the config comes from elsewhere
-        return Fields({}, str(name))
-    saved_model.reject_ipex_llm_model(Path(path).parent, config := Fields.read(Path(path)))
-    return config.section("quantization_config")
-
-
-def _read_config(name: Location, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """The config with the arguments that change it applied, and the other arguments."""
-    rest = dict(kwargs)
-    if isinstance(given := rest.pop("config", None), transformers.PreTrainedConfig):
-        return copy.deepcopy(given), rest
-    config, unused = transformers.AutoConfig.from_pretrained(given or name, return_unused_kwargs=True, **rest)
-    needed = {*hub_arguments(rest), *_CODE_ARGUMENTS}
-    return config, {key: value for key, value in rest.items() if key in unused or key in needed}
 
 
 def _check_format(name: Location, stored: Fields, low_bit: str | None) -> None:
