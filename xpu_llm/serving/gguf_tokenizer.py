@@ -1,9 +1,11 @@
-"""Writes the tokenizer in a GGUF file as the files that transformers reads."""
+"""The tokenizer in a GGUF file, as transformers' object or as the files that it reads."""
 
 import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+
+import tokenizers
 
 from xpu_llm.serving.gguf_splitting import SPLITTINGS
 from xpu_llm.serving.gguf_vocabulary import KEYS, Kind, Vocabulary, generation_config
@@ -20,25 +22,51 @@ _Json = dict[str, Any]
 def write_tokenizer_files(path: Path, folder: Path) -> None:
     """tokenizer.json, tokenizer_config.json with the chat template, and generation_config.json."""
     file = read_gguf(path)
+    tokenizer, config = _describe(file)
+    contents = {
+        "tokenizer.json": tokenizer,
+        "tokenizer_config.json": config | {"tokenizer_class": "PreTrainedTokenizerFast"},
+        "generation_config.json": generation_config(file),
+    }
+    for name, content in contents.items():
+        with (folder / name).open("w", encoding="utf-8") as target:
+            json.dump(content, target, ensure_ascii=False)
+
+
+def load_tokenizer(path: Path) -> Any:
+    """What transformers would load from those files, in the memory that the plan allows.
+
+    It copies a tokenizer by way of JSON, which for a large vocabulary takes hundreds of MiB. So it gets
+    one that has only the added tokens, and the others are put in afterwards.
+    """
+    tokenizer, config = _describe(read_gguf(path))
+    settings = tokenizer.pop("model")
+    added = {token["content"]: token["id"] for token in tokenizer["added_tokens"]}
+    tokenizer["model"] = {"type": settings.pop("type"), "vocab": added, "merges": []}
+    model = tokenizers.models.BPE(**settings)
+    del settings
+    from transformers import PreTrainedTokenizerFast  # slow, and not needed by a run that is refused
+
+    small = tokenizers.Tokenizer.from_str(json.dumps(tokenizer))
+    pretrained = PreTrainedTokenizerFast(tokenizer_object=small, name_or_path=str(path), **config)
+    pretrained.backend_tokenizer.model = model
+    return pretrained
+
+
+def _describe(file: GgufFile) -> tuple[_Json, _Json]:
+    """The tokenizer and its config."""
     if (kind := file.settings.text(KEYS + "model", "none")) not in ("gpt2", "llama"):
-        raise InputError(f"{path}: {KEYS}model is {kind}, and gpt2 and llama are supported. {_WAY_OUT}")
+        raise InputError(f"{file.path}: {KEYS}model is {kind}. Supported: gpt2, llama. {_WAY_OUT}")
     vocabulary = Vocabulary(file)
     tokenizer = _byte_level(file, vocabulary) if kind == "gpt2" else _sentence_piece(file, vocabulary)
-    config: _Json = {"tokenizer_class": "PreTrainedTokenizerFast", "clean_up_tokenization_spaces": False}
+    config: _Json = {"clean_up_tokenization_spaces": False}
     for name, role in (("bos", "bos"), ("eos", "eos"), ("unk", "unknown"), ("pad", "padding")):
         # transformers would make an ordinary token special, and no longer merge it with its neighbours.
         if (token := vocabulary.named(role)) is not None and vocabulary.is_added(token):
             config[f"{name}_token"] = vocabulary.texts[token]
     if "tokenizer.chat_template" in file.settings:
         config["chat_template"] = file.settings.text("tokenizer.chat_template")
-    contents = {
-        "tokenizer.json": tokenizer,
-        "tokenizer_config.json": config,
-        "generation_config.json": generation_config(file, vocabulary),
-    }
-    for name, content in contents.items():
-        with (folder / name).open("w", encoding="utf-8") as target:
-            json.dump(content, target, ensure_ascii=False)
+    return tokenizer, config
 
 
 def _byte_level(file: GgufFile, vocabulary: Vocabulary) -> _Json:
@@ -50,7 +78,6 @@ def _byte_level(file: GgufFile, vocabulary: Vocabulary) -> _Json:
         for pattern in splitting.patterns
     ]
     to_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
-    merges = list(file.token_list(KEYS + "merges", str))
     return {
         **_around_model(file, vocabulary, splitting.adds_bos, strips_after_added=False),
         "normalizer": {"type": "NFC"} if splitting.composes else None,
@@ -60,9 +87,18 @@ def _byte_level(file: GgufFile, vocabulary: Vocabulary) -> _Json:
             "type": "BPE",
             "ignore_merges": splitting.prefers_whole_words,
             "vocab": vocabulary.ids,
-            "merges": merges,
+            "merges": list(_listed_merges(file, vocabulary)),
         },
     }
+
+
+def _listed_merges(file: GgufFile, vocabulary: Vocabulary) -> Iterator[tuple[str, str]]:
+    ids, texts = vocabulary.ids, vocabulary.texts
+    for merge in file.token_list(KEYS + "merges", str):
+        left, _, right = merge.partition(" ")
+        if not (left in ids and right in ids and left + right in ids):
+            raise InputError(f"{file.path}: {KEYS}merges has {merge!r}, but lacks its tokens. {_WAY_OUT}")
+        yield texts[ids[left]], texts[ids[right]]  # shared strings save memory
 
 
 def _sentence_piece(file: GgufFile, vocabulary: Vocabulary) -> _Json:
@@ -99,7 +135,7 @@ def _merges_by_score(vocabulary: Vocabulary) -> list[tuple[str, str]]:
     """
     scores, ids, texts = vocabulary.per_token("scores", float), vocabulary.ids, vocabulary.texts
     merges = [
-        (texts[ids[text[:cut]]], texts[ids[text[cut:]]])  # these strings exist already
+        (texts[ids[text[:cut]]], texts[ids[text[cut:]]])  # shared, as above
         for text, kind in zip(texts, vocabulary.kinds, strict=True)
         if kind == Kind.NORMAL
         for cut in range(1, len(text))

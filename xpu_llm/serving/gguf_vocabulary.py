@@ -80,7 +80,7 @@ class Vocabulary:
         return [token for token in tokens if token is not None]
 
 
-def generation_config(file: GgufFile, vocabulary: Vocabulary | None = None) -> dict[str, Any]:
+def generation_config(file: GgufFile) -> dict[str, Any]:
     """What generation_config.json would hold."""
     values = file.settings.values
     config = {
@@ -91,6 +91,6 @@ def generation_config(file: GgufFile, vocabulary: Vocabulary | None = None) -> d
     if config:
         config["do_sample"] = config.get("temperature") != 0
     if KEYS + "tokens" in file.token_lists:
-        vocabulary = vocabulary or Vocabulary(file)
+        vocabulary = Vocabulary(file)
         config |= {"bos_token_id": vocabulary.named("bos"), "eos_token_id": vocabulary.end_tokens() or None}
     return config

@@ -5,13 +5,12 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import tokenizers
 
 from xpu_llm.serving.errors import ApiError, context_exceeded
-from xpu_llm.serving.gguf_tokenizer import write_tokenizer_files
+from xpu_llm.serving.gguf_tokenizer import load_tokenizer
 from xpu_llm.spec.config_file import Fields
 from xpu_llm.spec.errors import InputError
 from xpu_llm.spec.source import ModelSource, readable_by_transformers
@@ -113,14 +112,8 @@ class Tokenizer:
 def _load(source: ModelSource, trust_remote_code: bool) -> Any:
     # A folder given as --tokenizer may have a GGUF file beside the tokenizer's own.
     is_own = source.load_format != "gguf" and Path(source.name, "tokenizer.json").expanduser().is_file()
-    if is_own or (gguf := source.gguf_file()) is None:
-        return _load_files(source, source.name, trust_remote_code)
-    with TemporaryDirectory() as folder:
-        write_tokenizer_files(gguf, Path(folder))
-        return _load_files(ModelSource(folder), source.name, trust_remote_code)
-
-
-def _load_files(source: ModelSource, model_name: str, trust_remote_code: bool) -> Any:
+    if not is_own and (gguf := source.gguf_file()) is not None:
+        return load_tokenizer(gguf)
     # Without one of these, transformers builds an empty tokenizer and says nothing.
     vocabulary = next(filter(None, map(source.find, _VOCABULARY_FILES)), None)
     if vocabulary is None:
@@ -136,7 +129,7 @@ def _load_files(source: ModelSource, model_name: str, trust_remote_code: bool) -
         for name in (vocabulary.name, "tokenizer_config.json", "special_tokens_map.json"):
             if name.endswith(".json") and (path := source.find(name)):
                 Fields.read(path)  # names a damaged file better than the library does
-        raise InputError(f"Cannot load the tokenizer of {model_name}: {error}") from None
+        raise InputError(f"Cannot load the tokenizer of {source.name}: {error}") from None
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise InputError(f"The tokenizer of {source.name} is not supported: it needs a tokenizer.json.")
     return tokenizer
