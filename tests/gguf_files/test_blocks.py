@@ -1,0 +1,58 @@
+import gguf
+import numpy as np
+import pytest
+import torch
+
+from tests.support.gguf_files import Type, quantized
+from xpu_llm.quant.codecs import codec
+from xpu_llm.quant.gguf_blocks import block_values, blocks_as
+from xpu_llm.spec.gguf_types import OTHER_TYPE_NAMES, TYPES
+
+VALUES = np.random.default_rng(0).normal(0, 0.05, (9, 768)).astype(np.float32)
+
+
+def stored(name):
+    """The type, its bytes, and their values according to the gguf package."""
+    blocks = quantized(VALUES, Type[name])
+    truth = torch.from_numpy(gguf.dequantize(blocks, Type[name]))
+    return TYPES[Type[name]], torch.from_numpy(blocks.view(np.uint8)), truth
+
+
+def held(type, blocks):
+    return codec(type.scheme.format).dequantize(blocks_as(type.scheme.format, type, blocks), VALUES.shape[1])
+
+
+def test_types_have_the_formats_names_and_sizes():
+    for number, type in TYPES.items():
+        assert (type.name, type.block_columns, type.block_bytes) == (
+            Type(number).name,
+            *gguf.GGML_QUANT_SIZES[number],
+        )
+    assert {number: Type(number).name for number in OTHER_TYPE_NAMES} == OTHER_TYPE_NAMES
+
+
+@pytest.mark.parametrize("name", [type.name for type in TYPES.values()])
+def test_values_equal_the_packages(name):
+    type, blocks, truth = stored(name)
+    assert torch.equal(block_values(type, blocks).float(), truth)
+
+
+@pytest.mark.parametrize("name", ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0"])
+def test_plain_blocks_are_held_exactly(name):
+    type, blocks, truth = stored(name)
+    assert torch.equal(held(type, blocks), truth)
+
+
+@pytest.mark.parametrize("name", ["Q4_K", "Q5_K"])
+def test_k_blocks_lose_only_the_rounding_of_scale_and_minimum(name):
+    type, blocks, truth = stored(name)
+    errors, groups = (held(type, blocks) - truth).view(-1, 256), truth.view(-1, 256)
+    # Each of the two is off by at most 2^-11 of itself, and neither term exceeds the block's range.
+    assert (errors.abs().amax(1) <= 2**-10 * (groups.amax(1) - groups.amin(1))).all()
+
+
+def test_q6_k_is_held_closer_than_by_rounding_to_eight_bits():
+    type, blocks, truth = stored("Q6_K")
+    rounding = codec(type.scheme.format)
+    rounded = rounding.dequantize(rounding.quantize(truth), truth.shape[1])
+    assert (held(type, blocks) - truth).square().sum() < 0.7 * (rounded - truth).square().sum()

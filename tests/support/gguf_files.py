@@ -1,0 +1,238 @@
+"""GGUF files from checkpoints, written by the gguf package and laid out as llama.cpp's converter does."""
+
+import json
+import re
+from dataclasses import replace
+
+import gguf
+import numpy as np
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+from tests.support.engines import LIMITS
+from xpu_llm.engine.core import Engine
+from xpu_llm.engine.messages import Setup
+from xpu_llm.engine.runner import Runner
+from xpu_llm.engine.vitals import Vitals
+from xpu_llm.spec.formats import RequestedPrecision
+from xpu_llm.spec.model_config import read_model_spec
+
+Type = gguf.GGMLQuantizationType
+_ARCHITECTURES = {"mistral": "llama", "mixtral": "llama"}
+_SETTINGS = {
+    "max_position_embeddings": "context_length",
+    "hidden_size": "embedding_length",
+    "num_hidden_layers": "block_count",
+    "intermediate_size": "feed_forward_length",
+    "num_attention_heads": "attention.head_count",
+    "num_key_value_heads": "attention.head_count_kv",
+    "head_dim": "attention.key_length",
+    "rms_norm_eps": "attention.layer_norm_rms_epsilon",
+    "num_local_experts": "expert_count",
+    "num_experts": "expert_count",
+    "num_experts_per_tok": "expert_used_count",
+    "moe_intermediate_size": "expert_feed_forward_length",
+    "shared_expert_intermediate_size": "expert_shared_feed_forward_length",
+    "attn_logit_softcapping": "attn_logit_softcapping",
+    "final_logit_softcapping": "final_logit_softcapping",
+    "linear_conv_kernel_dim": "ssm.conv_kernel",
+    "linear_key_head_dim": "ssm.state_size",
+    "linear_num_key_heads": "ssm.group_count",
+    "linear_num_value_heads": "ssm.time_step_rank",
+}
+_EXPERT_NAMES = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
+_NEVER_QUANTIZED = ("ffn_gate_inp", "ssm_conv1d")
+
+
+def write_file(path, architecture, settings, tensors):
+    """A tensor is its floats, or its bytes and their type."""
+    writer = gguf.GGUFWriter(path, architecture)
+    for key, value in settings.items():
+        kind = gguf.GGUFValueType.get_type(value)
+        writer.add_key_value(key, value, gguf.GGUFValueType.UINT32 if type(value) is int else kind)
+    for name, tensor in tensors.items():
+        data, kind = tensor if isinstance(tensor, tuple) else (tensor, None)
+        writer.add_tensor(name, data, raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
+def quantized(values, kind):
+    """The package cannot make K types, so those are random blocks with values of a like size."""
+    if not kind.name.endswith("_K"):
+        return gguf.quantize(values, kind)
+    generator = np.random.default_rng(values.view(np.uint32).flat[0])
+    blocks = generator.integers(0, 256, (values.size // 256, gguf.GGML_QUANT_SIZES[kind][1]), np.uint8)
+    step, halves = values.std() * generator.uniform(0.5, 1, len(blocks)), blocks.view(np.float16)
+    if kind == Type.Q6_K:
+        halves[:, -1] = step / 1200
+    else:
+        halves[:, 0], halves[:, 1] = step / (250 if kind == Type.Q4_K else 500), step / 33
+    return blocks.reshape(*values.shape[:-1], -1)
+
+
+def convert(folder, path, type_of=lambda name: Type.F32, settings=None, edit=None):
+    """Returns the checkpoint's tensors, with the values that the file has for them.
+
+    `edit` may change the file's tensors before they are written.
+    """
+    config = json.loads((folder / "config.json").read_text())
+    config = transformers.AutoConfig.for_model(**config).to_dict()
+    family = config["model_type"].removesuffix("_text")
+    architecture = _ARCHITECTURES.get(family, family.replace("_", ""))
+    original = {name: tensor.float() for name, tensor in load_file(folder / "model.safetensors").items()}
+    # The layout is applied to each weight's number, which then leads back from the file's values.
+    flat = torch.cat([tensor.flatten() for tensor in original.values()])
+    sizes = [tensor.numel() for tensor in original.values()]
+
+    def by_name(values):
+        return {
+            n: part.view(original[n].shape) for n, part in zip(original, values.split(sizes), strict=True)
+        }
+
+    tensors = _rope_tensors(config)
+    for name, numbers in _laid_out(by_name(torch.arange(len(flat), dtype=torch.int32)), config, architecture):
+        values = flat[numbers].contiguous()
+        if name.endswith("ssm_a"):
+            values = -values.exp()
+        elif re.search("(?<!ssm_)norm.weight", name) and re.match("gemma|qwen35|qwen3next", architecture):
+            values += 1
+        tensors[name] = values.numpy()
+        if values.ndim > 1 and not any(part in name for part in _NEVER_QUANTIZED):
+            tensors[name] = (quantized(values.numpy(), kind := type_of(name)), kind)
+            flat[numbers] = torch.from_numpy(gguf.dequantize(*tensors[name]))
+    if edit is not None:
+        edit(tensors)
+    own = {f"{architecture}.{key}": value for key, value in _settings(config, architecture).items()}
+    write_file(path, architecture, own | (settings or {}), tensors)
+    return by_name(flat)
+
+
+def model_with(folder, tensors, target):
+    """transformers' model for the folder's config, with these weights."""
+    target.mkdir()
+    (target / "config.json").write_bytes((folder / "config.json").read_bytes())
+    save_file({name: tensor.clone() for name, tensor in tensors.items()}, target / "model.safetensors")
+    return transformers.AutoModelForCausalLM.from_pretrained(
+        target, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
+    )
+
+
+def setup_for(path, backend="cpu", **precision):
+    model = read_model_spec(path)
+    resolved = RequestedPrecision(**precision).resolve(model.dtype, model.stored)
+    limits = replace(LIMITS, threads=torch.get_num_threads())
+    return Setup(str(path), [str(path)], backend, resolved, limits, True, False, None)
+
+
+def engine_for(path, backend="cpu", **precision):
+    setup = setup_for(path, backend, **precision)
+    return Engine(setup, Runner(setup, Vitals()))
+
+
+def tokenizer_settings(folder, pre="smollm"):
+    """Of a byte-level tokenizer."""
+    tokenizer, config = (
+        json.loads((folder / name).read_text()) for name in ("tokenizer.json", "tokenizer_config.json")
+    )
+    ids, special = tokenizer["model"]["vocab"], {token["id"] for token in tokenizer["added_tokens"]}
+    kinds = gguf.TokenType
+    return {
+        "tokenizer.ggml.model": "gpt2",
+        "tokenizer.ggml.pre": pre,
+        "tokenizer.ggml.tokens": sorted(ids, key=ids.get),
+        "tokenizer.ggml.token_type": [
+            kinds.CONTROL if i in special else kinds.NORMAL for i in range(len(ids))
+        ],
+        "tokenizer.ggml.merges": [
+            m if isinstance(m, str) else " ".join(m) for m in tokenizer["model"]["merges"]
+        ],
+        "tokenizer.ggml.bos_token_id": ids[config["bos_token"]],
+        "tokenizer.ggml.eos_token_id": ids[config["eos_token"]],
+        "tokenizer.chat_template": config["chat_template"],
+    }
+
+
+def _head_dim(config):
+    return config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
+
+
+def _settings(config, architecture):
+    settings = {key: config[name] for name, key in _SETTINGS.items() if config.get(name)}
+    rope, kinds = config["rope_parameters"], config.get("layer_types")
+    if architecture == "gemma3":
+        settings["rope.freq_base_swa"], rope = rope["sliding_attention"]["rope_theta"], rope["full_attention"]
+    settings["rope.freq_base"] = float(rope["rope_theta"])
+    settings["rope.dimension_count"] = int(_head_dim(config) * rope.get("partial_rotary_factor", 1))
+    if rope["rope_type"] in ("linear", "yarn"):
+        settings |= {"rope.scaling.type": rope["rope_type"], "rope.scaling.factor": rope["factor"]}
+    if original := config.get(key := "original_max_position_embeddings", rope.get(key)):
+        settings["rope.scaling.original_context_length"] = original
+    if rope["rope_type"] == "longrope":
+        growth = np.log(config["max_position_embeddings"] / original) / np.log(original)
+        settings["rope.scaling.attn_factor"] = float(np.sqrt(1 + growth))
+    if architecture in ("phi3", "gemma2", "gemma3"):
+        settings["attention.sliding_window"] = config["sliding_window"] or 0
+    if "linear_value_head_dim" in config:
+        settings["ssm.inner_size"] = config["linear_value_head_dim"] * config["linear_num_value_heads"]
+        settings["attention.recurrent_layers"] = [kind == "linear_attention" for kind in kinds]
+    return settings
+
+
+def _rope_tensors(config):
+    rope = config["rope_parameters"]
+    if rope.get("rope_type") == "longrope":
+        return {f"rope_factors_{k}.weight": np.float32(rope[f"{k}_factor"]) for k in ("long", "short")}
+    if rope.get("rope_type") != "llama3":
+        return {}
+    scaled, _ = transformers.ROPE_INIT_FUNCTIONS["llama3"](transformers.AutoConfig.for_model(**config))
+    plain = rope["rope_theta"] ** -(torch.arange(len(scaled)) / len(scaled))
+    return {"rope_freqs.weight": (plain / scaled).numpy()}
+
+
+def _laid_out(tensors, config, architecture):
+    (member,) = (key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
+    names = gguf.get_tensor_name_map(member, config["num_hidden_layers"])
+    for name, tensor in _with_stacked_experts(tensors):
+        if architecture == "llama" and re.search("[qk]_proj", name):
+            tensor = tensor.unflatten(0, (-1, 2, _head_dim(config) // 2)).transpose(1, 2).flatten(0, 2)
+        if "in_proj_qkvz" in name:
+            by_head, keys = (
+                tensor.unflatten(0, (config["linear_num_key_heads"], -1)),
+                config["linear_key_head_dim"],
+            )
+            values = by_head.shape[1] // 2 - keys
+            *qkv, gate = (part.flatten(0, 1) for part in by_head.split([keys, keys, values, values], dim=1))
+            yield f"blk.{name.split('.')[2]}.attn_qkv.weight", torch.cat(qkv)
+            yield f"blk.{name.split('.')[2]}.attn_gate.weight", gate
+            continue
+        if architecture.startswith("qwen35") and "linear_attn" in name and "norm" not in name:
+            tensor = _with_heads_dealt_out(name, tensor, config)
+        name = name.replace("dt_bias", "dt_proj.bias")
+        yield names.get_name(name, (".weight", ".bias")), tensor.squeeze()
+
+
+def _with_stacked_experts(tensors):
+    stacks = {}
+    for name, tensor in tensors.items():
+        name = name.replace("language_model.", "")
+        if found := re.fullmatch(r"(model.layers.\d+)\.\w+\.experts\.(\d+)\.(\w+)\.weight", name):
+            stack = f"{found[1]}.mlp.experts.{_EXPERT_NAMES.get(found[3], found[3])}.weight"
+            stacks.setdefault(stack, {})[int(found[2])] = tensor
+        else:
+            yield name, tensor
+    for name, experts in stacks.items():
+        yield name, torch.stack([experts[index] for index in sorted(experts)])
+
+
+def _with_heads_dealt_out(name, tensor, config):
+    key_heads, value_heads = config["linear_num_key_heads"], config["linear_num_value_heads"]
+    axis = int("out_proj" in name)
+    first = 2 * key_heads * config["linear_key_head_dim"] if re.search("qkv|conv1d", name) else 0
+    kept, heads = tensor.tensor_split([first], axis)
+    heads = heads.unflatten(axis, (key_heads, value_heads // key_heads, -1)).transpose(axis, axis + 1)
+    return torch.cat([kept, heads.flatten(axis, axis + 2)], axis)
