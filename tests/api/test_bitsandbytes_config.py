@@ -6,7 +6,7 @@ import transformers
 from transformers import BitsAndBytesConfig
 
 from tests.support.checkpoints import write_checkpoint
-from tests.support.lowbit import formats, relative_error
+from tests.support.lowbit import formats, logits, relative_error
 from tests.support.quantized import EVEN_SHAPE
 from xpu_llm import InputError, optimize_model
 from xpu_llm.transformers import AutoModelForCausalLM
@@ -49,18 +49,21 @@ def test_the_same_layers_are_quantized_at_least_as_finely(source, settings, form
         assert relative_error(held, exact) < 1.01 * relative_error(rounded, exact)
 
 
-def test_a_checkpoint_that_bitsandbytes_wrote_keeps_its_values(source, tmp_path):
+@pytest.mark.parametrize(("family", "layers"), [("llama", 14), ("gpt2", 8)])
+def test_a_checkpoint_that_bitsandbytes_wrote_keeps_its_values(tmp_path, family, layers):
     import bitsandbytes as bnb  # slow
 
+    write_checkpoint(source := tmp_path / "source", family, **EVEN_SHAPE)
     theirs = load_theirs(source, quantization_config=BitsAndBytesConfig(**NF4), device_map="cpu")
     theirs.save_pretrained(tmp_path)
     # That config's type is fp4 only by default.
     model = load(tmp_path, quantization_config=BitsAndBytesConfig(load_in_4bit=True))
-    assert list(formats(model).values()) == ["nf4"] * 14
+    assert list(formats(model).values()) == ["nf4"] * layers
     for name in formats(model):
         weight = theirs.get_submodule(name).weight
         expected = bnb.functional.dequantize_4bit(weight.data, weight.quant_state).float()
-        assert relative_error(model.get_submodule(name).weight.clone(), expected) < 1e-3
+        assert relative_error(model.get_submodule(name).packed.dequantize(), expected) < 1e-3
+    assert relative_error(logits(model), logits(theirs)) < 0.05
 
 
 @pytest.mark.parametrize(

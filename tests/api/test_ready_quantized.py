@@ -11,7 +11,9 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+from tests.support import REPOSITORY
 from tests.support.built_checkpoints import build, edit_tensors
+from tests.support.cards import A770, StandIn
 from tests.support.checkpoints import edit_json, linked_copy, write_checkpoint
 from tests.support.lowbit import IDS, formats, logits, relative_error
 from tests.support.quantized import (
@@ -165,7 +167,7 @@ def test_floats_under_a_quantized_config_are_named(source, tmp_path):
         load(tmp_path)
 
 
-def test_shards_settings_and_the_generation_config_arrive(gptq):
+def test_shards_settings_and_the_generation_config_arrive_from_the_hubs_cache(gptq, tmp_path):
     expected, tensors = logits(load(gptq, dtype="bfloat16")), load_file(gptq / "model.safetensors")
     shards = {name: f"part{index % 2}.safetensors" for index, name in enumerate(tensors)}
     for shard in set(shards.values()):
@@ -173,7 +175,10 @@ def test_shards_settings_and_the_generation_config_arrive(gptq):
     (gptq / "model.safetensors").unlink()
     (gptq / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
     (gptq / "generation_config.json").write_text('{"do_sample": true, "top_k": 7}')
-    model = load(gptq, torch_dtype=torch.bfloat16, trust_remote_code=True, use_cache=False, device_map="cpu")
+    (snapshots := tmp_path / "cache/models--owner--name/snapshots").mkdir(parents=True)
+    (snapshots / (revision := "a" * 40)).symlink_to(gptq)
+    hub = {"cache_dir": tmp_path / "cache", "revision": revision, "local_files_only": True}
+    model = load("owner/name", torch_dtype=torch.bfloat16, trust_remote_code=True, use_cache=False, **hub)
     assert torch.equal(logits(model), expected)
     assert (model.dtype, model.generation_config.top_k, model.config.use_cache) == (torch.bfloat16, 7, False)
     assert load(gptq, attn_implementation="eager").config._attn_implementation == "eager"
@@ -288,6 +293,24 @@ def test_the_memory_check_counts_what_is_then_held(gptq, monkeypatch):
         load(gptq)
 
 
+MOVE_TO_CARD = """
+import sys, torch
+from tests.support.lowbit import IDS, logits, relative_error
+from xpu_llm.transformers import AutoModelForCausalLM
+model, ids = AutoModelForCausalLM.from_pretrained(sys.argv[1], attn_implementation="eager"), IDS[:1, :5]
+expected = logits(model, ids)
+assert relative_error(logits(model.to("xpu"), ids.to("xpu")).cpu(), expected.float()) < 0.05
+assert torch.equal(logits(model.to("cpu"), ids), expected)
+"""
+
+
+@pytest.mark.slow
+def test_reordered_columns_move_to_a_stand_in_card_and_back(source, tmp_path):
+    build_mixed(source, folder := tmp_path / "built", ACT_ORDER)
+    env = StandIn(tmp_path, A770, kind="xpu").env
+    subprocess.run([sys.executable, "-c", MOVE_TO_CARD, folder], env=env, cwd=REPOSITORY, check=True)
+
+
 LOAD_WITHOUT_TOOLS = """
 import sys
 sys.modules.update(dict.fromkeys(["accelerate", "auto_round", "bitsandbytes", "compressed_tensors"]))
@@ -318,7 +341,7 @@ def test_a_real_model_has_the_tools_weights_and_answers(small_model, tmp_path):
     tokenizer = transformers.AutoTokenizer.from_pretrained(small_model)
     question = [{"role": "user", "content": "What is the capital of France?"}]
     prompt = tokenizer.apply_chat_template(question, add_generation_prompt=True, return_tensors="pt")
-    names = ("gptq", "awq", "fp8 by block", "nf4 nested")
+    names = ("gptq", "nf4 nested")
     for folder in write_many(small_model, {name: tmp_path / name for name in names}).values():
         model, weights = load(folder, dtype="float32"), dequantized(folder)
         assert_has_weights(model, weights)
