@@ -22,7 +22,9 @@ def _integers(weight, bits, size, symmetric, permuted):
     groups = torch.arange(columns) // (columns if size == -1 else size)
     groups = groups[torch.randperm(columns)] if permuted else groups
     largest = torch.stack([weight[:, groups == group].abs().amax(1) for group in groups.unique()], dim=1)
-    scales, middle = (largest / (2 ** (bits - 1) - 1)).half(), 2 ** (bits - 1)
+    middle = 2 ** (bits - 1)
+    # Of three significant bits, so that float16 holds their multiples exactly and tests can be tight.
+    scales = (largest / (middle - 1)).to(torch.float8_e5m2).half()
     zeros = (
         torch.full(scales.shape, middle) if symmetric else torch.randint(middle - 2, middle + 2, scales.shape)
     )

@@ -67,8 +67,8 @@ WRITERS = {
 
 
 def write_source(folder, tokenizer_folder, family="qwen2", **config):
-    """A small float model that the tools take. auto-round wants a tokenizer beside it."""
-    model = write_checkpoint(folder, family, torch.float16, **EVEN_SHAPE | config)
+    """A small float model that the tools take. auto-round wants a tokenizer, and rounds to bfloat16."""
+    model = write_checkpoint(folder, family, torch.bfloat16, **EVEN_SHAPE | config)
     for name in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copyfile(tokenizer_folder / name, folder / name)
     return model

@@ -33,7 +33,7 @@ def assert_holds(folder, expected):
             if weight.is_permuted:
                 theirs = theirs[:, runner.decoder.tensors[weight.order_name]]
             largest = theirs.abs().amax(1, keepdim=True)
-            if weight.format.name == "sym_int8" and (part.stored.scheme.is_converted or weight.experts):
+            if weight.format.name == "sym_int8" and part.stored.scheme.bits < 8:
                 bound = largest / 127 * 0.6  # half a step of 8 bits
             elif weight.format.name == "bfloat16":
                 bound = theirs.abs() * 2**-8
@@ -43,13 +43,13 @@ def assert_holds(folder, expected):
     assert seen == set(expected)
 
 
-def mean_error(folder, model, backend="cpu"):
+def typical_error(folder, model, backend="cpu", format=None):
     """Of the log-probabilities of a prompt and its reply, against a float model of transformers'."""
     prompt = random.Random(0).choices(range(300), k=20 if backend == "triton" else 60)
     job = Job(prompt, 3, alternatives=0, scores_prompt=True)
-    (result,) = run_jobs(make_engine(folder, None, backend, dtype="float32"), [job])
+    (result,) = run_jobs(make_engine(folder, format, backend, dtype="float32"), [job])
     tokens = torch.tensor(prompt + ids(result.generated))
     with torch.no_grad():
         theirs = model(tokens[None, :-1]).logits[0].log_softmax(1).gather(1, tokens[1:, None])[:, 0]
     ours = torch.tensor([token.logprob for token in result.scored + result.generated])
-    return float((ours - theirs).abs().mean())
+    return float((ours - theirs).abs().median())  # now and then a token goes to another expert
