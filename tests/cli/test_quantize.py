@@ -159,11 +159,12 @@ def test_a_damaged_checkpoint_is_named(calibrates, tiny, tmp_path):
 def run_measured(*words):
     """The output, and the peak of both processes' memory as a share of what it announced."""
     with subprocess.Popen([*COMMAND, *map(str, words)], stdout=subprocess.PIPE, text=True) as process:
-        peak_bytes, command = 0, psutil.Process(process.pid)
+        peak_bytes, children = 0, Path(f"/proc/{process.pid}/task/{process.pid}/children")
         while process.poll() is None:
             try:
-                texts = [Path(f"/proc/{p.pid}/status").read_text() for p in (command, *command.children())]
-            except (OSError, psutil.Error):  # one has just ended
+                ids = process.pid, *children.read_text().split()
+                texts = [Path(f"/proc/{id}/status").read_text() for id in ids]
+            except OSError:  # one has just ended
                 continue
             sizes = re.findall(r"Rss(?:Anon|Shmem):\s*(\d+)", "".join(texts))
             peak_bytes = max(peak_bytes, 1024 * sum(map(int, sizes)))
