@@ -18,7 +18,10 @@ _BLOCK_BYTES = 400
 _QUANTIZER_BYTES_PER_ELEMENT = 48
 _EXPERT_TENSOR_BYTES = 1024
 _SERVER_PROCESS_BYTES = 68 * MIB
-_TOKENIZER_BYTES_PER_TOKEN = 700
+_TOKENIZER_BYTES_PER_TOKEN = 350
+_TOKENIZER_LOADING_BYTES_PER_TOKEN = 480
+_SMALL_VOCABULARY = 50_000
+_SMALL_TOKENIZER_LOADING_BYTES = 10 * MIB
 _REQUEST_BYTES = 64 << 10
 _REQUEST_BYTES_PER_TOKEN = 128
 _QUEUED_BYTES = 24 << 10
@@ -51,6 +54,13 @@ def of_rank(limits: Limits, traits: BackendTraits) -> Iterator[Buffer]:
         yield Buffer(name, Kind.RESERVE, (size,))
 
 
+def _tokenizer_loading_bytes(vocab_size: int) -> int:
+    """It follows the merges, which config.json does not count. Large vocabularies have up to 2.3 a token."""
+    if vocab_size <= _SMALL_VOCABULARY:
+        return _SMALL_TOKENIZER_LOADING_BYTES
+    return _TOKENIZER_LOADING_BYTES_PER_TOKEN * vocab_size
+
+
 def of_server(model: ModelSpec, limits: Limits) -> list[Buffer]:
     """What a run holds once, however many ranks it has."""
     per_request = _REQUEST_BYTES + _REQUEST_BYTES_PER_TOKEN * limits.max_model_len
@@ -58,6 +68,7 @@ def of_server(model: ModelSpec, limits: Limits) -> list[Buffer]:
     return [
         _on_host("server process", _SERVER_PROCESS_BYTES),
         _on_host("tokenizer", _TOKENIZER_BYTES_PER_TOKEN * model.vocab_size),
+        _on_host("loading the tokenizer", _tokenizer_loading_bytes(model.vocab_size), Lifetime.LOAD),
         _on_host("block bookkeeping", _BLOCK_BYTES * sum(cache.blocks for cache in caches(model, limits))),
         _on_host("open requests", limits.max_num_seqs * per_request, Lifetime.SERVE),
         _on_host("queued requests", queue, Lifetime.SERVE),

@@ -13,7 +13,7 @@ from xpu_llm.spec.errors import InputError
 from xpu_llm.spec.gguf_file import GgufFile, read_gguf
 
 _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
-_WAY_OUT = "Name the original model with --tokenizer."
+_WAY_OUT = "Use the original model's tokenizer (on the command line, with --tokenizer)."
 # Phi-3's other added tokens swallow the white space after them, which the file does not record.
 _KEEP_SPACE_IN_PHI3 = ("<unk>", "<s>", "<|endoftext|>")
 _Json = dict[str, Any]
