@@ -2,7 +2,7 @@
 
 The load is a full batch of distinct full-length prompts, all sampling with top-p, with a full queue
 behind it. The peak is the largest sum of Pss_Anon and Pss_Shmem over the server's processes, from its
-start on. On an NVIDIA card it is what the driver reports for them.
+start on. On an NVIDIA card it is what the driver reports for them. Other flags go to the server.
 """
 
 import argparse
@@ -50,7 +50,11 @@ def random_flags(generator: random.Random, model: str) -> list[str]:
 
 
 def children(pid: int) -> list[int]:
-    return list(map(int, Path(f"/proc/{pid}/task/{pid}/children").read_text().split()))
+    return [
+        int(child)
+        for file in Path(f"/proc/{pid}/task").glob("*/children")
+        for child in file.read_text().split()
+    ]
 
 
 def used_bytes(pid: int) -> int:
@@ -138,7 +142,7 @@ def main() -> int:
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--tokenizer", default=TOKENIZER, help="of the models with random weights")
-    options = parser.parse_args()
+    options, server_flags = parser.parse_known_args()
 
     generator, failures = random.Random(options.seed), 0
     print("| Model | Format | Context | Requests | Step | KV tokens | Plan, MiB | Peak, MiB | Share |")
@@ -156,7 +160,7 @@ def main() -> int:
                     num_hidden_layers=layers,
                     vocab_size=TOKENIZER_VOCABULARY,
                 )
-            flags += ["--device", options.device, *random_flags(generator, model)]
+            flags += ["--device", options.device, *random_flags(generator, model), *server_flags]
             plan, peak, host_peak = measure(flags, options.device != "cpu")
         planned = plan["per_device"]["peak_bytes"]
         failures += not LEAST_SHARE * planned <= peak <= planned or host_peak > plan["host"]["peak_bytes"]

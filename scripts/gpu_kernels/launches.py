@@ -19,7 +19,7 @@ from xpu_llm.spec.backends import GPU
 from xpu_llm.spec.formats import FORMATS, RequestedPrecision, WeightFormat
 from xpu_llm.spec.model_config import read_model_spec
 from xpu_llm.spec.run import Limits
-from xpu_llm.spec.shards import shards
+from xpu_llm.spec.shards import Portion, shards
 
 _COMMON = {"num_hidden_layers": 1, "max_position_embeddings": 32768, "torch_dtype": "bfloat16"}
 # The published shapes, with a layer of each kind.
@@ -87,7 +87,7 @@ def needed_kernels(tiles: Tiles, name: str, format: str) -> list[dict[str, Any]]
         for entry in table
         for b in entry.each()
     }
-    decoder = Decoder(model, precision, LIMITS, backend, tensors)
+    decoder = Decoder(Portion(model, precision), LIMITS, backend, tensors)
     for backend.tokens in (1, tiles.batch.tokens, LIMITS.max_num_batched_tokens):
         decoder.run_layers()
         Sampler(decoder, backend).run_ops()

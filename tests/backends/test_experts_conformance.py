@@ -41,3 +41,14 @@ def test_scores_that_are_not_numbers_spoil_their_token_only(backend, poisoned):
     scores[1, poisoned] = torch.nan
     out = experts(backend, Experts(6, 6, 2, 32), SYM_INT4, torch.randn(3, 64), scores)
     assert out[:3].isfinite().any(dim=1).tolist() == [True, False, True]
+
+
+@pytest.mark.parametrize("tokens", [1, 40])
+def test_only_the_held_experts_add(backend, tokens):
+    x, scores = torch.randn(tokens, 40), torch.randn(tokens, 7)
+    for first, held in ((0, 3), (3, 1), (4, 3)):
+        spec = Experts(7, held, 2, 24, first_held=first)
+        ours, theirs = (experts(b, spec, FLOAT32, x, scores) for b in (backend, REFERENCE))
+        assert_close(ours, theirs)
+        is_chosen = torch.isin(scores.topk(2).indices, torch.tensor(spec.held_range)).any(1)
+        assert torch.equal((ours[:tokens] != 1).any(1), is_chosen)

@@ -25,7 +25,7 @@ from xpu_llm.cli.quantize_text import Texts, read_text
 from xpu_llm.engine.messages import Job, Setup
 from xpu_llm.engine.quantizer import Quantizer
 from xpu_llm.engine.quantizer_task import Task
-from xpu_llm.memory.plan import Budget
+from xpu_llm.memory.budget import Budget
 from xpu_llm.serving.tokenizer import Tokenizer
 from xpu_llm.spec.errors import InputError
 from xpu_llm.spec.formats import RequestedPrecision

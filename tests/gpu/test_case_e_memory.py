@@ -2,7 +2,6 @@
 
 import weakref
 from ctypes import c_int64
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -22,6 +21,7 @@ from xpu_llm.backends.triton import tiles
 from xpu_llm.engine.sampler import Sampler
 from xpu_llm.memory.buffer import Kind, Lifetime
 from xpu_llm.models.decoder import Decoder
+from xpu_llm.spec.shards import Portion
 from xpu_llm.spec.sizes import MIB, round_up
 
 
@@ -82,17 +82,13 @@ class Allocator(TorchDispatchMode):
 
 
 def rank_calls(plan, tensors):
-    """The fullest rank's slice as a model of its own. One call of each kind stands for all layers."""
-    shard = plan.fullest_shard
-    ((layer, indices),) = shard.layers.items()
-    model = replace(plan.wish.model, layers=(layer,) * len(indices), vocab_size=shard.vocab_rows)
+    """The fullest rank's. One call of each kind stands for all layers."""
+    portion = Portion(plan.wish.model, plan.precision, plan.limits.split, plan.fullest_shard.ranks[0])
     calls = []
-    decoder = Decoder(model, plan.precision, plan.limits, recorder := Recorder(calls.append), tensors)
+    decoder = Decoder(portion, plan.limits, recorder := Recorder(calls.append), tensors)
     decoder.run_layers()
-    decoder.run_head(tensors["head.count"], tensors["head.rows"], tensors["head.own_logits"])
-    own_ops = len(calls)
     Sampler(decoder, recorder).run_ops()
-    return list({call.label: call for call in [*calls[:own_ops], *calls[-2:]]}.values())
+    return list({call.label: call for call in calls if not call.is_hosts}.values())
 
 
 @pytest.mark.parametrize(

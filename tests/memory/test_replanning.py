@@ -1,8 +1,13 @@
 from dataclasses import replace
 
 from tests.support.plans import planned
+from xpu_llm.memory.budget import Budget
 from xpu_llm.memory.replanning import plan_restart
 from xpu_llm.spec.sizes import GIB, MIB
+
+
+def restart(first, available_bytes):
+    return plan_restart(first, Budget(available_bytes, first.wish.budget.limit_bytes))
 
 
 def first_plan(words=""):
@@ -13,18 +18,18 @@ def first_plan(words=""):
 
 def test_the_plan_stays_while_it_fits():
     first = first_plan()
-    assert plan_restart(first, int(4.2 * GIB)) is first
+    assert restart(first, int(4.2 * GIB)) is first
 
 
 def test_the_cache_gives_way_first_and_the_context_then():
     first = first_plan()
-    smaller, shorter = plan_restart(first, 3500 * MIB), plan_restart(first, 2 * GIB)
+    smaller, shorter = restart(first, 3500 * MIB), restart(first, 2 * GIB)
     assert (smaller.fits, shorter.fits) == (True, True)
     assert smaller.host.peak_bytes < 3500 * MIB
     assert replace(smaller.limits, kv_blocks=first.limits.kv_blocks) == first.limits
     assert shorter.limits.max_model_len < first.limits.max_model_len
-    assert not plan_restart(first, GIB // 2).fits
+    assert not restart(first, GIB // 2).fits
 
 
 def test_a_given_setting_stays():
-    assert not plan_restart(first_plan("--max-model-len 8192"), 2 * GIB).fits
+    assert not restart(first_plan("--max-model-len 8192"), 2 * GIB).fits

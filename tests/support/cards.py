@@ -30,6 +30,7 @@ class StandIn:
         self._folder = folder = Path(folder)
         self.flags = ("--device", kind)
         self._settings = {"kind": kind, "cards": [c | {"uuid": str(index)} for index, c in enumerate(cards)]}
+        self.set(collectives={"xccl" if kind == "xpu" else "nccl": None})
         self.set(**{"kernel_faults": {}, "graphs": True, "max_allocation": 4 * GIB - 1} | settings)
         (build := folder / "torch-0.dist-info").mkdir()
         version = "2.13.0+xpu" if kind == "xpu" else "2.13.0"
@@ -45,6 +46,13 @@ class StandIn:
         """For the next process."""
         self._settings |= settings
         (self._folder / "settings.json").write_text(json.dumps(self._settings))
+
+    def install_ccl(self, version):
+        (self._folder / "oneccl_bindings_for_pytorch.py").touch()
+        (bindings := self._folder / "oneccl_bind_pt-0.dist-info").mkdir()
+        (bindings / "METADATA").write_text(
+            f"Metadata-Version: 2.1\nName: oneccl_bind_pt\nVersion: {version}\n"
+        )
 
     def lose(self):
         (self._folder / "lose").touch()

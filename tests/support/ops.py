@@ -114,7 +114,7 @@ def experts(backend, spec, format, x, scores, activation="silu"):
     generator, hidden = torch.Generator().manual_seed(0), x.shape[1]
 
     def stacked(rows, columns):
-        weight = torch.randn(spec.count, round_up(rows, EXPERT_ROW_MULTIPLE), columns, generator=generator)
+        weight = torch.randn(spec.held, round_up(rows, EXPERT_ROW_MULTIPLE), columns, generator=generator)
         weight[:, rows:] = torch.nan
         return matrix(backend, format, weight.flatten(0, 1) * columns**-0.5)
 

@@ -50,6 +50,12 @@ class Server:
         (child,) = psutil.Process(self.process.pid).children()
         return child
 
+    @property
+    def ranks(self):
+        """In order, if they are its own children."""
+        family = psutil.Process(self.process.pid).children(recursive=True)
+        return sorted((p for p in family if "xpu_llm.engine.worker" in p.cmdline()), key=lambda p: p.pid)
+
     def connect(self, body, *headers):
         """Sends a completion request on a bare socket, of which nothing is read."""
         url, content = httpx.URL(self.url), json.dumps(body)

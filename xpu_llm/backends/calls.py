@@ -20,6 +20,11 @@ class Call:
     def run(self, ops: Ops) -> None:
         getattr(ops, self.op)(**self.operands)
 
+    @property
+    def is_hosts(self) -> bool:
+        """Then it has no count, capacity or label."""
+        return self.op == "between"
+
     @cached_property
     def count(self) -> Tensor:
         """The buffer that says how many rows there are."""
@@ -51,6 +56,7 @@ class Call:
                     words.append(f"{value.value_heads}/{value.key_heads}x{value.key_dim}x{value.value_dim}")
                 case Experts():
                     words.append(f"{value.active} of {value.count}")
+                    words += [f"from {value.first_held}"] if value.first_held else []
                 case str():
                     words.append(value)
         if self.op == "norm" and len(operands["weight"]) < data.shape[1]:
@@ -92,6 +98,7 @@ class Recorder(Ops):
     def __init__(self, receive: Callable[[Call], None]) -> None:
         self.receive = receive
 
+    between = _passed_on("between")
     embed = _passed_on("embed")
     gather_rows = _passed_on("gather_rows")
     gather_columns = _passed_on("gather_columns")

@@ -25,3 +25,9 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 def is_device_lost(error: BaseException) -> bool:
     return _DEVICE_LOST.search(str(error)) is not None
+
+
+def is_link_lost(error: BaseException) -> bool:
+    """The process at the other end has gone. Gloo has no type of error for that."""
+    words = ("by peer", "Broken pipe", "Connection refused", "Connection closed", "remote process exited")
+    return isinstance(error, ConnectionError) or any(word in str(error) for word in words)

@@ -117,6 +117,10 @@ class Ops(ABC):
     Where an op says so, an operand may be some columns of wider rows.
     """
 
+    def between(self, action: Callable[[], object]) -> None:
+        """Work of the host's, such as a collective, in its place among the ops. It divides a recording."""
+        action()
+
     @abstractmethod
     def embed(
         self, count: Tensor, token_ids: Tensor, table: Matrix, out: Tensor, scale: float = 1
@@ -175,8 +179,8 @@ class Ops(ABC):
     ) -> None:
         """Adds to `out` the networks of each token's best experts, weighted by the softmax of their scores.
 
-        Among equals the lowest expert is the best. Each expert has as many rows of a matrix, perhaps
-        with unused ones at their end.
+        Among equals the lowest expert is the best. Experts that are not held add nothing. Each held one
+        has as many rows of a matrix, perhaps with unused ones at their end.
         """
 
     @abstractmethod

@@ -131,6 +131,7 @@ class Trial:
         for name in names:  # the result is in the first
             self._fill(operands[name], _DEVIATIONS.get((self.call.op, name), 1))
         if "scores" in operands:  # so that the host expands few experts
+            operands["scores"][0, operands["spec"].first_held] = 4  # and at least one
             for probe in self._probes[1:]:
                 operands["scores"][probe] = operands["scores"][0]
         small = {name: _on_host(value) for name, value in operands.items() if name in ("weight", "indices")}

@@ -7,31 +7,33 @@ from dataclasses import replace
 from xpu_llm.spec.backends import GPU, BackendTraits, backend_traits
 from xpu_llm.spec.devices import GPU_KINDS, Card, catalogue, find_card
 from xpu_llm.spec.errors import InputError
-from xpu_llm.spec.present_cards import tightest, usable_cards
+from xpu_llm.spec.present_cards import usable_cards
 from xpu_llm.spec.torch_build import torch_build
 
 
-def chosen_card(options: Namespace, count: int) -> tuple[Card | None, bool]:
-    """The card if there is one, and whether the run is on this machine."""
+def chosen_cards(options: Namespace, count: int) -> tuple[list[Card], bool]:
+    """Each rank's card if there are any, and whether the run is on this machine."""
     name, is_here = (options.device or "auto").lower(), False
     if name == "auto" and options.backend is not None:
         name = options.backend if options.backend in GPU_KINDS else "cpu"
     if options.card_memory and name in ("auto", *GPU_KINDS):
-        card = Card("the described card", "xpu" if name == "auto" else name, options.card_memory)
+        cards = [Card("the described card", "xpu" if name == "auto" else name, options.card_memory)] * count
     elif name in ("auto", "cpu"):
         if options.card_memory or options.card_bandwidth:
             raise InputError(
                 "--card-memory and --card-bandwidth describe a card. On the CPU, use --memory-limit."
             )
-        return _automatic_card(count) if name == "auto" else None, True
+        return _automatic_cards(count) if name == "auto" else [], True
     elif is_here := name in GPU_KINDS:
-        card = _named_card(name, count)
+        cards = _named_cards(name, count)
     else:
-        card = find_card(options.device)
+        cards = [find_card(options.device)] * count
+    return [_amended(card, options) for card in cards], is_here
+
+
+def _amended(card: Card, options: Namespace) -> Card:
     speed = options.card_bandwidth * 1e9 if options.card_bandwidth else card.bytes_per_second
-    return replace(
-        card, memory_bytes=options.card_memory or card.memory_bytes, bytes_per_second=speed
-    ), is_here
+    return replace(card, memory_bytes=options.card_memory or card.memory_bytes, bytes_per_second=speed)
 
 
 def backend_name(options: Namespace, card: Card | None) -> str:
@@ -49,11 +51,11 @@ def chosen_traits(options: Namespace, card: Card | None) -> BackendTraits:
     return traits
 
 
-def _named_card(kind: str, count: int) -> Card:
+def _named_cards(kind: str, count: int) -> list[Card]:
     from xpu_llm.spec.hardware import obstacles  # slow to import
 
     if len(cards := usable_cards(kind)) >= count:
-        return tightest(cards[:count])
+        return cards[:count]
     example = next(key for key, card in catalogue().items() if card.kind == kind)
     lines = [
         f"torch sees {len(cards)} {kind} devices here, and the run needs {count}.",
@@ -64,11 +66,11 @@ def _named_card(kind: str, count: int) -> Card:
     )
 
 
-def _automatic_card(count: int) -> Card | None:
+def _automatic_cards(count: int) -> list[Card]:
     from xpu_llm.spec.hardware import may_have_gpu, obstacles, pci_gpus
 
     if not may_have_gpu():  # asking torch takes seconds
-        return None
+        return []
     cards, kind = [], torch_build()
     if kind in GPU_KINDS:
         try:
@@ -76,7 +78,12 @@ def _automatic_card(count: int) -> Card | None:
         except InputError as error:
             print(error, file=sys.stderr)
     if len(cards) >= count:
-        return tightest(cards[:count])
+        return cards[:count]
+    if cards:
+        print(
+            f"Using the CPU, since torch sees {len(cards)} of the {count} cards that the run needs.",
+            file=sys.stderr,
+        )
     for gpu in {gpu.kind: gpu for gpu in pci_gpus() if not (gpu.integrated or cards)}.values():
         print(
             f"Using the CPU, since torch cannot use the {gpu.name}.",
@@ -84,4 +91,4 @@ def _automatic_card(count: int) -> Card | None:
             sep="\n",
             file=sys.stderr,
         )
-    return None
+    return []

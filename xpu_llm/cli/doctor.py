@@ -16,8 +16,9 @@ from typing import Any
 import msgspec
 
 from xpu_llm.cli import flags
-from xpu_llm.cli.engine_setup import first_setup
+from xpu_llm.cli.engine_setup import first_setups
 from xpu_llm.cli.parser import Parser
+from xpu_llm.cli.placement import Placement
 from xpu_llm.cli.wish import read_wish
 from xpu_llm.engine.messages import Examined
 from xpu_llm.memory import report
@@ -130,7 +131,7 @@ def _examine(options: Namespace) -> Examined:
         config = Path(own_config.name)
         if not (planned := plan(read_wish(run_options, read_model_spec(config)))).fits:
             raise RefusedError(report.verdict(planned, "the self-check"))
-        setup = first_setup(run_options, planned, config, None)
+        (setup,) = first_setups(run_options, planned, Placement(run_options), config, None)
         setup.card_use = setup.card_use and replace(setup.card_use, thorough=True)
         try:
             done = subprocess.run(

@@ -24,7 +24,6 @@ PLAN_ONLY = ("json", "html", "users", "card_memory", "card_bandwidth")
 _IDLE_SWITCHES = (
     "--disable-custom-all-reduce",
     "--disable-async-output-proc",
-    "--worker-use-ray",
     "--enable-chunked-prefill",
     "--no-enable-chunked-prefill",
     "--disable-log-stats",
@@ -41,7 +40,6 @@ _IDLE_VALUES = (
     "--tokenizer-mode",
 )
 
-_IDLE_IN_SERVE = ("--distributed-executor-backend",)
 _IDLE_ON_CPU = ("--enforce-eager", "--gpu-memory-utilization")
 
 
@@ -100,10 +98,18 @@ def add_run_flags(parser: Parser) -> None:
         help="instead of the device's own: reference, triton, a plug-in",
     )
     flag("--enforce-eager", action="store_const", const=True, help="capture no graphs on a card")
-    flag("--threads", type=whole_number(1, 1024), help="default: the physical cores that may be used")
-    for long, short in (("--tensor-parallel-size", "-tp"), ("--pipeline-parallel-size", "-pp")):
-        flag(long, short, type=whole_number(1, 1024), default=1, metavar="RANKS", help="for `plan`")
-    flag("--distributed-executor-backend", type=one_of(_names("mp", "ray")), help=argparse.SUPPRESS)
+    flag(
+        "--threads",
+        type=whole_number(1, 1024),
+        help="on each machine (default: the physical cores that may be used)",
+    )
+    for long, short, text in (
+        ("--tensor-parallel-size", "-tp", "ranks that share each layer"),
+        ("--pipeline-parallel-size", "-pp", "stages, each with some of the layers"),
+    ):
+        flag(long, short, type=whole_number(1, 1024), default=1, metavar="COUNT", help=text)
+    flag("--distributed-executor-backend", type=one_of(_names("mp", "ray")), help="ray: several machines")
+    flag("--worker-use-ray", action="store_const", const=True, help=argparse.SUPPRESS)
 
     flag = parser.add_argument_group("memory").add_argument
     flag("--memory-limit", type=size, metavar="SIZE", help="for all processes together, such as 6GiB")
@@ -172,7 +178,7 @@ def add_run_flags(parser: Parser) -> None:
 
 
 def flags_without_effect(options: argparse.Namespace, on_card: bool = False) -> Iterator[str]:
-    for flag in (*_IDLE_SWITCHES, *_IDLE_VALUES, *_IDLE_IN_SERVE, *(() if on_card else _IDLE_ON_CPU)):
+    for flag in (*_IDLE_SWITCHES, *_IDLE_VALUES, *(() if on_card else _IDLE_ON_CPU)):
         if getattr(options, flag[2:].replace("-", "_")) is not None:
             yield flag
     if options.swap_space is not None and options.preemption_mode != "swap":

@@ -68,7 +68,7 @@ def _find_cards(options: Namespace, wish: Wish, name: str) -> bool:
                 "format": option.plan.precision.name,
                 "flags": option.flags,
                 "peak_bytes": option.plan.device.peak_bytes,
-                "budget_bytes": option.plan.wish.budget.device_bytes,
+                "budget_bytes": option.plan.budget.device_bytes,
                 "estimated_tokens_per_second": tokens_per_second(option.plan),
             }
             for option in found

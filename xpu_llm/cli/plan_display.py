@@ -42,7 +42,7 @@ def show_plan(plan: Plan, name: str, details: Sequence[str]) -> None:
 
 def _bar(plan: Plan) -> str:
     """The closing bracket is the budget; what does not fit runs past it."""
-    usage, budget = plan.device, plan.wish.budget.device_bytes
+    usage, budget = plan.device, plan.budget.device_bytes
     per_cell = max(budget, usage.peak_bytes) / _BAR_CELLS
     edges = [round(total / per_cell) for total in accumulate(usage.by_kind.values(), initial=0)]
     cells = []
@@ -63,7 +63,7 @@ def show_options(options: Sequence[Option], name: str, users: int, context: int)
     for option in options:
         plan = option.plan
         cards = f"{plan.limits.split.ranks} x {option.device}"
-        need, offered = format_bytes(plan.device.peak_bytes), format_bytes(plan.wish.budget.device_bytes)
+        need, offered = format_bytes(plan.device.peak_bytes), format_bytes(plan.budget.device_bytes)
         format, speed = plan.precision.name, tokens_per_second(plan)
         print(f"  {cards:<20}{format:<20}{need:>14}{offered:>12}{speed:>10.0f}")
     print(

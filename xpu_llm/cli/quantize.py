@@ -15,7 +15,7 @@ from xpu_llm.cli.quantize_text import Sequences, Texts, read_text
 from xpu_llm.engine.messages import Failed, Setup
 from xpu_llm.engine.quantizer_task import Saved, Task
 from xpu_llm.memory import report
-from xpu_llm.memory.plan import Budget
+from xpu_llm.memory.budget import Budget
 from xpu_llm.serving.tokenizer import Tokenizer
 from xpu_llm.spec.errors import InputError, RefusedError
 from xpu_llm.spec.format_names import format_named

@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 
 from xpu_llm.cli.quantize_text import CALIBRATION_SEQUENCES, HELD_OUT_SEQUENCES, SEQUENCE_TOKENS
+from xpu_llm.memory.budget import Budget
 from xpu_llm.memory.buffer import Kind
-from xpu_llm.memory.plan import Budget, Plan, Wish
+from xpu_llm.memory.plan import Plan, Wish
 from xpu_llm.memory.planner import largest, smallest_plan
 from xpu_llm.models.calibration_sizes import calibration_bytes, measuring_bytes
 from xpu_llm.spec.backends import CPU

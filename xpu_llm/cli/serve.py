@@ -22,12 +22,12 @@ def run(words: Sequence[str]) -> int:
     _keep_torch_out()
 
     with closing(server.bind(options.host, options.port)) as listener, ExitStack() as stack:
-        planned, summary = checked_plan(options)
-        print(*summary, sep="\n", flush=True)
+        checked = checked_plan(options)
+        print(*checked.summary, sep="\n", flush=True)
         stack.enter_context(logging_to_stderr(log_requests=not options.disable_log_requests))
         with server.serving_meanwhile(create_starting_app(), listener):
-            engine = stack.enter_context(closing(start_engine(options, planned)))
-            model = served_model(options, planned, engine)
+            engine = stack.enter_context(closing(start_engine(options, checked)))
+            model = served_model(options, checked.plan, engine)
         app = create_app(model, options.api_key or None)
         display = stack.enter_context(
             closing(StartupDisplay(listener, model.names[0], bool(options.api_key)))

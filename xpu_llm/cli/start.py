@@ -2,6 +2,7 @@
 
 import sys
 from argparse import Namespace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from random import Random
@@ -9,14 +10,15 @@ from random import Random
 from msgspec.structs import replace
 
 from xpu_llm.cli import flags
-from xpu_llm.cli.engine_setup import first_setup, restart_setup
+from xpu_llm.cli.engine_setup import first_setups, restart_setups
+from xpu_llm.cli.placement import Placement, RayPlacement, wants_ray
 from xpu_llm.cli.wish import model_name, read_wish, weights_source
 from xpu_llm.engine.supervisor import Supervisor
 from xpu_llm.memory import report
 from xpu_llm.memory.plan import Plan
 from xpu_llm.memory.planner import plan
 from xpu_llm.memory.suggestions import suggestions
-from xpu_llm.memory.table import weight_bytes_per_token
+from xpu_llm.memory.table import kv_bytes_per_token, weight_bytes_per_token
 from xpu_llm.serving.defaults import read_defaults
 from xpu_llm.serving.generation import ServedModel
 from xpu_llm.serving.tokenizer import Tokenizer
@@ -24,18 +26,29 @@ from xpu_llm.spec.devices import GPU_KINDS
 from xpu_llm.spec.errors import InputError, RefusedError
 from xpu_llm.spec.gguf_file import is_gguf
 from xpu_llm.spec.model_config import read_model_spec
+from xpu_llm.spec.run import Split
 from xpu_llm.spec.saved_model import check_target
+from xpu_llm.spec.shards import shards
 from xpu_llm.spec.source import TOKENIZER_FILES, ModelSource
 
 
-def checked_plan(options: Namespace) -> tuple[Plan, list[str]]:
-    """A plan that may start, and its summary. No weight has been read or downloaded."""
+@dataclass(frozen=True)
+class CheckedPlan:
+    plan: Plan
+    placement: Placement
+    summary: list[str]
+
+
+def checked_plan(options: Namespace) -> CheckedPlan:
+    """A plan that may start. No weight has been read or downloaded."""
     if (options.device or "auto").lower() not in ("auto", "cpu", *GPU_KINDS):
         raise InputError(
             f"--device {options.device} can only be planned. To serve, use auto, cpu, xpu or cuda."
         )
     name, config = model_name(options), weights_source(options).config_file()
-    planned = plan(read_wish(options, read_model_spec(config)))
+    model = read_model_spec(config)
+    placement = RayPlacement(options) if wants_ray(options) else Placement(options)
+    planned = plan(read_wish(options, model, placement))
     if idle := list(flags.flags_without_effect(options, on_card=planned.wish.budget.card is not None)):
         print(f"These flags have no effect here: {', '.join(idle)}.", file=sys.stderr)
     lines = [report.verdict(planned, name), f"  {report.breakdown(planned.device)}"]
@@ -50,34 +63,38 @@ def checked_plan(options: Namespace) -> tuple[Plan, list[str]]:
     if not planned.fits:
         print(f"Warning: {lines.pop(0).removeprefix('Refused: ')}", file=sys.stderr)
         print("Starting anyway, as --allow-overcommit asks. The system may kill the server.", file=sys.stderr)
-    return planned, [*lines, report.capacity(planned), *report.choices(planned)]
+    return CheckedPlan(planned, placement, [*lines, report.capacity(planned), *report.choices(planned)])
 
 
-def start_engine(options: Namespace, planned: Plan) -> Supervisor:
+def start_engine(options: Namespace, checked: CheckedPlan) -> Supervisor:
     """Downloads what is missing. Call it on a thread that lasts as long as the engine shall."""
     source = weights_source(options)
     config, weights = source.config_file(), None
     if options.load_format != "dummy":
         weights = [config] if is_gguf(config) else source.weight_files()
-    setup = first_setup(options, planned, config, weights)
-    next_setup = partial(restart_setup, options, setup, planned, model_name(options))
+    setups = first_setups(options, checked.plan, checked.placement, config, weights)
+    next_setups = partial(
+        restart_setups, options, setups, checked.plan, checked.placement, model_name(options)
+    )
     if options.low_bit_save_path is not None:  # only the first process saves
         files = [
             source.find("generation_config.json"),
             *map(_tokenizer_source(options).find, TOKENIZER_FILES),
         ]
         target = Path(options.low_bit_save_path).expanduser()
-        setup = replace(setup, save_path=str(target), side_files=[str(file) for file in files if file])
-    return Supervisor(setup, next_setup, options.step_timeout)
+        setups = [replace(setups[0], save_path=str(target), side_files=[str(file) for file in files if file])]
+    return Supervisor(checked.placement.executor, setups, next_setups, options.step_timeout)
 
 
 def served_model(options: Namespace, planned: Plan, engine: Supervisor) -> ServedModel:
     model = planned.wish.model
+    # Ranks on one machine's processor share its memory, so there a token reads what all of them hold.
+    read = planned.fullest_shard if planned.wish.budget.card else shards(model, planned.precision, Split())[0]
     return ServedModel(
         names=options.served_model_name or [model_name(options)],
         vocab_size=model.vocab_size,
-        weight_bytes_per_token=weight_bytes_per_token(model, planned.precision, planned.fullest_shard),
-        kv_bytes_per_token=planned.kv_bytes_per_token,
+        weight_bytes_per_token=weight_bytes_per_token(model, planned.precision, read),
+        kv_bytes_per_token=kv_bytes_per_token(planned.precision, read),
         card=planned.wish.budget.card,
         tokenizer=Tokenizer(_tokenizer_source(options), options.chat_template, options.trust_remote_code),
         defaults=read_defaults(weights_source(options)),
@@ -101,4 +118,6 @@ def _check_saving(options: Namespace, planned: Plan) -> None:
         raise InputError("--low-bit-save-path needs a model in safetensors, and this one is a GGUF file.")
     if planned.wish.precision.low_bit is None:
         raise InputError("--low-bit-save-path needs a format, as in --load-in-low-bit sym_int4.")
+    if planned.limits.split.ranks > 1 or wants_ray(options):
+        raise InputError("--low-bit-save-path needs one rank on this machine. Use `xpu-llm quantize` first.")
     check_target(Path(options.low_bit_save_path).expanduser())

@@ -3,13 +3,14 @@
 from argparse import Namespace
 from dataclasses import replace
 
-from xpu_llm.cli.device import chosen_card, chosen_traits
-from xpu_llm.memory.plan import DEFAULT_UTILIZATION, Budget, Wish
+from xpu_llm.cli.device import chosen_traits
+from xpu_llm.cli.placement import Placement
+from xpu_llm.memory.plan import Wish
+from xpu_llm.memory.stages import with_stages
 from xpu_llm.spec.errors import InputError
 from xpu_llm.spec.families import FAMILIES
 from xpu_llm.spec.format_names import LOW_BIT_NAMES
 from xpu_llm.spec.formats import RequestedPrecision
-from xpu_llm.spec.host import available_memory_bytes, usable_cores
 from xpu_llm.spec.model import ModelSpec
 from xpu_llm.spec.run import RequestedLimits, Split
 from xpu_llm.spec.sizes import GIB
@@ -28,14 +29,18 @@ def weights_source(options: Namespace) -> ModelSource:
     return ModelSource(model_name(options), options.revision, options.load_format)
 
 
-def read_wish(options: Namespace, model: ModelSpec) -> Wish:
+def read_wish(options: Namespace, model: ModelSpec, placement: Placement | None = None) -> Wish:
     if options.low_bit_model_path and not (model.stored and model.stored.is_ours):
         raise InputError(
             f"--low-bit-model-path {options.low_bit_model_path} is not a saved low-bit model. "
             "Give it as --model, and make one with --low-bit-save-path."
         )
+    if options.users and options.max_num_seqs and options.users > options.max_num_seqs:
+        raise InputError(f"--users {options.users} is more than --max-num-seqs {options.max_num_seqs}.")
+    placement = placement or Placement(options)
+    budget = placement.budget()
     limits = RequestedLimits(
-        threads=options.threads or usable_cores(),
+        threads=placement.threads(budget),
         max_model_len=options.max_model_len,
         max_num_batched_tokens=options.max_num_batched_tokens,
         max_num_seqs=options.max_num_seqs,
@@ -48,19 +53,10 @@ def read_wish(options: Namespace, model: ModelSpec) -> Wish:
         max_queued_requests=options.max_queued_requests,
         state_snapshots=options.state_snapshots if options.enable_prefix_caching else 0,
     )
-    if limits.users and limits.max_num_seqs and limits.users > limits.max_num_seqs:
-        raise InputError(f"--users {limits.users} is more than --max-num-seqs {limits.max_num_seqs}.")
-    card, is_here = chosen_card(options, limits.split.ranks)
-    budget = Budget(
-        available_memory_bytes() if is_here else None,
-        options.memory_limit,
-        card,
-        options.gpu_memory_utilization or DEFAULT_UTILIZATION,
-    )
-    precision, traits = requested_precision(options, model), chosen_traits(options, card)
+    precision, traits = requested_precision(options, model), chosen_traits(options, budget.card)
     if traits.on_gpu and FAMILIES[model.family].overflows_float16:
         precision = replace(precision, low_bit_dtype="bfloat16")
-    return Wish(model, precision, limits, traits, budget)
+    return with_stages(Wish(model, precision, limits, traits, budget))
 
 
 def requested_precision(options: Namespace, model: ModelSpec) -> RequestedPrecision:

@@ -13,6 +13,9 @@ from xpu_llm.spec.caches import short_context
 def write_batch(decoder: Decoder, rows: Sequence[Row], chosen: Mapping[int, Sequence[int]]) -> None:
     """`chosen` has the tokens of the step before."""
     token_ids = [token for row in rows for token in row.token_ids or chosen[row.request_id]]
+    if decoder.portion.split.tensor > 1:
+        own = decoder.portion.vocabulary
+        token_ids = [token - own.start if token in own else len(own) for token in token_ids]
     values = {
         "token_count": [len(token_ids)],
         "token_ids": token_ids,

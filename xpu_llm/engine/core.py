@@ -1,18 +1,20 @@
 """The scheduler and the runner together: jobs go in, and each step yields updates."""
 
 from array import array
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
 from itertools import islice
+from typing import Protocol
 
 from msgspec.structs import replace
 
 from xpu_llm.backends.interface import NO_TOKEN
 from xpu_llm.engine.messages import Job, Setup, Submit, Token, Update
-from xpu_llm.engine.runner import Runner
 from xpu_llm.engine.sampler import Pick
 from xpu_llm.scheduler.request import Request
 from xpu_llm.scheduler.scheduler import Scheduler, make_group
 from xpu_llm.scheduler.step_plan import Row, StepPlan
+from xpu_llm.spec.caches import Cache
 
 _NOT_FINITE = (
     "The model produced logits that are NaN or infinite. If the weights or the KV cache are float16, "
@@ -20,25 +22,38 @@ _NOT_FINITE = (
 )
 
 
-class Engine:
-    """A step is `launch`, then `collect`. Jobs come and go between steps."""
+class StepRunner(Protocol):
+    """A `Runner`, or the `Team` of several."""
 
-    def __init__(self, setup: Setup, runner: Runner) -> None:
+    caches: dict[Cache, int]  # each with its blocks in the swap space
+    short_context: int | None
+
+    def start(
+        self, plan: StepPlan, chosen: Mapping[int, Sequence[int]], picks: Sequence[Pick]
+    ) -> Callable[[], list[Token]]: ...
+
+
+class Engine:
+    """A step is `launch`, then `collect`. Jobs come and go between the two calls too, in a pipeline."""
+
+    def __init__(self, setup: Setup, runner: StepRunner) -> None:
         groups = [
             make_group(cache, setup.limits, setup.reuse_prefixes, swap_blocks)
             for cache, swap_blocks in runner.caches.items()
         ]
         self.scheduler = Scheduler(groups, setup.limits, runner.short_context)
         self._runner = runner
-        self._overlap = setup.overlap
+        self._stages = setup.limits.split.pipeline
+        self._overlap = setup.overlap and self._stages == 1  # a pipeline overlaps its steps anyway
         self._jobs: dict[int, Job] = {}
-        self._in_flight: tuple[StepPlan, Callable[[], list[Token]]] | None = None
+        self._in_flight: deque[tuple[StepPlan, Callable[[], list[Token]]]] = deque()
+        self._has_launched = False
         self._ahead: list[Row] = []
         self._chosen: dict[int, list[int]] = {}  # by the latest step
 
     @property
     def busy(self) -> bool:
-        return bool(self._jobs)
+        return bool(self._jobs or self._in_flight)
 
     def submit(self, message: Submit) -> None:
         job = message.job
@@ -55,15 +70,17 @@ class Engine:
     def launch(self) -> None:
         """Starts a step, if there is work."""
         ahead, self._ahead = self._ahead, []
-        if self.busy:
-            plan = self.scheduler.schedule(ahead)
-            self._in_flight = plan, self._runner.start(plan, self._chosen, self._picks(plan))
+        in_flight = {row.request_id for plan, _ in self._in_flight for row in plan.rows}
+        plan = self.scheduler.schedule(ahead, in_flight)
+        self._has_launched = bool(plan.rows)
+        if plan.rows:
+            self._in_flight.append((plan, self._runner.start(plan, self._chosen, self._picks(plan))))
 
     def collect(self) -> list[Update]:
-        """Waits for the launched step, if there is one."""
-        if self._in_flight is None:
+        """Waits for the oldest step, unless another could start first."""
+        if not self._in_flight or (self._has_launched and len(self._in_flight) < self._stages):
             return []
-        (plan, wait), self._in_flight = self._in_flight, None
+        plan, wait = self._in_flight.popleft()
         if self._overlap:
             self._ahead = self.scheduler.plan_ahead(plan)
         return self._commit(plan, wait())
@@ -73,6 +90,8 @@ class Engine:
         updates: dict[int, Update] = {}
         for row in plan.rows:
             scored, generated = list(islice(tokens, len(row.scored))), list(islice(tokens, row.samples))
+            if row.request_id not in self._jobs:  # it was aborted meanwhile
+                continue
             if any(token.id == NO_TOKEN for token in scored + generated):
                 updates[row.request_id] = Update(row.request_id, error=_NOT_FINITE)
                 self.abort(row.request_id)
@@ -97,7 +116,7 @@ class Engine:
                 picks.append(Pick(first_row + position - row.start, job.alternatives, tokens[position + 1]))
             first_row += row.length
             if row.samples:
-                picks.append(
-                    Pick(first_row - 1, job.alternatives, None, job.sampling, tokens, request.prompt_length)
-                )
+                history = tokens if job.sampling.has_penalty else ()
+                settings = job.sampling, history, request.prompt_length, len(tokens)
+                picks.append(Pick(first_row - 1, job.alternatives, None, *settings))
         return picks

@@ -33,6 +33,9 @@ class Setup(Message):
     environment: dict[str, str] = msgspec.field(default_factory=dict)  # added for the process
     save_path: str | None = None  # where to save the weights once they are loaded
     side_files: list[str] = []  # to copy there
+    rank: int = 0
+    address: str = "127.0.0.1"  # on which it listens for the other ranks
+    links_through_host: bool = False  # without trying the cards' own collectives
 
 
 class Job(msgspec.Struct, array_like=True):
@@ -62,6 +65,13 @@ class Ping(Message):
     """Makes an idle engine show progress."""
 
 
+class Listening(Message):
+    """From rank 0, by way of the server, to the others."""
+
+    address: str
+    port: int
+
+
 class Loading(Message):
     share: float
 
@@ -79,6 +89,7 @@ class Failed(Message):
     reason: str
     exit_status: int
     from_outside: bool = False  # someone killed or stopped the process
+    is_consequence: bool = False  # it lost its link to another rank
 
 
 class Token(msgspec.Struct, array_like=True):
@@ -102,10 +113,19 @@ class Step(Message):
     updates: list[Update]
 
 
-ToEngine = Setup | Submit | Abort | Ping
-FromEngine = Loading | Ready | Failed | Step
+ToEngine = Setup | Submit | Abort | Ping | Listening
+FromEngine = Loading | Ready | Failed | Step | Listening
+
+
+def _to_plain(value: "array[int] | range") -> list[int]:
+    return [value.start, value.stop] if isinstance(value, range) else value.tolist()
+
+
+def from_plain(kind: type, value: list[int]) -> range:
+    assert kind is range
+    return range(*value)
 
 
 def frame(message: Message) -> bytes:
-    body = msgspec.msgpack.encode(message, enc_hook=array.tolist)
+    body = msgspec.msgpack.encode(message, enc_hook=_to_plain)
     return FRAME_HEADER.pack(len(body)) + body

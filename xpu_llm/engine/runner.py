@@ -1,4 +1,4 @@
-"""A loaded model with all its buffers, which runs the steps that the scheduler plans."""
+"""A rank's part of a model with all its buffers, which runs the steps that the scheduler plans."""
 
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 
 from xpu_llm.backends.interface import create_backend
+from xpu_llm.backends.links.links import Links
 from xpu_llm.engine.batch_writer import write_batch
 from xpu_llm.engine.messages import Setup, Token
 from xpu_llm.engine.rehearsal import largest_step
@@ -18,7 +19,7 @@ from xpu_llm.engine.vitals import Vitals
 from xpu_llm.memory.buffer import Kind, Lifetime
 from xpu_llm.memory.table import buffers
 from xpu_llm.models.decoder import Decoder
-from xpu_llm.models.loader import find_parts, load_parts
+from xpu_llm.models.loader import load_parts, portion_parts
 from xpu_llm.models.opening import open_checkpoint
 from xpu_llm.models.saver import save_decoder
 from xpu_llm.scheduler.step_plan import StepPlan
@@ -26,29 +27,35 @@ from xpu_llm.spec.backends import backend_traits
 from xpu_llm.spec.caches import short_context
 from xpu_llm.spec.model_config import read_model_spec
 from xpu_llm.spec.run import Limits
-from xpu_llm.spec.shards import shards
+from xpu_llm.spec.shards import Portion, shard_of
 from xpu_llm.spec.sizes import format_bytes
 
 
 class Runner:
     def __init__(
-        self, setup: Setup, vitals: Vitals, on_loading: Callable[[float], None] = lambda share: None
+        self,
+        setup: Setup,
+        vitals: Vitals,
+        on_loading: Callable[[float], None] = lambda share: None,
+        link: Callable[[Mapping[str, torch.Tensor]], Links] | None = None,
     ) -> None:
+        """`link` joins it to the other ranks, once its buffers exist."""
         model = read_model_spec(Path(setup.config_path))
         files = None if setup.weight_paths is None else [Path(path) for path in setup.weight_paths]
         checkpoint = open_checkpoint(model, Path(setup.config_path), files)
         # Before anything is allocated, so that a wrong checkpoint fails at once.
-        parts = list(find_parts(model, setup.precision, checkpoint))
+        portion = Portion(model, setup.precision, setup.limits.split, setup.rank)
+        parts = list(portion_parts(portion, checkpoint))
 
         traits = backend_traits(setup.backend)
         torch.set_num_threads(setup.limits.threads)
         backend = create_backend(traits, setup.limits.threads, vitals.progress, setup.card_use)
-        (shard,) = shards(model, setup.precision, setup.limits.split)
-        entries = buffers(model, setup.precision, shard, setup.limits, traits)
+        entries = buffers(model, setup.precision, shard_of(portion), setup.limits, traits)
         table = [buffer for entry in entries if entry.kind is not Kind.RESERVE for buffer in entry.each()]
         tensors = backend.allocate([buffer for buffer in table if buffer.lifetime is Lifetime.RUN])
         staging = backend.allocate([buffer for buffer in table if buffer.lifetime is Lifetime.LOAD])
-        decoder = Decoder(model, setup.precision, setup.limits, backend, tensors)
+        links = link(tensors) if link else None
+        decoder = Decoder(portion, setup.limits, backend, tensors, links)
         load_parts(parts, decoder, backend, staging["load.slice"], on_loading)
         if setup.save_path is not None:
             paths = Path(setup.config_path), [Path(path) for path in setup.side_files]
@@ -56,10 +63,14 @@ class Runner:
         backend.finish_loading()
 
         self.description = backend.description
+        if links is not None:
+            self.description += f", on each of {setup.limits.split.ranks} ranks linked by {links.name}"
         self.backend, self.decoder = backend, decoder
-        self.sampler = Sampler(decoder, backend)
+        if portion.last:
+            self.sampler = Sampler(decoder, backend)
         self._run_step = backend.record(self._step_ops)
-        self._run_sampler = backend.record(self.sampler.run_ops)
+        if portion.last:
+            self._run_sampler = backend.record(self.sampler.run_ops)
         self._swap_space = SwapSpace(decoder, backend) if setup.limits.swaps else None
         # Each cache, with its blocks in the swap space.
         self.caches = self._swap_space.blocks if self._swap_space else dict.fromkeys(decoder.batches, 0)
@@ -81,6 +92,8 @@ class Runner:
         if self._swap_space is not None:
             self._swap_space.copy(plan.swaps)
         write_batch(self.decoder, plan.rows, chosen)
+        if not self.decoder.portion.last:
+            return self._run_stage
         slices = self.sampler.slices(picks)
         self.sampler.write(first := next(slices, ()))
         wait = self._thread.submit(self._run_step).result if self._thread else self._run_step
@@ -88,7 +101,12 @@ class Runner:
 
     def _step_ops(self) -> None:
         self.decoder.run_layers()
-        self.sampler.run_ops()
+        if self.decoder.portion.last:
+            self.sampler.run_ops()
+
+    def _run_stage(self) -> list[Token]:
+        self._run_step()
+        return []
 
     def _rehearse(self, limits: Limits, planned_bytes: int) -> None:
         plan, picks = largest_step(limits, list(self.caches))

@@ -22,8 +22,9 @@ class Pick:
     alternatives: int | None
     given_token: int | None = None
     sampling: Sampling = Sampling()  # noqa: RUF009 (frozen)
-    history: Sequence[int] = ()  # all of the request's tokens
+    history: Sequence[int] = ()  # all of the request's tokens, if it has a penalty
     prompt_length: int = 0
+    position: int = 0  # of the token that it chooses
 
 
 def uniform(seed: int, position: int) -> float:
@@ -48,9 +49,12 @@ class Sampler:
         self._scores = Scores.bind(tensors, "scores")
         self._decoder = decoder
         self._ops = ops
+        self._samples = decoder.portion.place == 0  # the others only compute their share of the logits
 
     def run_ops(self) -> None:
         self._decoder.run_head(self._count, self._step_rows, self.logits)
+        if not self._samples:
+            return
         self._ops.sample(self._count, self.logits, self._rows, self._decoder.tensors["scratch"], self._tokens)
         self._ops.log_probabilities(self._count, self.logits, self._tokens, self._scores)
 
@@ -66,19 +70,21 @@ class Sampler:
         for name in _SETTINGS:
             fill(getattr(rows, name), [getattr(pick.sampling, name) for pick in picks])
         fill(rows.top_k, [min(pick.sampling.top_k, vocab_size) for pick in picks])
-        fill(rows.uniform, [uniform(pick.sampling.seed, len(pick.history)) for pick in picks])
+        fill(rows.uniform, [uniform(pick.sampling.seed, pick.position) for pick in picks])
         fill(rows.given_token, [-1 if pick.given_token is None else pick.given_token for pick in picks])
         fill(rows.prompt_length, [pick.prompt_length for pick in picks])
-        fill(rows.history_length, [len(pick.history) if pick.sampling.has_penalty else 0 for pick in picks])
+        fill(rows.history_length, [len(pick.history) for pick in picks])
         for row, pick in enumerate(picks):
-            if pick.sampling.has_penalty:
+            if pick.history:
                 fill(rows.history[row], pick.history)
         wanted = [-1 if pick.alternatives is None else min(pick.alternatives, vocab_size) for pick in picks]
         fill(self._scores.alternatives, wanted)
 
     def read(self, picks: Sequence[Pick]) -> Iterator[Token]:
         scores = self._scores
-        for row, (pick, token) in enumerate(zip(picks, self._tokens.tolist(), strict=False)):
+        for row, (pick, token) in enumerate(
+            zip(picks if self._samples else (), self._tokens.tolist(), strict=False)
+        ):
             if pick.alternatives is None:
                 yield Token(token)
             else:

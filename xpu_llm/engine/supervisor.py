@@ -1,13 +1,16 @@
-"""Keeps an engine process running under the open jobs, and gives up only when it will not start."""
+"""Keeps the engine running under the open jobs, and gives up only when it will not start."""
 
 import asyncio
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
+from msgspec.structs import replace
+
+from xpu_llm.engine.executor import Executor
 from xpu_llm.engine.messages import Failed, Loading, Ready, Setup, Step
 from xpu_llm.engine.open_jobs import OpenJobs
-from xpu_llm.engine.process import EngineProcess
+from xpu_llm.engine.rank_group import RankGroup
 from xpu_llm.spec.errors import UserError
 
 # Before each try at a restart. Memory or a disk that has gone may come back.
@@ -18,23 +21,31 @@ _log = logging.getLogger(__name__)
 
 
 class Supervisor:
-    """Starts the first process at once, so that it loads while the server prepares itself."""
+    """Starts the ranks at once, so that they load while the server prepares itself."""
 
-    def __init__(self, setup: Setup, next_setup: Callable[[], Setup], step_timeout: float) -> None:
-        """`next_setup` plans a restart, and raises UserError if it cannot."""
-        self.jobs = OpenJobs(setup.limits)
+    def __init__(
+        self,
+        executor: Executor,
+        setups: Sequence[Setup],
+        next_setups: Callable[[], Sequence[Setup]],
+        step_timeout: float,
+    ) -> None:
+        """`next_setups` plans a restart, and raises UserError if it cannot."""
+        self.jobs = OpenJobs(setups[0].limits)
         # Why no job may be added. During a restart they may: they wait with the others.
         self.refusal: str | None = _LOADING
-        self._on_card = setup.card_use is not None
-        self._next_setup = next_setup
+        self._on_card = setups[0].card_use is not None
+        self._executor = executor
+        self._distrusts_links = False
+        self._next_setups = next_setups
         self._step_timeout = step_timeout
-        self._process = EngineProcess(setup, step_timeout)
+        self._group = RankGroup(executor, setups, step_timeout)
         self._restarting: str | None = None
 
     @property
     def unhealthy(self) -> str | None:
         """Why a job would not be worked on now."""
-        return self.refusal or self._restarting or self._process.trouble
+        return self.refusal or self._restarting or self._group.trouble
 
     async def run(self, on_loading: Callable[[float], None], on_ready: Callable[[str], None]) -> Failed:
         """Returns when recovery is impossible, after telling every open job why."""
@@ -47,7 +58,7 @@ class Supervisor:
         try:
             failure = await self._attend(on_loading, started)
             # On a card, the next start avoids a kernel that has ended this one.
-            if self._process.is_ready or (self._on_card and failure.exit_status == UserError.exit_status):
+            if self._group.is_ready or (self._on_card and failure.exit_status == UserError.exit_status):
                 failure = await self._restart_until_it_fails(failure, started)
         except Exception as error:  # a fault of our own must not leave the streams waiting
             _log.exception("Supervising the engine failed")
@@ -61,16 +72,17 @@ class Supervisor:
         self.jobs.fail_all(reason)
 
     def close(self) -> None:
-        self._process.kill()
+        self._group.kill()
+        self._executor.close()
 
     async def _restart_until_it_fails(self, failure: Failed, on_ready: Callable[[str], None]) -> Failed:
         while True:
             cause, detected = failure.reason, time.monotonic()
             self._restarting = f"The engine is restarting. {cause}"
             _log.warning("%s Restarting it, with %d open requests.", cause, len(self.jobs))
-            self.jobs.engine_lost(failure, self._process.vitals.newest_request.value)
+            self.jobs.engine_lost(failure, self._group.statuses[0].newest_request)
             for pause in _PAUSES_SECONDS:
-                await asyncio.to_thread(self._process.kill)
+                await asyncio.to_thread(self._group.kill)
                 await asyncio.sleep(pause)
                 failure, served = await self._restart(detected, on_ready)
                 if served:
@@ -91,15 +103,26 @@ class Supervisor:
             on_ready(description)
 
         try:
-            self._process = EngineProcess(await asyncio.to_thread(self._next_setup), self._step_timeout)
+            self._group = RankGroup(self._executor, await self._planned_again(), self._step_timeout)
         except UserError as error:
             return Failed(str(error), error.exit_status), False
         except OSError as error:
             return Failed(f"The engine process could not be started: {error}.", UserError.exit_status), False
-        return await self._attend(lambda share: None, started), self._process.is_ready
+        return await self._attend(lambda share: None, started), self._group.is_ready
+
+    async def _planned_again(self) -> Sequence[Setup]:
+        if not self._distrusts_links and any(status.checks_links for status in self._group.statuses):
+            _log.warning(
+                "Warning: the engine ended while it checked the cards' collectives, so they are not used."
+            )
+            self._distrusts_links = True
+        setups = await asyncio.to_thread(self._next_setups)
+        return (
+            [replace(setup, links_through_host=True) for setup in setups] if self._distrusts_links else setups
+        )
 
     async def _attend(self, on_loading: Callable[[float], None], on_ready: Callable[[str], None]) -> Failed:
-        process = self._process
+        group = self._group
 
         def receive(message: Loading | Ready | Step) -> None:
             match message:
@@ -109,7 +132,7 @@ class Supervisor:
                 case Loading():
                     on_loading(message.share)
                 case Ready():
-                    self.jobs.engine_ready(process.send, process.limits)
+                    self.jobs.engine_ready(group.send, group.limits)
                     on_ready(message.description)
 
-        return await process.run(receive)
+        return await group.run(receive)

@@ -1,5 +1,6 @@
 """A second set of caches in the host's memory, for the blocks of preempted requests."""
 
+import sys
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -39,6 +40,10 @@ class SwapSpace:
             copy_back(group.back)
 
     def _divide(self, cache: Cache, tensors: list[Tensor], memory: Tensor) -> None:
+        if not tensors:  # its layers are all in other stages
+            self._copiers.append((self._state_copier([]),) * 2)
+            self.blocks[cache] = sys.maxsize
+            return
         axis = 2 if isinstance(cache, PagedCache) else 0  # the one that counts slots or states
         tensors = sorted(tensors, key=lambda tensor: -tensor.itemsize)  # so that each stays aligned
         sizes = [tensor.nbytes // tensor.shape[axis] for tensor in tensors]

@@ -3,9 +3,11 @@
 import ctypes
 import mmap
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 _FIELD_BYTES = ctypes.sizeof(ctypes.c_int64)
-_BYTES = 2 * _FIELD_BYTES
+_BYTES = 4 * _FIELD_BYTES
 
 
 def create_vitals_file() -> int:
@@ -22,3 +24,14 @@ class Vitals:
         self.progress = ctypes.c_int64.from_buffer(memory)
         # The highest id in the latest step. Requests run in order, so later ones had no part in it.
         self.newest_request = ctypes.c_int64.from_buffer(memory, _FIELD_BYTES)
+        self.is_waiting = ctypes.c_int64.from_buffer(memory, 2 * _FIELD_BYTES)
+        self.checks_links = ctypes.c_int64.from_buffer(memory, 3 * _FIELD_BYTES)
+
+    @contextmanager
+    def waiting(self) -> Iterator[None]:
+        """For another rank. When all stand still, the one that does not wait is at fault."""
+        self.is_waiting.value += 1
+        try:
+            yield
+        finally:
+            self.is_waiting.value -= 1

@@ -1,10 +1,9 @@
-"""The engine process: `python -m xpu_llm.engine.worker SERVER_PID SOCKET_FD VITALS_FD`."""
+"""One rank's process: `python -m xpu_llm.engine.worker SERVER_PID SOCKET_FD VITALS_FD`."""
 
 import contextlib
 import ctypes
 import gc
 import os
-import select
 import signal
 import socket
 import sys
@@ -12,23 +11,20 @@ import traceback
 from collections.abc import Iterator
 from pathlib import Path
 
-import msgspec
-
-from xpu_llm.backends.faults import is_device_lost, is_out_of_memory
+from xpu_llm.backends.faults import is_device_lost, is_link_lost, is_out_of_memory
+from xpu_llm.engine.channel import Channel
 from xpu_llm.engine.messages import (
-    FRAME_HEADER,
     Abort,
     Failed,
     Job,
     Loading,
-    Message,
+    Ping,
     Ready,
     Setup,
     Step,
     Submit,
     ToEngine,
     Update,
-    frame,
 )
 from xpu_llm.engine.vitals import Vitals
 from xpu_llm.spec.errors import RefusedError, UserError
@@ -38,35 +34,6 @@ _LIBC = ctypes.CDLL(None)
 _PR_SET_PDEATHSIG = 1
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _TRIAL_ID = -1
-
-
-class _Channel:
-    def __init__(self, connection: socket.socket) -> None:
-        self._socket = connection
-        self._poll = select.poll()  # select() fails on the high descriptors of a busy server
-        self._poll.register(connection, select.POLLIN)
-        self._decoder: msgspec.msgpack.Decoder[ToEngine] = msgspec.msgpack.Decoder(ToEngine)
-
-    def send(self, message: Message) -> None:
-        self._socket.sendall(frame(message))
-
-    def receive(self) -> ToEngine:
-        (length,) = FRAME_HEADER.unpack(self._read(FRAME_HEADER.size))
-        return self._decoder.decode(self._read(length))
-
-    def pending(self, wait: bool) -> Iterator[ToEngine]:
-        if wait:
-            yield self.receive()
-        while self._poll.poll(0):
-            yield self.receive()
-
-    def _read(self, length: int) -> bytearray:
-        data = bytearray()
-        while len(data) < length:
-            if not (piece := self._socket.recv(length - len(data))):
-                raise ConnectionResetError
-            data += piece
-        return data
 
 
 @contextlib.contextmanager
@@ -81,25 +48,36 @@ def _reusing_freed_memory() -> Iterator[None]:
         _LIBC.malloc_trim(0)
 
 
-def _serve(channel: _Channel, vitals: Vitals) -> None:
+def _serve(server: Channel, vitals: Vitals) -> None:
     # Imported here, so that a broken torch is reported like any other failure.
     from xpu_llm.engine.core import Engine
+    from xpu_llm.engine.meeting import Meeting
     from xpu_llm.engine.runner import Runner
+    from xpu_llm.engine.team import Team, follow
 
-    setup = channel.receive()
+    setup = server.receive()
     assert isinstance(setup, Setup)
+    meeting = Meeting(setup, vitals, server) if setup.limits.split.ranks > 1 else None
     with _reusing_freed_memory():
-        runner = Runner(setup, vitals, lambda share: channel.send(Loading(share)))
-    engine = Engine(setup, runner)
+        runner = Runner(
+            setup, vitals, lambda share: server.send(Loading(share)), meeting.links if meeting else None
+        )
+    gc.freeze()  # a full collection over torch's objects would stall a step
+    if meeting and setup.rank:
+        follow(setup, runner, vitals, meeting)
+    team = Team(setup, runner, vitals, meeting) if meeting else None
+    engine = Engine(setup, team or runner)
     # A backend that cannot compute must fail the start, or each request would be blamed in turn.
     engine.submit(Submit(_TRIAL_ID, Job([0], max_tokens=1)))
-    engine.launch()
-    engine.collect()
-    gc.freeze()  # a full collection over torch's objects would stall a step
-    channel.send(Ready(runner.description))
+    while engine.busy:
+        engine.launch()
+        engine.collect()
+    server.send(Ready(runner.description))
     updates: list[Update] = []
     while True:
-        for message in channel.pending(wait=not (engine.busy or updates)):
+        for message in server.pending(wait=not (engine.busy or updates)):
+            if team and isinstance(message, Ping) and not engine.busy:
+                team.call_the_roll()
             vitals.progress.value += not engine.busy  # with work to do, only that work counts
             if isinstance(message, Submit):
                 engine.submit(message)
@@ -107,7 +85,7 @@ def _serve(channel: _Channel, vitals: Vitals) -> None:
                 engine.abort(message.request_id)
         engine.launch()
         if updates:
-            channel.send(Step(updates))
+            server.send(Step(updates))
         updates = engine.collect()
 
 
@@ -120,8 +98,9 @@ def _failure(error: Exception) -> Failed:
         return Failed(f"The engine ran out of memory ({text}). {advice}", RefusedError.exit_status)
     if is_device_lost(error):
         return Failed(f"The device was lost ({text}).", UserError.exit_status)
-    if not isinstance(error, ConnectionError):
-        traceback.print_exception(error)
+    if is_link_lost(error):
+        return Failed(f"The link to another rank broke ({text}).", UserError.exit_status, is_consequence=True)
+    traceback.print_exception(error)
     return Failed(f"The engine failed with {text}", UserError.exit_status)
 
 
@@ -138,12 +117,13 @@ def main() -> None:
         Path("/proc/self/oom_score_adj").write_text("1000")
     # By default torch's threads spin for milliseconds, which on a busy machine makes a restart far slower.
     os.environ.setdefault("GOMP_SPINCOUNT", "3000")
-    channel = _Channel(socket.socket(fileno=socket_fd))
+    channel = Channel(socket.socket(fileno=socket_fd), ToEngine)
     try:
         _serve(channel, Vitals(vitals_fd))
     except Exception as error:
         with contextlib.suppress(ConnectionError):  # the server has gone
             channel.send(_failure(error))
+        os._exit(0)  # the collectives' threads may be waiting still
 
 
 if __name__ == "__main__":

@@ -9,8 +9,7 @@ from concurrent.futures import Future
 from contextlib import closing
 from typing import Any, TypeVar
 
-from xpu_llm.cli.start import served_model, start_engine
-from xpu_llm.memory.plan import Plan
+from xpu_llm.cli.start import CheckedPlan, served_model, start_engine
 from xpu_llm.serving.generation import ServedModel
 from xpu_llm.spec.errors import InputError, RefusedError, UserError
 
@@ -20,14 +19,14 @@ _CLOSED = "This LLM has been closed."
 
 
 class EngineThread:
-    def __init__(self, options: Namespace, planned: Plan, on_loading: Callable[[float], None]) -> None:
+    def __init__(self, options: Namespace, checked: CheckedPlan, on_loading: Callable[[float], None]) -> None:
         self.ready: Future[ServedModel] = Future()
         self._owner = os.getpid()
         self._closing: Future[None] = Future()
         self._admission = threading.Lock()
         self._loop: asyncio.AbstractEventLoop | None = None
         self._thread = threading.Thread(
-            target=self._run, args=(options, planned, on_loading), name="xpu-llm", daemon=True
+            target=self._run, args=(options, checked, on_loading), name="xpu-llm", daemon=True
         )
         self._thread.start()
 
@@ -55,10 +54,10 @@ class EngineThread:
         if self._loop is not None and threading.current_thread() is not self._thread:
             self._thread.join()
 
-    def _run(self, options: Namespace, planned: Plan, on_loading: Callable[[float], None]) -> None:
+    def _run(self, options: Namespace, checked: CheckedPlan, on_loading: Callable[[float], None]) -> None:
         try:
-            with closing(start_engine(options, planned)) as engine:
-                asyncio.run(self._supervise(served_model(options, planned, engine), on_loading))
+            with closing(start_engine(options, checked)) as engine:
+                asyncio.run(self._supervise(served_model(options, checked.plan, engine), on_loading))
         except Exception as error:
             if self.ready.done():
                 raise

@@ -39,12 +39,12 @@ class LLM:
         self, model: str | os.PathLike[str], *, use_tqdm_on_load: bool = True, **settings: Any
     ) -> None:
         options = _options(settings | {"model": model})
-        planned, summary = checked_plan(options)
-        print(*summary, sep="\n", file=sys.stderr)
+        checked = checked_plan(options)
+        print(*checked.summary, sep="\n", file=sys.stderr)
         with tqdm(
             desc="Loading the weights", total=100, unit="%", leave=False, disable=not use_tqdm_on_load
         ) as bar:
-            self._engine = EngineThread(options, planned, lambda share: _show(bar, share))
+            self._engine = EngineThread(options, checked, lambda share: _show(bar, share))
             weakref.finalize(self, self._engine.close)
             try:
                 self._model = self._engine.ready.result()

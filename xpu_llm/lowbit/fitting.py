@@ -10,7 +10,7 @@ from torch import nn
 from xpu_llm.backends.probe import describe
 from xpu_llm.lowbit.convert import Recipe, choose_targets, remaining_parameters
 from xpu_llm.lowbit.weight import HOST, Conversion, LowBitWeight, kernels_for, outcome
-from xpu_llm.memory.plan import Budget
+from xpu_llm.memory.budget import Budget
 from xpu_llm.spec.backends import CPU
 from xpu_llm.spec.errors import RefusedError
 from xpu_llm.spec.formats import FORMATS, WeightFormat

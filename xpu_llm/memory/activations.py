@@ -7,13 +7,15 @@ from typing import NamedTuple
 
 from xpu_llm.memory.buffer import Buffer, Flow, Kind, Place
 from xpu_llm.spec.backends import BackendTraits
-from xpu_llm.spec.caches import PagedCache, cache_of, short_context
+from xpu_llm.spec.caches import PagedCache, caches, short_context
 from xpu_llm.spec.formats import Precision, WeightFormat
 from xpu_llm.spec.model import Attention, Experts, ModelSpec, RecurrentState
 from xpu_llm.spec.run import MAX_ALTERNATIVES, Limits
 from xpu_llm.spec.shards import Shard
-from xpu_llm.spec.sizes import DTYPE_BYTES
+from xpu_llm.spec.sizes import DTYPE_BYTES, MIB
 from xpu_llm.spec.weights import layer_weights
+
+_EXCHANGED_BYTES = 2 * MIB  # at a time
 
 
 class _Block(NamedTuple):
@@ -77,7 +79,7 @@ def step_buffers(model: ModelSpec, shard: Shard, limits: Limits, dtype: str) -> 
         sequence_count=(1,),
         query_starts=(sequences + 1,),
     )
-    for cache in dict.fromkeys(cache_of(layer.mixer, limits) for layer in shard.layers):
+    for cache in caches(model, limits):
         shapes: dict[str, tuple[int, ...]] = (
             {"slots": (tokens,), "block_tables": (sequences, limits.blocks_per_request)}
             if isinstance(cache, PagedCache)
@@ -94,8 +96,8 @@ def step_buffers(model: ModelSpec, shard: Shard, limits: Limits, dtype: str) -> 
         projected=(tokens, max(block.projected for block in blocks)),
         mixed=(tokens, max(block.mixed for block in blocks)),
     )
-    if limits.split.ranks > 1:  # a rank's partial sums, or what the stage before has sent
-        yield from _named("step", dtype, exchanged=(tokens, hidden))
+    if limits.split.ranks > 1:  # where gloo sends from and receives
+        yield Buffer("exchange", Kind.ACTIVATIONS, (limits.split.tensor, _EXCHANGED_BYTES), place=Place.HOST)
     if experts := _experts(shard):
         yield from _named("step", "float32", scores=(tokens, max(network.scores for network in experts)))
     if states := [layer.mixer for layer in shard.layers if isinstance(layer.mixer, RecurrentState)]:

@@ -17,7 +17,7 @@ _STEP_SIZES = [1 << bit for bit in range(6, 16)]
 
 def page(plan: Plan, name: str, details: list[str]) -> str:
     wishes = {smallest_plan(wish).precision.name: wish for wish in in_each_format(plan.wish)}
-    budget, usage = plan.wish.budget.device_bytes, plan.device
+    budget, usage = plan.budget.device_bytes, plan.device
     full = max(budget, usage.peak_bytes)
     peaks = {format: _peaks(wish, plan) for format, wish in wishes.items()}
     frontiers = {format: list(frontier(wish)) for format, wish in wishes.items()}

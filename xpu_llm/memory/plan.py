@@ -1,48 +1,19 @@
 """A run with every size fixed, and what it takes of each memory."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 from xpu_llm.memory import reserves
+from xpu_llm.memory.budget import Budget
 from xpu_llm.memory.buffer import Buffer, Place
 from xpu_llm.memory.table import buffers, kv_bytes_per_token
 from xpu_llm.memory.usage import Usage, usage
 from xpu_llm.spec.backends import DRIVER_RESERVE, BackendTraits
-from xpu_llm.spec.devices import Card
 from xpu_llm.spec.formats import Precision, RequestedPrecision
 from xpu_llm.spec.model import ModelSpec
 from xpu_llm.spec.run import Limits, RequestedLimits
 from xpu_llm.spec.shards import Shard, shards
-
-DEFAULT_UTILIZATION = 0.9
-_SHARE_OF_HOST = 0.9
-
-
-@dataclass(frozen=True)
-class Budget:
-    """Without a card the run is on the CPU. For a card that is not present, the host is unknown."""
-
-    available_bytes: int | None
-    limit_bytes: int | None = None
-    card: Card | None = None
-    utilization: float = DEFAULT_UTILIZATION
-
-    @property
-    def is_one_memory(self) -> bool:
-        return self.card is None or self.card.integrated
-
-    @property
-    def host_bytes(self) -> int | None:
-        offered = None if self.available_bytes is None else int(self.available_bytes * _SHARE_OF_HOST)
-        return min((size for size in (offered, self.limit_bytes) if size is not None), default=None)
-
-    @property
-    def device_bytes(self) -> int:
-        bounds = [self.host_bytes] if self.is_one_memory else []
-        if self.card is not None:
-            bounds += [int(self.card.memory_bytes * self.utilization), self.card.free_bytes]
-        return min(size for size in bounds if size is not None)
 
 
 @dataclass(frozen=True)
@@ -78,25 +49,31 @@ class Plan:
             for shard, table in self.tables.items()
         }
 
-    @cached_property
+    def of_rank(self, rank: int) -> Usage:
+        return next(usage for shard, usage in self.by_shard.items() if rank in shard.ranks)
+
+    @property
     def host(self) -> Usage:
-        """All processes together. On the CPU or an integrated GPU that is everything."""
-        return usage(self._on_host(), self.wish.traits)
+        """All processes of the fullest machine. On the CPU or an integrated GPU that is everything."""
+        return self._fullest_machine[0]
 
     @property
     def fullest_shard(self) -> Shard:
-        return max(self.by_shard, key=lambda shard: self.by_shard[shard].peak_bytes)
+        return self._fullest_card[0]
+
+    @cached_property
+    def budget(self) -> Budget:
+        """Of the machine and the card that have the least to spare."""
+        return replace(self._fullest_card[1], available_bytes=self._fullest_machine[1].available_bytes)
 
     @property
     def device(self) -> Usage:
         """The fullest card, or where there is only one memory, that."""
         return self.host if self.wish.budget.is_one_memory else self.by_shard[self.fullest_shard]
 
-    @property
-    def allocator_bytes(self) -> int:
-        """What torch's allocator may hold on the fullest card."""
-        rank = self.by_shard[self.fullest_shard]
-        return rank.peak_bytes - rank.reserves.get(DRIVER_RESERVE, 0)
+    def allocator_bytes(self, rank: int) -> int:
+        """What torch's allocator may hold on its card."""
+        return self.of_rank(rank).peak_bytes - self.of_rank(rank).reserves.get(DRIVER_RESERVE, 0)
 
     @property
     def kv_bytes_per_token(self) -> int:
@@ -112,15 +89,18 @@ class Plan:
 
     @property
     def fits_device(self) -> bool:
-        return self.device.peak_bytes <= self.wish.budget.device_bytes
+        return self.device.peak_bytes <= self.budget.device_bytes
 
     @property
     def fits_host(self) -> bool:
-        return (budget := self.wish.budget.host_bytes) is None or self.host.peak_bytes <= budget
+        return (budget := self.budget.host_bytes) is None or self.host.peak_bytes <= budget
 
     @property
     def allocation_cap(self) -> int | None:
-        return None if (card := self.wish.budget.card) is None else card.max_allocation_bytes
+        cards = (self.wish.budget.card, *self.wish.budget.cards)
+        return min(
+            (card.max_allocation_bytes for card in cards if card and card.max_allocation_bytes), default=None
+        )
 
     @property
     def largest_indivisible_bytes(self) -> int:
@@ -134,12 +114,36 @@ class Plan:
     def with_limits(self, **changes: int) -> "Plan":
         return replace(self, limits=replace(self.limits, **changes))  # type: ignore[arg-type]
 
-    def _on_host(self) -> Iterator[tuple[Buffer, int]]:
-        for buffer in reserves.of_server(self.wish.model, self.limits):
+    @cached_property
+    def _fullest_card(self) -> tuple[Shard, Budget]:
+        budget, ranks = self.wish.budget, self.limits.split.ranks
+        pairs = ((shard, budget.of_rank(rank, ranks)) for shard in self.by_shard for rank in shard.ranks)
+        return max(pairs, key=lambda pair: self.by_shard[pair[0]].peak_bytes - pair[1].device_bytes)
+
+    @cached_property
+    def _fullest_machine(self) -> tuple[Usage, Budget]:
+        budget, ranks, traits = self.wish.budget, range(self.limits.split.ranks), self.wish.traits
+        if len(budget.seats) != len(ranks):
+            return usage(self._on_host(ranks, has_server=True), traits), budget
+        pairs = []
+        for seat in {seat.machine: seat for seat in budget.seats}.values():
+            there = [rank for rank in ranks if budget.seats[rank].machine == seat.machine]
+            offer = replace(budget, available_bytes=seat.available_bytes)
+            pairs.append((usage(self._on_host(there, seat.has_server), traits), offer))
+        if not any(seat.has_server for seat in budget.seats):
+            pairs.append((usage(self._on_host((), has_server=True), traits), budget))
+        return max(pairs, key=lambda pair: pair[0].peak_bytes - (pair[1].host_bytes or 0))
+
+    def _on_host(self, ranks: Collection[int], has_server: bool) -> Iterator[tuple[Buffer, int]]:
+        budget = self.wish.budget
+        for buffer in reserves.of_server(self.wish.model, self.limits) if has_server else ():
             yield buffer, 1
+        if budget.uses_ray:
+            yield reserves.of_ray(len(ranks), has_server, owns_cluster=not budget.seats), 1
         for shard, table in self.tables.items():
+            count = sum(rank in ranks for rank in shard.ranks)
             for buffer in table:
-                if buffer.place is Place.HOST or self.wish.budget.is_one_memory:
-                    yield buffer, len(shard.ranks)
+                if buffer.place is Place.HOST or budget.is_one_memory:
+                    yield buffer, count
                 if buffer.flow is not None and self.wish.traits.on_gpu:
-                    yield replace(buffer, place=Place.HOST), len(shard.ranks)
+                    yield replace(buffer, place=Place.HOST), count

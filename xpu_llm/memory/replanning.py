@@ -3,26 +3,32 @@
 from dataclasses import replace
 
 from xpu_llm.memory import reserves
+from xpu_llm.memory.budget import Budget
 from xpu_llm.memory.buffer import Lifetime
 from xpu_llm.memory.plan import Plan
 from xpu_llm.memory.planner import plan
-from xpu_llm.spec.devices import Card
 
 # More than a first plan may take, so that an ordinary change in what is free changes nothing.
 _MOST_SHARE_KEPT = 0.95
 
 
-def plan_restart(first: Plan, available_bytes: int, card: Card | None = None) -> Plan:
+def plan_restart(first: Plan, now: Budget) -> Plan:
     """The first plan if it still fits. Otherwise the cache shrinks, and only then the other open settings.
 
-    The memory and the card are measured with the server process running and the engine gone.
+    `now` is measured with the server process running and the engine gone.
     """
     server = reserves.of_server(first.wish.model, first.limits)
-    available_bytes += sum(buffer.bytes for buffer in server if buffer.lifetime is Lifetime.RUN)
-    wish = replace(first.wish, budget=replace(first.wish.budget, available_bytes=available_bytes, card=card))
-    fits_card = card is None or card.integrated or replace(first, wish=wish).fits_device
-    if fits_card and first.host.peak_bytes <= _MOST_SHARE_KEPT * available_bytes:
-        return first
+    if now.uses_ray and not now.seats:
+        server.append(reserves.of_ray(first.limits.split.ranks, has_server=True, owns_cluster=True))
+    held_bytes = sum(buffer.bytes for buffer in server if buffer.lifetime is Lifetime.RUN)
+    seats = (replace(s, available_bytes=s.available_bytes + held_bytes * s.has_server) for s in now.seats)
+    now = replace(now, available_bytes=(now.available_bytes or 0) + held_bytes, seats=tuple(seats))
+    wish = replace(first.wish, budget=now)
+    again = replace(first, wish=wish)
+    fits_card = now.is_one_memory or again.fits_device
+    if fits_card and again.host.peak_bytes <= _MOST_SHARE_KEPT * (again.budget.available_bytes or 0):
+        # On a cluster the ranks may have other cards now.
+        return again if now.seats and again.fits else first
     as_before = replace(
         wish.limits,
         max_model_len=first.limits.max_model_len,

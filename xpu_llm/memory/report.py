@@ -77,7 +77,7 @@ def choices(plan: Plan) -> list[str]:
         lines.append(
             f"The model allows a context of {plan.wish.model.context_length} tokens, given the memory."
         )
-    if converted := conversions(plan.wish.model):
+    if converted := conversions(plan.wish.model, (layer for shard in plan.tables for layer in shard.layers)):
         lines.append(
             f"No kernel takes some weights as stored, so they are held wider: {'; '.join(converted)}."
         )
@@ -106,11 +106,11 @@ def gaps(plan: Plan) -> list[str]:
         lacking.append(
             f"one matrix, or one layer's KV cache, above the card's {format_bytes(cap)} for an allocation"
         )
-    return [*lacking, *dict.fromkeys(engine_gaps(plan.wish.model, plan.precision, plan.limits))]
+    return [*lacking, *dict.fromkeys(engine_gaps(plan.wish.model, plan.precision))]
 
 
 def as_json(plan: Plan, found: Sequence[Suggestion]) -> dict[str, Any]:
-    budget, limits = plan.wish.budget, plan.limits
+    budget, limits = plan.budget, plan.limits
     return {
         "fits": plan.fits,
         "device": budget.card.name if budget.card else "cpu",
@@ -158,20 +158,23 @@ def _requests(count: int) -> str:
 
 
 def _on_host(plan: Plan) -> str:
-    budget = plan.wish.budget
+    budget = plan.budget
     assert budget.host_bytes is not None
     offer = format_bytes(budget.host_bytes)
     if budget.available_bytes is None or budget.host_bytes == budget.limit_bytes:
         return f"of main memory, where --memory-limit allows {offer}"
     available = format_bytes(budget.available_bytes)
-    return f"of main memory, where this machine offers {offer} (of {available} available)"
+    machine = "the fullest machine" if len({seat.machine for seat in budget.seats}) > 1 else "this machine"
+    return f"of main memory, where {machine} offers {offer} (of {available} available)"
 
 
 def _where(plan: Plan) -> str:
-    budget, ranks = plan.wish.budget, plan.limits.split.ranks
+    budget, ranks = plan.budget, plan.limits.split.ranks
     if budget.card is None or budget.device_bytes == budget.host_bytes:
         return _on_host(plan)
     card = budget.card.name if ranks == 1 else f"the fullest of {ranks} {budget.card.name}"
+    if len({other.name for other in budget.cards}) > 1:
+        card = f"{budget.card.name}, the fullest of {ranks} cards"
     share = "what is free" if budget.device_bytes == budget.card.free_bytes else f"{budget.utilization:.0%}"
     offer = f"{format_bytes(budget.device_bytes)} ({share} of {format_bytes(budget.card.memory_bytes)})"
     return f"on {card}, which offers {offer}"

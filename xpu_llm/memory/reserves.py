@@ -17,6 +17,9 @@ _THREAD_BYTES = 256 << 10
 _BLOCK_BYTES = 400
 _QUANTIZER_BYTES_PER_ELEMENT = 48
 _EXPERT_TENSOR_BYTES = 1024
+_RAY_WORKER_BYTES = 62 * MIB
+_RAY_CLIENT_BYTES = 40 * MIB
+_RAY_CLUSTER_BYTES = 240 * MIB
 _SERVER_PROCESS_BYTES = 68 * MIB
 _TOKENIZER_BYTES_PER_TOKEN = 350
 _TOKENIZER_LOADING_BYTES_PER_TOKEN = 480
@@ -59,6 +62,12 @@ def _tokenizer_loading_bytes(vocab_size: int) -> int:
     if vocab_size <= _SMALL_VOCABULARY:
         return _SMALL_TOKENIZER_LOADING_BYTES
     return _TOKENIZER_LOADING_BYTES_PER_TOKEN * vocab_size
+
+
+def of_ray(ranks: int, has_server: bool, owns_cluster: bool) -> Buffer:
+    """On one machine. A cluster that was running has taken its own memory already."""
+    size = _RAY_WORKER_BYTES * ranks + _RAY_CLIENT_BYTES * has_server + _RAY_CLUSTER_BYTES * owns_cluster
+    return _on_host("Ray", size)
 
 
 def of_server(model: ModelSpec, limits: Limits) -> list[Buffer]:

@@ -55,7 +55,7 @@ def options(wish: Wish) -> list[Option]:
         splits = [wish.limits.split] if wish.limits.split.ranks > 1 else [Split(count) for count in counts]
         for name, card in catalogue().items():
             on_card = replace(
-                formatted, traits=GPU, budget=replace(wish.budget, available_bytes=None, card=card)
+                formatted, traits=GPU, budget=replace(wish.budget, available_bytes=None, card=card, cards=())
             )
             plans = [
                 smallest_plan(replace(on_card, limits=replace(wish.limits, split=split))) for split in splits

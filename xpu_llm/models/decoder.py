@@ -1,26 +1,39 @@
 """One decoder for every family, as a sequence of ops over the table's buffers."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from copy import copy
 from dataclasses import replace
 
 from torch import Tensor
 
 from xpu_llm.backends.interface import Batch, Matrix, Ops, StateBatch
+from xpu_llm.backends.links.links import Links
 from xpu_llm.models.rope import fill_rope_table
 from xpu_llm.spec.caches import Cache, PagedCache, StateCache, cache_of, caches
-from xpu_llm.spec.formats import Precision
-from xpu_llm.spec.model import Attention, Experts, ModelSpec, RecurrentState
+from xpu_llm.spec.model import Attention, Experts, RecurrentState
 from xpu_llm.spec.run import Limits
-from xpu_llm.spec.weights import Weight, layer_buffer_name, model_weights
+from xpu_llm.spec.shards import Portion
+from xpu_llm.spec.weights import Weight, layer_buffer_name, portion_weights
 
 
 class Decoder:
     def __init__(
-        self, model: ModelSpec, precision: Precision, limits: Limits, ops: Ops, tensors: Mapping[str, Tensor]
+        self,
+        portion: Portion,
+        limits: Limits,
+        ops: Ops,
+        tensors: Mapping[str, Tensor],
+        links: Links | None = None,
     ) -> None:
-        self.model, self.limits, self.tensors = model, limits, tensors
+        """`links` is for a rank of several."""
+        self.model, self.portion, self.limits, self.tensors = (
+            (model := portion.model),
+            portion,
+            limits,
+            tensors,
+        )
+        self._links = links
         self.batches: dict[Cache, Batch | StateBatch] = {
             cache: (Batch if isinstance(cache, PagedCache) else StateBatch).bind(tensors, "batch", cache.name)
             for cache in caches(model, limits)
@@ -29,11 +42,11 @@ class Decoder:
             weight.buffer_name: Matrix(
                 tensors[weight.buffer_name], weight.format, weight.held_rows, weight.columns
             )
-            for weight in model_weights(model, precision)
+            for weight in portion_weights(portion)
             if weight.format is not None
         }
         self._pieces: dict[str, list[Weight]] = defaultdict(list)
-        for weight in model_weights(model, precision):
+        for weight in portion_weights(portion):
             self._pieces[replace(weight.stack, layer=weight.layer).buffer_name].append(weight)
         self._ops = ops
         self._count = tensors["batch.token_count"]
@@ -53,20 +66,26 @@ class Decoder:
         names = ("state", "convolution_tail") if isinstance(cache, StateCache) else ("kv_cache",)
         return [
             self._tensor(index, name)
-            for index, layer in enumerate(self.model.layers)
+            for index, layer in self.portion.layers.items()
             if cache_of(layer.mixer, self.limits) == cache
             for name in names
         ]
 
     def run_layers(self) -> None:
         """From the batch's tokens to their hidden states, filling the caches on the way."""
-        token_ids, table = self.tensors["batch.token_ids"], self.matrices["embedding"]
-        self._ops.embed(self._count, token_ids, table, self._hidden, self.model.embedding_scale)
-        for index in range(len(self.model.layers)):
+        if self.portion.first:
+            token_ids, table = self.tensors["batch.token_ids"], self.matrices["embedding"]
+            self._ops.embed(self._count, token_ids, table, self._hidden, self.model.embedding_scale)
+            self._sum(self._hidden)
+        else:
+            self._link(Links.take_over, self._count, self._hidden)
+        for index in self.portion.layers:
             self.run_layer(index)
+        if not self.portion.last:
+            self._link(Links.pass_on, self._count, self._hidden)
 
     def run_layer(self, index: int) -> None:
-        layer = self.model.layers[index]
+        layer = self.portion.layers[index]
         self._norm(index, "mixer_norm", self._hidden, self._normed)
         if isinstance(layer.mixer, Attention):
             self._add(index, "output", self._attend(index, layer.mixer), "mixer_post_norm")
@@ -76,17 +95,21 @@ class Decoder:
         if isinstance(network := layer.feed_forward, Experts):
             self._experts(index, network)
         else:
-            self._add(index, "down", self._activate(index, network.width), "feed_forward_post_norm")
+            mixed = self._activate(index, network.width) if network.width else None
+            self._add(index, "down", mixed, "feed_forward_post_norm")
 
     def run_head(self, count: Tensor, rows: Tensor, logits: Tensor) -> None:
-        """The logits of some rows of the latest batch."""
+        """The logits of some rows of the latest batch. Of several ranks, the one that samples gets them."""
         hidden = self.tensors["head.hidden"]
         head = self.matrices.get("head") or self.matrices["embedding"]
         self._ops.gather_rows(count, rows, self._hidden, hidden)
         self._ops.norm(count, hidden, self.tensors["final_norm"], self.model.norm_epsilon, hidden)
-        self._ops.linear(count, hidden, head, None, self._scratch, logits)
+        own = self.tensors.get("head.own_logits", logits)
+        self._ops.linear(count, hidden, head, None, self._scratch, own)
         if self.model.logit_cap is not None:
-            self._ops.soft_cap(count, logits, self.model.logit_cap)
+            self._ops.soft_cap(count, own, self.model.logit_cap)
+        if own is not logits:
+            self._link(Links.gather, count, own, logits)
 
     def _attend(self, layer: int, spec: Attention) -> Tensor:
         qkv, mixed = self._view("step.projected", spec.qkv_width), self._view("step.mixed", spec.query_width)
@@ -130,35 +153,50 @@ class Decoder:
     def _experts(self, layer: int, spec: Experts) -> None:
         scores = self._view("step.scores", spec.scores)
         self._linear(layer, "router", self._normed, scores)
-        weights = self._matrix(layer, "experts_gate_up"), self._matrix(layer, "experts_down")
-        self._ops.experts(
-            self._count,
-            self._normed,
-            scores,
-            spec,
-            self.model.activation,
-            *weights,
-            self._scratch,
-            self._hidden,
-        )
+        if self.portion.place:
+            self._clear(self._hidden)
+        if spec.held:
+            weights = self._matrix(layer, "experts_gate_up"), self._matrix(layer, "experts_down")
+            operands = self._count, self._normed, scores, spec, self.model.activation
+            self._ops.experts(*operands, *weights, self._scratch, self._hidden)
         if spec.shared_width:
             mixed = self._activate(layer, spec.shared_width)
             self._ops.gated_activation(self._count, scores[:, -1:], mixed, "sigmoid", mixed)
             self._linear(layer, "down", mixed, self._hidden, accumulate=True)
+        self._sum(self._hidden)
 
-    def _add(self, layer: int, name: str, x: Tensor, post_norm: str) -> None:
-        """Projects a block's result onto the hidden states."""
-        if self.model.layers[layer].post_norms:
-            self._linear(layer, name, x, self._normed)
-            self._norm(layer, post_norm, self._normed, self._hidden, accumulate=True)
+    def _add(self, layer: int, name: str, x: Tensor | None, post_norm: str) -> None:
+        """Projects a block's result onto the hidden states. Without `x`, this rank has no part in the block.
+
+        Only the first of a stage's ranks keeps the old states and adds the bias, so their sum has both once.
+        """
+        has_post_norm, is_first = self.model.layers[layer].post_norms, self.portion.place == 0
+        out = self._normed if has_post_norm else self._hidden
+        if x is None:
+            self._clear(out)
         else:
-            self._linear(layer, name, x, self._hidden, accumulate=True)
+            self._linear(layer, name, x, out, accumulate=is_first and not has_post_norm, biased=is_first)
+        self._sum(out)
+        if has_post_norm:
+            self._norm(layer, post_norm, out, self._hidden, accumulate=True)
+
+    def _sum(self, rows: Tensor) -> None:
+        if self.portion.split.tensor > 1:
+            self._link(Links.sum, self._count, rows)
+
+    def _clear(self, rows: Tensor) -> None:
+        self._ops.between(lambda: rows[: int(self._count)].zero_())
+
+    def _link(self, collective: Callable[..., None], *operands: Tensor) -> None:
+        self._ops.between(lambda: collective(self._links, *operands))
 
     def _norm(self, layer: int, name: str, x: Tensor, out: Tensor, accumulate: bool = False) -> None:
         self._ops.norm(self._count, x, self._tensor(layer, name), self.model.norm_epsilon, out, accumulate)
 
-    def _linear(self, layer: int, name: str, x: Tensor, out: Tensor, accumulate: bool = False) -> None:
-        bias = self.tensors.get(layer_buffer_name(layer, f"{name}_bias"))
+    def _linear(
+        self, layer: int, name: str, x: Tensor, out: Tensor, accumulate: bool = False, biased: bool = True
+    ) -> None:
+        bias = self.tensors.get(layer_buffer_name(layer, f"{name}_bias")) if biased else None
         for piece in self._pieces[layer_buffer_name(layer, name)]:
             own_x, own_bias, own_out = x, bias, out
             if piece.is_permuted:

@@ -1,20 +1,24 @@
 """Fills a decoder's weights from a checkpoint, converting one slice of one tensor at a time."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import product
 
 from torch import Tensor
 
 from xpu_llm.backends.interface import Backend
 from xpu_llm.models.checkpoint import Checkpoint, StoredTensor
+from xpu_llm.models.column_slice import ColumnSlice
 from xpu_llm.models.decoder import Decoder
 from xpu_llm.models.names import Source, sources
 from xpu_llm.models.saved_file import strips
 from xpu_llm.spec.families import FAMILIES
 from xpu_llm.spec.formats import Precision
-from xpu_llm.spec.model import ModelSpec
+from xpu_llm.spec.model import Experts, ModelSpec
 from xpu_llm.spec.modules import PREFIXES
-from xpu_llm.spec.weights import Weight, model_weights, rows_before
+from xpu_llm.spec.shards import Portion
+from xpu_llm.spec.sizes import ceil_div
+from xpu_llm.spec.weights import Weight, model_weights, portion_weights, rows_before
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,6 +30,8 @@ class Part:
     weight: Weight
     source: Source
     stored: StoredTensor
+    whole: Weight  # the weight as one rank would hold it
+    held: tuple[range, ...]  # of the whole part's rows
 
     @property
     def rows(self) -> int:
@@ -33,22 +39,47 @@ class Part:
 
     def runs(self, source: Source) -> Iterator[tuple[range, int]]:
         """Rows of the source that lie together, each with the weight's row at which they start."""
-        first = self.expert * self.weight.expert_stride + rows_before(self.weight.parts, self.name)
-        length = self.rows // source.runs
-        for run in range(source.runs):
-            start = source.first + run * source.stride
-            yield range(start, start + length), first + run * length
+        row = self.expert * self.weight.expert_stride + rows_before(self.weight.parts, self.name)
+        length = self.whole.parts[self.name] // source.runs
+        for held in self.held:
+            for run in range(held.start // length, ceil_div(held.stop, length)):
+                within = range(max(0, held.start - run * length), min(length, held.stop - run * length))
+                start = source.first + run * source.stride
+                yield range(start + within.start, start + within.stop), row
+                row += len(within)
 
 
 def find_parts(model: ModelSpec, precision: Precision, checkpoint: Checkpoint) -> Iterator[Part]:
+    return portion_parts(Portion(model, precision), checkpoint)
+
+
+def portion_parts(portion: Portion, checkpoint: Checkpoint) -> Iterator[Part]:
+    model = portion.model
     prefix = next((p for p in PREFIXES if checkpoint.has_prefix(f"{p.body}layers.")), PREFIXES[0])
-    for weight in model_weights(model, precision):
-        for expert in range(weight.experts or 1):
-            for name in weight.parts:
-                places = list(sources(model, weight, name, expert, prefix))
-                source = next((place for place in places if place.name in checkpoint), places[0])
-                stored = checkpoint.find(source.name, source.shape, either_way=weight.stays_float)
-                yield Part(name, expert, weight, source, stored)
+    wholes = {(w.layer, name): w for w in model_weights(model, portion.precision) for name in w.parts}
+    for weight in portion_weights(portion):
+        network = None if weight.layer is None else portion.layers[weight.layer].feed_forward
+        experts = network.held_range if weight.experts and isinstance(network, Experts) else range(1)
+        for (place, expert), name in product(enumerate(experts), weight.parts):
+            whole = wholes.get((weight.layer, name)) or wholes[None, "embedding"]  # a tied head's copy
+            places = list(sources(model, whole, name if name in whole.parts else "embedding", expert, prefix))
+            source = next((found for found in places if found.name in checkpoint), places[0])
+            stored = checkpoint.find(source.name, source.shape, either_way=weight.stays_float)
+            if name not in whole.parts:
+                whole = replace(whole, parts={name: whole.rows})
+            held, columns = _cut(portion, weight, name)
+            if columns is not None:
+                has_codes = model.stored is not None and not whole.is_permuted
+                stored = ColumnSlice(stored, columns, whole.format if has_codes else None)
+            yield Part(name, place, weight, source, stored, whole, held or (range(whole.parts[name]),))
+
+
+def _cut(portion: Portion, weight: Weight, part: str) -> tuple[tuple[range, ...] | None, range | None]:
+    """The rows and the columns that a rank has of a part. None: all."""
+    if weight.layer is None:
+        return None if weight.format is None else (portion.vocabulary,), None
+    cut = portion.cuts[weight.layer]
+    return cut.rows.get(part.removesuffix("_bias")), cut.columns.get(part)
 
 
 def load_parts(
@@ -63,7 +94,7 @@ def load_parts(
             order, stored = stored.reordered(weight.columns)
             decoder.tensors[weight.order_name][:] = order
         for run, first_row in part.runs(part.source):
-            for rows in strips(run, weight.columns):
+            for rows in strips(run, part.whole.columns):
                 row = first_row + rows.start - run.start
                 if weight.format is None:
                     values = stored.read(rows, buffer)[:, 0].float()

@@ -5,7 +5,7 @@ far as the budget goes; chunked prefill, prefix reuse and recomputation are all 
 """
 
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from xpu_llm.scheduler.cache_group import CacheGroup
 from xpu_llm.scheduler.paged_group import PagedGroup
@@ -14,6 +14,7 @@ from xpu_llm.scheduler.state_group import StateGroup
 from xpu_llm.scheduler.step_plan import Blocks, Row, StepPlan
 from xpu_llm.spec.caches import Cache, PagedCache
 from xpu_llm.spec.run import Limits
+from xpu_llm.spec.sizes import ceil_div
 
 
 def make_group(cache: Cache, limits: Limits, reuse_prefixes: bool, swap_blocks: int = 0) -> CacheGroup:
@@ -30,6 +31,7 @@ class Scheduler:
         self.groups = groups
         self._max_step_tokens = limits.max_num_batched_tokens
         self._max_running = limits.sequences_per_step
+        self._stages = limits.split.pipeline
         self._short_context = short_context
         self._waiting: deque[Request] = deque()
         self._running: list[Request] = []  # oldest first
@@ -68,22 +70,32 @@ class Scheduler:
             rows.append(Row(request.id, row.end, (), blocks, range(0), True, request.is_long))
         return rows
 
-    def schedule(self, ahead: Sequence[Row] = ()) -> StepPlan:
-        """Plans the step after the last committed one. It must run: rows count on each other's blocks."""
+    def schedule(self, ahead: Sequence[Row] = (), in_flight: Collection[int] = ()) -> StepPlan:
+        """Plans the next step. It must run: rows count on each other's blocks.
+
+        In a pipeline, earlier steps may still run. Their requests are `in_flight`, and are left out;
+        nothing is preempted meanwhile, so the plan may be empty.
+        """
         rows = [row for row in ahead if row.request_id in self.requests]  # a prefix of the running
-        budget = self._max_step_tokens - len(rows)
+        budget, place = self._max_step_tokens - len(rows), len(rows)
+        # Each stage should have a step to work on.
+        most_rows = ceil_div(min(len(self.requests), self._max_running), self._stages)
         preemptions = self.preemptions
-        while budget > 0:
+        while budget > 0 and len(rows) < most_rows:
             # Nothing is admitted right after a preemption: there is no room to spare.
-            if len(rows) == len(self._running) and (self.preemptions > preemptions or not self._admit_next()):
+            if place == len(self._running) and (self.preemptions > preemptions or not self._admit_next()):
                 break
-            request = self._running[len(rows)]
-            if self._grow(request, end := min(len(request.tokens), request.computed + budget)):
+            request = self._running[place]
+            if request.id in in_flight:
+                place += 1
+            elif self._grow(request, end := min(len(request.tokens), request.computed + budget)):
                 rows.append(self._row(request, end))
-                budget -= rows[-1].length
+                budget, place = budget - rows[-1].length, place + 1
+            elif in_flight:
+                break
             else:
                 self._preempt_newest()
-        return StepPlan(tuple(rows), tuple(group.take_swaps() for group in self.groups))
+        return StepPlan(tuple(rows), tuple(group.take_swaps() for group in self.groups) if rows else ())
 
     def commit(self, plan: StepPlan, tokens: Mapping[int, Sequence[int]]) -> dict[int, FinishReason]:
         """Records a step and the tokens that it chose. Returns the requests that this ended."""

@@ -48,6 +48,7 @@ class CardUse:
     allowed_bytes: int
     graphs: bool = True
     thorough: bool = False  # the self-check times every candidate, whatever it remembers
+    rank: int = 0
 
 
 @cache

@@ -132,6 +132,11 @@ class Experts:
     width: int
     shared_width: int = 0
     renormalizes: bool = True  # whether the chosen experts' probabilities are made to sum to 1
+    first_held: int = 0
+
+    @property
+    def held_range(self) -> range:
+        return range(self.first_held, self.first_held + self.held)
 
     @property
     def scores(self) -> int:

@@ -5,7 +5,7 @@ import os
 import re
 import subprocess
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -51,8 +51,8 @@ def usable_cards(kind: str) -> list[Card]:
     return [card for card in cards if not card.integrated] or cards
 
 
-def tightest(cards: list[Card]) -> Card:
-    """The one with the least room, since the fullest rank may land on it."""
+def tightest(cards: Sequence[Card]) -> Card:
+    """The one with the least room."""
     return min(cards, key=lambda card: card.memory_bytes if card.free_bytes is None else card.free_bytes)
 
 

@@ -15,10 +15,24 @@ QUEUED_TOKENS_PER_REQUEST = 1024  # on average
 class Split:
     tensor: int = 1
     pipeline: int = 1
+    stage_layers: tuple[int, ...] = ()  # how many each stage has; none: as even as can be
 
     @property
     def ranks(self) -> int:
         return self.tensor * self.pipeline
+
+    @property
+    def sampling_rank(self) -> int:
+        """The first of the last stage."""
+        return self.ranks - self.tensor
+
+    def ranks_of(self, stage: int) -> range:
+        return range(stage * self.tensor, (stage + 1) * self.tensor)
+
+    def layers_of(self, stage: int, layers: int) -> range:
+        even = (layers // self.pipeline + (index < layers % self.pipeline) for index in range(self.pipeline))
+        counts = self.stage_layers or tuple(even)
+        return range(sum(counts[:stage]), sum(counts[: stage + 1]))
 
 
 @dataclass(frozen=True)

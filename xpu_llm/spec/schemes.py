@@ -45,6 +45,16 @@ class Scheme:
             self, format=self.format.in_groups_of(usable[-1]), is_permuted=self.is_permuted and not is_whole
         )
 
+    def cut_at(self, column: int) -> "Scheme":
+        """For a rank whose columns start there. It follows `at_width`."""
+        if (size := self.format.group_size) is None:
+            return self
+        if self.is_permuted:
+            return replace(self, name=f"{self.name} in activation order").widened()
+        if sizes := [smaller for smaller in GROUP_SIZES if smaller <= size and column % smaller == 0]:
+            return replace(self, format=self.format.in_groups_of(sizes[-1]))
+        return replace(self, name=f"{self.name} cut within a group").widened()
+
     @property
     def _runs_across_rows(self) -> bool:
         return self.layout == "bitsandbytes" and self.bits == 4

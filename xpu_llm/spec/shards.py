@@ -2,13 +2,62 @@
 
 from collections import defaultdict
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
+from xpu_llm.spec.cuts import LayerCut, cut_layer, share
 from xpu_llm.spec.errors import InputError
 from xpu_llm.spec.formats import Precision
-from xpu_llm.spec.model import Attention, Dense, Experts, Layer, ModelSpec, RecurrentState
+from xpu_llm.spec.model import Experts, Layer, ModelSpec
 from xpu_llm.spec.run import Split
-from xpu_llm.spec.sizes import ceil_div
+
+
+@dataclass(frozen=True)
+class Portion:
+    """One rank's part of a model. Ranks are numbered stage by stage."""
+
+    model: ModelSpec
+    precision: Precision
+    split: Split = Split()  # noqa: RUF009 (frozen)
+    rank: int = 0
+
+    @property
+    def stage(self) -> int:
+        return self.rank // self.split.tensor
+
+    @property
+    def place(self) -> int:
+        """Among the ranks of its stage."""
+        return self.rank % self.split.tensor
+
+    @property
+    def first(self) -> bool:
+        return self.stage == 0
+
+    @property
+    def last(self) -> bool:
+        return self.stage == self.split.pipeline - 1
+
+    @property
+    def vocabulary(self) -> range:
+        return share(self.model.vocab_size, self.split.tensor, self.place)
+
+    @property
+    def vocab_rows(self) -> int:
+        """A split embedding ends with a row of zeros, which stands for the tokens of other ranks."""
+        return len(self.vocabulary) + (self.split.tensor > 1)
+
+    @cached_property
+    def cuts(self) -> dict[int, LayerCut]:
+        """By the layer's index in the model."""
+        indices = self.split.layers_of(self.stage, len(self.model.layers))
+        return {
+            index: cut_layer(self.model.layers[index], self.split.tensor, self.place, self.precision.layers)
+            for index in indices
+        }
+
+    @cached_property
+    def layers(self) -> dict[int, Layer]:
+        return {index: cut.layer for index, cut in self.cuts.items()}
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,17 +82,18 @@ def shards(model: ModelSpec, precision: Precision, split: Split) -> tuple[Shard,
         raise InputError(
             f"--pipeline-parallel-size {split.pipeline} is more than the model's {len(model.layers)} layers."
         )
-    unit = precision.layers.group_size or 1
-    found, first_layer = [], 0
+    found = []
     for stage in range(split.pipeline):
-        end_layer = first_layer + _share(len(model.layers), split.pipeline, stage)
         kinds: dict[Layer, list[int]] = defaultdict(list)
-        for index in range(first_layer, end_layer):
+        for index in split.layers_of(stage, len(model.layers)):
             kinds[model.layers[index]].append(index)
         alike: dict[tuple[int, tuple[Layer, ...]], list[int]] = defaultdict(list)
         for place in range(split.tensor):
-            slices = tuple(_slice(layer, split.tensor, place, unit) for layer in kinds)
-            alike[_share(model.vocab_size, split.tensor, place), slices].append(stage * split.tensor + place)
+            portion = Portion(model, precision, split, stage * split.tensor + place)
+            slices = tuple(
+                _shape(cut_layer(layer, split.tensor, place, precision.layers).layer) for layer in kinds
+            )
+            alike[portion.vocab_rows, slices].append(portion.rank)
         for (vocab_rows, slices), ranks in alike.items():
             layers: dict[Layer, tuple[int, ...]] = {}
             for piece, indices in zip(slices, kinds.values(), strict=True):
@@ -51,43 +101,16 @@ def shards(model: ModelSpec, precision: Precision, split: Split) -> tuple[Shard,
             found.append(
                 Shard(tuple(ranks), stage, layers, vocab_rows, stage == 0, stage == split.pipeline - 1)
             )
-        first_layer = end_layer
     return tuple(found)
 
 
-def _share(total: int, parts: int, index: int) -> int:
-    """As even as can be; the first parts take what is over."""
-    return total // parts + (index < total % parts)
+def shard_of(portion: Portion) -> Shard:
+    return next(s for s in shards(portion.model, portion.precision, portion.split) if portion.rank in s.ranks)
 
 
-def _heads(groups: int, per_group: int, ranks: int, place: int) -> tuple[int, int]:
-    """A rank's shared heads (KV or key) and their dependants. With too few groups, each is repeated."""
-    if groups >= ranks:
-        held = _share(groups, ranks, place)
-        return held, held * per_group
-    return 1, _share(per_group, _share(ranks, groups, place % groups), place // groups)
-
-
-def _width(width: int, ranks: int, place: int, unit: int) -> int:
-    """Cut between quantization groups, so that no group's scale has to be shared."""
-    return min(width, _share(ceil_div(width, unit), ranks, place) * unit) if ranks > 1 else width
-
-
-def _slice(layer: Layer, ranks: int, place: int, unit: int) -> Layer:
-    mixer, network = layer.mixer, layer.feed_forward
-    match mixer:
-        case Attention():
-            kv_heads, query_heads = _heads(mixer.kv_heads, mixer.query_heads // mixer.kv_heads, ranks, place)
-            mixer = replace(mixer, query_heads=query_heads, kv_heads=kv_heads)
-        case RecurrentState():
-            key_heads, value_heads = _heads(
-                mixer.key_heads, mixer.value_heads // mixer.key_heads, ranks, place
-            )
-            mixer = replace(mixer, key_heads=key_heads, value_heads=value_heads)
-    match network:
-        case Dense():
-            network = replace(network, width=_width(network.width, ranks, place, unit))
-        case Experts():
-            shared_width = _width(network.shared_width, ranks, place, unit)
-            network = replace(network, held=_share(network.count, ranks, place), shared_width=shared_width)
-    return replace(layer, mixer=mixer, feed_forward=network)
+def _shape(layer: Layer) -> Layer:
+    """Which experts a rank holds does not change their size."""
+    network = layer.feed_forward
+    return (
+        replace(layer, feed_forward=replace(network, first_held=0)) if isinstance(network, Experts) else layer
+    )

@@ -1,7 +1,7 @@
 """Works a checkpoint's schemes into its model's spec, which the plan and the loader share."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 from xpu_llm.spec.formats import FORMATS, StoredFormats, WeightFormat
@@ -52,9 +52,9 @@ def _format(scheme: Scheme | None) -> WeightFormat | None:
     return None if scheme is None else scheme.format
 
 
-def conversions(model: ModelSpec) -> list[str]:
-    """What is held in a wider format than it is stored in."""
-    schemes = {scheme for layer in set(model.layers) for _, scheme in layer.schemes or ()}
+def conversions(model: ModelSpec, layers: Iterable[Layer]) -> list[str]:
+    """What is held in a wider format than it is stored in, given the ranks' slices of the layers."""
+    schemes = {scheme for layer in layers for _, scheme in layer.schemes or ()}
     beside = model.stored.converted if model.stored else ()
     return sorted({*beside, *(scheme.conversion() for scheme in schemes if scheme.is_converted)})
 

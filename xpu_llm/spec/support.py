@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from xpu_llm.spec.families import FAMILIES
 from xpu_llm.spec.formats import FLOAT_DTYPES, Precision
 from xpu_llm.spec.model import ModelSpec, OtherScaling
-from xpu_llm.spec.run import Limits
 
 _ROPE_TYPES = "default, dynamic, linear, llama3, longrope, yarn"
 SERVED = ", ".join(
@@ -15,7 +14,7 @@ SERVED = ", ".join(
 )
 
 
-def engine_gaps(model: ModelSpec, precision: Precision, limits: Limits) -> Iterator[str]:
+def engine_gaps(model: ModelSpec, precision: Precision) -> Iterator[str]:
     """What a run asks for that the engine lacks, each with what it has instead."""
     if not FAMILIES[model.family].is_served:
         yield f"the {model.family} family (supported: {SERVED})"
@@ -25,5 +24,3 @@ def engine_gaps(model: ModelSpec, precision: Precision, limits: Limits) -> Itera
             yield f"rope type {rope.scaling.kind} (supported: {_ROPE_TYPES})"
     if precision.kv_dtype not in FLOAT_DTYPES:
         yield f"a KV cache in {precision.kv_dtype} (supported: {', '.join(FLOAT_DTYPES)})"
-    if limits.split.ranks > 1:
-        yield "tensor or pipeline parallelism"

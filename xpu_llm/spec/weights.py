@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from xpu_llm.spec.formats import FORMATS, Precision, WeightFormat
 from xpu_llm.spec.model import Attention, Dense, Experts, Layer, ModelSpec, RecurrentState
+from xpu_llm.spec.shards import Portion
 from xpu_llm.spec.sizes import round_up
 
 EXPERT_ROW_MULTIPLE = 32  # so that each expert starts where a panel of the CPU's layout does
@@ -66,8 +67,13 @@ def layer_buffer_name(layer: int, name: str) -> str:
 
 def model_weights(model: ModelSpec, precision: Precision) -> Iterator[Weight]:
     """Of a model on one rank."""
-    yield from end_weights(model, precision, model.vocab_size, first=True, last=True)
-    for index, layer in enumerate(model.layers):
+    return portion_weights(Portion(model, precision))
+
+
+def portion_weights(portion: Portion) -> Iterator[Weight]:
+    model, precision = portion.model, portion.precision
+    yield from end_weights(model, precision, portion.vocab_rows, portion.first, portion.last)
+    for index, layer in portion.layers.items():
         yield from (
             replace(weight, layer=index) for weight in layer_weights(layer, model.hidden_size, precision)
         )
@@ -167,6 +173,8 @@ def _state(spec: RecurrentState, hidden: int, format: WeightFormat, floats: Weig
 
 
 def _dense(spec: Dense, hidden: int, format: WeightFormat, prefix: str = "") -> Iterator[Weight]:
+    if not spec.width:  # there are more ranks than groups
+        return
     gate_up = {f"{prefix}gate": spec.width, f"{prefix}up": spec.width}
     yield from _linear("gate_up", gate_up, hidden, format, spec.bias)
     yield from _linear("down", {f"{prefix}down": hidden}, spec.width, format, spec.bias)
@@ -175,9 +183,8 @@ def _dense(spec: Dense, hidden: int, format: WeightFormat, prefix: str = "") -> 
 def _experts(spec: Experts, hidden: int, format: WeightFormat, floats: WeightFormat) -> Iterator[Weight]:
     scores = {"router": spec.count} | ({"shared_router": 1} if spec.shared_width else {})
     yield Weight("router", scores, hidden, floats, stays_float=True)
-    for weight in _dense(Dense(spec.width), hidden, format, "expert_"):
+    for weight in _dense(Dense(spec.width if spec.held else 0), hidden, format, "expert_"):
         yield replace(
             weight, name=f"experts_{weight.name}", experts=spec.held, share_read=spec.active / spec.count
         )
-    if spec.shared_width:
-        yield from _dense(Dense(spec.shared_width), hidden, format, "shared_")
+    yield from _dense(Dense(spec.shared_width), hidden, format, "shared_")

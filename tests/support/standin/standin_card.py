@@ -6,6 +6,8 @@ Its tensors are known by their storage. Kernels run in Triton's interpreter. `te
 import contextlib
 import json
 import os
+import sys
+import time
 import weakref
 from dataclasses import replace
 from pathlib import Path
@@ -198,7 +200,39 @@ def patch_torch(module):
     for name, function in functions.items():
         getattr(getattr(torch, KIND), name)  # only what torch really has
         setattr(getattr(torch, KIND), name, function)
+    patch_collectives()
     CARD.__enter__()
+
+
+def patch_collectives():
+    """The cards' libraries are gloo under their names, with the faults that the settings give each."""
+    dist, faults, chosen = torch.distributed, SETTINGS["collectives"], []
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    dist.is_xccl_available, dist.is_nccl_available = (lambda: "xccl" in faults), (lambda: "nccl" in faults)
+    join = dist.init_process_group
+
+    def init_process_group(name, **settings):
+        require(name != "ccl" or "oneccl_bindings_for_pytorch" in sys.modules, "Invalid backend: 'ccl'")
+        require(faults[name] != "raises", "oneCCL: ze_fd_manager.cpp init_device_fds: EXCEPTION")
+        time.sleep(1e6 * (faults[name] == "hangs"))
+        chosen.append(name)
+        join("gloo", **settings)
+
+    def on_card(transfer):
+        def run(values, *arguments, **settings):
+            require(CARD.holds(values), "No backend type associated with device type cpu")
+            require(CARD.capture is None, "a collective was captured in a graph")
+            note(chosen[-1])
+            with torch._C.DisableTorchFunction():
+                transfer(values, *arguments, **settings)
+                # As reported: only in large messages, on one rank, and without an error.
+                if faults[chosen[-1]] == "corrupts" and len(values) > 1 and dist.get_rank() == 1:
+                    values[-1, -1] += 1
+
+        return run
+
+    dist.init_process_group = init_process_group
+    dist.all_reduce, dist.send, dist.recv = map(on_card, (dist.all_reduce, dist.send, dist.recv))
 
 
 def patch_interpreter(module):

@@ -3,6 +3,7 @@
 import ctypes
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -95,12 +96,30 @@ class CpuBackend(Backend):
         torch.set_num_threads(1)  # its threads would spin against the pool's after each small copy
 
     def record(self, ops: Callable[[], None]) -> Callable[[], None]:
-        self._recorded = []
+        calls: list[tuple[str, dict[str, Any]]] = []
+        self._recorded = calls
         try:
             ops()
-            return _Recording(self._kernels, self._recorded)
         finally:
             self._recorded = None
+        segments: list[Callable[[], object]] = []
+        for is_hosts, run in groupby(calls, key=lambda call: call[0] == "between"):
+            if is_hosts:
+                segments += (operands["action"] for _, operands in run)
+            else:
+                segments.append(_Recording(self._kernels, list(run)))
+
+        def replay() -> None:
+            for segment in segments:
+                segment()
+
+        return replay
+
+    def between(self, action: Callable[[], object]) -> None:
+        if self._recorded is None:
+            action()
+        else:
+            self._recorded.append(("between", {"action": action}))
 
     def _call(self, op: str, **operands: Any) -> None:
         if self._recorded is None:
@@ -193,6 +212,8 @@ class CpuBackend(Backend):
             x=x,
             scores=_Rows(scores),
             experts=spec.count,
+            first_held=spec.first_held,
+            held=spec.held,
             active=spec.active,
             renormalizes=spec.renormalizes,
             activation=abi.ACTIVATIONS[activation],

@@ -36,9 +36,10 @@ def tiles_for(kind: str, properties: Any) -> tiles.Tiles:
     return tiles.INTEL_A_SERIES if 8 in properties.sub_group_sizes else tiles.INTEL_XE
 
 
-def remembered_for(properties: Any) -> Remembered:
+def remembered_for(properties: Any, rank: int = 0) -> Remembered:
+    """Ranks check their kernels at the same time, so each has a file of its own."""
     identity = (properties.name, getattr(properties, "driver_version", None), version("xpu-llm"))
-    return Remembered([*identity, installed_versions(), nvidia_driver_version()])
+    return Remembered([*identity, installed_versions(), nvidia_driver_version(), *([rank] if rank else [])])
 
 
 class GpuBackend(Recorder, Backend):
@@ -87,7 +88,7 @@ class GpuBackend(Recorder, Backend):
         calls = self._recorded
         if not calls:  # copies of blocks, which the host drives
             return ops
-        for trial in distinct_trials(self, calls):
+        for trial in distinct_trials(self, [call for call in calls if not call.is_hosts]):
             self.self_check.decide(trial)
         # What rejected candidates took is no part of the run's peak.
         self._api.empty_cache()
@@ -107,7 +108,7 @@ class GpuBackend(Recorder, Backend):
             list(candidates(card.kind, tiles_for(card.kind, self._properties), view, self._zero_points)),
             last_resort(view),
             self._run_alone,
-            remembered_for(self._properties),
+            remembered_for(self._properties, self._use.rank),
             self._use.thorough,
         )
 
@@ -120,5 +121,5 @@ class GpuBackend(Recorder, Backend):
         self._memory.upload()
         for _ in range(repeats):
             on_card.run(candidate.ops)
-        self._memory.download()
+        self._memory.download(self._api)
         self.progress.value += 1

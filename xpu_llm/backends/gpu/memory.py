@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from ctypes import c_int64
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -64,8 +65,11 @@ class CardMemory:
         host, card = self._blocks[Flow.IN]
         card[: len(card) - unused_bytes].copy_(host[: len(host) - unused_bytes], non_blocking=True)
 
-    def download(self) -> None:
+    def download(self, api: Any) -> None:
         """Waits for all work before it."""
+        if Flow.OUT not in self._blocks:  # only a pipeline's last stage has results
+            api.synchronize()
+            return
         host, card = self._blocks[Flow.OUT]
         host.copy_(card)
 

@@ -2,8 +2,9 @@
 
 import logging
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from ctypes import c_int64
+from itertools import groupby
 from typing import Any
 
 from xpu_llm.backends.calls import Call
@@ -23,14 +24,15 @@ class Replay:
         self, calls: Sequence[Call], api: Any, memory: CardMemory, check: SelfCheck, progress: c_int64
     ) -> None:
         """`api` is torch.xpu or torch.cuda."""
-        self._calls = [(call, call.with_tensors(memory.on_card)) for call in calls]
-        self._counts = list({id(call.count): call.count for call in calls}.values())
+        self._all = [(call, call.with_tensors(memory.on_card)) for call in calls]
+        self._calls = [pair for pair in self._all if not pair[0].is_hosts]
+        self._counts = list({id(call.count): call.count for call, _ in self._calls}.values())
         self._sampling = next((call for call in calls if call.op == "sample"), None)
         self._api = api
         self._memory = memory
         self._check = check
         self._progress = progress
-        self._graphs: dict[int, Any] = {}
+        self._segments: dict[int, list[Callable[[], object]]] = {}  # by bucket
 
     def capture(self, graph_type: Any, pool: Any) -> None:
         """The kernels read the true counts on the card, so a graph serves any step up to its bucket."""
@@ -45,11 +47,8 @@ class Replay:
                 if all(
                     self._check.chosen(call, min(bucket, call.capacity)).capturable for call, _ in self._calls
                 ):
-                    self._run_padded(bucket)  # compiles and loads whatever this size needs
-                    with self._api.graph(graph := graph_type(), pool=pool):
-                        self._run_padded(bucket)
-                    self._graphs[bucket] = graph
-                    self._progress.value += 1
+                    self._run_padded(self._calls, bucket)  # compiles and loads whatever this size needs
+                    self._segments[bucket] = list(self._captured(bucket, graph_type, pool))
         except RuntimeError as error:
             if is_device_lost(error):
                 raise
@@ -58,16 +57,28 @@ class Replay:
     def __call__(self) -> None:
         rows = {id(count): int(count) for count in self._counts}
         self._memory.upload(self._unused_history_bytes())
-        if (graph := self._graphs.get(1 << (max(rows.values()) - 1).bit_length())) is not None:
-            graph.replay()
+        if (segments := self._segments.get(1 << (max(rows.values()) - 1).bit_length())) is not None:
+            for segment in segments:
+                segment()
         else:
             self._run_eagerly(rows)
-        self._memory.download()
+        self._memory.download(self._api)
         self._progress.value += 1
 
-    def _run_padded(self, bucket: int) -> None:
+    def _captured(self, bucket: int, graph_type: Any, pool: Any) -> Iterator[Callable[[], object]]:
+        """A graph for each run of ops. Collectives stay outside: XPU cannot capture them."""
+        for is_hosts, run in groupby(self._all, key=lambda pair: pair[0].is_hosts):
+            if is_hosts:
+                yield from (call.operands["action"] for call, _ in run)
+                continue
+            with self._api.graph(graph := graph_type(), pool=pool):
+                self._run_padded(list(run), bucket)
+            self._progress.value += 1
+            yield graph.replay
+
+    def _run_padded(self, calls: Sequence[tuple[Call, Call]], bucket: int) -> None:
         try:
-            for call, on_card in self._calls:
+            for call, on_card in calls:
                 self._memory.view.padded_rows = rows = min(bucket, call.capacity)
                 on_card.run(self._check.chosen(call, rows).ops)
         finally:
@@ -76,8 +87,10 @@ class Replay:
     def _run_eagerly(self, rows: dict[int, int]) -> None:
         """Progress is what the card has finished. Waiting for the event before last keeps its queue fed."""
         events: deque[Any] = deque()
-        for index, (call, on_card) in enumerate(self._calls, 1):
-            if count := rows[id(call.count)]:
+        for index, (call, on_card) in enumerate(self._all, 1):
+            if call.is_hosts:
+                call.operands["action"]()
+            elif count := rows[id(call.count)]:
                 on_card.run(self._check.chosen(call, count).ops)
             if index % _CALLS_PER_EVENT == 0:
                 events.append(self._api.Event())

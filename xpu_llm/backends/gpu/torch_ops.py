@@ -172,9 +172,11 @@ class TorchOps(Ops):
             if spec.renormalizes:
                 weights /= weights.sum(1, keepdim=True)
             total = torch.zeros_like(out[rows], dtype=torch.float32)
-            for expert in sorted(set(chosen.flatten().tolist())):
+            for expert in sorted(set(chosen.flatten().tolist()).intersection(spec.held_range)):
                 tokens, ranks = (chosen == expert).nonzero(as_tuple=True)
-                first_up, first_down = (expert * (m.rows // spec.count) for m in (gate_up, down))
+                first_up, first_down = (
+                    (expert - spec.first_held) * (m.rows // spec.held) for m in (gate_up, down)
+                )
                 gate, up = times(x[rows][tokens], gate_up, first_up, 2 * spec.width).float().chunk(2, dim=1)
                 result = times((ACTIVATIONS[activation](gate) * up).to(x.dtype), down, first_down, x.shape[1])
                 total.index_add_(0, tokens, result * weights[tokens, ranks].unsqueeze(1))

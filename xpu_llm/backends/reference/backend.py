@@ -108,7 +108,7 @@ class ReferenceBackend(Backend):
         out: Tensor,
     ) -> None:
         def times(inputs: Tensor, weight: Matrix, expert: int, rows: int) -> Tensor:
-            first = expert * (weight.rows // spec.count)
+            first = (expert - spec.first_held) * (weight.rows // spec.held)
             return torch.cat(
                 [p for _, p in self._products(inputs, weight, range(first, first + rows))], dim=1
             )
@@ -118,7 +118,7 @@ class ReferenceBackend(Backend):
         weights = scores.softmax(1).gather(1, chosen)
         if spec.renormalizes:
             weights /= weights.sum(1, keepdim=True)
-        for expert in chosen.unique().tolist():
+        for expert in sorted(set(chosen.flatten().tolist()).intersection(spec.held_range)):
             tokens, ranks = (chosen == expert).nonzero(as_tuple=True)
             gate, up = times(x[tokens], gate_up, expert, 2 * spec.width).chunk(2, dim=1)
             result = times(ACTIVATIONS[activation](gate) * up, down, expert, x.shape[1])

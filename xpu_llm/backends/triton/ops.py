@@ -138,12 +138,14 @@ class TritonOps(Ops):
         pairs = tokens * spec.active
         choices, order, starts, shares, activated, results = _carve(
             scratch,
-            *((torch.int32, size) for size in (pairs, pairs, spec.count + 1)),
+            *((torch.int32, size) for size in (pairs, pairs, spec.held + 1)),
             (torch.float32, pairs),
             *((x.dtype, pairs * width) for width in (spec.width, hidden)),
         )
-        shape = {"EXPERTS": spec.count, "ACTIVE": spec.active}
+        shape = {"HELD": spec.held, "ACTIVE": spec.active}
         routing = {
+            "EXPERTS": spec.count,
+            "FIRST_HELD": spec.first_held,
             "STRIDE": scores.stride(0),
             "RENORMALIZES": spec.renormalizes,
             "TILE": _covering(spec.count),
@@ -153,7 +155,7 @@ class TritonOps(Ops):
             operands = (count, choices, order, starts)
             self._run(
                 experts.sort_pairs,
-                (spec.count,),
+                (spec.held,),
                 tiles.row_warps,
                 operands,
                 ACTIVE=spec.active,
@@ -175,7 +177,7 @@ class TritonOps(Ops):
                     **constants,
                 )
             else:
-                grid = (pairs // tile.tokens + spec.count, row_tiles)
+                grid = (pairs // tile.tokens + spec.held, row_tiles)
                 self._run(
                     experts.experts_many,
                     grid,
@@ -183,7 +185,7 @@ class TritonOps(Ops):
                     (inputs, *planes, order, starts, outputs),
                     **constants,
                 )
-        self._run_in_tiles(experts.add_experts, (count, results, shares, out), ACTIVE=spec.active)
+        self._run_in_tiles(experts.add_experts, (count, results, choices, shares, out), **shape)
 
     def rope_store(self, batch: Batch, spec: Attention, cos_sin: Tensor, qkv: Tensor, cache: Tensor) -> None:
         heads, dim = spec.query_heads + 2 * spec.kv_heads, _covering(spec.head_dim)

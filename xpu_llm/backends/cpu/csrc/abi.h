@@ -106,10 +106,12 @@ struct ExpertsArgs {
     const float* x;
     Rows scores;
     int64_t experts;
+    int64_t first_held;
+    int64_t held;
     int64_t active;
     int64_t renormalizes;
     Activation activation;
-    Matrix gate_up;  // all experts' rows, each one's in whole panels
+    Matrix gate_up;  // the held experts' rows, each one's in whole panels
     Matrix down;
     int64_t capacity;  // the most tokens
     uint8_t* scratch;

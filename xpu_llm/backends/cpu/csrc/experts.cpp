@@ -10,6 +10,8 @@
 namespace xl {
 namespace {
 
+constexpr int32_t kElsewhere = -1;  // another rank holds the pair's expert
+
 // The scratch. With a null start it only counts its bytes.
 struct Workspace {
     Workspace(uint8_t* start, int64_t pairs, int64_t experts, int64_t hidden, int64_t width) : start(start) {
@@ -67,10 +69,17 @@ void route(const ExpertsArgs& args, const float* scores, int32_t* choices, float
     for (int64_t rank = 0; rank < args.active; ++rank) weights[rank] /= divisor;
 }
 
-// Gives each pair its place, and returns the number of slabs.
-int64_t sort_by_expert(const Workspace& space, int32_t pairs, int32_t experts) {
+// Gives each pair its place, or kElsewhere, and returns the number of slabs.
+int64_t sort_by_expert(const Workspace& space, int32_t pairs, int32_t first_held, int32_t experts) {
     std::fill_n(space.ends, experts, 0);
-    for (int32_t pair = 0; pair < pairs; ++pair) ++space.ends[space.choices[pair]];
+    for (int32_t pair = 0; pair < pairs; ++pair) {
+        int32_t& choice = space.choices[pair] -= first_held;
+        if (choice >= 0 && choice < experts) {
+            ++space.ends[choice];
+        } else {
+            choice = kElsewhere;
+        }
+    }
     int64_t slabs = 0;
     for (int32_t expert = 0, begin = 0; expert < experts; ++expert) {
         const int64_t count = space.ends[expert], parts = ceil_div(count, kSlabTokens);
@@ -81,7 +90,9 @@ int64_t sort_by_expert(const Workspace& space, int32_t pairs, int32_t experts) {
         space.ends[expert] = begin;
         begin += count;
     }
-    for (int32_t pair = 0; pair < pairs; ++pair) space.places[pair] = space.ends[space.choices[pair]]++;
+    for (int32_t pair = 0; pair < pairs; ++pair) {
+        space.places[pair] = space.choices[pair] == kElsewhere ? kElsewhere : space.ends[space.choices[pair]]++;
+    }
     return slabs;
 }
 
@@ -100,19 +111,22 @@ XL_EXPORT void xl_experts(Pool* pool, const ExpertsArgs* args) {
     pool->run(tokens, [&](int64_t token, int) {
         route(*args, args->scores[token], space.choices + token * active, space.weights + token * active);
     });
-    const int64_t slabs = sort_by_expert(space, pairs, args->experts);
+    const int64_t slabs = sort_by_expert(space, pairs, args->first_held, args->held);
+    const int32_t held_pairs = space.ends[args->held - 1];
     const auto project = [&](const float* x, Matrix weight, int64_t rows, float* out) {
         weight.rows = rows;
-        multiply(*pool, {&pairs, x, weight, nullptr, false, space.rounded, out, rows}, space.slabs, slabs);
+        if (held_pairs == 0) return;
+        multiply(*pool, {&held_pairs, x, weight, nullptr, false, space.rounded, out, rows}, space.slabs, slabs);
     };
 
     pool->run(tokens, [&](int64_t token, int) {
         for (int64_t pair = token * active; pair < (token + 1) * active; ++pair) {
+            if (space.places[pair] == kElsewhere) continue;
             std::copy_n(args->x + token * hidden, hidden, space.rows + space.places[pair] * hidden);
         }
     });
     project(space.rows, args->gate_up, 2 * width, space.projected);
-    pool->run(pairs, [&](int64_t place, int) {
+    pool->run(held_pairs, [&](int64_t place, int) {
         const float* gates = space.projected + place * 2 * width;
         gate_row(args->activation, gates, gates + width, width, space.activated + place * width);
     });
@@ -122,6 +136,7 @@ XL_EXPORT void xl_experts(Pool* pool, const ExpertsArgs* args) {
         for (int64_t i = 0; i < hidden; i += kLanes) {
             Floats sum{};
             for (int64_t pair = token * active; pair < (token + 1) * active; ++pair) {
+                if (space.places[pair] == kElsewhere) continue;
                 const Floats result = load(space.rows + space.places[pair] * hidden + i, hidden - i);
                 sum = fma(result, splat(space.weights[pair]), sum);
             }

@@ -1,7 +1,8 @@
 """A mixture of experts. A pair is a token and one of its experts: token * ACTIVE + the expert's rank.
 
 With an ACTIVATION a product reads the token's row and gives the activated one, from the expert's first
-WIDTH rows and its next. Without, it reads the pair's row.
+WIDTH rows and its next. Without, it reads the pair's row. A choice counts among the held experts, and
+is HELD for one that another rank has.
 """
 
 import triton
@@ -16,7 +17,7 @@ from xpu_llm.backends.triton.kernels.weights import multiply_many, multiply_one
 def route(
     count, scores, choices, weights,
     EXPERTS: tl.constexpr, ACTIVE: tl.constexpr, STRIDE: tl.constexpr, RENORMALIZES: tl.constexpr,
-    TILE: tl.constexpr,
+    FIRST_HELD: tl.constexpr, HELD: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
     """A NaN among the scores gives valid experts and NaN weights, so that its request alone fails."""
     token, experts = tl.program_id(0), tl.arange(0, TILE)
@@ -30,7 +31,10 @@ def route(
             expert = tl.min(tl.where((ranks == ACTIVE) & (ordered == best), experts, TILE))
             ranks = tl.where(experts == expert, rank, ranks)
         total = tl.sum(shares * (ranks < ACTIVE).to(tl.float32)) if RENORMALIZES else tl.sum(shares)
-        tl.store(choices + token * ACTIVE + ranks, experts, ranks < ACTIVE)
+        own = experts - FIRST_HELD
+        tl.store(
+            choices + token * ACTIVE + ranks, tl.where((own >= 0) & (own < HELD), own, HELD), ranks < ACTIVE
+        )
         tl.store(weights + token * ACTIVE + ranks, shares / total, ranks < ACTIVE)
 
 
@@ -56,13 +60,14 @@ def sort_pairs(count, choices, order, starts, ACTIVE: tl.constexpr, TILE: tl.con
 def experts_few(
     count, x, values, high_bits, scales, minimums, choices, out,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, BITS: tl.constexpr, GROUP_SIZE: tl.constexpr,
-    EXPONENT_BITS: tl.constexpr, LEVELS: tl.constexpr, EXPERTS: tl.constexpr, ACTIVE: tl.constexpr,
+    EXPONENT_BITS: tl.constexpr, LEVELS: tl.constexpr, HELD: tl.constexpr, ACTIVE: tl.constexpr,
     WIDTH: tl.constexpr, ACTIVATION: tl.constexpr, TILE_ROWS: tl.constexpr, TILE_COLUMNS: tl.constexpr,
 ):  # fmt: skip
     """One pair per program, which needs no sorting."""
     pair, own_rows = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE_ROWS + tl.arange(0, TILE_ROWS)
-    if pair < tl.load(count) * ACTIVE:
-        rows = tl.load(choices + pair) * (ROWS // EXPERTS) + own_rows
+    choice = tl.load(choices + pair, pair < tl.load(count) * ACTIVE, HELD)
+    if choice < HELD:
+        rows = choice * (ROWS // HELD) + own_rows
         x += (pair if ACTIVATION is None else pair // ACTIVE) * COLUMNS
         total = multiply_one(
             x, values, high_bits, scales, minimums, rows,
@@ -80,13 +85,13 @@ def experts_few(
 def experts_many(
     x, values, high_bits, scales, minimums, order, starts, out,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, BITS: tl.constexpr, GROUP_SIZE: tl.constexpr,
-    EXPONENT_BITS: tl.constexpr, LEVELS: tl.constexpr, EXPERTS: tl.constexpr, ACTIVE: tl.constexpr,
+    EXPONENT_BITS: tl.constexpr, LEVELS: tl.constexpr, HELD: tl.constexpr, ACTIVE: tl.constexpr,
     WIDTH: tl.constexpr, ACTIVATION: tl.constexpr,
     TILE_TOKENS: tl.constexpr, TILE_ROWS: tl.constexpr, TILE_COLUMNS: tl.constexpr,
 ):  # fmt: skip
     """Expert e has the tiles from e + (the pairs before it) // TILE_TOKENS on, so none straddles two."""
     tile = tl.program_id(0)
-    expert, above = tile * 0, tile * 0 + EXPERTS
+    expert, above = tile * 0, tile * 0 + HELD
     while above - expert > 1:
         middle = (expert + above) // 2
         reached = middle + tl.load(starts + middle) // TILE_TOKENS <= tile
@@ -97,7 +102,7 @@ def experts_many(
         places = first + tl.arange(0, TILE_TOKENS)[:, None]
         pairs = tl.load(order + places, places < end, 0).to(tl.int64)
         own_rows = tl.program_id(1) * TILE_ROWS + tl.arange(0, TILE_ROWS)
-        rows = expert * (ROWS // EXPERTS) + own_rows
+        rows = expert * (ROWS // HELD) + own_rows
         x_rows = x + (pairs if ACTIVATION is None else pairs // ACTIVE) * COLUMNS
         total = multiply_many(
             x_rows, places < end, values, high_bits, scales, minimums, rows,
@@ -113,12 +118,16 @@ def experts_many(
 
 
 @triton.jit
-def add_experts(count, results, weights, out, ACTIVE: tl.constexpr, WIDTH: tl.constexpr, TILE: tl.constexpr):
+def add_experts(
+    count, results, choices, weights, out,
+    HELD: tl.constexpr, ACTIVE: tl.constexpr, WIDTH: tl.constexpr, TILE: tl.constexpr,
+):  # fmt: skip
     token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)
     if token < tl.load(count):
         total = tl.zeros((TILE,), tl.float32)
         for rank in tl.static_range(ACTIVE):
-            result = tl.load(results + (token * ACTIVE + rank) * WIDTH + columns, columns < WIDTH, 0.0)
+            inside = (columns < WIDTH) & (tl.load(choices + token * ACTIVE + rank) < HELD)
+            result = tl.load(results + (token * ACTIVE + rank) * WIDTH + columns, inside, 0.0)
             total += result.to(tl.float32) * tl.load(weights + token * ACTIVE + rank)
         total += tl.load(out + token * WIDTH + columns, columns < WIDTH, 0.0).to(tl.float32)
         tl.debug_barrier()  # in place: where threads share an element, all must have read it

@@ -1,0 +1,15 @@
+"""What a machine of a cluster offers a rank."""
+
+from dataclasses import dataclass
+
+from xpu_llm.spec.devices import Card
+
+
+@dataclass(frozen=True)
+class Seat:
+    machine: str  # its id in the cluster
+    address: str
+    available_bytes: int  # on the whole machine, as are the cores
+    cores: int
+    card: Card | None = None
+    has_server: bool = False
