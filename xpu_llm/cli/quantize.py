@@ -12,6 +12,7 @@ from xpu_llm.cli.parser import Parser, one_of, size, whole_number
 from xpu_llm.cli.quantize_plan import QuantizingPlan, plan_quantizing
 from xpu_llm.cli.quantize_process import run_quantizer
 from xpu_llm.cli.quantize_text import Sequences, Texts, read_text
+from xpu_llm.cli.without_torch import keep_torch_out
 from xpu_llm.engine.messages import Failed, Setup
 from xpu_llm.engine.quantizer_task import Saved, Task
 from xpu_llm.memory import report
@@ -144,10 +145,7 @@ def _sequences(
     options: Namespace, source: ModelSource, text: str | None, planned: QuantizingPlan
 ) -> tuple[Sequences, Sequences]:
     """To calibrate on, and to measure on."""
-    # transformers would import torch for its tokenizers, which the plan does not count for this process.
-    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
-    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
-    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    keep_torch_out()
     texts = Texts(Tokenizer(source, None, options.trust_remote_code), planned.engine.limits.max_model_len)
     if text is None:
         calibration, held_out = texts.openings() if options.calibrate else [], texts.python_manual()

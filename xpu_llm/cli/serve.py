@@ -1,7 +1,6 @@
 """xpu-llm serve: plan, then download, then load, then answer."""
 
 import asyncio
-import os
 import sys
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
@@ -11,6 +10,7 @@ from xpu_llm.cli.log import logging_to_stderr
 from xpu_llm.cli.parser import Parser
 from xpu_llm.cli.start import checked_plan, served_model, start_engine
 from xpu_llm.cli.startup_display import StartupDisplay
+from xpu_llm.cli.without_torch import keep_torch_out
 from xpu_llm.serving import server
 from xpu_llm.serving.app import create_app, create_starting_app
 
@@ -19,7 +19,7 @@ def run(words: Sequence[str]) -> int:
     parser = Parser(prog="xpu-llm serve", description="Serves a model through the OpenAI API.")
     flags.add_run_flags(parser)
     options = parser.parse(words)
-    _keep_torch_out()
+    keep_torch_out()
 
     with closing(server.bind(options.host, options.port)) as listener, ExitStack() as stack:
         checked = checked_plan(options)
@@ -39,11 +39,3 @@ def run(words: Sequence[str]) -> int:
         return 0
     print(failure.reason, file=sys.stderr)
     return failure.exit_status
-
-
-def _keep_torch_out() -> None:
-    """transformers would import torch for its tokenizers, which costs this process seconds and 150 MiB."""
-    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
-    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # that torch is missing
-    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # the cores belong to the engine
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # numpy's threads would only take memory
