@@ -1,11 +1,14 @@
 """Joins the Ray cluster that is running, or starts one that stays within this machine."""
 
+import fcntl
 import logging
 import os
+import signal
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
+import psutil
 import ray
 from ray._private import ray_constants
 from ray._private.node import Node
@@ -37,7 +40,20 @@ def join_or_start(ranks: int) -> bool:
             object_store_memory=_SMALLEST_OBJECT_STORE_BYTES,
             logging_level=logging.ERROR,
         )
+    # Were we killed, Ray's agents would spend a minute on reporting that to their dead head.
+    for child in psutil.Process().children():
+        with suppress(psutil.NoSuchProcess, ProcessLookupError):
+            for agent in child.children() if child.name() == "raylet" else ():
+                _end_with_this_process(agent.pid)
     return True
+
+
+def _end_with_this_process(pid: int) -> None:
+    """Whichever end of a pipe closes first, the kernel signals the owner of the other."""
+    for end in os.pipe():
+        fcntl.fcntl(end, fcntl.F_SETOWN, pid)
+        fcntl.fcntl(end, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(end, fcntl.F_SETFL, os.O_ASYNC)
 
 
 @contextmanager
