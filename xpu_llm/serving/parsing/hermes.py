@@ -1,0 +1,37 @@
+"""`<tool_call>{"name": ..., "arguments": {...}}</tool_call>`: Hermes, Qwen2.5 and Qwen3."""
+
+from collections.abc import Sequence
+
+from xpu_llm.serving.parsing import lark
+from xpu_llm.serving.parsing.cursor import Waits
+from xpu_llm.serving.parsing.json_calls import read_calls
+from xpu_llm.serving.parsing.json_text import dumps
+from xpu_llm.serving.parsing.reply import Reply
+from xpu_llm.serving.parsing.tool_format import Calls, ToolFormat
+from xpu_llm.serving.parsing.tools import Tool
+
+_START, _END = "<tool_call>", "</tool_call>"
+
+
+class Hermes(ToolFormat):
+    markers = (_START, _END)
+
+    def read(self, reply: Reply) -> Waits[None]:
+        while (yield from reply.content_until(_START)):
+            reply.cursor.take(len(_START))
+            if (yield from read_calls(reply, is_marked=True)):
+                yield from reply.skip_markup("}")  # one too many is a common slip
+                yield from reply.skip_markup(_END)
+
+    def grammar(self, tools: Sequence[Tool], several: bool, token_of: lark.TokenOf, embed: lark.Embed) -> str:
+        newline = lark.literal("\n")
+        rules = [
+            f"start: {lark.repeated('tagged', newline, several)}",
+            f"tagged: {lark.marker(_START, token_of)} {newline} call {newline} {lark.marker(_END, token_of)}",
+            *lark.call_object_rules(tools, "arguments", embed),
+        ]
+        return "\n".join(rules)
+
+    def written_calls(self, calls: Calls) -> str:
+        objects = (dumps({"name": name, "arguments": arguments}) for name, arguments in calls)
+        return "\n".join(f"{_START}\n{call}\n{_END}" for call in objects)

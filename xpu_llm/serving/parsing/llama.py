@@ -1,0 +1,33 @@
+"""`{"name": ..., "parameters": {...}}`, with or without `<|python_tag|>` before it: Llama 3.1 to 3.3."""
+
+from collections.abc import Sequence
+
+from xpu_llm.serving.parsing import lark
+from xpu_llm.serving.parsing.cursor import Waits
+from xpu_llm.serving.parsing.json_calls import read_calls
+from xpu_llm.serving.parsing.json_text import dumps
+from xpu_llm.serving.parsing.reply import Reply
+from xpu_llm.serving.parsing.tool_format import Calls, ToolFormat
+from xpu_llm.serving.parsing.tools import Tool
+
+_TAG = "<|python_tag|>"
+_SEPARATOR = "; "
+
+
+class LlamaJson(ToolFormat):
+    markers = (_TAG,)
+
+    def read(self, reply: Reply) -> Waits[None]:
+        while (yield from reply.content_until(_TAG, "{", "[")):
+            is_marked = yield from reply.cursor.skip(_TAG)
+            while (yield from read_calls(reply, is_marked=is_marked)):
+                if not (yield from reply.skip_markup(";")):
+                    break
+
+    def grammar(self, tools: Sequence[Tool], several: bool, token_of: lark.TokenOf, embed: lark.Embed) -> str:
+        calls = lark.repeated("call", lark.literal(_SEPARATOR), several)
+        tag = "" if token_of(_TAG) is None else f"{lark.marker(_TAG, token_of)}? "
+        return "\n".join([f"start: {tag}{calls}", *lark.call_object_rules(tools, "parameters", embed)])
+
+    def written_calls(self, calls: Calls) -> str:
+        return _SEPARATOR.join(dumps({"name": name, "parameters": arguments}) for name, arguments in calls)

@@ -1,0 +1,18 @@
+"""The formats, under vLLM's names."""
+
+from xpu_llm.serving.parsing.hermes import Hermes
+from xpu_llm.serving.parsing.llama import LlamaJson
+from xpu_llm.serving.parsing.mistral import Mistral
+from xpu_llm.serving.parsing.reasoning import ReasoningFormat
+from xpu_llm.serving.parsing.tool_format import ToolFormat
+
+TOOL_FORMATS: dict[str, ToolFormat] = {
+    "hermes": Hermes(),
+    "llama3_json": LlamaJson(),
+    "mistral": Mistral(),
+}
+
+REASONING_FORMATS: dict[str, ReasoningFormat] = {
+    **dict.fromkeys(("qwen3", "deepseek_r1"), ReasoningFormat("<think>", "</think>")),
+    "mistral": ReasoningFormat("[THINK]", "[/THINK]"),
+}
