@@ -9,7 +9,7 @@ from typing import Protocol
 from msgspec.structs import replace
 
 from xpu_llm.backends.interface import NO_TOKEN
-from xpu_llm.engine.messages import Job, Setup, Submit, Token, Update
+from xpu_llm.engine.messages import Job, Setup, Stats, Submit, Token, Update
 from xpu_llm.engine.sampler import Pick
 from xpu_llm.scheduler.request import Request
 from xpu_llm.scheduler.scheduler import Scheduler, make_group
@@ -54,6 +54,11 @@ class Engine:
     @property
     def busy(self) -> bool:
         return bool(self._jobs or self._in_flight)
+
+    def stats(self, card_peak_bytes: int | None = None) -> Stats:
+        scheduler, running = self.scheduler, self.scheduler.running_count
+        usage = max(group.pool.held_share for group in scheduler.groups)
+        return Stats(running, len(self._jobs) - running, usage, scheduler.preemptions, card_peak_bytes)
 
     def submit(self, message: Submit) -> None:
         job = message.job

@@ -47,6 +47,10 @@ class Job(msgspec.Struct, array_like=True):
     stop_tokens: frozenset[int] = frozenset()
     alternatives: int | None = None  # top log-probabilities per token; None: no scores at all
     scores_prompt: bool = False
+    logit_bias: dict[int, float] = {}  # at most MAX_BIASES entries
+    min_tokens: int = 0  # no stop token is sampled before the reply has so many
+    grammar: str | None = None  # from serving/grammars.py; the reply stops when it is complete
+    grammar_after: int | None = None  # the grammar binds only after this token; until then nothing stops it
 
 
 class Submit(Message):
@@ -109,8 +113,17 @@ class Update(msgspec.Struct, array_like=True):
     error: str | None = None
 
 
+class Stats(msgspec.Struct, array_like=True, frozen=True):
+    running: int = 0
+    waiting: int = 0
+    cache_usage: float = 0.0  # the share of the fullest cache that running requests hold
+    preemptions: int = 0
+    card_peak_bytes: int | None = None  # of the allocator on the first rank's card
+
+
 class Step(Message):
     updates: list[Update]
+    stats: Stats = Stats()
 
 
 ToEngine = Setup | Submit | Abort | Ping | Listening

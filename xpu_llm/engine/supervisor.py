@@ -2,16 +2,18 @@
 
 import asyncio
 import logging
+import os
 import time
 from collections.abc import Callable, Sequence
 
 from msgspec.structs import replace
 
 from xpu_llm.engine.executor import Executor
-from xpu_llm.engine.messages import Failed, Loading, Ready, Setup, Step
+from xpu_llm.engine.messages import Failed, Loading, Ready, Setup, Stats, Step
 from xpu_llm.engine.open_jobs import OpenJobs
 from xpu_llm.engine.rank_group import RankGroup
 from xpu_llm.spec.errors import UserError
+from xpu_llm.spec.host import held_bytes
 
 # Before each try at a restart. Memory or a disk that has gone may come back.
 _PAUSES_SECONDS = (0, 1, 2, 4)
@@ -41,6 +43,22 @@ class Supervisor:
         self._step_timeout = step_timeout
         self._group = RankGroup(executor, setups, step_timeout)
         self._restarting: str | None = None
+        self.restarts = 0  # how often the engine was lost and had to start again
+        self._reported = Stats()  # by the present engine
+        self._earlier_preemptions = 0
+
+    @property
+    def stats(self) -> Stats:
+        """A job that no engine has taken up counts as waiting."""
+        running = min(self._reported.running, len(self.jobs))
+        preemptions = self._earlier_preemptions + self._reported.preemptions
+        return replace(
+            self._reported, running=running, waiting=len(self.jobs) - running, preemptions=preemptions
+        )
+
+    def measured_bytes(self) -> int:
+        """Of the host's memory, as the plan counts it. It takes some milliseconds, so call it on a thread."""
+        return held_bytes(os.getpid())
 
     @property
     def unhealthy(self) -> str | None:
@@ -80,6 +98,8 @@ class Supervisor:
             cause, detected = failure.reason, time.monotonic()
             self._restarting = f"The engine is restarting. {cause}"
             _log.warning("%s Restarting it, with %d open requests.", cause, len(self.jobs))
+            self.restarts += 1
+            self._earlier_preemptions, self._reported = self.stats.preemptions, Stats()
             self.jobs.engine_lost(failure, self._group.statuses[0].newest_request)
             for pause in _PAUSES_SECONDS:
                 await asyncio.to_thread(self._group.kill)
@@ -127,6 +147,7 @@ class Supervisor:
         def receive(message: Loading | Ready | Step) -> None:
             match message:
                 case Step():
+                    self._reported = message.stats
                     for update in message.updates:
                         self.jobs.deliver(update)
                 case Loading():

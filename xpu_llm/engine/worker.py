@@ -7,6 +7,7 @@ import os
 import signal
 import socket
 import sys
+import time
 import traceback
 from collections.abc import Iterator
 from pathlib import Path
@@ -21,6 +22,7 @@ from xpu_llm.engine.messages import (
     Ping,
     Ready,
     Setup,
+    Stats,
     Step,
     Submit,
     ToEngine,
@@ -34,6 +36,7 @@ _LIBC = ctypes.CDLL(None)
 _PR_SET_PDEATHSIG = 1
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _TRIAL_ID = -1
+_PEAK_SECONDS = 1  # between looks at a card's allocator, which take too long for each step
 
 
 @contextlib.contextmanager
@@ -74,8 +77,9 @@ def _serve(server: Channel, vitals: Vitals) -> None:
         engine.collect()
     server.send(Ready(runner.description))
     updates: list[Update] = []
+    told, card_peak_bytes, next_look = Stats(), None, 0.0
     while True:
-        for message in server.pending(wait=not (engine.busy or updates)):
+        for message in server.pending(wait=not (engine.busy or updates or told.running or told.waiting)):
             if team and isinstance(message, Ping) and not engine.busy:
                 team.call_the_roll()
             vitals.progress.value += not engine.busy  # with work to do, only that work counts
@@ -84,8 +88,10 @@ def _serve(server: Channel, vitals: Vitals) -> None:
             elif isinstance(message, Abort):
                 engine.abort(message.request_id)
         engine.launch()
-        if updates:
-            server.send(Step(updates))
+        if (now := time.monotonic()) >= next_look:
+            card_peak_bytes, next_look = runner.backend.peak_bytes(), now + _PEAK_SECONDS
+        if (stats := engine.stats(card_peak_bytes)) != told or updates:
+            server.send(Step(updates, told := stats))
         updates = engine.collect()
 
 

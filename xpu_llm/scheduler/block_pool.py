@@ -16,6 +16,10 @@ class BlockPool:
     def free_count(self) -> int:
         return len(self._spare) + len(self._kept)
 
+    @property
+    def held_share(self) -> float:
+        return 1 - self.free_count / len(self._references)
+
     def is_free(self, block: int) -> bool:
         return self._references[block] == 0
 

@@ -38,6 +38,10 @@ class Scheduler:
         self.requests: dict[int, Request] = {}
         self.preemptions = 0
 
+    @property
+    def running_count(self) -> int:
+        return len(self._running)
+
     def add(self, request: Request) -> None:
         """The request, at its full length, must fit in the cache when it is alone."""
         if request.id in self.requests:

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -23,6 +24,17 @@ def available_memory_bytes(root: Path = ROOT) -> int:
                 )
                 available = min(available, limit[0] - usage[0] + cached)
     return max(available, 0)
+
+
+def held_bytes(pid: int) -> int:
+    """Pss_Anon and Pss_Shmem of a process and its descendants. One that has ended holds nothing."""
+    folder = ROOT / "proc" / str(pid)
+    own = re.findall(r"Pss_(?:Anon|Shmem): +(\d+)", read_text(folder / "smaps_rollup"))
+    try:
+        children = [child for file in folder.glob("task/*/children") for child in _numbers(file)]
+    except OSError:
+        children = []
+    return 1024 * sum(map(int, own)) + sum(map(held_bytes, children))
 
 
 def out_of_memory_kills(root: Path = ROOT) -> int:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from xpu_llm.spec.sizes import ceil_div
 
 MAX_ALTERNATIVES = 20  # top log-probabilities per token, as in OpenAI's API
+MAX_BIASES = 1024  # entries of a request's logit_bias
 # Prompts are scored in slices of logit rows; fewer would read the head too often.
 _LEAST_LOGIT_ROWS = 16
 DEFAULT_QUEUED_REQUESTS = 256
