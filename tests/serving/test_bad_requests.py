@@ -6,6 +6,7 @@ import pytest
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 HELLO = [{"role": "user", "content": "Hello"}]
+TOOL = {"type": "function", "function": {"name": "f"}}
 
 CASES = [
     (COMPLETIONS, {}, "prompt"),
@@ -40,7 +41,14 @@ CASES = [
             ("n", 0),
             ("stop", [1]),
             ("stream_options", 3),
-            ("logit_bias", {"5": 1}),
+            ("logit_bias", {"5": 101}),
+            ("logit_bias", {"five": 1}),
+            ("logit_bias", {"49152": 1}),
+            ("logit_bias", dict.fromkeys(range(1025), 1)),
+            ("min_tokens", 17),
+            ("suffix", "b"),
+            ("tools", [{"type": "function"}]),
+            ("structured_outputs", {"regex": "a", "choice": ["a"]}),
             ("best_of", 4),
         ]
     ),
@@ -51,8 +59,17 @@ CASES = [
     (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "text only"),
     (CHAT, {"messages": [{"role": "user", "content": "word " * 1100}]}, "maximum context length"),
     (CHAT, {"messages": HELLO, "top_logprobs": 2}, "needs logprobs"),
-    (CHAT, {"messages": HELLO, "tools": [{"type": "function"}]}, "does not support tools"),
-    (CHAT, {"messages": HELLO, "response_format": {"type": "json_object"}}, "response_format"),
+    (CHAT, {"messages": HELLO, "tools": [{"type": "function"}]}, "tools.0.function"),
+    (CHAT, {"messages": HELLO, "tools": [TOOL]}, "--enable-auto-tool-choice"),
+    (CHAT, {"messages": HELLO, "tools": [TOOL] * 513}, "at most 512"),
+    (CHAT, {"messages": HELLO, "tool_choice": "required"}, "asks for a tool"),
+    (CHAT, {"messages": HELLO, "tools": [TOOL], "tool_choice": {"function": {"name": "g"}}}, "asks for 'g'"),
+    (CHAT, {"messages": HELLO, "functions": [{"name": "f"}]}, "does not support functions"),
+    (CHAT, {"messages": HELLO, "response_format": {"type": "json_schema"}}, "response_format"),
+    (CHAT, {"messages": HELLO, "guided_json": {"type": "colour"}}, "JSON schema"),
+    (CHAT, {"messages": HELLO, "guided_regex": "("}, "regex"),
+    (CHAT, {"messages": HELLO, "chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "may not set"),
+    (CHAT, b'{"messages": "\\\\", "x": ' + b"[" * 128 + b"]" * 128 + b"}", "more than 128 levels"),
     (CHAT, b'{"messages": ', "not valid JSON"),
     (CHAT, b"[1]", "JSON object"),
     (CHAT, b"", "JSON object"),

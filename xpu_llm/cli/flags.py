@@ -5,10 +5,13 @@ unambiguous today stays so.
 """
 
 import argparse
+import json
 import os
+import re
 from collections.abc import Iterator
 
 from xpu_llm.cli.parser import Parser, number, one_of, size, whole_number
+from xpu_llm.cli.parser_flags import add_parser_flags, parsers_without_effect
 from xpu_llm.spec.errors import InputError
 from xpu_llm.spec.format_names import FLOAT_NAMES, LOW_BIT_NAMES, format_named
 from xpu_llm.spec.formats import FORMATS, GROUP_SIZES
@@ -29,12 +32,9 @@ _IDLE_SWITCHES = (
     "--disable-log-stats",
     "--disable-frontend-multiprocessing",
     "--use-v2-block-manager",
-    "--enable-auto-tool-choice",
 )
 _IDLE_VALUES = (
     "--speculative-config",
-    "--tool-call-parser",
-    "--reasoning-parser",
     "--num-scheduler-steps",
     "--max-seq-len-to-capture",
     "--tokenizer-mode",
@@ -52,6 +52,22 @@ def _low_bit(text: str) -> str:
         return format_named(text).name
     except InputError as error:
         raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def _origins(text: str) -> str:
+    """From vLLM's JSON list, or names with commas between; to the latter."""
+    try:
+        origins = json.loads(text) if text.lstrip().startswith("[") else text.split(",")
+    except ValueError:
+        origins = [text]
+    cleaned = [str(origin).strip().rstrip("/").lower() for origin in origins]
+    if wrong := [
+        origin for origin in cleaned if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/,\s]+", origin)
+    ]:
+        raise argparse.ArgumentTypeError(
+            f"{wrong[0]!r} is neither * nor an origin such as http://localhost:3000."
+        )
+    return ",".join(cleaned)
 
 
 def add_plan_flags(parser: Parser) -> None:
@@ -137,6 +153,8 @@ def add_run_flags(parser: Parser) -> None:
         metavar="COUNT",
         help="recurrent states kept for prefix reuse (default: twice --max-num-seqs, at least 4)",
     )
+    prefixes = "--al", "--all", "--allo", "--allow"  # which --allowed-origins would make ambiguous
+    flag(*prefixes, dest="allow_overcommit", action="store_true", help=argparse.SUPPRESS)
     flag("--allow-overcommit", action="store_true", help="start even if the plan does not fit")
 
     flag = parser.add_argument_group("scheduling").add_argument
@@ -162,6 +180,12 @@ def add_run_flags(parser: Parser) -> None:
     flag("--host", default="127.0.0.1", help="default: 127.0.0.1, which only this machine can reach")
     flag("--port", type=whole_number(0, 65535), default=8000, help="default: 8000; 0 takes a free one")
     flag("--api-key", default=os.environ.get("XPU_LLM_API_KEY"), help="default: $XPU_LLM_API_KEY, or none")
+    flag(
+        "--allowed-origins",
+        type=_origins,
+        metavar="ORIGINS",
+        help="web pages that may call it (default: none)",
+    )
     flag("--disable-log-requests", action="store_true", help="log only the requests that fail")
     flag(
         "--shutdown-timeout",
@@ -170,6 +194,7 @@ def add_run_flags(parser: Parser) -> None:
         metavar="SECONDS",
         help="for open requests to finish after SIGTERM (default: 5)",
     )
+    add_parser_flags(parser)
 
     for name in _IDLE_SWITCHES:
         parser.add_argument(name, action="store_const", const=True, help=argparse.SUPPRESS)
@@ -181,5 +206,6 @@ def flags_without_effect(options: argparse.Namespace, on_card: bool = False) -> 
     for flag in (*_IDLE_SWITCHES, *_IDLE_VALUES, *(() if on_card else _IDLE_ON_CPU)):
         if getattr(options, flag[2:].replace("-", "_")) is not None:
             yield flag
+    yield from parsers_without_effect(options)
     if options.swap_space is not None and options.preemption_mode != "swap":
         yield "--swap-space (without --preemption-mode swap)"

@@ -28,7 +28,8 @@ def run(words: Sequence[str]) -> int:
         with server.serving_meanwhile(create_starting_app(), listener):
             engine = stack.enter_context(closing(start_engine(options, checked)))
             model = served_model(options, checked.plan, engine)
-        app = create_app(model, options.api_key or None)
+        origins = options.allowed_origins.split(",") if options.allowed_origins else ()
+        app = create_app(model, options.api_key or None, origins)
         display = stack.enter_context(
             closing(StartupDisplay(listener, model.names[0], bool(options.api_key)))
         )

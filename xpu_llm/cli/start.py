@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from xpu_llm.cli import flags
 from xpu_llm.cli.engine_setup import first_setups, restart_setups
+from xpu_llm.cli.parser_flags import parsers_in_use
 from xpu_llm.cli.placement import Placement, RayPlacement, wants_ray
 from xpu_llm.cli.wish import model_name, read_wish, weights_source
 from xpu_llm.engine.supervisor import Supervisor
@@ -19,8 +20,9 @@ from xpu_llm.memory.plan import Plan
 from xpu_llm.memory.planner import plan
 from xpu_llm.memory.suggestions import suggestions
 from xpu_llm.memory.table import kv_bytes_per_token, weight_bytes_per_token
+from xpu_llm.serving.chat_style import ChatStyle
 from xpu_llm.serving.defaults import read_defaults
-from xpu_llm.serving.generation import ServedModel
+from xpu_llm.serving.served_model import ServedModel
 from xpu_llm.serving.tokenizer import Tokenizer
 from xpu_llm.spec.devices import GPU_KINDS
 from xpu_llm.spec.errors import InputError, RefusedError
@@ -90,13 +92,19 @@ def served_model(options: Namespace, planned: Plan, engine: Supervisor) -> Serve
     model = planned.wish.model
     # Ranks on one machine's processor share its memory, so there a token reads what all of them hold.
     read = planned.fullest_shard if planned.wish.budget.card else shards(model, planned.precision, Split())[0]
+    planned_bytes = {"host": planned.host.peak_bytes}
+    if planned.wish.budget.card:
+        planned_bytes["device"] = planned.device.peak_bytes
+    tokenizer = Tokenizer(_tokenizer_source(options), options.chat_template, options.trust_remote_code)
     return ServedModel(
         names=options.served_model_name or [model_name(options)],
         vocab_size=model.vocab_size,
         weight_bytes_per_token=weight_bytes_per_token(model, planned.precision, read),
         kv_bytes_per_token=kv_bytes_per_token(planned.precision, read),
         card=planned.wish.budget.card,
-        tokenizer=Tokenizer(_tokenizer_source(options), options.chat_template, options.trust_remote_code),
+        planned_bytes=planned_bytes,
+        tokenizer=tokenizer,
+        style=ChatStyle(tokenizer, *parsers_in_use(options)),
         defaults=read_defaults(weights_source(options)),
         engine=engine,
         seeds=Random(options.seed),

@@ -111,6 +111,7 @@ class Update(msgspec.Struct, array_like=True):
     reused_tokens: int = 0
     finish_reason: FinishReason | None = None
     error: str | None = None
+    queued_seconds: float = 0.0  # from its submission to its first step
 
 
 class Stats(msgspec.Struct, array_like=True, frozen=True):

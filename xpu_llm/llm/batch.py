@@ -9,7 +9,8 @@ from xpu_llm.llm.outputs import CompletionOutput, Logprob, RequestOutput
 from xpu_llm.llm.sampling_params import SamplingParams
 from xpu_llm.serving.choice import Choice, Delta
 from xpu_llm.serving.errors import ApiError
-from xpu_llm.serving.generation import Generation, ServedModel
+from xpu_llm.serving.generation import Generation
+from xpu_llm.serving.served_model import ServedModel
 from xpu_llm.serving.tokenizer import Prompt, Tokenizer
 from xpu_llm.spec.errors import UserError
 

@@ -10,7 +10,7 @@ from contextlib import closing
 from typing import Any, TypeVar
 
 from xpu_llm.cli.start import CheckedPlan, served_model, start_engine
-from xpu_llm.serving.generation import ServedModel
+from xpu_llm.serving.served_model import ServedModel
 from xpu_llm.spec.errors import InputError, RefusedError, UserError
 
 _Result = TypeVar("_Result")

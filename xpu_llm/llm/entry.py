@@ -21,8 +21,8 @@ from xpu_llm.llm.batch import Order, run_orders
 from xpu_llm.llm.engine_thread import EngineThread
 from xpu_llm.llm.outputs import RequestOutput
 from xpu_llm.llm.sampling_params import SamplingParams, request_for, validated
+from xpu_llm.serving.conversation import Conversation
 from xpu_llm.serving.errors import ApiError
-from xpu_llm.serving.protocol import ChatRequest
 from xpu_llm.serving.tokenizer import Prompt
 from xpu_llm.spec.errors import InputError
 
@@ -76,9 +76,8 @@ class LLM:
         """For a conversation or a list of them, through the model's chat template."""
 
         def read(conversation: Any) -> Prompt:
-            checked = validated(ChatRequest, {"messages": conversation}).messages
-            turns = [message.for_template() for message in checked]
-            return self._model.tokenizer.encode_chat(turns, add_generation_prompt, self._model.context)
+            fields = {"messages": conversation, "add_generation_prompt": add_generation_prompt}
+            return self._model.chat_prompt(validated(Conversation, fields))
 
         is_many = isinstance(messages, list | tuple) and all(isinstance(m, list | tuple) for m in messages)
         return self._run(messages if is_many else [messages], read, sampling_params, use_tqdm)

@@ -1,26 +1,20 @@
-"""The request bodies. Null means absent, and unknown fields are ignored."""
+"""The bodies of the two OpenAI requests."""
 
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar
 
-from pydantic import BaseModel, ConfigDict, Field, StrictInt, field_validator, model_validator
+from pydantic import Field, StrictInt, field_validator, model_validator
 
-from xpu_llm.spec.run import MAX_ALTERNATIVES
+from xpu_llm.serving.body import Body, Count
+from xpu_llm.serving.conversation import Conversation
+from xpu_llm.serving.output_format import OutputFormat
+from xpu_llm.spec.run import MAX_ALTERNATIVES, MAX_BIASES
 
 MAX_CHOICES = 256  # prompts times n
 
-Count = Annotated[StrictInt, Field(ge=0)]
 Alternatives = Annotated[StrictInt, Field(ge=0, le=MAX_ALTERNATIVES)]
+Bias = Annotated[float, Field(ge=-100, le=100)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 StopString = Annotated[str, Field(max_length=1024)]
-
-
-class Body(BaseModel):
-    model_config = ConfigDict(allow_inf_nan=False)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _drop_nulls(cls, values: Any) -> Any:
-        return {k: v for k, v in values.items() if v is not None} if isinstance(values, dict) else values
 
 
 class SamplingFields(Body):
@@ -40,9 +34,11 @@ class StreamOptions(Body):
     continuous_usage_stats: bool = False
 
 
-class GenerationRequest(SamplingFields):
+class GenerationRequest(SamplingFields, OutputFormat):
     model: str | None = None
     max_tokens: Count | None = None
+    min_tokens: Count = 0
+    logit_bias: Annotated[dict[int, Bias], Field(max_length=MAX_BIASES)] = {}
     n: Annotated[StrictInt, Field(ge=1, le=MAX_CHOICES)] = 1
     seed: Annotated[StrictInt, Field(ge=-(1 << 63), lt=1 << 64)] | None = None
     stop: Annotated[list[StopString], Field(max_length=256)] = []
@@ -54,19 +50,9 @@ class GenerationRequest(SamplingFields):
     stream_options: StreamOptions = StreamOptions()
 
     # Ignoring these would return something other than what was asked for, without a word.
-    _UNSUPPORTED: ClassVar[tuple[str, ...]] = (
-        "logit_bias",
-        "min_tokens",
-        "suffix",
-        "use_beam_search",
-        "structured_outputs",
-        "guided_json",
-        "guided_regex",
-        "guided_choice",
-        "guided_grammar",
-    )
+    _UNSUPPORTED: ClassVar[tuple[str, ...]] = ("suffix", "use_beam_search")
 
-    @field_validator("stop", mode="before")
+    @field_validator("stop", mode="before", json_schema_input_type=str | list[str])
     @classmethod
     def _listed(cls, stop: Any) -> Any:
         return [stop] if isinstance(stop, str) else stop
@@ -76,12 +62,10 @@ class GenerationRequest(SamplingFields):
     def _reject_unsupported(cls, values: Any) -> Any:
         if isinstance(values, dict):
             asked = [name for name in cls._UNSUPPORTED if values.get(name)]
-            if values.get("response_format") not in (None, {}, {"type": "text"}):
-                asked.append("response_format")
             if values.get("best_of") not in (None, 1, values.get("n")):
                 asked.append("best_of")
             if values.get("tool_choice") != "none":
-                asked += [name for name in ("tools", "functions") if values.get(name)]
+                asked += [n for n in ("tools", "functions") if values.get(n) and n not in cls.model_fields]
             if asked:
                 raise ValueError(f"this server does not support {', '.join(asked)}")
         return values
@@ -110,46 +94,14 @@ class CompletionRequest(GenerationRequest):
         raise ValueError("must be a string, a list of token ids, or a list of either")
 
 
-class ChatMessage(Body):
-    model_config = ConfigDict(extra="allow")  # a template may read name, tool_calls and more
-
-    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: str = ""
-
-    @field_validator("content", mode="before", json_schema_input_type=str | list[dict[str, Any]])
-    @classmethod
-    def _joined(cls, content: Any) -> Any:
-        if not isinstance(content, list):
-            return content
-        for part in content:
-            if not (
-                isinstance(part, dict) and part.get("type") == "text" and isinstance(part.get("text"), str)
-            ):
-                raise ValueError(
-                    "this server reads text only, and no images, audio or files: "
-                    'each part must be {"type": "text", "text": "..."}'
-                )
-        return "\n".join(part["text"] for part in content)
-
-    @model_validator(mode="after")
-    def _has_content(self) -> "ChatMessage":
-        if "content" not in self.model_fields_set and self.role != "assistant":
-            raise ValueError(f"a {self.role} message needs content")
-        return self
-
-    def for_template(self) -> dict[str, Any]:
-        return self.model_dump() | {"role": "system" if self.role == "developer" else self.role}
-
-
-class ChatRequest(GenerationRequest):
-    messages: Annotated[list[ChatMessage], Field(min_length=1)]
+class ChatRequest(GenerationRequest, Conversation):
     max_tokens: Annotated[StrictInt, Field(ge=1)] | None = None
     max_completion_tokens: Annotated[StrictInt, Field(ge=1)] | None = None
     logprobs: bool = False
     top_logprobs: Alternatives = 0
-    add_generation_prompt: bool = True
+    parallel_tool_calls: bool = True
 
-    _UNSUPPORTED = (*GenerationRequest._UNSUPPORTED, "echo", "continue_final_message", "chat_template_kwargs")
+    _UNSUPPORTED = (*GenerationRequest._UNSUPPORTED, "echo")
 
     @model_validator(mode="after")
     def _logprobs_agree(self) -> "ChatRequest":

@@ -4,13 +4,12 @@ import asyncio
 import logging
 from contextlib import aclosing
 
-import msgspec
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from xpu_llm.serving.errors import ApiError
+from xpu_llm.serving.errors import ApiError, json_bytes, json_response
 from xpu_llm.serving.identity import note_outcome
-from xpu_llm.serving.rendering import Json, Renderer
+from xpu_llm.serving.renderer import Json, Renderer
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -56,11 +55,10 @@ class Reply(Response):
 
     async def _send_whole(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            body = msgspec.json.encode(await self._renderer.whole())
-            response = Response(body, media_type="application/json")
+            response = json_response(await self._renderer.whole())
             note_outcome(scope, self._renderer.generation.summary())
         except Exception as error:
-            response = _noted(scope, error).response()
+            response = _noted(scope, error).response(scope["path"])
         await response(scope, receive, send)
 
     async def _send_events(self, scope: Scope, send: Send) -> None:
@@ -85,13 +83,20 @@ class Reply(Response):
         try:
             async with aclosing(self._renderer.chunks()) as chunks:
                 async for chunk in chunks:
-                    await write(_event(chunk))
+                    await write(self._event(chunk))
             note_outcome(scope, self._renderer.generation.summary())
         except Exception as error:  # the status is sent, so only an event can say what happened
-            await write(_event(_noted(scope, error).body()))
+            await write(b"".join(map(self._event, self._renderer.error_chunks(_noted(scope, error)))))
         finally:
             keeping_alive.cancel()
-        await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
+        await send({"type": "http.response.body", "body": self._renderer.ending})
+
+    def _event(self, chunk: Json) -> bytes:
+        line = json_bytes(chunk)
+        for separator in "\x85\u2028\u2029":  # some clients split lines at these too
+            line = line.replace(separator.encode(), b"\\u%04x" % ord(separator))
+        name = f"event: {chunk['type']}\n".encode() if self._renderer.names_events else b""
+        return name + b"data: " + line + b"\n\n"
 
 
 class SendsReplies:
@@ -105,13 +110,6 @@ class SendsReplies:
         inner.clear()  # the framework leaves cycles in there, which only a full collection would free
         for reply in replies:
             await reply.send(scope, receive, send)
-
-
-def _event(data: Json) -> bytes:
-    line = msgspec.json.encode(data)
-    for separator in "\x85\u2028\u2029":  # some clients split lines at these too
-        line = line.replace(separator.encode(), b"\\u%04x" % ord(separator))
-    return b"data: " + line + b"\n\n"
 
 
 def _noted(scope: Scope, error: Exception) -> ApiError:

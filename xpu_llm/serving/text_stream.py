@@ -53,11 +53,12 @@ class StopScanner:
     def stopped(self) -> bool:
         return self.match is not None
 
-    def push(self, text: str) -> str:
+    def push(self, text: str, may_stop: bool = True) -> str:
         """Returns the text that can no longer become part of a stop string."""
-        text, self._held = self._held + text, ""
+        seen, text, self._held = len(self._held), self._held + text, ""
+        found = ((stop, text.find(stop, max(0, seen - len(stop) + 1))) for stop in self._stops if may_stop)
         # The match that ends first wins, since that does not depend on how the text was cut.
-        if matches := [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]:
+        if matches := [(at + len(stop), at) for stop, at in found if at >= 0]:
             end, start = min(matches)
             self.match = text[start:end]
             return text[:start]

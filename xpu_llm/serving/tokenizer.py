@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -19,6 +19,7 @@ from xpu_llm.spec.source import ModelSource, readable_by_transformers
 
 # Tokenizing takes some hundred bytes per character, so longer texts are first counted in pieces.
 _PIECE_CHARACTERS = 1 << 15
+_OVERLAP_CHARACTERS = 1 << 11
 _VOCABULARY_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model")
 
 # Byte-level vocabularies write printable bytes as themselves and the others from U+0100 on.
@@ -56,30 +57,51 @@ class Tokenizer:
         return_freed_memory()
 
     def encode(self, text: str, add_special_tokens: bool, context: int) -> Prompt:
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise ApiError(f"The prompt has half of a surrogate pair at character {error.start}.") from None
+        _check_characters(text)
         if len(text) > _PIECE_CHARACTERS:
             self._reject_if_far_too_long(text, context)
         encoding = self._encode(text, add_special_tokens)
         return Prompt(encoding.ids, text, [start for start, _ in encoding.offsets])
 
+    def encode_any_length(self, text: str, add_special_tokens: bool) -> list[int]:
+        """In bounded memory. Pieces overlap, so only a word longer than that can come out otherwise."""
+        _check_characters(text)
+        tokens: list[int] = []
+        for first in range(0, len(text), _PIECE_CHARACTERS):
+            start, end = max(0, first - _OVERLAP_CHARACTERS), first + _PIECE_CHARACTERS
+            piece = self._encode(text[start : end + _OVERLAP_CHARACTERS], False)
+            places = (min(start + offset, len(text) - 1) for offset, _ in piece.offsets)
+            tokens += (token for token, at in zip(piece.ids, places, strict=True) if first <= at < end)
+        sample = self._encode("a", add_special_tokens)
+        own = [at for at, sequence in enumerate(sample.sequence_ids) if sequence is not None]
+        return [*sample.ids[: own[0]], *tokens, *sample.ids[own[-1] + 1 :]] if own else tokens
+
     def encode_chat(
         self, messages: list[dict[str, Any]], add_generation_prompt: bool, context: int
     ) -> Prompt:
+        # The template writes the special tokens itself.
+        return self.encode(
+            self.render_chat(messages, add_generation_prompt=add_generation_prompt), False, context
+        )
+
+    def render_chat(self, messages: list[dict[str, Any]], /, **variables: Any) -> str:
         if not self.pretrained.chat_template:
             raise ApiError(
                 "This model has no chat template. Use /v1/completions, or start with --chat-template."
             )
         try:
-            text = self.pretrained.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=add_generation_prompt
-            )
+            return str(self.pretrained.apply_chat_template(messages, tokenize=False, **variables))
         except Exception as error:  # a template is a program, and may fail in any way
             raise ApiError(f"The chat template rejected the messages: {error}", param="messages") from None
-        # The template writes the special tokens itself.
-        return self.encode(text, False, context)
+
+    def added_token(self, text: str) -> int | None:
+        token: int | None = self.backend.token_to_id(text)
+        return token if token in self._added else None
+
+    def special_tokens(self, texts: Iterable[str]) -> dict[int, str]:
+        """Those of the texts that are one token, which decoding skips."""
+        tokens = {token: text for text in texts if (token := self.added_token(text)) is not None}
+        return {token: text for token, text in tokens.items() if not self.backend.decode([token])}
 
     def token_bytes(self, token: int) -> bytes:
         """Empty for the unused ids with which some models pad their vocabulary."""
@@ -113,6 +135,13 @@ class Tokenizer:
                 raise context_exceeded(
                     context, f"the prompt has about {tokens * len(text) // read} tokens", "prompt"
                 )
+
+
+def _check_characters(text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise ApiError(f"The prompt has half of a surrogate pair at character {error.start}.") from None
 
 
 def _load(source: ModelSource, trust_remote_code: bool) -> Any:
