@@ -56,12 +56,13 @@ class Cursor:
             self.take(len(word))
         return seen
 
-    def skip_closing(self, marker: str) -> Waits[bool]:
-        """As `skip`, and also the beginning of the marker if the text ends inside it."""
-        if (yield from self.skip(marker)):
-            return True
-        rest = self._text[self._at : self._at + len(marker)]
-        return marker.startswith(rest) and bool(self.take(len(rest)))
+    def sees_tag(self, tag: str) -> Waits[bool]:
+        """As `sees`, and also true if the text ends before the tag does."""
+        return (yield from self.sees(tag)) or tag.startswith(self._text[self._at : self._at + len(tag)])
+
+    def skip_tag(self, tag: str) -> Waits[bool]:
+        """Skips the tag, or as much of it as there is before the text ends."""
+        return (yield from self.sees_tag(tag)) and bool(self.take(len(tag)))
 
     def copy_run(self, characters: re.Pattern[str], sink: Sink) -> Waits[None]:
         """`characters` is one character class with a star."""

@@ -4,7 +4,7 @@ from xpu_llm.serving.parsing.cursor import Cursor, Sink, Waits, discard
 from xpu_llm.serving.parsing.json_text import QUOTES, as_json, copy_value, dumps, read_string
 from xpu_llm.serving.parsing.reply import Reply
 
-UNFINISHED = "{"  # clients would run a call whose arguments are "" or "{}"
+_UNFINISHED = "{"  # clients would run a call whose arguments are "" or "{}"
 
 _ARGUMENT_KEYS = ("arguments", "parameters")
 _OTHER_KEYS = ("name", "type", "id")
@@ -21,8 +21,8 @@ def read_calls(reply: Reply, *, is_marked: bool) -> Waits[bool]:
         if not ((yield from cursor.skip("{")) and (yield from _CallObject(reply, is_marked).read())):
             break
         found = True
-        if not ((yield from reply.skip_markup(",")) or is_list) and not (yield from cursor.sees("{")):
-            break
+        yield from cursor.space()
+        yield from cursor.skip(",")
     if found and is_list:
         yield from reply.skip_markup("]")
     return found
@@ -41,7 +41,7 @@ def copy_arguments(cursor: Cursor, write: Sink) -> Waits[bool]:
             value = "".join(pieces)
     elif (text := (yield from read_string(cursor))) is not None:
         value = as_json(text.strip() or "{}") or dumps(text)
-    write("{}" if value in ("null", "[]") else value or UNFINISHED)
+    write("{}" if value in ("null", "[]") else value or _UNFINISHED)
     return value is not None
 
 
@@ -61,11 +61,15 @@ class _CallObject:
         is_whole = yield from self._read_members()
         if is_whole:
             self._open()
-        if self._is_open and not self._has_arguments:
-            self._reply.arguments("{}" if is_whole else UNFINISHED)
-        if self._is_open and is_whole:
+        if not self._is_open:
+            return False
+        if not self._has_arguments:
+            self._reply.arguments("{}" if is_whole else _UNFINISHED)
+        if is_whole:
             self._reply.claim()
-        return self._is_open
+        else:
+            yield from self._reply.claim_if_cut()
+        return True
 
     def _read_members(self) -> Waits[bool]:
         cursor = self._cursor

@@ -17,6 +17,7 @@ _NAME = re.compile(r"[^\s\[{]*")
 
 class Mistral(ToolFormat):
     markers = (_START, _ID, _ARGUMENTS)
+    ends_thinking = (_START,)
 
     def read(self, reply: Reply) -> Waits[None]:
         cursor = reply.cursor
@@ -60,5 +61,5 @@ def _read_named_call(reply: Reply, name: str) -> Waits[None]:
     yield from cursor.space()
     if (yield from cursor.sees(_START)):
         reply.arguments("{}")
-    else:
-        yield from copy_arguments(cursor, reply.arguments)
+    elif not (yield from copy_arguments(cursor, reply.arguments)):
+        yield from reply.claim_if_cut()

@@ -6,6 +6,9 @@ from xpu_llm.serving.parsing.cursor import Waits, discard
 from xpu_llm.serving.parsing.parts import Reasoning
 from xpu_llm.serving.parsing.reply import Reply
 
+# How the templates of ChatML and Llama, DeepSeek and Mistral begin the marks between turns.
+_TURN_MARKS = ("<|", "<\N{FULLWIDTH VERTICAL LINE}", "[/INST]", "[/TOOL_RESULTS]")
+
 
 @dataclass(frozen=True)
 class ReasoningFormat:
@@ -13,10 +16,11 @@ class ReasoningFormat:
     end: str
 
     def is_open(self, prompt_text: str) -> bool:
-        """Only a marker at the very end counts: one before it may be a user's, or an example."""
-        return prompt_text.rstrip().endswith(self.start)
+        """A start marker in an earlier turn, which may be a user's or an example, opens nothing."""
+        _, start, thinking = prompt_text.rpartition(self.start)
+        return bool(start) and not any(mark in thinking for mark in (self.end, *_TURN_MARKS))
 
-    def read(self, reply: Reply, is_open: bool) -> Waits[None]:
+    def read(self, reply: Reply, is_open: bool, other_ends: tuple[str, ...]) -> Waits[None]:
         cursor = reply.cursor
         reply.doubt()
         yield from cursor.space()
@@ -33,7 +37,7 @@ class ReasoningFormat:
                 trailing_space.clear()
             trailing_space.append(text[len(words) :])
 
-        yield from cursor.copy_until((self.end,), think)
+        yield from cursor.copy_until((self.end, *other_ends), think)
         yield from cursor.skip(self.end)
         _, newline, indentation = (yield from cursor.space()).rpartition("\n")
         if newline:

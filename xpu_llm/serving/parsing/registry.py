@@ -3,6 +3,7 @@
 from xpu_llm.serving.parsing.hermes import Hermes
 from xpu_llm.serving.parsing.llama import LlamaJson
 from xpu_llm.serving.parsing.mistral import Mistral
+from xpu_llm.serving.parsing.qwen_xml import QwenXml
 from xpu_llm.serving.parsing.reasoning import ReasoningFormat
 from xpu_llm.serving.parsing.tool_format import ToolFormat
 
@@ -10,6 +11,7 @@ TOOL_FORMATS: dict[str, ToolFormat] = {
     "hermes": Hermes(),
     "llama3_json": LlamaJson(),
     "mistral": Mistral(),
+    **dict.fromkeys(("qwen3_coder", "qwen3_xml"), QwenXml()),
 }
 
 REASONING_FORMATS: dict[str, ReasoningFormat] = {

@@ -61,11 +61,20 @@ class Reply:
         self.parts.append(Arguments(text))
 
     def skip_markup(self, marker: str) -> Waits[bool]:
-        """Claims the marker, if only whitespace stands before it."""
+        """Claims the marker if it comes next, and the separators before it."""
         yield from self.cursor.space()
-        if seen := (yield from self.cursor.skip_closing(marker)):
+        if not ((yield from self.cursor.sees_tag(marker)) and (yield from self.cursor.peek())):
+            return False
+        if (unclaimed := "".join(self._doubtful)).replace(",", "").strip():
+            self.content(unclaimed)
+        self.cursor.take(len(marker))
+        self.claim()
+        return True
+
+    def claim_if_cut(self) -> Waits[None]:
+        """The last characters of a call that the reply's end cuts off are no content."""
+        if not (yield from self.cursor.peek()):
             self.claim()
-        return seen
 
     def offered_name(self, before: str) -> Waits[str | None]:
         """Reads a tool's name that stands unquoted, even one with characters that would end a name."""

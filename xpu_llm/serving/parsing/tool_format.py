@@ -15,6 +15,7 @@ Calls = Sequence[tuple[str, dict[str, Any]]]
 
 class ToolFormat(ABC):
     markers: tuple[str, ...]  # may be special tokens, and must stay in the decoded text
+    ends_thinking: tuple[str, ...] = ()  # beginnings of a call that count even inside thinking
 
     @abstractmethod
     def read(self, reply: Reply) -> Waits[None]:

@@ -5,6 +5,12 @@ from typing import Any
 
 Schema = dict[str, Any]
 
+ANNOTATIONS = frozenset(
+    {"title", "description", "default", "examples", "deprecated", "nullable", "$comment", "$schema"}
+)
+DEFINITIONS = ("$defs", "definitions")
+OBJECT_KEYWORDS = ANNOTATIONS | {"type", "properties", "required", "additionalProperties", *DEFINITIONS}
+
 
 @dataclass(frozen=True)
 class Tool:
@@ -14,8 +20,13 @@ class Tool:
 
     @property
     def arguments_schema(self) -> Schema:
-        """Admits only objects, and only the empty one if the tool names no parameters."""
+        """Admits only objects and, where the schema leaves that open, no parameters but those it names."""
         schema = {**(self.parameters or {}), "type": "object"}
-        if not any(schema[key] for key in schema.keys() - {"type", "title", "description", "$schema"}):
-            return {"type": "object", "properties": {}, "additionalProperties": False}
-        return schema
+        properties, required = schema.get("properties", {}), schema.get("required", [])
+        is_plain = (
+            schema.keys() <= OBJECT_KEYWORDS
+            and isinstance(properties, dict)
+            and isinstance(required, list)
+            and all(isinstance(key, str) and key in properties for key in required)
+        )
+        return {"additionalProperties": False, **schema} if is_plain else schema
