@@ -1,0 +1,1 @@
+"""OpenAI's Responses API, without stored state, as a translation onto chat."""
