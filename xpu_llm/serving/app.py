@@ -14,6 +14,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from xpu_llm.serving import token_routes
+from xpu_llm.serving.anthropic import routes as anthropic_routes
 from xpu_llm.serving.errors import ApiError
 from xpu_llm.serving.gate import Gate
 from xpu_llm.serving.generation import check_open
@@ -24,6 +25,7 @@ from xpu_llm.serving.protocol import ChatRequest, CompletionRequest
 from xpu_llm.serving.renderer import Json
 from xpu_llm.serving.rendering import ChatRenderer, CompletionRenderer
 from xpu_llm.serving.reply import Reply, SendsReplies
+from xpu_llm.serving.responses import routes as responses_routes
 from xpu_llm.serving.served_model import ServedModel
 
 _OK = {"status": "ok"}
@@ -89,6 +91,8 @@ def create_app(model: ServedModel, api_key: str | None, allowed_origins: Sequenc
         return Reply(ChatRenderer(model, request, await gate.chat(request)), request.stream)
 
     token_routes.add_routes(app, gate)
+    responses_routes.add_routes(app, gate)
+    anthropic_routes.add_routes(app, gate)
     replying: ASGIApp = SendsReplies(app)
     if allowed_origins:  # around the guards, since a browser's preflight carries no key
         replying = CORSMiddleware(replying, allowed_origins, ["*"], ["*"], expose_headers=["X-Request-Id"])
