@@ -10,6 +10,7 @@ from torch import Tensor
 from torch._C._distributed_c10d import Store, TCPStore
 
 from xpu_llm.backends.links.between_cards import checked_transport
+from xpu_llm.backends.links.direct import Direct, connect_stage, listen, without_delay
 from xpu_llm.backends.links.links import Links
 from xpu_llm.backends.links.transport import LONGEST_WAIT, ThroughHost, Transport, host_group
 from xpu_llm.engine.channel import Channel
@@ -30,7 +31,7 @@ class Meeting:
             os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
         with vitals.waiting():
             if setup.rank == 0:
-                for_store, self._listener = (self._listen(ranks) for _ in range(2))
+                for_store, self._listener = (listen(setup.address, ranks) for _ in range(2))
                 self._leader = Listening(setup.address, for_store.getsockname()[1])
                 self._store = self._open_store(is_master=True, master_listen_fd=for_store.detach())
                 self._store.set(_LEADER_PORT, str(self._listener.getsockname()[1]))
@@ -45,7 +46,11 @@ class Meeting:
     def links(self, tensors: Mapping[str, Tensor]) -> Links:
         setup, split = self._setup, self._setup.limits.split
         transport = self._between_cards(tensors["step.hidden"])
-        if transport is None:
+        if setup.card_use is None and split.tensor > 1:
+            with self._vitals.waiting():
+                peers = connect_stage(self._store, split, setup.rank, setup.address)
+            transport = Direct(self._group, split, setup.rank, tensors["exchange"], peers)
+        elif transport is None:
             if setup.card_use is not None and setup.rank == 0:
                 _log.warning(
                     "Warning: the cards exchange activations through main memory (gloo), which is slower."
@@ -57,11 +62,11 @@ class Meeting:
         """For rank 0. They come in any order."""
         with self._listener:
             for _ in range(self._setup.limits.split.ranks - 1):
-                yield _without_delay(self._listener.accept()[0])
+                yield without_delay(self._listener.accept()[0])
 
     def leader(self) -> socket.socket:
         port = int(self._store.get(_LEADER_PORT))
-        return _without_delay(socket.create_connection((self._leader.address, port)))
+        return without_delay(socket.create_connection((self._leader.address, port)))
 
     def _between_cards(self, rows: Tensor) -> Transport | None:
         setup = self._setup
@@ -74,10 +79,6 @@ class Meeting:
         self._vitals.checks_links.value = False
         return transport
 
-    def _listen(self, backlog: int) -> socket.socket:
-        family = socket.AF_INET6 if ":" in self._setup.address else socket.AF_INET
-        return socket.create_server((self._setup.address, 0), family=family, backlog=backlog)
-
     def _open_store(self, is_master: bool = False, master_listen_fd: int | None = None) -> Store:
         """Given no socket, the store would listen on every address of the machine."""
         return TCPStore(
@@ -88,8 +89,3 @@ class Meeting:
             wait_for_workers=False,
             master_listen_fd=master_listen_fd,
         )
-
-
-def _without_delay(connection: socket.socket) -> socket.socket:
-    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    return connection

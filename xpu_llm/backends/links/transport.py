@@ -54,11 +54,7 @@ class ThroughHost(Transport):
         for piece in self._pieces(values):
             slots = dict(zip(self._stage, self._slots.view(piece.dtype)[:, : len(piece)], strict=True))
             slots[self._rank].copy_(piece)
-            others = [rank for rank in self._stage if rank != self._rank]
-            transfers = [self._group.recv([slots[rank]], rank, 0) for rank in others]
-            transfers += [self._group.send([slots[self._rank]], rank, 0) for rank in others]
-            for transfer in transfers:
-                transfer.wait()
+            self._exchange(piece.nbytes)
             total, *terms = slots.values()
             for term in terms:
                 total += term
@@ -72,6 +68,15 @@ class ThroughHost(Transport):
         for piece in self._pieces(values):
             self._group.recv([slot := self._slots[0].view(piece.dtype)[: len(piece)]], rank, 0).wait()
             piece.copy_(slot)
+
+    def _exchange(self, size_bytes: int) -> None:
+        """Sends the front of this rank's slot to the others of its stage, and fills theirs."""
+        slots = dict(zip(self._stage, self._slots[:, :size_bytes], strict=True))
+        others = [rank for rank in self._stage if rank != self._rank]
+        transfers = [self._group.recv([slots[rank]], rank, 0) for rank in others]
+        transfers += [self._group.send([slots[self._rank]], rank, 0) for rank in others]
+        for transfer in transfers:
+            transfer.wait()
 
     def _pieces(self, values: Tensor) -> Sequence[Tensor]:
         return torch.split(values.view(-1), self._slots.shape[1] // values.itemsize)
