@@ -59,7 +59,7 @@ class Direct(ThroughHost):
         self._bytes = dict(zip(self._stage, (slot.data for slot in slots.numpy()), strict=True))
 
     def _exchange(self, size_bytes: int) -> None:
-        unsent = {peer: self._bytes[self._rank][:size_bytes] for peer in self._peers.values()}
+        unsent = dict.fromkeys(self._peers.values(), self._bytes[self._rank][:size_bytes])
         unread = {peer: self._bytes[rank][:size_bytes] for rank, peer in self._peers.items()}
         polls_until = time.monotonic() + _POLLING_SECONDS
         while True:
