@@ -140,7 +140,7 @@ class Family:
     layer: Callable[[Fields, int, Attention], Layer]
     # transformers' own, for keys that published configs leave out.
     defaults: dict[str, Any] = field(default_factory=dict)
-    # The modules that differ from those in models/names.py. Parts in one module are fused there.
+    # The modules that differ from those in modules.py. Parts in one module are fused there.
     modules: dict[str, str] = field(default_factory=dict)
     norms_from_zero: bool = False  # a norm's factor is stored less 1
     scales_embedding: bool = False  # by the root of its width
