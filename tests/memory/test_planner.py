@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
@@ -83,6 +85,15 @@ def test_no_allocation_passes_the_cap_of_an_a770():
     words = "--load-in-low-bit sym_int4 --max-num-batched-tokens 140000"
     assert planned(SMOL, f"{words} --device arc-pro-b50").fits
     assert "in one piece" in report.verdict(planned(SMOL, f"{words} --device a770"), SMOL)
+
+
+def test_a_cache_above_the_cap_is_served_in_pieces_and_one_matrix_above_it_is_named():
+    plan = planned(SMOL, "--device a770 --load-in-low-bit sym_int4")
+    assert plan.device.by_kind[Kind.KV_CACHE] > 4 * GIB > plan.device.largest_allocation_bytes
+    assert not list(report.gaps(plan))
+    wide = planned("gemma-2-9b-it", "--device a770 --dtype float32 -pp 8 --max-num-seqs 8")
+    huge = replace(wide, wish=replace(wide.wish, model=replace(wide.wish.model, vocab_size=320_000)))
+    assert "one matrix" in "".join(report.gaps(huge))
 
 
 def test_swap_space_is_on_the_host():

@@ -5,6 +5,7 @@ import random
 import signal
 import socket
 import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack
 
@@ -13,8 +14,11 @@ import openai
 import psutil
 import pytest
 
-from tests.support import DEFAULT_MODEL, SMALL_MODEL
+from tests.support import DEFAULT_MODEL, REPOSITORY, SMALL_MODEL
+from tests.support.checkpoints import write_checkpoint
+from tests.support.plans import planned
 from tests.support.servers import ENDLESS, SERVE, last_error, serving, wait_for
+from xpu_llm.spec.model_config import read_model_spec
 from xpu_llm.spec.sizes import GIB, MIB
 
 
@@ -202,3 +206,20 @@ def test_the_default_model_with_4096_tokens_of_cache_stays_in_its_bound():
         peak = peak_under_load(server, users=2, prompt_tokens=4080)
         print(f"peak {peak / GIB:.3f} GiB")
         assert peak < 2.8 * GIB
+
+
+def test_scoring_a_full_context_over_a_large_vocabulary_stays_in_the_plan(small_model, tmp_path):
+    write_checkpoint(tmp_path, "qwen2", vocab_size=151_936, max_position_embeddings=4096)
+    with serving(tmp_path, "--tokenizer", small_model, "--max-num-seqs", 1) as server:
+        peak = peak_under_load(server, users=1, prompt_tokens=4080)
+    assert (
+        peak
+        <= planned(read_model_spec(tmp_path / "config.json"), "--device cpu --max-num-seqs 1").host.peak_bytes
+    )
+
+
+@pytest.mark.slow
+def test_512_streams_all_finish_and_health_answers_meanwhile(small_model):
+    with serving(small_model, "--load-in-low-bit", "sym_int4") as server:
+        script = [sys.executable, REPOSITORY / "scripts/crowd.py", server.url, "--prompt-tokens", "0"]
+        assert "512 streams finished" in subprocess.check_output(script, text=True)

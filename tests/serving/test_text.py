@@ -84,3 +84,18 @@ def test_a_stop_does_not_depend_on_how_the_text_is_cut(pieces, stops):
         if text[:end].endswith(s)
     )
     assert sent + scanner.flush() == text[: next(cuts, None)]
+
+
+def test_a_stop_string_counts_only_if_it_ends_once_stops_are_allowed():
+    scanner = StopScanner(["b", "abcd"])
+    assert scanner.push("xab", may_stop=False) + scanner.push("c") == "x"
+    assert (scanner.push("d"), scanner.match) == ("", "abcd")
+
+
+@pytest.mark.parametrize("text", ["", "ab a  b\n漢🙂 " * 9000], ids=["empty", "long"])
+def test_a_text_of_any_length_has_the_tokenizers_own_tokens(tokenizer, text):
+    for adds in (False, True):
+        assert (
+            tokenizer.encode_any_length(text, adds)
+            == tokenizer.backend.encode(text, add_special_tokens=adds).ids
+        )

@@ -8,7 +8,7 @@ MAX_ALTERNATIVES = 20  # top log-probabilities per token, as in OpenAI's API
 MAX_BIASES = 1024  # entries of a request's logit_bias
 # Prompts are scored in slices of logit rows; fewer would read the head too often.
 _LEAST_LOGIT_ROWS = 16
-DEFAULT_QUEUED_REQUESTS = 256
+DEFAULT_QUEUED_REQUESTS = 512
 QUEUED_TOKENS_PER_REQUEST = 1024  # on average
 
 

@@ -1,0 +1,144 @@
+"""Other people's clients against real servers. scripts/check-clients makes their environment."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+from typing import Literal
+
+import pytest
+from langchain_openai import ChatOpenAI
+from llama_index.core.llms import ChatMessage
+from llama_index.core.tools import FunctionTool
+from llama_index.llms.openai_like import OpenAILike
+from llama_index.llms.openllm import OpenLLM
+from pydantic import BaseModel
+
+from tests.support import PROSE, REPOSITORY, SMALL_MODEL
+from tests.support.servers import serving
+
+SERVE = REPOSITORY / ".venv/bin/python", "-m", "xpu_llm.serve"
+QUESTION = "What is the capital of France?"
+
+
+class Weather(BaseModel):
+    """Says whether it rains in a city."""
+
+    city: Literal["Paris", "Lima"]
+
+
+@pytest.fixture(scope="module")
+def server():
+    flags = "--dtype float32 --max-model-len 1024 --enable-auto-tool-choice --reasoning-parser qwen3"
+    with serving(SMALL_MODEL, *flags.split(), command=SERVE) as server:
+        yield server
+        assert "Traceback" not in server.log
+
+
+def run(program, *words, cwd):
+    command = [Path(sys.executable).with_name(program), *map(str, words)]
+    done = subprocess.run(command, cwd=cwd, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    assert done.returncode == 0, done.stdout[-20_000:]
+    return done.stdout
+
+
+@pytest.mark.parametrize("responses", [False, True], ids=["chat", "responses"])
+def test_langchain(server, responses):
+    settings = {"temperature": 0, "max_tokens": 60, "use_responses_api": responses}
+    llm = ChatOpenAI(base_url=f"{server.url}/v1", api_key="none", model=SMALL_MODEL, **settings)
+    reply = llm.invoke(QUESTION)
+    assert "Paris" in reply.text
+    assert reply.usage_metadata["output_tokens"] > 0
+    assert "".join(chunk.text for chunk in llm.stream(QUESTION)) == reply.text
+    assert isinstance(llm.with_structured_output(Weather).invoke(QUESTION), Weather)
+    asking = llm.bind_tools([Weather], tool_choice="Weather").invoke(QUESTION)
+    (call,) = asking.tool_calls
+    assert Weather(**call["args"])
+    result = {"role": "tool", "tool_call_id": call["id"], "content": "Rain"}
+    assert llm.bind_tools([Weather]).invoke([QUESTION, asking, result]).content
+
+
+@pytest.mark.parametrize("client", [OpenAILike, OpenLLM])
+def test_llama_index(server, client):
+    settings = {"api_key": "none", "temperature": 0, "max_tokens": 60, "context_window": 1024}
+    settings |= {"model": SMALL_MODEL, "api_base": f"{server.url}/v1"}
+    llm, opening = client(**settings), "The capital of France is"
+    assert "Paris" in (text := llm.complete(opening).text)
+    assert list(llm.stream_complete(opening))[-1].text == text
+
+    llm = client(**settings, is_chat_model=True, is_function_calling_model=True)
+    messages = [ChatMessage(role="user", content=QUESTION)]
+    assert "Paris" in (text := llm.chat(messages).message.content)
+    assert list(llm.stream_chat(messages))[-1].message.content == text
+    tool = FunctionTool.from_defaults(lambda city: "Rain", "weather", Weather.__doc__, fn_schema=Weather)
+    asking = llm.chat_with_tools([tool], QUESTION, tool_required=True)
+    assert Weather(**llm.get_tool_calls_from_response(asking)[0].tool_kwargs)
+
+
+def test_guidellm(server, tmp_path):
+    run("guidellm", "--help", cwd=tmp_path)
+
+
+def test_lm_eval_scores_as_its_transformers_backend(server, tmp_path):
+    words = PROSE.split()
+    with open(tmp_path / "data.jsonl", "w") as data:
+        for at in range(6, len(words) - 4, 2):
+            choices = [" ".join(words[start : start + 2]) for start in (at, at + 2, at - 5)]
+            print(json.dumps({"text": " ".join(words[:at]), "choices": choices}), file=data)
+    shared = {"dataset_path": "json", "dataset_kwargs": {"data_files": {"test": "data.jsonl"}}}
+    shared |= {"test_split": "test", "doc_to_text": "text"}
+    tasks = {
+        "pick": {"output_type": "multiple_choice", "doc_to_choice": "choices", "doc_to_target": 0},
+        "write": {
+            "output_type": "generate_until",
+            "doc_to_target": "{{choices[0]}}",
+            "generation_kwargs": {"until": ["."], "max_gen_toks": 8, "do_sample": False, "temperature": 0},
+        },
+    }
+    for name, task in tasks.items():
+        (tmp_path / f"{name}.yaml").write_text(json.dumps({"task": name} | shared | task))
+
+    def evaluate(model, settings):
+        words = f"--tasks pick,write --include_path . --output_path {model}"
+        words += " --log_samples --batch_size 4 --device cpu"
+        run("lm_eval", "--model", model, "--model_args", settings, *words.split(), cwd=tmp_path)
+        (results,) = (tmp_path / model).rglob("results*.json")
+        picks, texts = (
+            [json.loads(line)["filtered_resps"] for line in path.read_text().splitlines()]
+            for path in sorted((tmp_path / model).rglob("samples*"))
+        )
+        return (
+            json.loads(results.read_text())["results"],
+            [float(score) for pick in picks for score, _ in pick],
+            texts,
+        )
+
+    theirs = evaluate("hf", f"pretrained={SMALL_MODEL},dtype=float32")
+    ours = evaluate(
+        "local-completions", f"model={SMALL_MODEL},base_url={server.url}/v1/completions,max_length=1024"
+    )
+    print(ours[0], max(abs(a - b) for a, b in zip(ours[1], theirs[1], strict=True)))
+    assert ours[0] == theirs[0]
+    assert ours[1] == pytest.approx(theirs[1], abs=1e-3)
+    assert ours[2] == theirs[2]
+
+
+def test_schemathesis_finds_no_server_error(tmp_path):
+    """A random model with a short context, so that many requests run quickly."""
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2, "num_hidden_layers": 1}
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama", "vocab_size": 49152} | sizes))
+    flags = f"--load-format dummy --tokenizer {SMALL_MODEL} --max-model-len 256 --served-model-name m"
+    with serving(tmp_path, *flags.split(), "--enable-auto-tool-choice", command=SERVE) as server:
+        # Without this, nearly every request would end at the model's name.
+        document = server.http.get("/openapi.json").json()
+        for schema in document["components"]["schemas"].values():
+            if "model" in schema.get("properties", ()):
+                schema["properties"]["model"] = {"const": "m"}
+            if "n" in schema.get("properties", ()):
+                schema["properties"]["n"]["maximum"] = 2
+        (tmp_path / "openapi.json").write_text(json.dumps(document))
+        words = "--checks not_a_server_error --max-examples 200 --seed 1"
+        words += " --request-timeout 120 --suppress-health-check all"
+        print(run("schemathesis", "run", "openapi.json", "--url", server.url, *words.split(), cwd=tmp_path))
+        assert "Traceback" not in server.log
+        assert "Restarting" not in server.log

@@ -1,0 +1,92 @@
+"""However a reply is cut into tokens and updates, its stream adds up to the same whole reply."""
+
+import asyncio
+from types import SimpleNamespace
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from openai.lib.streaming.chat import ChatCompletionStreamState
+from openai.types.chat import ChatCompletion, ChatCompletionChunk
+
+from xpu_llm.engine.messages import Job, Token, Update
+from xpu_llm.serving.chat_style import ChatStyle
+from xpu_llm.serving.choice import Choice
+from xpu_llm.serving.parsing.registry import TOOL_FORMATS
+from xpu_llm.serving.protocol import ChatRequest
+from xpu_llm.serving.rendering import ChatRenderer
+from xpu_llm.serving.tokenizer import Prompt, Tokenizer
+from xpu_llm.spec.source import ModelSource
+
+TOOLS = [
+    {"function": {"name": "f", "parameters": {"type": "object", "properties": {"a": {"type": "string"}}}}}
+]
+
+
+@pytest.fixture(scope="module")
+def tokenizer(small_model):
+    return Tokenizer(ModelSource(str(small_model)), None, False)
+
+
+def renderer(tokenizer, parser, request, updates):
+    prompt = Prompt([1], "")
+    reading = ChatStyle(tokenizer, parser, "qwen3").reading(request, prompt)
+    choice = Choice(0, prompt, Job([1], 9999), request, tokenizer, reading=reading)
+
+    async def deltas():
+        for tokens in updates:
+            if not choice.finished:
+                reason = "stop" if tokens is updates[-1] else None
+                if delta := choice.apply(Update(0, [], list(map(Token, tokens)), 0, reason)):
+                    yield delta
+
+    generation = SimpleNamespace(choices=[choice], deltas=deltas, usage=lambda count: None)
+    return ChatRenderer(SimpleNamespace(tokenizer=tokenizer, names=["m"]), request, generation)
+
+
+def meaning(completion):
+    (choice,) = completion.choices
+    calls = [(call.function.name, call.function.arguments) for call in choice.message.tool_calls or ()]
+    return choice.message.content or "", getattr(choice.message, "reasoning", ""), calls, choice.finish_reason
+
+
+@pytest.mark.parametrize("parser", ["hermes", "llama3_json", "mistral", "qwen3_coder"])
+@given(
+    data=st.data(),
+    stop=st.lists(st.sampled_from(["END OF", "漢🙂", "l_c"]), max_size=1),
+    several=st.booleans(),
+)
+def test_streamed_equals_whole(tokenizer, parser, data, stop, several):
+    words = st.sampled_from(["a", " ", "\n", "END", " OF", "漢", "🙂", "<", '"', "<think>", "</think>"])
+    text = st.lists(words, max_size=5).map("".join)
+    calls = st.lists(text.map(lambda value: ("f", {"a": value})), min_size=1, max_size=2)
+    thinking = st.just("") | text.map("<think>{}</think>".format)
+    reply = data.draw(thinking) + "".join(
+        data.draw(st.lists(text | calls.map(TOOL_FORMATS[parser].written_calls), max_size=3))
+    )
+    request = ChatRequest(
+        messages=[{"role": "user", "content": ""}], tools=TOOLS, stop=stop, parallel_tool_calls=several
+    )
+
+    def encode(piece):
+        return tokenizer.backend.encode(piece, add_special_tokens=False).ids
+
+    cuts = sorted(data.draw(st.lists(st.integers(0, len(reply)), max_size=30)))
+    tokens = [
+        token
+        for start, end in zip([0, *cuts], [*cuts, None], strict=True)
+        for token in encode(reply[start:end])
+    ]
+
+    async def both():
+        state = ChatCompletionStreamState()
+        async for chunk in renderer(
+            tokenizer, parser, request, [[token] for token in tokens] or [[]]
+        ).chunks():
+            state.handle_chunk(ChatCompletionChunk.model_validate(chunk))
+        whole = await renderer(tokenizer, parser, request, [encode(reply)]).whole()
+        return state.current_completion_snapshot, ChatCompletion.model_validate(whole)
+
+    streamed, whole = map(meaning, asyncio.run(both()))
+    assert streamed == whole
+    assert several or len(whole[2]) <= 1
