@@ -54,12 +54,51 @@ def test_draws_follow_the_distribution_of_transformers(backend, settings):
         {"temperature": 1.0, "presence_penalty": -2.0, "frequency_penalty": -1.5, "prompt_length": 3},
         {"repetition_penalty": 0.1, "frequency_penalty": 2.0},
         {"temperature": 1.0, "given_token": 17},
+        {"bias": {3: 9.0, 1002: 8.5, 0: -4.0}, "repetition_penalty": 1.2, "frequency_penalty": -0.5},
+        {"temperature": 0.9, "top_k": 40, "bias": dict.fromkeys(range(2, 1003), -5.0)},
     ],
 )
 def test_tokens_equal_the_reference(backend, settings):
     logits, uniform = 3 * torch.randn(30, 1003), torch.rand(30)
     expected = sample(REFERENCE, logits, uniform, HISTORY, **settings)
     assert torch.equal(sample(backend, logits, uniform, HISTORY, **settings), expected)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"temperature": 100.0},
+        {"temperature": 1.0, "top_k": 40, "top_p": 0.9, "min_p": 0.01},
+        {"temperature": 1.0, "top_p": 0.0, "bias": {3: 100.0, 9: 100.0}},
+        {"temperature": 1e-40, "repetition_penalty": 100.0, "frequency_penalty": -2.0},
+    ],
+)
+def test_a_masked_token_is_never_drawn(backend, settings):
+    logits, uniform = 3 * torch.randn(12, 1003), torch.rand(12)
+    allowed = torch.rand(12, 1003) < torch.tensor([0.5, 0.01, 0]).repeat(4)[:, None]
+    allowed[range(12), [0, 31, 32, 1002, 63, 991, 36, 500, 1002, 1, 20, 31]] = True
+    logits[~allowed] += 200
+    uniform[:6] = torch.tensor([0, 0, 0, 1 - 2**-24, 1 - 2**-24, 1 - 2**-24])
+    tokens = sample(backend, logits, uniform, HISTORY, allowed=allowed, **settings)
+    assert allowed[range(12), tokens].all()
+    expected = sample(REFERENCE, logits, uniform, HISTORY, allowed=allowed, **settings)
+    assert torch.equal(tokens[6:], expected[6:])  # at the very ends, rounding decides
+
+
+@pytest.mark.parametrize("temperature", [0.0, 2.0])
+def test_the_largest_biases_ban_and_force(backend, temperature):
+    logits, uniform = torch.randn(8, 50), torch.rand(8)
+    logits[:, 7] = 20
+    assert 7 not in sample(backend, logits, uniform, temperature=temperature, bias={7: -100.0})
+    assert set(sample(backend, logits, uniform, temperature=temperature, bias={49: 100.0}).tolist()) == {49}
+
+
+def test_a_mask_hides_no_broken_logit_and_changes_none(backend):
+    logits = torch.tensor([[torch.nan, 1, 2], [9, 1, 2]])
+    allowed = torch.tensor([False, True, True])
+    assert sample(backend, logits, torch.zeros(2), allowed=allowed, bias={1: 5.0}).tolist() == [NO_TOKEN, 1]
+    assert logits[1].tolist() == [9, 1, 2]
 
 
 def test_the_ends_of_the_uniform_range_draw_kept_tokens(backend):

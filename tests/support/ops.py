@@ -161,15 +161,23 @@ class RecurrentSequences:
         return qkv, out
 
 
-def sample(backend, logits, uniform, history=(), prompt_length=0, given_token=-1, **settings):
-    """One token for each row of logits, each with its own uniform number."""
+def sample(
+    backend, logits, uniform, history=(), prompt_length=0, given_token=-1, bias=None, allowed=None, **settings
+):
+    """One token for each row of logits, each with its own uniform number and its own row of `allowed`."""
     count, vocab_size = logits.shape
+    bias = bias or {}
+    bits = torch.zeros(count, round_up(vocab_size, 32), dtype=torch.int32)
+    if allowed is not None:
+        bits[:, :vocab_size] = allowed
     values = vars(Sampling(**settings)) | {
         "history_length": len(history),
         "prompt_length": prompt_length,
         "given_token": given_token,
+        "bias_count": len(bias),
+        "has_mask": allowed is not None,
     }
-    whole = ("top_k", "history_length", "prompt_length", "given_token")
+    whole = ("top_k", "history_length", "prompt_length", "given_token", "bias_count", "has_mask")
     columns = {
         field.name: torch.full(
             (count,), values[field.name], dtype=torch.int32 if field.name in whole else torch.float32
@@ -177,7 +185,14 @@ def sample(backend, logits, uniform, history=(), prompt_length=0, given_token=-1
         for field in fields(SamplingRows)
         if field.name in values
     }
-    rows = SamplingRows(uniform=uniform, history=ints(*history, 0).repeat(count, 1), **columns)
+    rows = SamplingRows(
+        uniform=uniform,
+        history=ints(*history, 0).repeat(count, 1),
+        bias_tokens=ints(*bias, 0).repeat(count, 1),
+        bias_values=torch.tensor([*bias.values(), 0.0]).repeat(count, 1),
+        mask=(bits.view(count, -1, 32) << torch.arange(32, dtype=torch.int32)).sum(2, dtype=torch.int32),
+        **columns,
+    )
     out = torch.zeros(count, dtype=torch.int32)
     space = scratch(backend.traits.sample_scratch_bytes(vocab_size, Limits(THREADS, 1, count, count, 1, 1)))
     backend.sample(ints(count), logits, rows, space, out)

@@ -82,7 +82,7 @@ class BlockCopies(BufferSet):
 
 @dataclass(frozen=True)
 class SamplingRows(BufferSet):
-    """How each row of logits is sampled: penalties, temperature, top-k, top-p, min-p, in that order."""
+    """How a row of logits is sampled: bias, penalties, mask, temperature, top-k, top-p, min-p, in turn."""
 
     temperature: Tensor  # 0: the most likely token, the lowest among equals
     top_k: Tensor  # 0: all. Here and in top_p, tokens that tie with the last kept one are kept
@@ -96,6 +96,11 @@ class SamplingRows(BufferSet):
     history_length: Tensor  # 0: no penalties
     prompt_length: Tensor
     given_token: Tensor  # if not negative, the result, as when a prompt is scored
+    bias_count: Tensor  # how many of a row's next two hold
+    bias_tokens: Tensor  # none occurs twice
+    bias_values: Tensor
+    has_mask: Tensor
+    mask: Tensor  # bit t % 32 of word t // 32 is set if token t may be chosen; at least one may
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from xpu_llm.backends.calls import Call
-from xpu_llm.backends.interface import NO_BLOCK, Backend, Batch, Matrix, StateBatch
+from xpu_llm.backends.interface import NO_BLOCK, Backend, Batch, Matrix, SamplingRows, StateBatch
 from xpu_llm.backends.reference.backend import ReferenceBackend
 from xpu_llm.spec.sizes import ceil_div
 
@@ -198,11 +198,26 @@ class Trial:
             ("given_token", -1),
         ):
             getattr(rows, name).fill_(value)
+        self._steer(rows, logits)
         small = replace(rows, **{name: values[self._probes] for name, values in vars(rows).items()})
         expected = _ints(self._probes)
         _REFERENCE.sample(self._probe_count, self._probed(logits), small, operands["scratch"], expected)
         run(self.call)
         return [(operands["out"][self._probes] + 1, expected + 1)]
+
+    def _steer(self, rows: SamplingRows, logits: Tensor) -> None:
+        """In two probes a bias lifts two tokens above all others, and the mask takes the better one."""
+        rows.bias_count.zero_()
+        rows.has_mask.zero_()
+        for row in self._probes[:2]:
+            tokens = torch.randperm(logits.shape[1], generator=self._random)[:3]
+            rows.bias_count[row] = len(tokens)
+            rows.bias_tokens[row, : len(tokens)] = tokens
+            rows.bias_values[row, : len(tokens)] = torch.tensor([100.0, 70, -100])[: len(tokens)]
+            rows.has_mask[row] = 1
+            rows.mask[row] = -1
+            word, bit = divmod(int(tokens[0]), 32)
+            rows.mask[row, word] = ~(_ints([1]) << bit)[0]
 
     def _log_probabilities(self, run: Run, operands: dict[str, Any]) -> _Pairs:
         """Scores the tokens that the trial of `sample` has left, on logits of its own."""

@@ -1,9 +1,10 @@
 """Turns rows of the latest step into tokens and scores, a slice of logits at a time."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from hashlib import blake2b
 
+import numpy
 from torch import Tensor
 
 from xpu_llm.backends.interface import Ops, SamplingRows, Scores
@@ -25,6 +26,8 @@ class Pick:
     history: Sequence[int] = ()  # all of the request's tokens, if it has a penalty
     prompt_length: int = 0
     position: int = 0  # of the token that it chooses
+    bias: Mapping[int, float] = field(default_factory=dict)
+    mask: bytes = b""  # if any, a row of `SamplingRows.mask`
 
 
 def uniform(seed: int, position: int) -> float:
@@ -74,9 +77,16 @@ class Sampler:
         fill(rows.given_token, [-1 if pick.given_token is None else pick.given_token for pick in picks])
         fill(rows.prompt_length, [pick.prompt_length for pick in picks])
         fill(rows.history_length, [len(pick.history) for pick in picks])
+        fill(rows.bias_count, [len(pick.bias) for pick in picks])
+        fill(rows.has_mask, [bool(pick.mask) for pick in picks])
         for row, pick in enumerate(picks):
             if pick.history:
                 fill(rows.history[row], pick.history)
+            if pick.bias:
+                fill(rows.bias_tokens[row], list(pick.bias))
+                fill(rows.bias_values[row], list(pick.bias.values()))
+            if pick.mask:
+                rows.mask.numpy()[row] = numpy.frombuffer(pick.mask, "<i4")
         wanted = [-1 if pick.alternatives is None else min(pick.alternatives, vocab_size) for pick in picks]
         fill(self._scores.alternatives, wanted)
 

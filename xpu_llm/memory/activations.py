@@ -10,9 +10,9 @@ from xpu_llm.spec.backends import BackendTraits
 from xpu_llm.spec.caches import PagedCache, caches, short_context
 from xpu_llm.spec.formats import Precision, WeightFormat
 from xpu_llm.spec.model import Attention, Experts, ModelSpec, RecurrentState
-from xpu_llm.spec.run import MAX_ALTERNATIVES, Limits
+from xpu_llm.spec.run import MAX_ALTERNATIVES, MAX_BIASES, Limits
 from xpu_llm.spec.shards import Shard
-from xpu_llm.spec.sizes import DTYPE_BYTES, MIB
+from xpu_llm.spec.sizes import DTYPE_BYTES, MIB, ceil_div
 from xpu_llm.spec.weights import layer_weights
 
 _EXCHANGED_BYTES = 2 * MIB  # at a time
@@ -138,6 +138,7 @@ def head_buffers(model: ModelSpec, shard: Shard, limits: Limits, dtype: str) -> 
         repetition_penalty=each,
         presence_penalty=each,
         frequency_penalty=each,
+        bias_values=(rows, MAX_BIASES),
     )
     yield from _named(
         "sampling",
@@ -148,6 +149,10 @@ def head_buffers(model: ModelSpec, shard: Shard, limits: Limits, dtype: str) -> 
         history_length=each,
         prompt_length=each,
         given_token=each,
+        bias_count=each,
+        bias_tokens=(rows, MAX_BIASES),
+        has_mask=each,
+        mask=(rows, ceil_div(model.vocab_size, 32)),
     )
     yield from _named("scores", "int32", Flow.IN, alternatives=each)
     yield from _named("scores", "int32", Flow.OUT, top_tokens=top)

@@ -123,7 +123,7 @@ class TritonTraits(BackendTraits):
         return tokens * experts.active * per_pair + 4 * (experts.count + 1) + 5 * 64
 
     def sample_scratch_bytes(self, vocab_size: int, limits: Limits) -> int:
-        # How each token occurs in each row's history.
+        # For each row and token: its penalties, its bias and whether it is masked.
         return limits.logit_rows * vocab_size * 4
 
 

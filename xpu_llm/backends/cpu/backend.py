@@ -304,6 +304,7 @@ class CpuBackend(Backend):
             logits=logits,
             vocabulary=vocabulary,
             history_capacity=rows.history.shape[1],
+            bias_capacity=rows.bias_tokens.shape[1],
             scratch=scratch,
             tokens=out,
             **vars(rows),

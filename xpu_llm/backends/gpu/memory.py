@@ -12,6 +12,9 @@ from xpu_llm.memory.buffer import Buffer, Flow, Place
 from xpu_llm.spec.backends import GPU
 from xpu_llm.spec.sizes import round_up
 
+# Large and seldom used, so they lie behind the other inputs, and cross only when a step asks for them.
+_OCCASIONAL = ("sampling.history", "sampling.bias_tokens", "sampling.bias_values", "sampling.mask")
+
 
 class HostView:
     """What the host knows of a step, so that an op need not wait for the card to learn a size."""
@@ -39,16 +42,16 @@ class CardMemory:
         self._progress = progress
         self._on_card: dict[int, Tensor] = {}
         self._blocks: dict[Flow, tuple[Tensor, Tensor]] = {}  # on the host, and on the card
+        self._usual_bytes = 0  # of the inputs that every step has
 
     def allocate(self, buffers: Sequence[Buffer]) -> dict[str, Tensor]:
         tensors = allocate_on_host([b for b in buffers if b.place is Place.HOST], GPU, self._progress)
         for group in _allocations([b for b in buffers if b.place is Place.DEVICE and b.flow is None]):
             tensors |= _carve(self._zeros(group), group)
         for flow in Flow:
-            # The histories for penalties are large and seldom used, so they go last, where `upload` can stop.
-            if group := sorted(
-                (b for b in buffers if b.flow is flow), key=lambda b: b.name == "sampling.history"
-            ):
+            if group := sorted((b for b in buffers if b.flow is flow), key=lambda b: b.name in _OCCASIONAL):
+                if flow is Flow.IN:
+                    self._usual_bytes = sum(_padded_bytes(b) for b in group if b.name not in _OCCASIONAL)
                 card = self._zeros(group)
                 self._blocks[flow] = torch.zeros(len(card), dtype=torch.uint8, pin_memory=True), card
                 on_host, on_card = (_carve(block, group) for block in self._blocks[flow])
@@ -61,9 +64,16 @@ class CardMemory:
     def on_card(self, tensor: Tensor) -> Tensor:
         return self._on_card.get(id(tensor), tensor)
 
-    def upload(self, unused_bytes: int = 0) -> None:
+    def upload(self) -> None:
         host, card = self._blocks[Flow.IN]
-        card[: len(card) - unused_bytes].copy_(host[: len(host) - unused_bytes], non_blocking=True)
+        card.copy_(host, non_blocking=True)
+
+    def upload_step(self, occasional: Sequence[Tensor], rows: int) -> None:
+        """What every step has, and the first rows of those occasional inputs that this one uses."""
+        host, card = self._blocks[Flow.IN]
+        card[: self._usual_bytes].copy_(host[: self._usual_bytes], non_blocking=True)
+        for tensor in occasional:
+            self.on_card(tensor)[:rows].copy_(tensor[:rows], non_blocking=True)
 
     def download(self, api: Any) -> None:
         """Waits for all work before it."""

@@ -56,7 +56,7 @@ class Replay:
 
     def __call__(self) -> None:
         rows = {id(count): int(count) for count in self._counts}
-        self._memory.upload(self._unused_history_bytes())
+        self._upload()
         if (segments := self._segments.get(1 << (max(rows.values()) - 1).bit_length())) is not None:
             for segment in segments:
                 segment()
@@ -99,9 +99,15 @@ class Replay:
                     events.popleft().synchronize()
                     self._progress.value += 1
 
-    def _unused_history_bytes(self) -> int:
+    def _upload(self) -> None:
         if self._sampling is None:
-            return 0
+            self._memory.upload_step((), 0)
+            return
         rows, count = self._sampling.operands["rows"], int(self._sampling.count)
-        used = count if rows.history_length[:count].any() else 0
-        return int(rows.history[used:].nbytes)
+        uses = (
+            (rows.history_length, [rows.history]),
+            (rows.bias_count, [rows.bias_tokens, rows.bias_values]),
+            (rows.has_mask, [rows.mask]),
+        )
+        used = [tensor for sign, tensors in uses if sign.numpy()[:count].any() for tensor in tensors]
+        self._memory.upload_step(used, count)

@@ -295,7 +295,8 @@ class TorchOps(Ops):
             if known.given_token[row] >= 0:
                 token = rows.given_token[row]
             else:
-                token = _draw(_penalized(logits[row], rows.history[row], known, row), known, row)
+                values = _penalized(_biased(logits[row], rows, known, row), rows.history[row], known, row)
+                token = _draw(_masked(values, rows.mask[row]) if known.has_mask[row] else values, known, row)
             out[row] = torch.where(logits[row].isfinite().all(), token, NO_TOKEN)
 
     def log_probabilities(self, count: Tensor, logits: Tensor, tokens: Tensor, scores: Scores) -> None:
@@ -310,6 +311,18 @@ class TorchOps(Ops):
                     top = logits[row].sort(descending=True, stable=True).indices[:wanted]
                     scores.top_tokens[row, :wanted] = top
                     scores.top_values[row, :wanted] = values.index_select(0, top)
+
+
+def _biased(logits: Tensor, rows: SamplingRows, known: SamplingRows, row: int) -> Tensor:
+    if not (count := int(known.bias_count[row])):
+        return logits
+    return logits.index_add(0, rows.bias_tokens[row, :count], rows.bias_values[row, :count])
+
+
+def _masked(logits: Tensor, mask: Tensor) -> Tensor:
+    bits = mask[:, None] >> torch.arange(32, dtype=torch.int32, device=mask.device) & 1
+    # A penalty may have overflowed, and an allowed token must stay above the others.
+    return torch.where(bits.flatten()[: len(logits)] > 0, logits.nan_to_num(), -torch.inf)
 
 
 def _penalized(logits: Tensor, history: Tensor, known: SamplingRows, row: int) -> Tensor:

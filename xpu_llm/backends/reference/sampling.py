@@ -11,7 +11,12 @@ def sample_row(logits: Tensor, rows: SamplingRows, row: int) -> int:
         return NO_TOKEN
     if rows.given_token[row] >= 0:
         return int(rows.given_token[row])
-    logits = _penalized(logits, rows, row)
+    biased = slice(int(rows.bias_count[row]))
+    logits = logits.index_add(0, rows.bias_tokens[row, biased], rows.bias_values[row, biased])
+    logits = _penalized(logits, rows, row).nan_to_num()  # finite, so that it stays above a masked one
+    if rows.has_mask[row]:
+        tokens = torch.arange(len(logits))
+        logits = logits.masked_fill(rows.mask[row, tokens // 32] >> tokens % 32 & 1 == 0, -torch.inf)
     if rows.temperature[row] == 0:
         return int(logits.argmax())
 

@@ -305,9 +305,12 @@ class TritonOps(Ops):
         )
         (marks,) = _carve(scratch, (torch.int32, bound * logits.shape[1]))
         grid = (bound, ceil_div(logits.shape[1], sizes["TILE"]))
-        self._run(sampling.clear_marks, grid, warps, (count, rows.history_length, marks), **sizes)
-        history = (count, rows.history, rows.history_length, rows.prompt_length, marks)
-        self._run(sampling.mark_history, (bound,), warps, history, CAPACITY=rows.history.shape[1], **sizes)
+        masks = (count, rows.history_length, rows.bias_count, rows.has_mask, rows.mask, marks)
+        self._run(sampling.start_marks, grid, warps, masks, **sizes)
+        sizes["BIASES"] = rows.bias_tokens.shape[1]
+        history = (rows.history, rows.history_length, rows.prompt_length)
+        listed = (count, *history, rows.bias_tokens, rows.bias_count, marks)
+        self._run(sampling.mark_tokens, (bound,), warps, listed, CAPACITY=rows.history.shape[1], **sizes)
         settings = (rows.temperature, rows.top_k, rows.top_p, rows.min_p, rows.uniform)
         penalties = (
             rows.repetition_penalty,
@@ -315,7 +318,8 @@ class TritonOps(Ops):
             rows.frequency_penalty,
             rows.history_length,
         )
-        operands = (count, logits, marks, *settings, *penalties, rows.given_token, out)
+        steering = (rows.bias_count, rows.bias_values, rows.has_mask)
+        operands = (count, logits, marks, *settings, *penalties, rows.given_token, *steering, out)
         self._run(sampling.sample, (bound,), warps, operands, **sizes, SEARCH_BITS=self.tiles.search_bits)
 
     def log_probabilities(self, count: Tensor, logits: Tensor, tokens: Tensor, scores: Scores) -> None:

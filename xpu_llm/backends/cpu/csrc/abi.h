@@ -202,6 +202,12 @@ struct SampleArgs {
     const int32_t* history_length;
     const int32_t* prompt_length;
     const int32_t* given_token;
+    const int32_t* bias_count;
+    const int32_t* bias_tokens;
+    const float* bias_values;
+    int64_t bias_capacity;
+    const int32_t* has_mask;
+    const uint32_t* mask;
     uint8_t* scratch;
     int32_t* tokens;
 };

@@ -35,6 +35,23 @@ float bisect(Predicate holds) {
     return read<float>(&bits);
 }
 
+void add_bias(const SampleArgs& args, int64_t row, float* logits) {
+    const int64_t first = row * args.bias_capacity;
+    for (int64_t i = first; i < first + args.bias_count[row]; ++i) logits[args.bias_tokens[i]] += args.bias_values[i];
+}
+
+// Returns the largest logit that is left.
+float apply_mask(const SampleArgs& args, int64_t row, float* logits) {
+    const int64_t count = args.vocabulary;
+    const uint32_t* mask = args.mask + row * (round_up(count, 32) / 32);
+    float largest = -FLT_MAX;
+    for (int64_t token = 0; token < count; ++token) {
+        if (!(mask[token / 32] >> token % 32 & 1)) logits[token] = -INFINITY;
+        largest = std::max(largest, logits[token]);
+    }
+    return largest;
+}
+
 void penalize(const SampleArgs& args, int64_t row, float* logits, int32_t* counts) {
     const int32_t* history = args.history + row * args.history_capacity;
     const int32_t length = args.history_length[row];
@@ -80,11 +97,12 @@ int32_t sample(const SampleArgs& args, int64_t row, float* values) {
     float largest = largest_of(logits, count);
     if (std::isnan(largest)) return kNoToken;
     if (args.given_token[row] >= 0) return args.given_token[row];
-    if (args.history_length[row] > 0) {
+    if (args.history_length[row] > 0 || args.bias_count[row] > 0 || args.has_mask[row]) {
         std::copy_n(logits, count, values);
+        add_bias(args, row, values);
         penalize(args, row, values, reinterpret_cast<int32_t*>(values + width));
         logits = values;
-        largest = largest_of(logits, count);
+        largest = args.has_mask[row] ? apply_mask(args, row, values) : largest_of(logits, count);
     }
     const float temperature = args.temperature[row];
     if (temperature == 0) return std::find(logits, logits + count, largest) - logits;

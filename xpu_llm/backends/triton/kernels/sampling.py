@@ -1,28 +1,41 @@
 """Sampling and scores, one row of logits per program, without sorting.
 
-`marks` holds for each row and token how it occurs in the history: 1 if at all, plus 2 for each time
-in the reply. Only rows with penalties write or read theirs.
+`marks` holds for each row and token what changes its logit. From the lowest bit up: whether it is in the
+history, whether it is masked, its place among the biases counted from 1, and how often it is in the reply.
+Only rows with a penalty, a bias or a mask write or read theirs.
 """
 
 import triton
 import triton.language as tl
 
 NO_TOKEN = tl.constexpr(-1)
+SEEN, MASKED = tl.constexpr(1), tl.constexpr(2)
+BIAS_SHIFT, BIAS_FIELD = tl.constexpr(2), tl.constexpr(0x7FF)
+REPLY_SHIFT, REPLY_FIELD = tl.constexpr(13), tl.constexpr(0x7FFFF)
+LARGEST = tl.constexpr(3.4028234e38)
 
 
 @triton.jit
-def clear_marks(count, history_length, marks, VOCABULARY: tl.constexpr, TILE: tl.constexpr):
+def _has_marks(history_lengths, bias_counts, has_masks, row):
+    return (tl.load(history_lengths + row) | tl.load(bias_counts + row) | tl.load(has_masks + row)) != 0
+
+
+@triton.jit
+def start_marks(
+    count, history_lengths, bias_counts, has_masks, masks, marks, VOCABULARY: tl.constexpr, TILE: tl.constexpr
+):
     row, tokens = tl.program_id(0), tl.program_id(1) * TILE + tl.arange(0, TILE)
     if row < tl.load(count):
-        tl.store(
-            marks + row * VOCABULARY + tokens, 0, (tokens < VOCABULARY) & (tl.load(history_length + row) > 0)
-        )
+        wanted = (tokens < VOCABULARY) & _has_marks(history_lengths, bias_counts, has_masks, row)
+        masks += row * ((VOCABULARY + 31) // 32)
+        words = tl.load(masks + (tokens >> 5), wanted & (tl.load(has_masks + row) != 0), -1)
+        tl.store(marks + row * VOCABULARY + tokens, (~words >> (tokens & 31) & 1) * MASKED, wanted)
 
 
 @triton.jit
-def mark_history(
-    count, history, history_length, prompt_length, marks,
-    CAPACITY: tl.constexpr, VOCABULARY: tl.constexpr, TILE: tl.constexpr,
+def mark_tokens(
+    count, history, history_length, prompt_length, bias_tokens, bias_counts, marks,
+    CAPACITY: tl.constexpr, BIASES: tl.constexpr, VOCABULARY: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0)
     if row < tl.load(count):
@@ -30,18 +43,28 @@ def mark_history(
         for first in range(0, length, TILE):
             at = first + tl.arange(0, TILE)
             target = marks + row * VOCABULARY + tl.load(history + row * CAPACITY + at, at < length, 0)
-            tl.atomic_or(target, 1, at < length, sem="relaxed")
-            tl.atomic_add(target, 2, (at < length) & (at >= reply_start), sem="relaxed")
+            tl.atomic_or(target, SEEN, at < length, sem="relaxed")
+            tl.atomic_add(target, 1 << REPLY_SHIFT, (at < length) & (at >= reply_start), sem="relaxed")
+        tl.static_assert(BIASES <= BIAS_FIELD)
+        biased = tl.load(bias_counts + row)
+        for first in range(0, biased, TILE):
+            at = first + tl.arange(0, TILE)
+            target = marks + row * VOCABULARY + tl.load(bias_tokens + row * BIASES + at, at < biased, 0)
+            tl.atomic_or(target, at + 1 << BIAS_SHIFT, at < biased, sem="relaxed")
 
 
 @triton.jit
-def _penalized(logits, marks, penalizes, repetition, presence, frequency, tokens, VOCABULARY):
+def _adjusted(logits, marks, biases, marked, repetition, presence, frequency, tokens, VOCABULARY):
     """Computed anew in each pass, so that no thread reads what another has written."""
     values = tl.load(logits + tokens, tokens < VOCABULARY, float("-inf"))
-    if penalizes:
+    if marked:
         mark = tl.load(marks + tokens, tokens < VOCABULARY, 0)
-        values = tl.where(mark > 0, tl.where(values > 0, values / repetition, values * repetition), values)
-        values -= tl.where(mark > 1, presence + frequency * (mark >> 1), 0.0)
+        place, in_reply = mark >> BIAS_SHIFT & BIAS_FIELD, mark >> REPLY_SHIFT & REPLY_FIELD
+        values += tl.load(biases + place - 1, place > 0, 0.0)
+        repeated = tl.where(values > 0, values / repetition, values * repetition)
+        values = tl.where(mark & SEEN != 0, tl.minimum(tl.maximum(repeated, -LARGEST), LARGEST), values)
+        values -= tl.where(in_reply > 0, presence + frequency * in_reply, 0.0)
+        values = tl.where(mark & MASKED != 0, float("-inf"), values)
     return values
 
 
@@ -54,7 +77,7 @@ def _rank(values):
 
 @triton.jit
 def _cut(
-    logits, marks, penalizes, repetition, presence, frequency, best, temperature, floor, wanted,
+    logits, marks, biases, marked, repetition, presence, frequency, best, temperature, floor, wanted,
     BY_WEIGHT: tl.constexpr, VOCABULARY, TILE, SEARCH_BITS,
 ):  # fmt: skip
     """The highest rank that keeps `wanted` tokens, or that share of the weight from `floor` up.
@@ -68,7 +91,9 @@ def _cut(
         sums = tl.zeros((1 << SEARCH_BITS, TILE), tl.float32)
         for first in range(0, VOCABULARY, TILE):
             tokens = first + tl.arange(0, TILE)[None, :]
-            values = _penalized(logits, marks, penalizes, repetition, presence, frequency, tokens, VOCABULARY)
+            values = _adjusted(
+                logits, marks, biases, marked, repetition, presence, frequency, tokens, VOCABULARY
+            )
             weights = (
                 tl.exp((values - best) / temperature) if BY_WEIGHT else (tokens < VOCABULARY).to(tl.float32)
             )
@@ -83,22 +108,30 @@ def _cut(
 @triton.jit
 def sample(
     count, logits, marks, temperatures, top_ks, top_ps, min_ps, uniforms,
-    repetition_penalties, presence_penalties, frequency_penalties, history_lengths, given_tokens, out,
-    VOCABULARY: tl.constexpr, TILE: tl.constexpr, SEARCH_BITS: tl.constexpr,
+    repetition_penalties, presence_penalties, frequency_penalties, history_lengths, given_tokens,
+    bias_counts, biases, has_masks, out,
+    BIASES: tl.constexpr, VOCABULARY: tl.constexpr, TILE: tl.constexpr, SEARCH_BITS: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0)
     if row < tl.load(count):
         logits += row * VOCABULARY
         marks += row * VOCABULARY
-        penalizes, repetition = tl.load(history_lengths + row) > 0, tl.load(repetition_penalties + row)
+        biases += row * BIASES
+        marked = _has_marks(history_lengths, bias_counts, has_masks, row)
+        repetition = tl.load(repetition_penalties + row)
         presence, frequency = tl.load(presence_penalties + row), tl.load(frequency_penalties + row)
 
         lane_best, lane_token = tl.full((TILE,), float("-inf"), tl.float32), tl.zeros((TILE,), tl.int32)
         broken = tl.zeros((TILE,), tl.int32)
         for first in range(0, VOCABULARY, TILE):
             tokens = first + tl.arange(0, TILE)
-            values = _penalized(logits, marks, penalizes, repetition, presence, frequency, tokens, VOCABULARY)
-            broken |= tl.where(tl.abs(values) < float("inf"), 0, (tokens < VOCABULARY).to(tl.int32))
+            values = _adjusted(
+                logits, marks, biases, marked, repetition, presence, frequency, tokens, VOCABULARY
+            )
+            own = values
+            if marked:
+                own = tl.load(logits + tokens, tokens < VOCABULARY, 0.0)
+            broken |= tl.where(tl.abs(own) < float("inf"), 0, (tokens < VOCABULARY).to(tl.int32))
             lane_token = tl.where(values > lane_best, tokens, lane_token)
             lane_best = tl.where(values > lane_best, values, lane_best)
         best = tl.max(lane_best)
@@ -114,12 +147,12 @@ def sample(
             top_k, top_p, floor = tl.load(top_ks + row), tl.load(top_ps + row), (row * 0).to(tl.uint32)
             if (top_k > 0) & (top_k < VOCABULARY):
                 floor = _cut(
-                    logits, marks, penalizes, repetition, presence, frequency, best, temperature, floor,
+                    logits, marks, biases, marked, repetition, presence, frequency, best, temperature, floor,
                     top_k.to(tl.float32), False, VOCABULARY, TILE, SEARCH_BITS,
                 )  # fmt: skip
             if top_p < 1:
                 floor = _cut(
-                    logits, marks, penalizes, repetition, presence, frequency, best, temperature, floor,
+                    logits, marks, biases, marked, repetition, presence, frequency, best, temperature, floor,
                     top_p, True, VOCABULARY, TILE, SEARCH_BITS,
                 )  # fmt: skip
             # The first pass sums the kept weights; the second finds the last token that starts by the draw.
@@ -128,8 +161,8 @@ def sample(
                 before = draw * 0
                 for first in range(0, VOCABULARY, TILE):
                     tokens = first + tl.arange(0, TILE)
-                    values = _penalized(
-                        logits, marks, penalizes, repetition, presence, frequency, tokens, VOCABULARY
+                    values = _adjusted(
+                        logits, marks, biases, marked, repetition, presence, frequency, tokens, VOCABULARY
                     )
                     weights = tl.exp((values - best) / temperature)
                     weights = tl.where((_rank(values) >= floor) & (weights >= min_p), weights, 0.0)
