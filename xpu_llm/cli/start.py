@@ -22,6 +22,7 @@ from xpu_llm.memory.suggestions import suggestions
 from xpu_llm.memory.table import kv_bytes_per_token, weight_bytes_per_token
 from xpu_llm.serving.chat_style import ChatStyle
 from xpu_llm.serving.defaults import read_defaults
+from xpu_llm.serving.grammars import vocabulary_of
 from xpu_llm.serving.served_model import ServedModel
 from xpu_llm.serving.tokenizer import Tokenizer
 from xpu_llm.spec.devices import GPU_KINDS
@@ -96,6 +97,7 @@ def served_model(options: Namespace, planned: Plan, engine: Supervisor) -> Serve
     if planned.wish.budget.card:
         planned_bytes["device"] = planned.device.peak_bytes
     tokenizer = Tokenizer(_tokenizer_source(options), options.chat_template, options.trust_remote_code)
+    engine.vocabulary = vocabulary_of(tokenizer, model.vocab_size)
     return ServedModel(
         names=options.served_model_name or [model_name(options)],
         vocab_size=model.vocab_size,

@@ -20,7 +20,16 @@ _MOST_WARNINGS = 32
 
 LIMITS = LLParserLimits(verbose_errors=False)
 
-Verdict = tuple[str, list[str]]  # the error, if any, and the warnings
+Verdict = tuple[str, list[str], int]  # the error, if any; the warnings; the memory that it took
+
+
+def with_note(grammar: str, size_bytes: int) -> str:
+    """A comment tells the engine how much room to leave."""
+    return f"# {size_bytes} bytes\n{grammar}"
+
+
+def noted_bytes(grammar: str) -> int:
+    return int(note[1]) if (note := re.match(r"# (\d+) bytes\n", grammar)) else 0
 
 
 def brief(message: str) -> str:
@@ -33,17 +42,21 @@ def brief(message: str) -> str:
 
 
 def _verdict(grammar: str) -> Verdict:
-    is_error, messages = LLMatcher.validate_grammar_with_warnings(grammar, limits=LIMITS)
-    if is_error:
-        return brief(messages[0]), []
-    # Only the first mask shows a regex that matches nothing. Token ids need the model's own vocabulary.
-    matcher = LLMatcher(LLTokenizer("byte", slices=[]), grammar, log_level=0, limits=LIMITS)
-    matcher.compute_bitmask()
-    if matcher.is_error() and "<[" not in grammar:
-        error = matcher.get_error()
-        return "no text satisfies it." if "NoExtension" in error else brief(error), []
-    important_first = sorted(messages, key=lambda message: not message.startswith("Unimplemented keys"))
-    return "", [brief(message) for message in important_first[:_MOST_WARNINGS]]
+    # Any token stands for every other here, since the model's own are not at hand.
+    tokenizer, grammar = LLTokenizer("byte", slices=[]), re.sub(r"<\[[\d,-]+\]>", "<[256]>", grammar)
+    before = _held_bytes()
+    matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=LIMITS)
+    matcher.compute_bitmask()  # only this shows a regex that matches nothing
+    if error := matcher.get_error():
+        return "no text satisfies it." if "NoExtension" in error else brief(error), [], 0
+    warnings = sorted(matcher.get_grammar_warnings(), key=lambda text: not text.startswith("Unimplemented"))
+    return "", [brief(text) for text in warnings[:_MOST_WARNINGS]], _held_bytes() - before
+
+
+def _held_bytes() -> int:
+    with open("/proc/self/statm") as file:
+        _, resident, shared, *_ = map(int, file.read().split())
+    return (resident - shared) * resource.getpagesize()
 
 
 def _lower(limit: int, value: int) -> None:

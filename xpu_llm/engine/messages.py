@@ -38,6 +38,13 @@ class Setup(Message):
     links_through_host: bool = False  # without trying the cards' own collectives
 
 
+class Vocabulary(Message):
+    """For grammars. An engine gets it when it is ready, before any job."""
+
+    tokens: bytes  # each one's bytes in a MessagePack list, which takes a fifth of a Python list's memory
+    special_tokens: list[int]  # they are no text, and only `<[id]>` matches them
+
+
 class Job(msgspec.Struct, array_like=True):
     """One reply to generate. The sender has checked that it fits the context and the vocabulary."""
 
@@ -127,7 +134,7 @@ class Step(Message):
     stats: Stats = Stats()
 
 
-ToEngine = Setup | Submit | Abort | Ping | Listening
+ToEngine = Setup | Vocabulary | Submit | Abort | Ping | Listening
 FromEngine = Loading | Ready | Failed | Step | Listening
 
 

@@ -88,7 +88,7 @@ class Runner:
 
         `chosen` has the tokens of the step before. A pick's step row counts through the plan's rows.
         """
-        self._vitals.newest_request.value = plan.rows[-1].request_id
+        self._vitals.newest_request.value = plan.newest_request
         if self._swap_space is not None:
             self._swap_space.copy(plan.swaps)
         write_batch(self.decoder, plan.rows, chosen)

@@ -28,6 +28,7 @@ class Pick:
     position: int = 0  # of the token that it chooses
     bias: Mapping[int, float] = field(default_factory=dict)
     mask: bytes = b""  # if any, a row of `SamplingRows.mask`
+    barred: frozenset[int] = frozenset()  # instead of a mask: the few tokens that it would leave out
 
 
 def uniform(seed: int, position: int) -> float:
@@ -39,6 +40,12 @@ def uniform(seed: int, position: int) -> float:
 def fill(buffer: Tensor, values: Sequence[float]) -> None:
     """Writes the front of a buffer."""
     buffer.numpy()[: len(values)] = values
+
+
+def _allow_all_but(mask: Tensor, barred: frozenset[int]) -> None:
+    words, tokens = mask.numpy().view(numpy.uint32), numpy.fromiter(barred, numpy.uint32)
+    words.fill(0xFFFF_FFFF)
+    numpy.bitwise_xor.at(words, tokens // 32, numpy.uint32(1) << tokens % 32)
 
 
 class Sampler:
@@ -78,7 +85,7 @@ class Sampler:
         fill(rows.prompt_length, [pick.prompt_length for pick in picks])
         fill(rows.history_length, [len(pick.history) for pick in picks])
         fill(rows.bias_count, [len(pick.bias) for pick in picks])
-        fill(rows.has_mask, [bool(pick.mask) for pick in picks])
+        fill(rows.has_mask, [bool(pick.mask) or 0 < len(pick.barred) < vocab_size for pick in picks])
         for row, pick in enumerate(picks):
             if pick.history:
                 fill(rows.history[row], pick.history)
@@ -87,6 +94,8 @@ class Sampler:
                 fill(rows.bias_values[row], list(pick.bias.values()))
             if pick.mask:
                 rows.mask.numpy()[row] = numpy.frombuffer(pick.mask, "<i4")
+            elif pick.barred:
+                _allow_all_but(rows.mask[row], pick.barred)
         wanted = [-1 if pick.alternatives is None else min(pick.alternatives, vocab_size) for pick in picks]
         fill(self._scores.alternatives, wanted)
 

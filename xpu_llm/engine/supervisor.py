@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from msgspec.structs import replace
 
 from xpu_llm.engine.executor import Executor
-from xpu_llm.engine.messages import Failed, Loading, Ready, Setup, Stats, Step
+from xpu_llm.engine.messages import Failed, Loading, Ready, Setup, Stats, Step, Vocabulary
 from xpu_llm.engine.open_jobs import OpenJobs
 from xpu_llm.engine.rank_group import RankGroup
 from xpu_llm.spec.errors import UserError
@@ -43,6 +43,7 @@ class Supervisor:
         self._step_timeout = step_timeout
         self._group = RankGroup(executor, setups, step_timeout)
         self._restarting: str | None = None
+        self.vocabulary: Vocabulary | None = None  # set it before `run`, or grammars fail
         self.restarts = 0  # how often the engine was lost and had to start again
         self._reported = Stats()  # by the present engine
         self._earlier_preemptions = 0
@@ -153,6 +154,8 @@ class Supervisor:
                 case Loading():
                     on_loading(message.share)
                 case Ready():
+                    if self.vocabulary is not None:
+                        group.send(self.vocabulary)
                     self.jobs.engine_ready(group.send, group.limits)
                     on_ready(message.description)
 

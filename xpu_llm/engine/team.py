@@ -55,7 +55,7 @@ class Team:
         needed = {row.request_id: list(chosen[row.request_id]) for row in plan.rows if not row.token_ids}
         self._tell(RunStep(plan, needed, list(picks)))
         wait = self._runner.start(plan, chosen, picks)
-        self._newest_requests.append(plan.rows[-1].request_id)
+        self._newest_requests.append(plan.newest_request)
         self._vitals.newest_request.value = max(self._newest_requests)
         if self._split.pipeline == 1:
             return wait

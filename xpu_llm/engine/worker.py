@@ -7,6 +7,7 @@ import os
 import signal
 import socket
 import sys
+import threading
 import time
 import traceback
 from collections.abc import Iterator
@@ -27,6 +28,7 @@ from xpu_llm.engine.messages import (
     Submit,
     ToEngine,
     Update,
+    Vocabulary,
 )
 from xpu_llm.engine.vitals import Vitals
 from xpu_llm.spec.errors import RefusedError, UserError
@@ -36,18 +38,22 @@ _LIBC = ctypes.CDLL(None)
 _PR_SET_PDEATHSIG = 1
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _TRIAL_ID = -1
+_THREAD_STACK_BYTES = 8 * MIB  # compiling a grammar recurses, and the default follows ulimit
 _PEAK_SECONDS = 1  # between looks at a card's allocator, which take too long for each step
 
 
 @contextlib.contextmanager
 def _reusing_freed_memory() -> Iterator[None]:
     """Or glibc unmaps the quantizer's temporaries after each slice, and loading is mostly page faults."""
-    is_glibc = hasattr(_LIBC, "malloc_trim")
-    if is_glibc:
+    if hasattr(_LIBC, "malloc_trim"):  # glibc
         _LIBC.mallopt(_M_MMAP_THRESHOLD, 4 * MIB)
         _LIBC.mallopt(_M_TRIM_THRESHOLD, 16 * MIB)
     yield
-    if is_glibc:
+    _return_freed_memory()
+
+
+def _return_freed_memory() -> None:
+    if hasattr(_LIBC, "malloc_trim"):
         _LIBC.malloc_trim(0)
 
 
@@ -80,13 +86,16 @@ def _serve(server: Channel, vitals: Vitals) -> None:
     told, card_peak_bytes, next_look = Stats(), None, 0.0
     while True:
         for message in server.pending(wait=not (engine.busy or updates or told.running or told.waiting)):
-            if team and isinstance(message, Ping) and not engine.busy:
+            if team and isinstance(message, Ping) and not engine.has_work:
                 team.call_the_roll()
-            vitals.progress.value += not engine.busy  # with work to do, only that work counts
+            vitals.progress.value += not engine.has_work  # with work to do, only that work counts
             if isinstance(message, Submit):
                 engine.submit(message)
             elif isinstance(message, Abort):
                 engine.abort(message.request_id)
+            elif isinstance(message, Vocabulary):
+                engine.grammars.learn(message)
+                _return_freed_memory()
         engine.launch()
         if (now := time.monotonic()) >= next_look:
             card_peak_bytes, next_look = runner.backend.peak_bytes(), now + _PEAK_SECONDS
@@ -123,6 +132,7 @@ def main() -> None:
         Path("/proc/self/oom_score_adj").write_text("1000")
     # By default torch's threads spin for milliseconds, which on a busy machine makes a restart far slower.
     os.environ.setdefault("GOMP_SPINCOUNT", "3000")
+    threading.stack_size(_THREAD_STACK_BYTES)
     channel = Channel(socket.socket(fileno=socket_fd), ToEngine)
     try:
         _serve(channel, Vitals(vitals_fd))

@@ -31,6 +31,9 @@ _QUEUED_BYTES = 24 << 10
 _QUEUED_BYTES_PER_TOKEN = 10
 _PARSING_BYTES = 12 * MIB
 _PARSING_BYTES_PER_TOKEN = 1000
+_GRAMMAR_VOCABULARY_BYTES_PER_TOKEN = 210
+GRAMMAR_BYTES = 384 << 10  # of a running request with a usual one
+_LARGE_GRAMMARS_BYTES = 2 * MIB
 
 
 def _on_host(name: str, size: int, lifetime: Lifetime = Lifetime.RUN) -> Buffer:
@@ -70,6 +73,10 @@ def of_ray(ranks: int, has_server: bool, owns_cluster: bool) -> Buffer:
     return _on_host("Ray", size)
 
 
+def grammar_allowance_bytes(limits: Limits) -> int:
+    return GRAMMAR_BYTES * limits.sequences_per_step + _LARGE_GRAMMARS_BYTES
+
+
 def of_server(model: ModelSpec, limits: Limits) -> list[Buffer]:
     """What a run holds once, however many ranks it has."""
     per_request = _REQUEST_BYTES + _REQUEST_BYTES_PER_TOKEN * limits.max_model_len
@@ -78,6 +85,8 @@ def of_server(model: ModelSpec, limits: Limits) -> list[Buffer]:
         _on_host("server process", _SERVER_PROCESS_BYTES),
         _on_host("tokenizer", _TOKENIZER_BYTES_PER_TOKEN * model.vocab_size),
         _on_host("loading the tokenizer", _tokenizer_loading_bytes(model.vocab_size), Lifetime.LOAD),
+        _on_host("vocabulary for grammars", _GRAMMAR_VOCABULARY_BYTES_PER_TOKEN * model.vocab_size),
+        _on_host("grammars", grammar_allowance_bytes(limits), Lifetime.SERVE),
         _on_host("block bookkeeping", _BLOCK_BYTES * sum(cache.blocks for cache in caches(model, limits))),
         _on_host("open requests", limits.max_num_seqs * per_request, Lifetime.SERVE),
         _on_host("queued requests", queue, Lifetime.SERVE),

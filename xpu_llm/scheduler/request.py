@@ -16,6 +16,7 @@ class Request:
     max_tokens: int
     stop_tokens: frozenset[int] = frozenset()
     scores_prompt: bool = False
+    is_held: bool = False  # not ready to run; it keeps its place, and others may pass it meanwhile
 
     prompt_length: int = field(init=False)
     computed: int = field(default=0, init=False)  # tokens whose keys and values are in the cache

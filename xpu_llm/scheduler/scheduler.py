@@ -5,7 +5,8 @@ far as the budget goes; chunked prefill, prefix reuse and recomputation are all 
 """
 
 from collections import deque
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from itertools import islice
 
 from xpu_llm.scheduler.cache_group import CacheGroup
 from xpu_llm.scheduler.paged_group import PagedGroup
@@ -41,6 +42,10 @@ class Scheduler:
     @property
     def running_count(self) -> int:
         return len(self._running)
+
+    def next_in_line(self) -> Iterator[Request]:
+        """The waiting requests for which a place is free."""
+        return islice(self._waiting, self._max_running - len(self._running))
 
     def add(self, request: Request) -> None:
         """The request, at its full length, must fit in the cache when it is alone."""
@@ -130,9 +135,8 @@ class Scheduler:
             request.become_long()
 
     def _admit_next(self) -> bool:
-        if not self._waiting or len(self._running) == self._max_running:
+        if (request := next((first for first in self.next_in_line() if not first.is_held), None)) is None:
             return False
-        request = self._waiting[0]
         # A snapshot or a window serves only certain lengths, so go down to one that suits every group.
         offers = [group.cached_tokens(request, request.reusable) for group in self.groups]
         shared = max(offers)
@@ -146,7 +150,8 @@ class Scheduler:
         request.computed, request.shared, request.swapped = cached, shared, 0
         if request.reused is None:
             request.reused = cached
-        self._running.append(self._waiting.popleft())
+        self._waiting.remove(request)
+        self._running.append(request)
         return True
 
     def _preempt_newest(self) -> None:

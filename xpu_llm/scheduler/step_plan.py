@@ -51,3 +51,7 @@ class Swaps:
 class StepPlan:
     rows: tuple[Row, ...]
     swaps: tuple[Swaps, ...]  # one per cache group
+
+    @property
+    def newest_request(self) -> int:
+        return max(row.request_id for row in self.rows)

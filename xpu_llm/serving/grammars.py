@@ -14,10 +14,13 @@ from collections.abc import Sequence
 from hashlib import blake2b
 from typing import Any
 
+import msgspec
 from llguidance import regex_to_lark
 
 from xpu_llm.engine import grammar_trial
+from xpu_llm.engine.messages import Vocabulary
 from xpu_llm.serving.errors import ApiError
+from xpu_llm.serving.tokenizer import Tokenizer
 from xpu_llm.spec.sizes import format_bytes
 
 MAX_GRAMMAR_BYTES = 256 << 10
@@ -36,6 +39,13 @@ _TRIAL_SECONDS = 60  # its processor time has a far lower limit
 
 _verdicts: OrderedDict[bytes, grammar_trial.Verdict] = OrderedDict()  # agents send the same tools each turn
 _one_trial = threading.Lock()  # the plan has room for one
+
+
+def vocabulary_of(tokenizer: Tokenizer, vocab_size: int) -> Vocabulary:
+    """`vocab_size` is the model's. Ids that the tokenizer lacks have no bytes, and no grammar allows them."""
+    added = tokenizer.backend.get_added_tokens_decoder()
+    special = [id for id, token in added.items() if token.special and id < vocab_size]
+    return Vocabulary(msgspec.msgpack.encode(list(map(tokenizer.token_bytes, range(vocab_size)))), special)
 
 
 def bounded_schema(schema: dict[str, Any]) -> dict[str, Any]:
@@ -99,10 +109,10 @@ def _checked(text: str, kind: str, param: str) -> tuple[str, list[str]]:
             _verdicts[digest] = verdict
             if len(_verdicts) > _REMEMBERED:
                 _verdicts.popitem(last=False)
-    error, warnings = verdict
+    error, warnings, size_bytes = verdict
     if error:
         raise ApiError(f"The {kind} cannot be used: {error}", param=param)
-    return _OPTIONS + text, warnings
+    return grammar_trial.with_note(_OPTIONS + text, size_bytes), warnings
 
 
 def _try(grammar: bytes) -> grammar_trial.Verdict:
@@ -117,8 +127,7 @@ def _try(grammar: bytes) -> grammar_trial.Verdict:
     except (OSError, subprocess.TimeoutExpired) as error:
         raise ApiError(f"The grammar could not be checked: {error}.", status=503) from None
     if ended.returncode == 0:
-        error_text, warnings = json.loads(ended.stdout)
-        return error_text, warnings
+        return msgspec.json.decode(ended.stdout, type=grammar_trial.Verdict)
     causes: dict[int, str] = {
         signal.SIGXCPU: f"compiling it takes more than {grammar_trial.MAX_SECONDS} seconds.",
         signal.SIGABRT: f"compiling it takes more than {format_bytes(grammar_trial.MAX_BYTES)}.",
@@ -127,4 +136,4 @@ def _try(grammar: bytes) -> grammar_trial.Verdict:
     if (cause := causes.get(-ended.returncode)) is None:
         last_words = ended.stderr.decode(errors="replace").strip().rpartition("\n")[2]
         raise ApiError(f"Checking the grammar ended with status {ended.returncode}. {last_words}", status=503)
-    return cause, []
+    return cause, [], 0

@@ -12,6 +12,7 @@ NO_TOKEN = tl.constexpr(-1)
 SEEN, MASKED = tl.constexpr(1), tl.constexpr(2)
 BIAS_SHIFT, BIAS_FIELD = tl.constexpr(2), tl.constexpr(0x7FF)
 REPLY_SHIFT, REPLY_FIELD = tl.constexpr(13), tl.constexpr(0x7FFFF)
+ONCE_IN_REPLY = tl.constexpr(1 << REPLY_SHIFT.value)
 LARGEST = tl.constexpr(3.4028234e38)
 
 
@@ -44,13 +45,13 @@ def mark_tokens(
             at = first + tl.arange(0, TILE)
             target = marks + row * VOCABULARY + tl.load(history + row * CAPACITY + at, at < length, 0)
             tl.atomic_or(target, SEEN, at < length, sem="relaxed")
-            tl.atomic_add(target, 1 << REPLY_SHIFT, (at < length) & (at >= reply_start), sem="relaxed")
+            tl.atomic_add(target, ONCE_IN_REPLY, (at < length) & (at >= reply_start), sem="relaxed")
         tl.static_assert(BIASES <= BIAS_FIELD)
         biased = tl.load(bias_counts + row)
         for first in range(0, biased, TILE):
             at = first + tl.arange(0, TILE)
             target = marks + row * VOCABULARY + tl.load(bias_tokens + row * BIASES + at, at < biased, 0)
-            tl.atomic_or(target, at + 1 << BIAS_SHIFT, at < biased, sem="relaxed")
+            tl.atomic_or(target, (at + 1) << BIAS_SHIFT, at < biased, sem="relaxed")
 
 
 @triton.jit
