@@ -14,11 +14,12 @@ from xpu_llm.engine.messages import Abort, Failed, Job, Setup, Token
 from xpu_llm.engine.open_jobs import OpenJobs
 from xpu_llm.spec.caches import cache_of
 from xpu_llm.spec.model import RecurrentState
-from xpu_llm.spec.run import Limits
+from xpu_llm.spec.run import Limits, Sampling
 
 CONTEXT = 8 * BLOCK
 POISON = 9
 STOP = 4
+WITH_HISTORY = Sampling(presence_penalty=1)
 MIXERS = [*(attention_spec(1, 1, 2, window) for window in (None, 2, 5, 8)), RecurrentState(1, 1, 1, 1, 2)]
 
 
@@ -84,7 +85,7 @@ class Client:
 
 
 jobs = st.builds(
-    lambda shared, own, **rest: Job([0] * shared + own, **rest),
+    lambda shared, own, **rest: Job([0] * shared + own, sampling=WITH_HISTORY, **rest),
     shared=st.integers(0, 12),
     own=st.lists(st.integers(0, 1), min_size=1, max_size=6),
     max_tokens=st.sampled_from([14, 14, 9, 5, 1, 0]),
@@ -135,7 +136,7 @@ class Server(RuleBasedStateMachine):
     @precondition(lambda self: len(self.clients) > 3)
     @rule(length=st.integers(0, 9))
     def arrive_poisoned(self, length):
-        self.clients.append(Client(self.jobs, Job([0] * length + [POISON], 3), None))
+        self.clients.append(Client(self.jobs, Job([0] * length + [POISON], 3, WITH_HISTORY), None))
 
     @precondition(lambda self: self.clients)
     @rule(index=st.integers(0, 99))

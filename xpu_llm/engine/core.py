@@ -1,5 +1,6 @@
 """The scheduler and the runner together: jobs go in, and each step yields updates."""
 
+import time
 from array import array
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
@@ -48,6 +49,8 @@ class Engine:
         self._stages = setup.limits.split.pipeline
         self._overlap = setup.overlap and self._stages == 1  # a pipeline overlaps its steps anyway
         self._jobs: dict[int, Job] = {}
+        self._submitted_at: dict[int, float] = {}  # until a request's first step
+        self._queued_seconds: dict[int, float] = {}  # from then on
         self._in_flight: deque[tuple[StepPlan, Callable[[], list[Token]]]] = deque()
         self._has_launched = False
         self._ahead: list[Row] = []
@@ -76,9 +79,11 @@ class Engine:
         request.resume(message.reply, message.scored)
         self.scheduler.add(request)
         self._jobs[request.id] = replace(job, prompt=())
+        self._submitted_at[request.id] = time.monotonic()
 
     def abort(self, request_id: int) -> None:
-        self._jobs.pop(request_id, None)
+        for by_request in (self._jobs, self._submitted_at, self._queued_seconds):
+            by_request.pop(request_id, None)
         self.scheduler.remove(request_id)
         self.grammars.drop(request_id)
 
@@ -89,6 +94,8 @@ class Engine:
         in_flight = {row.request_id for plan, _ in self._in_flight for row in plan.rows}
         plan = self.scheduler.schedule(ahead, in_flight)
         self._has_launched = bool(plan.rows)
+        for request_id in self._submitted_at.keys() & {row.request_id for row in plan.rows}:
+            self._queued_seconds[request_id] = time.monotonic() - self._submitted_at.pop(request_id)
         if plan.rows:
             self._in_flight.append((plan, self._runner.start(plan, self._chosen, self._picks(plan))))
 
@@ -136,7 +143,10 @@ class Engine:
                 self.abort(row.request_id)
             else:
                 reused = self.scheduler.requests[row.request_id].reused or 0
-                updates[row.request_id] = Update(row.request_id, scored, generated, reused)
+                queued = self._queued_seconds[row.request_id]
+                updates[row.request_id] = Update(
+                    row.request_id, scored, generated, reused, queued_seconds=queued
+                )
         self._chosen = {
             request_id: [token.id for token in update.generated] for request_id, update in updates.items()
         }

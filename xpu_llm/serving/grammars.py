@@ -79,6 +79,7 @@ def choice_grammar(choices: Sequence[str], param: str) -> str:
     if not choices:
         raise ApiError("The list of choices is empty.", param=param)
     options = " | ".join(json.dumps(choice, ensure_ascii=False) for choice in choices)
+    options = options.replace("\x7f", "\\u007f")  # JSON takes this character as it is, and Lark does not
     # One lexeme, since a rule may have only so many alternatives.
     return _checked(f"start: CHOICE\nCHOICE: {options}", "list of choices", param)[0]
 
