@@ -1,8 +1,8 @@
 """Serves random configurations under the worst load that each admits, and sets the peak beside the plan.
 
-The load is a full batch of distinct full-length prompts, all sampling with top-p, with a full queue
-behind it. The peak is the largest sum of Pss_Anon and Pss_Shmem over the server's processes, from its
-start on. On an NVIDIA card it is what the driver reports for them. Other flags go to the server.
+The load is a full batch of distinct full-length prompts, all sampling with top-p under a JSON schema, with
+a full queue behind it. The peak is the largest sum of Pss_Anon and Pss_Shmem over the server's processes,
+from its start on. On an NVIDIA card it is what the driver reports for them. Other flags go to the server.
 """
 
 import argparse
@@ -29,6 +29,12 @@ MODELS = {"135M": 12288, "360M": 6144, "1.7B": 2048, "windowed": 4096, "experts"
 DUMMIES = {"windowed": ("gemma-3-1b", 12), "experts": ("Qwen3-30B-A3B", 2), "hybrid": ("Qwen3.5-0.8B", 8)}
 LEAST_SHARE = 0.93
 REPLY_TOKENS = 8
+# As large as the plan's allowance for one request, and never complete within a reply.
+SCHEMA = {
+    "type": "object",
+    "properties": {f"field_{index}": {"type": "string"} for index in range(16)},
+    "required": [f"field_{index}" for index in range(16)],
+}
 
 
 def random_flags(generator: random.Random, model: str) -> list[str]:
@@ -84,6 +90,7 @@ def load(log: Path, context: int, sequences: int) -> None:
             "temperature": 1,
             "top_p": 0.9,
             "ignore_eos": True,
+            "structured_outputs": {"json": SCHEMA},
         }
 
     with (

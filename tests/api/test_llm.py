@@ -70,6 +70,17 @@ def test_more_prompts_than_the_queue_holds_come_back_in_order(llm, capsys):
     assert not capsys.readouterr().err
 
 
+def test_logit_bias_and_min_tokens(llm):
+    end = llm.get_tokenizer().eos_token_id
+    params = SamplingParams(logit_bias={end: 100, 777: 60}, min_tokens=3)
+    (reply,) = llm.generate("One,", params)[0].outputs
+    assert (reply.token_ids, reply.finish_reason) == ([777, 777, 777, end], "stop")
+    with pytest.raises(InputError, match="logit_bias"):
+        SamplingParams(logit_bias={1: 101})
+    with pytest.raises(InputError, match="outside the vocabulary"):
+        llm.generate("One,", SamplingParams(logit_bias={10**6: 1}))
+
+
 def test_every_form_of_prompt_and_stop(llm):
     (plain,) = llm.generate("One, two, three,", GREEDY)
     ids, reply = plain.prompt_token_ids, plain.outputs[0]

@@ -6,12 +6,14 @@ import threading
 
 import jsonschema
 import pytest
+from llguidance import LLMatcher
 from msgspec.structs import replace
 
 from tests.support.engines import ids, make_engine, run_jobs
 from tests.support.families import write_model
 from tests.support.threaded_ranks import make_split_engine
 from xpu_llm.engine import open_grammars
+from xpu_llm.engine.grammar import Grammar, grammar_tokenizer
 from xpu_llm.engine.grammar_trial import with_note
 from xpu_llm.engine.messages import Job, Submit
 from xpu_llm.serving.grammars import choice_grammar, json_grammar, lark_grammar, regex_grammar, vocabulary_of
@@ -196,6 +198,23 @@ def test_a_failing_grammar_fails_its_request_alone(engine, text):
     failed, other = run_jobs(engine, [Job(PROMPT, 9, grammar=lark_grammar(text, "")), Job(PROMPT, 9)])
     assert failed.error.startswith("The grammar failed")
     assert (len(other.generated), other.error) == (9, None)
+
+
+def test_a_matcher_that_is_built_anew_gives_the_same_masks(tokenizer):
+    job = Job(PROMPT, 9, grammar=json_grammar({"type": "string", "maxLength": 900}, ""))
+    vocabulary = grammar_tokenizer(vocabulary_of(tokenizer, VOCAB_SIZE))
+    ours, plain = Grammar(vocabulary, job, ()), LLMatcher(vocabulary, job.grammar)
+    first = ours._matcher
+    for token in tokenizer.backend.encode('"' + "façade 🐟 " * 100).ids:
+        ours.advance([token])
+        assert plain.consume_token(token)
+        assert ours.mask == plain.compute_bitmask()[: VOCAB_SIZE // 8]
+    assert ours._matcher is not first
+
+
+def test_an_ambiguous_grammar_may_not_hold_up_the_others(engine):
+    job = Job(PROMPT, 400, grammar=lark_grammar("start: x\nx: x x | /[a-z ]/", ""))
+    assert run_jobs(engine, [job])[0].error.startswith("The grammar failed")
 
 
 def test_a_slow_grammar_holds_up_nobody_and_is_no_hang(engine, monkeypatch):

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from msgspec.structs import replace
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -38,9 +39,8 @@ class NewTensors(TorchDispatchMode):
 def full_step(engine, tokens):
     sampling = Sampling(temperature=1.0, top_p=0.9, top_k=40, repetition_penalty=1.1)
     prompts = [list(range(1000 * n, 1000 * n + tokens)) for n in range(8)]
-    run_jobs(
-        engine, [Job(p, 2, sampling, alternatives=2, scores_prompt=n == 0) for n, p in enumerate(prompts)]
-    )
+    job = Job((), 2, sampling, frozenset([2]), alternatives=2, logit_bias={5: 1}, min_tokens=1)
+    run_jobs(engine, [replace(job, prompt=p, scores_prompt=n == 0) for n, p in enumerate(prompts)])
 
 
 def growth_of_the_process(action):

@@ -1,16 +1,26 @@
 """One reply's place in its grammar, as the tokens that may come next."""
 
+import time
+from array import array
 from collections.abc import Sequence
 from functools import lru_cache
 from types import SimpleNamespace
 from typing import Any
 
 import msgspec
-from llguidance import LLMatcher, LLTokenizer
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
-from xpu_llm.engine.grammar_trial import LIMITS, brief
+from xpu_llm.engine.grammar_trial import brief, noted_bytes
 from xpu_llm.engine.messages import Job, Vocabulary
 from xpu_llm.spec.sizes import round_up
+
+# llguidance keeps each state that its lexer has met, and a string with a maxLength brings twenty for each
+# character. So a matcher that has gathered so many is built anew, and keeps only those on the reply's path.
+_SPARE_STATES = 1024
+_MOST_SPARE_STATES = 1 << 16
+_STATE_BYTES = 512
+# Masks are found in the step loop, so an ambiguous grammar must not take longer than this.
+_FREE_SECONDS, _SECONDS_PER_TOKEN = 1.0, 0.02
 
 
 def grammar_tokenizer(vocabulary: Vocabulary) -> LLTokenizer:
@@ -37,29 +47,62 @@ class Grammar:
 
     def __init__(self, tokenizer: LLTokenizer, job: Job, reply: Sequence[int]) -> None:
         """Compiles the job's grammar, without the GIL, and takes up the reply where it stands."""
-        assert job.grammar is not None
         self.mask = b""  # also while the grammar does not bind yet
         self.is_complete = False
         self.error: str | None = None
-        self._job, self._length = job, 0
+        self._tokenizer, self._job, self._text = tokenizer, job, job.grammar or ""
+        self._length = 0
+        self._matched = array("i")  # the reply since the grammar binds
         self._vocab_size = tokenizer.vocab_size - 1
         self._binds = job.grammar_after is None
-        self._matcher = LLMatcher(tokenizer, job.grammar, log_level=0, limits=LIMITS)
-        self.advance(reply)
+        self._spare_states = _SPARE_STATES + noted_bytes(self._text) // _STATE_BYTES
+        self._seconds_left = _FREE_SECONDS
+        self._note(reply)
+        self._choose_from(self._start_anew())
 
     def advance(self, tokens: Sequence[int]) -> None:
+        start = time.thread_time()
+        if matched := self._note(tokens):
+            self._matcher.consume_tokens(matched)
+        if self._binds:
+            bitmask = self._matcher.compute_bitmask()
+            # A full lexer may also show as a token that does not fit.
+            self._choose_from(self._start_anew() if self._matcher.is_error() else bitmask)
+        self._seconds_left += _SECONDS_PER_TOKEN * len(tokens) - (time.thread_time() - start)
+        self._seconds_left = min(self._seconds_left, _FREE_SECONDS)
+        if self._seconds_left < 0:
+            self._fail("it is so ambiguous or so large that it holds up the other requests.")
+
+    def _note(self, tokens: Sequence[int]) -> list[int]:
+        """Returns those of the reply's new tokens that the grammar must match."""
+        before = len(self._matched)
         for token in tokens:
             if self._binds:
-                self._matcher.consume_token(token)
+                self._matched.append(token)
             self._binds |= token == self._job.grammar_after
         self._length += len(tokens)
-        if self._binds:
-            self._find_mask()
+        return self._matched[before:].tolist()
+
+    def _start_anew(self) -> bytes:
+        """Returns the new matcher's bitmask."""
+        path_states = len(self._tokenizer.decode_bytes(self._matched.tolist()))
+        while True:
+            limits = LLParserLimits(max_lexer_states=path_states + self._spare_states, verbose_errors=False)
+            self._matcher = LLMatcher(self._tokenizer, self._text, log_level=0, limits=limits)
+            replayed = all(map(self._matcher.consume_token, self._matched))
+            bitmask = self._matcher.compute_bitmask()
+            is_full = not replayed or "too many states" in self._matcher.get_error()
+            if not is_full or self._spare_states >= _MOST_SPARE_STATES:
+                return bitmask
+            self._spare_states *= 2
+
+    def _choose_from(self, bitmask: bytes) -> None:
         if self._matcher.is_error():
             self._fail(brief(self._matcher.get_error()))
+        elif self._binds:
+            self._set_mask(int.from_bytes(bitmask, "little"))
 
-    def _find_mask(self) -> None:
-        with_end = int.from_bytes(self._matcher.compute_bitmask(), "little")
+    def _set_mask(self, with_end: int) -> None:
         may_end, stops = with_end >> self._vocab_size, _bits(self._job.stop_tokens)
         allowed = with_end ^ may_end << self._vocab_size
         # A stop token in the grammar's own text would cut the reply short, so it is the last resort.

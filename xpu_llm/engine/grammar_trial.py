@@ -18,8 +18,6 @@ _STACK_BYTES = 2 << 20
 _MESSAGE_CHARACTERS = 400
 _MOST_WARNINGS = 32
 
-LIMITS = LLParserLimits(verbose_errors=False)
-
 Verdict = tuple[str, list[str], int]  # the error, if any; the warnings; the memory that it took
 
 
@@ -45,7 +43,7 @@ def _verdict(grammar: str) -> Verdict:
     # Any token stands for every other here, since the model's own are not at hand.
     tokenizer, grammar = LLTokenizer("byte", slices=[]), re.sub(r"<\[[\d,-]+\]>", "<[256]>", grammar)
     before = _held_bytes()
-    matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=LIMITS)
+    matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
     matcher.compute_bitmask()  # only this shows a regex that matches nothing
     if error := matcher.get_error():
         return "no text satisfies it." if "NoExtension" in error else brief(error), [], 0

@@ -26,5 +26,7 @@ def largest_step(limits: Limits, caches: Sequence[Cache]) -> tuple[StepPlan, lis
         for row, length in enumerate(lengths)
     )
     sampling = Sampling(temperature=1.0, top_k=50, top_p=0.9, repetition_penalty=1.1)
-    pick = Pick(0, MAX_ALTERNATIVES, None, sampling, history=[0] * context)
+    pick = Pick(
+        0, MAX_ALTERNATIVES, None, sampling, history=[0] * context, bias={0: 1}, barred=frozenset([0])
+    )
     return StepPlan(rows, (Swaps(),) * len(caches)), [pick] * limits.logit_rows
