@@ -87,3 +87,11 @@ def test_the_queue_is_bounded_in_tokens_too():
     assert not jobs.has_room_for([long])
     assert jobs.has_room_for([Job([1], 1)] * 6)
     assert not jobs.has_room_for([Job([1], 1)] * 7)
+
+
+def test_grammars_and_biases_count_in_the_queue():
+    jobs = OpenJobs(replace(LIMITS, max_model_len=4096, max_num_seqs=1, max_queued_requests=8))
+    jobs.add(Job([0], 1), print)
+    assert jobs.has_room_for([Job([0], 1, grammar=" " * 2000, logit_bias={1: 1})] * 8)
+    assert not jobs.has_room_for([Job([0], 1, grammar=" " * 50_000)])
+    assert not jobs.has_room_for([Job([0], 1, logit_bias=dict.fromkeys(range(100), 1))] * 8)

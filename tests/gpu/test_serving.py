@@ -17,6 +17,7 @@ SMALL_STEPS = ("--max-num-batched-tokens", 4, "--max-model-len", 64)
 LARGE_STEPS = ("--max-num-batched-tokens", 260, "--step-timeout", 600)  # slow in the interpreter
 GREEDY = {"prompt": [5, 6, 7, 8, 9, 10], "temperature": 0}
 SAMPLED = {"prompt": [20, 21, 22], "top_k": 3, "top_p": 0.9, "repetition_penalty": 1.5, "seed": 4}
+STEERED = {"prompt": [30], "seed": 5, "logit_bias": {"40": 3}, "structured_outputs": {"regex": "[A-Z]{9}"}}
 
 
 def complete(server, body):
@@ -70,6 +71,7 @@ def test_a_lost_device_is_named_and_the_stream_goes_on(model, reference, tmp_pat
             tokens = [token for event in (first, *events) for token in event["choices"][0]["token_ids"]]
         assert tokens == complete(reference, GREEDY)[0]
         server.wait_for_log("The device was lost")
+        assert_agrees(server, reference, STEERED)
         notes = card.take_notes()
         assert (notes["card 1"], notes["graph"]) == (2, 0)
         assert notes["int4"] > 0

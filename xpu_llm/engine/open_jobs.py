@@ -21,6 +21,16 @@ _BLAME_LIMIT = 4
 _BLAME_FOR_CRASH, _BLAME_FOR_SIGNAL = 2, 1
 # So many new tokens clear a job. One is too few after a crash: decoding may be what crashes.
 _TOKENS_AFTER_CRASH, _TOKENS_AFTER_SIGNAL = 4, 1
+# What takes as much memory in the queue as a prompt's token. A small grammar is within a request's own share.
+_GRAMMAR_BYTES_PER_TOKEN, _SMALL_GRAMMAR_BYTES = 5, 1024
+_TOKENS_PER_BIAS = 16
+
+
+def _size_in_tokens(job: Job) -> int:
+    grammar_bytes = max(0, len(job.grammar or "") - _SMALL_GRAMMAR_BYTES)
+    return (
+        len(job.prompt) + grammar_bytes // _GRAMMAR_BYTES_PER_TOKEN + _TOKENS_PER_BIAS * len(job.logit_bias)
+    )
 
 
 @dataclass(eq=False)
@@ -55,7 +65,7 @@ class OpenJobs:
     def has_room_for(self, jobs: Sequence[Job]) -> bool:
         """An idle server takes any request, or one with very many choices could never be served."""
         everyone = [*(entry.job for entry in self._open.values()), *jobs]
-        queued_tokens = sum(len(job.prompt) for job in everyone[self.limits.max_num_seqs :])
+        queued_tokens = sum(map(_size_in_tokens, everyone[self.limits.max_num_seqs :]))
         return not self._open or (
             len(jobs) <= self.free_places and queued_tokens <= self.limits.queued_tokens
         )

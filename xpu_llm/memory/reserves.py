@@ -34,6 +34,7 @@ _PARSING_BYTES_PER_TOKEN = 1000
 _GRAMMAR_VOCABULARY_BYTES_PER_TOKEN = 210
 GRAMMAR_BYTES = 384 << 10  # of a running request with a usual one
 _LARGE_GRAMMARS_BYTES = 2 * MIB
+_GRAMMAR_TRIAL_BYTES = 8 * MIB
 
 
 def _on_host(name: str, size: int, lifetime: Lifetime = Lifetime.RUN) -> Buffer:
@@ -87,6 +88,7 @@ def of_server(model: ModelSpec, limits: Limits) -> list[Buffer]:
         _on_host("loading the tokenizer", _tokenizer_loading_bytes(model.vocab_size), Lifetime.LOAD),
         _on_host("vocabulary for grammars", _GRAMMAR_VOCABULARY_BYTES_PER_TOKEN * model.vocab_size),
         _on_host("grammars", grammar_allowance_bytes(limits), Lifetime.SERVE),
+        _on_host("checking a grammar", _GRAMMAR_TRIAL_BYTES, Lifetime.SERVE),
         _on_host("block bookkeeping", _BLOCK_BYTES * sum(cache.blocks for cache in caches(model, limits))),
         _on_host("open requests", limits.max_num_seqs * per_request, Lifetime.SERVE),
         _on_host("queued requests", queue, Lifetime.SERVE),
