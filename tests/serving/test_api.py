@@ -143,3 +143,30 @@ def test_a_stream_holds_only_data_lines_for_any_way_of_splitting_them(server):
     *events, done = (line.removeprefix("data: ") for line in body.splitlines() if line)
     assert done == "[DONE]"
     assert "".join(json.loads(event)["choices"][0]["text"] for event in events).startswith(prompt)
+
+
+def test_logit_bias_and_min_tokens(server):
+    def create(**more):
+        body = {"prompt": "Once", "max_tokens": 8, "temperature": 0, "return_token_ids": True} | more
+        return server.http.post("/v1/completions", json=body).json()["choices"][0]
+
+    usual, end = create()["token_ids"], 2
+    assert create(logit_bias={"77": 100})["token_ids"] == [77] * 8
+    assert usual[0] not in create(logit_bias={usual[0]: -100})["token_ids"]
+    assert create(logit_bias={end: 100})["token_ids"] == [end]
+    assert create(logit_bias={end: 100}, min_tokens=3)["token_ids"] == [*usual[:3], end]
+    assert create(logit_bias={"77": 100}, stop="]", min_tokens=3)["text"] == "]]]"
+
+
+def test_twenty_stop_strings(server):
+    request = {"model": "smol", "prompt": "1, 2, 3, 4,", "temperature": 0, "max_tokens": 20}
+    stops = [*(f"<{number}>" for number in range(19)), ", 7"]
+    assert server.client.completions.create(**request, stop=stops).choices[0].text == " 5, 6"
+
+
+def test_a_last_message_is_continued(server):
+    messages = [{"role": "user", "content": "Count."}, {"role": "assistant", "content": "1, 2, 3, 4,"}]
+    body = {"messages": messages, "continue_final_message": True, "temperature": 0, "max_tokens": 2}
+    assert (
+        server.http.post("/v1/chat/completions", json=body).json()["choices"][0]["message"]["content"] == " 5"
+    )

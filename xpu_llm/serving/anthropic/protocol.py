@@ -6,8 +6,8 @@ from pydantic import BeforeValidator, Field, StrictInt, model_validator
 
 from xpu_llm.serving.body import Body
 from xpu_llm.serving.protocol import StopString
-from xpu_llm.serving.responses.shared_fields import AgentRequest
-from xpu_llm.serving.responses.transcript import TEXT_ONLY
+from xpu_llm.serving.shared_fields import AgentRequest
+from xpu_llm.serving.transcript import TEXT_ONLY
 
 
 def _as_blocks(content: Any) -> Any:

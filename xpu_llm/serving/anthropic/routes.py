@@ -1,7 +1,5 @@
 """The routes of the Messages API."""
 
-from functools import partial
-
 from fastapi import FastAPI
 from starlette.responses import Response
 
@@ -21,5 +19,8 @@ def add_routes(app: FastAPI, gate: Gate) -> None:
 
     @app.post(f"{PATH}/count_tokens")
     async def count_tokens(request: MessagesRequest) -> dict[str, int]:
-        prompt = await gate.prepared(request.model, partial(gate.model.chat_prompt, chat_request(request)))
-        return {"input_tokens": len(prompt.token_ids)}
+        def count() -> int:
+            text = gate.model.style.template.text(chat_request(request))
+            return len(gate.model.tokenizer.encode_any_length(text, add_special_tokens=False))
+
+        return {"input_tokens": await gate.prepared(request.model, count)}

@@ -13,7 +13,7 @@ from xpu_llm.serving.anthropic.protocol import (
 )
 from xpu_llm.serving.errors import ApiError
 from xpu_llm.serving.protocol import ChatRequest
-from xpu_llm.serving.responses.transcript import LEFT_OUT, Transcript
+from xpu_llm.serving.transcript import LEFT_OUT, Transcript
 
 Json = dict[str, Any]
 

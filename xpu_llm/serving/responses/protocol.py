@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, StrictInt, field_validator, model_validator
 
 from xpu_llm.serving.body import Body
-from xpu_llm.serving.responses.shared_fields import AgentRequest
-from xpu_llm.serving.responses.transcript import TEXT_ONLY
+from xpu_llm.serving.shared_fields import AgentRequest
+from xpu_llm.serving.transcript import TEXT_ONLY
 
 NAMED_TOOL_TYPES = ("function", "custom", "namespace")  # which the client runs
 _STATELESS = "this server stores nothing: send the whole history as input, and wait for the reply"

@@ -15,7 +15,7 @@ from xpu_llm.serving.responses.protocol import (
     TextFormat,
 )
 from xpu_llm.serving.responses.tools import Toolbox, as_arguments, function_name
-from xpu_llm.serving.responses.transcript import LEFT_OUT, Transcript
+from xpu_llm.serving.transcript import LEFT_OUT, Transcript
 
 Json = dict[str, Any]
 

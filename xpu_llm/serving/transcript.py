@@ -1,11 +1,10 @@
 """Folds an agent's history, which comes in loose items or blocks, into the turns that chat templates take."""
 
 from dataclasses import dataclass, field
-from typing import Any
 
-Json = dict[str, Any]
+from xpu_llm.serving.renderer import Json
 
-# Refusing a tool's result would end the session, since the agent sends it again with every request.
+# Refusing a tool's result would end the conversation, since the agent sends it again with every request.
 LEFT_OUT = "[Left out: an image or a file, which this model cannot read.]"
 TEXT_ONLY = "this server reads text only, and no images, audio or files"
 
