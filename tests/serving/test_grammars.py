@@ -141,24 +141,25 @@ def test_a_hostile_one_neither_crashes_nor_stalls_this_process(make, given):
     assert time.process_time() - before < 0.5
 
 
-def test_structured_streams_outlive_their_engine():
+@pytest.mark.parametrize("mode", ["--async-scheduling", pytest.param("-pp 2", marks=pytest.mark.slow)])
+def test_structured_streams_outlive_their_engine(mode):
     schema = {"type": "array", "items": {"type": "integer", "minimum": 0, "maximum": 999}}
     schema |= {"minItems": 40, "maxItems": 40}
     pattern = r"([a-z]{3}\d ){40}"
-    flags = ["--load-in-low-bit", "sym_int4", "--max-model-len", 1024, "--async-scheduling"]
+    flags = ["--load-in-low-bit", "sym_int4", "--max-model-len", 1024, *mode.split()]
     with serving(SMALL_MODEL, *flags) as server:
 
         def texts(kill):
             streams = [
                 server.client.completions.create(
                     model=SMALL_MODEL, prompt="Data:", max_tokens=900, seed=1, stream=True,
-                    extra_body={"structured_outputs": constraint},
+                    logit_bias={"33": 2}, extra_body={"structured_outputs": constraint},
                 )
                 for constraint in ({"json": schema}, {"regex": pattern})
             ]  # fmt: skip
             starts = [next(stream).choices[0].text for stream in streams]
             if kill:
-                server.kill_engine()
+                server.ranks[-1].kill()
             return [
                 start + "".join(chunk.choices[0].text for chunk in stream)
                 for start, stream in zip(starts, streams, strict=True)

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from xpu_llm.memory.buffer import Buffer, Kind, Lifetime, Place
+from xpu_llm.memory.buffer import Buffer, Flow, Kind, Lifetime, Place
 from xpu_llm.spec.backends import BackendTraits
 from xpu_llm.spec.sizes import round_up
 
@@ -29,7 +29,8 @@ def usage(entries: Iterable[tuple[Buffer, int]], traits: BackendTraits) -> Usage
     """Each entry comes with the number of ranks that hold it in this memory."""
     by_kind = dict.fromkeys(Kind, 0)
     reserves: dict[Lifetime, Counter[str]] = {lifetime: Counter() for lifetime in Lifetime}
-    rounding = pooled = largest = indivisible = 0
+    rounding = largest = indivisible = 0
+    pooled: Counter[Flow | None] = Counter()  # on a card, the inputs and the outputs have an allocation each
     for buffer, ranks in entries:
         size, count = buffer.bytes, ranks * (len(buffer.layers) or 1)
         if buffer.kind is Kind.RESERVE or buffer.lifetime is not Lifetime.RUN:
@@ -38,16 +39,18 @@ def usage(entries: Iterable[tuple[Buffer, int]], traits: BackendTraits) -> Usage
         by_kind[buffer.kind] += size * count
         if buffer.place is Place.HOST:
             continue
-        if traits.own_allocation_bytes is not None and size >= traits.own_allocation_bytes:
+        flow = buffer.flow if traits.on_gpu else None
+        if flow is None and traits.own_allocation_bytes is not None and size >= traits.own_allocation_bytes:
             allocated = round_up(size, traits.page_bytes)
             largest = max(largest, allocated)
             indivisible = indivisible if buffer.kind in _DIVISIBLE else max(indivisible, allocated)
         else:
             allocated = round_up(size, traits.alignment_bytes)
-            pooled += allocated * count
+            pooled[flow] += allocated * count
         rounding += (allocated - size) * count
-    pool = round_up(pooled, traits.page_bytes)
-    always = reserves[Lifetime.RUN] + Counter({"allocator rounding": rounding + pool - pooled})
+    pools = [round_up(size, traits.page_bytes) for size in pooled.values()]
+    pool = max(pools, default=0)
+    always = reserves[Lifetime.RUN] + Counter({"allocator rounding": rounding + sum(pools) - pooled.total()})
     loading_bytes = sum(by_kind.values()) + always.total() + reserves[Lifetime.LOAD].total()
     at_peak = always + max(reserves[Lifetime.SERVE], reserves[Lifetime.LOAD], key=Counter.total)
     by_kind[Kind.RESERVE] = at_peak.total()
