@@ -4,35 +4,13 @@ import json
 import subprocess
 import sys
 from pathlib import Path
-from typing import Literal
 
 import pytest
 from langchain_openai import ChatOpenAI
-from llama_index.core.llms import ChatMessage
-from llama_index.core.tools import FunctionTool
-from llama_index.llms.openai_like import OpenAILike
-from llama_index.llms.openllm import OpenLLM
-from pydantic import BaseModel
 
-from tests.support import PROSE, REPOSITORY, SMALL_MODEL
+from scripts.clients.shared import QUESTION, SERVE, Weather
+from tests.support import PROSE, SMALL_MODEL
 from tests.support.servers import serving
-
-SERVE = REPOSITORY / ".venv/bin/python", "-m", "xpu_llm.serve"
-QUESTION = "What is the capital of France?"
-
-
-class Weather(BaseModel):
-    """Says whether it rains in a city."""
-
-    city: Literal["Paris", "Lima"]
-
-
-@pytest.fixture(scope="module")
-def server():
-    flags = "--dtype float32 --max-model-len 1024 --enable-auto-tool-choice --reasoning-parser qwen3"
-    with serving(SMALL_MODEL, *flags.split(), command=SERVE) as server:
-        yield server
-        assert "Traceback" not in server.log
 
 
 def run(program, *words, cwd):
@@ -58,25 +36,14 @@ def test_langchain(server, responses):
     assert llm.bind_tools([Weather]).invoke([QUESTION, asking, result]).content
 
 
-@pytest.mark.parametrize("client", [OpenAILike, OpenLLM])
-def test_llama_index(server, client):
-    settings = {"api_key": "none", "temperature": 0, "max_tokens": 60, "context_window": 1024}
-    settings |= {"model": SMALL_MODEL, "api_base": f"{server.url}/v1"}
-    llm, opening = client(**settings), "The capital of France is"
-    assert "Paris" in (text := llm.complete(opening).text)
-    assert list(llm.stream_complete(opening))[-1].text == text
-
-    llm = client(**settings, is_chat_model=True, is_function_calling_model=True)
-    messages = [ChatMessage(role="user", content=QUESTION)]
-    assert "Paris" in (text := llm.chat(messages).message.content)
-    assert list(llm.stream_chat(messages))[-1].message.content == text
-    tool = FunctionTool.from_defaults(lambda city: "Rain", "weather", Weather.__doc__, fn_schema=Weather)
-    asking = llm.chat_with_tools([tool], QUESTION, tool_required=True)
-    assert Weather(**llm.get_tool_calls_from_response(asking)[0].tool_kwargs)
-
-
 def test_guidellm(server, tmp_path):
-    run("guidellm", "--help", cwd=tmp_path)
+    words = f"--backend kind=openai_http,target={server.url} --profile kind=concurrent,streams=4"
+    words += " --data kind=synthetic_text,prompt_tokens=64,output_tokens=16"
+    words += " --constraint kind=max_requests,count=12"
+    run("guidellm", "run", *words.split(), "--output", "kind=json,path=report.json", cwd=tmp_path)
+    (benchmark,) = json.loads((tmp_path / "report.json").read_text())["benchmarks"]
+    assert not benchmark["requests"]["errored"]
+    assert [request["output_tokens"] for request in benchmark["requests"]["successful"]] == [16] * 12
 
 
 def test_lm_eval_scores_as_its_transformers_backend(server, tmp_path):
