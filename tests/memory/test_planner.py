@@ -96,6 +96,15 @@ def test_a_cache_above_the_cap_is_served_in_pieces_and_one_matrix_above_it_is_na
     assert "one matrix" in "".join(report.gaps(huge))
 
 
+def test_an_open_cache_keeps_each_layer_under_the_cap():
+    words = "--device a770 -pp 16"
+    plan = planned("Llama-2-7b-chat-hf", words)
+    assert 3.9 * GIB < max(rank.largest_allocation_bytes for rank in plan.by_shard.values()) <= 4094 * MIB
+    assert not report.gaps(plan)
+    given = planned("Llama-2-7b-chat-hf", f"{words} --num-gpu-blocks-override {plan.limits.kv_blocks + 64}")
+    assert "one layer's KV cache" in "".join(report.gaps(given))
+
+
 def test_swap_space_is_on_the_host():
     def swap(words):
         result = planned(LLAMA, f"--device h100 {words}")

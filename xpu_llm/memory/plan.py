@@ -107,6 +107,12 @@ class Plan:
         return max(rank.largest_indivisible_bytes for rank in self.by_shard.values())
 
     @property
+    def needs_cutting(self) -> bool:
+        """Whether one buffer of any rank is above the cap."""
+        cap = self.allocation_cap
+        return cap is not None and any(rank.largest_allocation_bytes > cap for rank in self.by_shard.values())
+
+    @property
     def fits(self) -> bool:
         within_cap = self.allocation_cap is None or self.largest_indivisible_bytes <= self.allocation_cap
         return self.holds_its_users and self.fits_device and self.fits_host and within_cap

@@ -35,13 +35,18 @@ def plan(wish: Wish) -> Plan:
     """The roomiest plan that fits, or else the smallest one."""
     if not (smallest := smallest_plan(wish)).fits:
         return smallest
+
+    def fits(candidate: Plan) -> bool:
+        # `serve` cannot cut a buffer, so an open setting must not make that necessary.
+        return candidate.fits and (smallest.needs_cutting or not candidate.needs_cutting)
+
     asked, longest = wish.limits, _longest_context(wish)
     useful = asked.max_model_len or min(longest, _USEFUL_CONTEXT)
     batches = [_GPU_BATCH, *_BATCHES] if wish.traits.on_gpu else list(_BATCHES)
     batches = [_within_share_for_states(wish, batch) for batch in batches]
-    batch = next((batch for batch in batches if _least(wish, useful, batch).fits), _BATCHES[-1])
+    batch = next((batch for batch in batches if fits(_least(wish, useful, batch))), _BATCHES[-1])
     context = largest(
-        smallest.limits.max_model_len, longest, lambda context: _least(wish, context, batch).fits
+        smallest.limits.max_model_len, longest, lambda context: fits(_least(wish, context, batch))
     )
     chosen = _least(wish, context, batch)
     if asked.kv_blocks is not None:
@@ -52,7 +57,9 @@ def plan(wish: Wish) -> Plan:
         most = largest(
             fewest, most, lambda n: _cache_bytes(chosen.with_limits(kv_blocks=n)) <= _MODEST_CACHE_BYTES
         )
-    return chosen.with_limits(kv_blocks=largest(fewest, most, lambda n: chosen.with_limits(kv_blocks=n).fits))
+    return chosen.with_limits(
+        kv_blocks=largest(fewest, most, lambda n: fits(chosen.with_limits(kv_blocks=n)))
+    )
 
 
 def smallest_plan(wish: Wish) -> Plan:

@@ -102,7 +102,7 @@ def way_out(refused: Plan, found: Sequence[Suggestion]) -> list[str]:
 def gaps(plan: Plan) -> list[str]:
     """What `serve` lacks to run this plan."""
     lacking = []
-    if (cap := plan.allocation_cap) and plan.by_shard[plan.fullest_shard].largest_allocation_bytes > cap:
+    if (cap := plan.allocation_cap) and plan.needs_cutting:
         lacking.append(
             f"one matrix, or one layer's KV cache, above the card's {format_bytes(cap)} for an allocation"
         )
