@@ -1,4 +1,5 @@
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,9 @@ from xpu_llm.spec.source import ModelSource
 
 if not (torch.xpu.is_available() or torch.cuda.is_available()):
     os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton
+
+# A shell starts background jobs with SIGINT ignored, and the tests of Ctrl-C would then never end.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
