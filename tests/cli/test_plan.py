@@ -153,6 +153,7 @@ def hub(tmp_path):
 
     def run(*words):
         env = os.environ | {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(tmp_path)}
+        env.pop("HF_HUB_OFFLINE", None)
         result = subprocess.run([COMMAND, *words], capture_output=True, text=True, env=env, timeout=120)
         assert "Traceback" not in result.stderr, result.stderr
         return result.returncode, result.stderr, asked

@@ -37,7 +37,7 @@ def test_bad_input_exits_2(small_model):
             ([], "Name a model"),
             (["./nowhere"], "does not exist"),
             ([small_model, "--device", "xpu"], "xpu"),
-            ([small_model, "-tp", 2], "does not support tensor"),
+            ([small_model, "-tp", 10], "9 heads"),
             ([small_model, "--backend", "nothing"], "cpu, cuda, reference"),
             ([small_model, "--port", taken.getsockname()[1]], "already in use"),
             ([small_model, "--chat-template", "nowhere.jinja"], "nowhere.jinja"),

@@ -93,7 +93,7 @@ def test_a_file_of_mixed_types_equals_transformers_on_the_same_weights(tmp_path,
                 truth.copy_(held)
     model = model_with(tmp_path, weights, tmp_path / "same")
     assert differences(model, engine_for(path, "reference", dtype="float32")).median() < 0.01
-    assert "Q6_K as sym_int8" in conversions(spec)
+    assert "Q6_K as sym_int8" in conversions(spec, spec.layers)
 
 
 def test_merged_tensors_and_drafting_layers_change_nothing(tmp_path):

@@ -24,7 +24,7 @@ from xpu_llm.cli import serve
 from xpu_llm.serving.tokenizer import Tokenizer
 from xpu_llm.spec.source import ModelSource
 
-serve._keep_torch_out()
+serve.keep_torch_out()
 tokenizer = Tokenizer(ModelSource(sys.argv[1]), None, False)
 for seed in range(4000):  # short enough to be cached as words
     tokenizer.encode("".join(random.Random(seed).choices("abcde", k=200)), True, 1000)

@@ -56,7 +56,7 @@ def make_engine(
 
 
 def run_jobs(engine, jobs):
-    """Each job's updates, merged into one."""
+    """Each job's updates, merged into one, without the time that it waited."""
     results = [Update(index) for index in range(len(jobs))]
     for index, job in enumerate(jobs):
         engine.submit(Submit(index, job))
@@ -66,6 +66,7 @@ def run_jobs(engine, jobs):
             merged = results[update.request_id]
             assert (merged.finish_reason, merged.error) == (None, None), "an update came after the last one"
             update.scored[:0], update.generated[:0] = merged.scored, merged.generated
+            update.queued_seconds = 0.0
             results[update.request_id] = update
     return results
 
