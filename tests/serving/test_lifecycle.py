@@ -174,7 +174,7 @@ def test_the_engine_has_torch_to_itself_and_does_not_outlive_the_server(tiny):
         wait_for(gone)
 
 
-def peak_under_load(server, users, prompt_tokens):
+def peak_under_load(server, users, prompt_tokens, **fields):
     def ask(seed):
         prompt = random.Random(seed).choices(range(100, 40_000), k=prompt_tokens)
         body = {
@@ -185,7 +185,7 @@ def peak_under_load(server, users, prompt_tokens):
             "logprobs": 5,
             "ignore_eos": True,
         }
-        return server.http.post("/v1/completions", json=body).status_code
+        return server.http.post("/v1/completions", json=body | fields).status_code
 
     with ThreadPoolExecutor(users) as pool:
         replies = [pool.submit(ask, seed) for seed in range(users)]
@@ -197,7 +197,10 @@ def peak_under_load(server, users, prompt_tokens):
 
 def test_the_memory_limit_holds_and_is_used(small_model):
     with serving(small_model, "--load-in-low-bit", "sym_int4", "--memory-limit", "640MiB") as server:
-        assert 0.8 * 640 * MIB < peak_under_load(server, users=8, prompt_tokens=500) <= 640 * MIB
+        # The plan leaves room for a grammar in each request of a batch.
+        schema = {"properties": {f"field_{index}": {"type": "string"} for index in range(16)}}
+        peak = peak_under_load(server, users=48, prompt_tokens=80, structured_outputs={"json": schema})
+    assert 0.8 * 640 * MIB < peak <= 640 * MIB
 
 
 @pytest.mark.slow
