@@ -3,10 +3,10 @@ import sys
 
 import pytest
 
-from tests.support import REPOSITORY, SMALL_MODEL
+from tests.support import REPOSITORY, SMALL_MODEL, slow
 
 
-@pytest.mark.parametrize("name", ["generate.py", "save_and_load.py", "batch.py"])
+@pytest.mark.parametrize("name", ["generate.py", *slow("save_and_load.py", "batch.py")])
 def test_an_example_answers(name, tmp_path):
     command = [sys.executable, REPOSITORY / "examples" / name, SMALL_MODEL]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)

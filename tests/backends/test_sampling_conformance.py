@@ -3,6 +3,7 @@ import torch
 import transformers
 from torch.testing import assert_close
 
+from tests.support import slow
 from tests.support.ops import REFERENCE, ints, sample
 from xpu_llm.backends.interface import NO_TOKEN, Scores
 
@@ -15,10 +16,12 @@ HISTORY = (3, 9, 9, 20, 3, 36, 36, 36)
     "settings",
     [
         {"temperature": 1.0},
-        pytest.param({"temperature": 0.6, "top_k": 5}, marks=pytest.mark.slow),
-        pytest.param({"temperature": 2.0, "top_p": 0.7}, marks=pytest.mark.slow),
-        pytest.param({"temperature": 1.5, "min_p": 0.2}, marks=pytest.mark.slow),
-        {"temperature": 1.3, "top_k": 12, "top_p": 0.8, "min_p": 0.05, "repetition_penalty": 1.7},
+        *slow(
+            {"temperature": 0.6, "top_k": 5},
+            {"temperature": 2.0, "top_p": 0.7},
+            {"temperature": 1.5, "min_p": 0.2},
+            {"temperature": 1.3, "top_k": 12, "top_p": 0.8, "min_p": 0.05, "repetition_penalty": 1.7},
+        ),
     ],
 )
 def test_draws_follow_the_distribution_of_transformers(backend, settings):

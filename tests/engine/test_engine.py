@@ -4,6 +4,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from tests.support import slow
 from tests.support.checkpoints import write_checkpoint
 from tests.support.engines import ids, make_engine, run_jobs
 from xpu_llm.engine.messages import Job
@@ -65,9 +66,9 @@ def test_they_are_the_same_from_a_reused_prefix(small_model, alone):
 @pytest.mark.parametrize(
     "settings",
     [
-        {"reuse_prefixes": False},
+        *slow({"reuse_prefixes": False}),
         {"overlap": True},
-        {"swaps": True},
+        *slow({"swaps": True}),
         {"swaps": True, "overlap": True, "reuse_prefixes": False, "block_size": 7, "kv_blocks": 32},
     ],
     ids=["recomputed", "overlapped", "swapped", "swapped_in_odd_blocks"],

@@ -91,10 +91,8 @@ def rank_calls(plan, tensors):
     return list({call.label: call for call in calls if not call.is_hosts}.values())
 
 
-@pytest.mark.parametrize(
-    ("kind", "shapes"),
-    [("xpu", tiles.INTEL_A_SERIES), pytest.param("cuda", tiles.NVIDIA, marks=pytest.mark.slow)],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("kind", "shapes"), [("xpu", tiles.INTEL_A_SERIES), ("cuda", tiles.NVIDIA)])
 def test_the_largest_step_stays_in_the_plan_whichever_candidates_win(kind, shapes, monkeypatch):
     monkeypatch.setattr(CompiledOps, "launch", lambda self, launch: None)  # a kernel cannot allocate
     plan = planned("Qwen1.5-32B-Chat", f"{CASE_E} -tp 4")

@@ -59,6 +59,7 @@ def test_an_a770_reads_prompts_through_onednn_and_decodes_in_graphs(model, refer
         assert server.http.get("/v1/models").json()["data"][0]["device_bytes_per_second"] == 560e9
 
 
+@pytest.mark.slow
 def test_a_lost_device_is_named_and_the_stream_goes_on(model, reference, tmp_path):
     card = StandIn(tmp_path, A770, B70, A770)
     env = card.env | {"ZE_AFFINITY_MASK": "1,2"}

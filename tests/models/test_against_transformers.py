@@ -14,16 +14,11 @@ from xpu_llm.engine.messages import Job
 from xpu_llm.quant.codecs import codec
 from xpu_llm.spec.formats import FORMATS, RequestedPrecision
 
-QUICKLY_INTERPRETED = ("gemma3",)  # the others take part with --all
 TRITON = PRESENT_GPU or "triton"
 every_family_and_backend = pytest.mark.parametrize(
     ("name", "backend"),
     [
-        pytest.param(
-            name,
-            backend,
-            marks=[pytest.mark.slow] * (backend == "triton" and name not in QUICKLY_INTERPRETED),
-        )
+        pytest.param(name, backend, marks=[pytest.mark.slow] * (backend == "triton"))
         for name in MODELS
         for backend in ("cpu", "reference", TRITON)
     ],

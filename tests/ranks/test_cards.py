@@ -16,21 +16,18 @@ from xpu_llm.spec.sizes import GIB
 slow = pytest.mark.slow
 
 
+@slow
 @pytest.mark.parametrize(
     ("collectives", "ccl", "split", "chosen", "warning"),
     [
         ({"xccl": "corrupts"}, None, "-tp", "gloo", "xccl failed its check on rank 1: its sums are wrong"),
-        pytest.param({"xccl": None}, "2.8.0", "-tp", "xccl", None, marks=slow),
-        pytest.param({"xccl": None, "ccl": None}, "2.13.0+xpu", "-pp", "ccl", None, marks=slow),
-        pytest.param(
-            {"xccl": None, "ccl": "raises"}, "2.13.0", "-tp", "xccl", "ccl failed its check", marks=slow
-        ),
-        pytest.param({"xccl": "corrupts"}, None, "-pp", "gloo", "it changes what it carries", marks=slow),
-        pytest.param(
-            {"xccl": "hangs"}, None, "-tp", "gloo", "while it checked the cards' collectives", marks=slow
-        ),
-        pytest.param({}, None, "-tp", "gloo", "no collectives for xpu", marks=slow),
-        pytest.param({"nccl": None}, None, "-tp", "nccl", None, marks=slow),
+        ({"xccl": None}, "2.8.0", "-tp", "xccl", None),
+        ({"xccl": None, "ccl": None}, "2.13.0+xpu", "-pp", "ccl", None),
+        ({"xccl": None, "ccl": "raises"}, "2.13.0", "-tp", "xccl", "ccl failed its check"),
+        ({"xccl": "corrupts"}, None, "-pp", "gloo", "it changes what it carries"),
+        ({"xccl": "hangs"}, None, "-tp", "gloo", "while it checked the cards' collectives"),
+        ({}, None, "-tp", "gloo", "no collectives for xpu"),
+        ({"nccl": None}, None, "-tp", "nccl", None),
     ],
 )
 def test_the_choice_of_collectives(model, reference, tmp_path, collectives, ccl, split, chosen, warning):  # noqa: F811

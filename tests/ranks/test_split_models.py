@@ -7,6 +7,7 @@ import torch
 from torch.testing import assert_close
 
 from tests.quantized.test_built_variants import VARIANTS, built
+from tests.support import quick_only, slow
 from tests.support.engines import ids, make_engine, run_jobs
 from tests.support.families import MODELS, write_model
 from tests.support.threaded_ranks import make_split_engine
@@ -27,7 +28,7 @@ def logprobs(results):
     return torch.tensor([token.logprob for result in results for token in result.scored + result.generated])
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", quick_only(MODELS, "gemma3", "mixtral", "qwen3_5", "qwen3_next"))
 def test_every_family_in_float32(tmp_path, name):
     write_model(tmp_path, name)
     alone = run_jobs(make_engine(tmp_path), jobs())
@@ -47,7 +48,7 @@ def test_ranks_that_get_no_group_or_no_expert(tmp_path, name):
     assert_close(logprobs(results), logprobs(alone), atol=1e-3, rtol=0)
 
 
-@pytest.mark.parametrize("name", VARIANTS)
+@pytest.mark.parametrize("name", quick_only(VARIANTS, "Mixtral's GPTQ", "Qwen3's FP8", "desc_act"))
 def test_quantized_checkpoints(tmp_path, name):
     """Heads of 48 make rank 1 of 2 start within a group, and ranks 1 and 3 of 4 within a block of codes."""
     folder, _ = built(tmp_path, name)
@@ -63,7 +64,9 @@ def test_quantized_checkpoints(tmp_path, name):
             assert not is_widened
 
 
-@pytest.mark.parametrize("name", ["llama, tied, sharded", "gemma3", "qwen3_next", "phi4 with longrope"])
+@pytest.mark.parametrize(
+    "name", ["qwen3_next", *slow("llama, tied, sharded", "gemma3", "phi4 with longrope")]
+)
 @pytest.mark.parametrize("split", [Split(3), Split(1, 2), Split(2, 2)], ids=["3", "1x2", "2x2"])
 def test_batching_reuse_and_preemption_change_no_bit(tmp_path, name, split):
     write_model(tmp_path, name)

@@ -78,7 +78,12 @@ MANY = 3 * BODIES  # they need twice that cache
 
 
 @pytest.mark.parametrize(
-    "more", [["--no-async-scheduling"], ["--async-scheduling", "--swap-space", 0.002]], ids=["roomy", "full"]
+    "more",
+    [
+        pytest.param(["--no-async-scheduling"], marks=pytest.mark.slow),
+        ["--async-scheduling", "--swap-space", 0.002],
+    ],
+    ids=["roomy", "full"],
 )
 def test_case_a_swapping_under_many_streams(undisturbed, faults, more):
     with serving(*IN_4_BITS, *CASE_A, *ONE_CONTEXT, *more, *faults.flags, env=faults.env) as server:
@@ -117,6 +122,7 @@ def test_case_c_the_model_process_goes_away(undisturbed, overlap):
         server.wait_for_log("The engine process was killed", times=2)
 
 
+@pytest.mark.slow
 def test_case_d_a_hang(undisturbed, faults):
     def hang(cause):
         hung = server.engine

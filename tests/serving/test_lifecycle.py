@@ -195,6 +195,7 @@ def peak_under_load(server, users, prompt_tokens, **fields):
     return server.peak_bytes
 
 
+@pytest.mark.slow
 def test_the_memory_limit_holds_and_is_used(small_model):
     with serving(small_model, "--load-in-low-bit", "sym_int4", "--memory-limit", "640MiB") as server:
         # The plan leaves room for a grammar in each request of a batch.

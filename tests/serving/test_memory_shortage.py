@@ -39,6 +39,7 @@ def machine(tmp_path):
     return Machine(tmp_path)
 
 
+@pytest.mark.slow
 def test_a_restart_plans_for_what_is_free_and_later_grows_back(tiny, machine):
     def context():
         return server.client.models.list().data[0].max_model_len

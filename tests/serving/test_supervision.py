@@ -19,13 +19,9 @@ def complete(server, prompt, **more):
     return server.http.post("/v1/completions", json=body)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("fault", "cause"),
-    [
-        ("crash", "Segmentation fault"),
-        pytest.param("hang", "hung", marks=pytest.mark.slow),
-        pytest.param("exhaust", "ran out of memory", marks=pytest.mark.slow),
-    ],
+    ("fault", "cause"), [("crash", "Segmentation fault"), ("hang", "hung"), ("exhaust", "ran out of memory")]
 )
 def test_a_request_that_breaks_the_engine_alone_fails_and_the_others_go_on(faults, fault, cause):
     flags = (SMALL_MODEL, "--load-in-low-bit", "sym_int4", "--step-timeout", 2, "--max-num-batched-tokens", 8)
