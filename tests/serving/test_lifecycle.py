@@ -185,7 +185,8 @@ def peak_under_load(server, users, prompt_tokens, **fields):
             "logprobs": 5,
             "ignore_eos": True,
         }
-        return server.http.post("/v1/completions", json=body | fields).status_code
+        # Scoring full-length prompts takes minutes on two cores that another test shares.
+        return server.http.post("/v1/completions", json=body | fields, timeout=1200).status_code
 
     with ThreadPoolExecutor(users) as pool:
         replies = [pool.submit(ask, seed) for seed in range(users)]
