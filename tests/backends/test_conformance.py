@@ -58,6 +58,15 @@ def test_embed(backend, format):
     assert (out[4:] == UNTOUCHED).all()
 
 
+def test_embed_leaves_the_tokens_of_other_slabs_alone(backend):
+    weight, out = torch.randn(40, 72), output(5, 72)
+    table = matrix(backend, FORMATS["float32"], weight)
+    backend.embed(ints(5), ints(63, 64, 0, 103, 104), table, out, 1, 64)
+    assert torch.equal(out[[1, 3]], weight[[0, 39]])
+    backend.embed(ints(1), ints(7), table, out, 1, 64)
+    assert (out[[0, 2, 4, 5]] == UNTOUCHED).all()
+
+
 def test_every_float16_is_read_exactly(backend):
     weight = torch.arange(-(1 << 15), 1 << 15).short().view(torch.float16).view(1, -1)
     out = output(1, weight.shape[1])

@@ -201,6 +201,24 @@ def test_a_correct_card_passes_in_bfloat16(model, tmp_path):
         assert len(complete(server, GREEDY)[0]) == 5
 
 
+@pytest.mark.slow
+def test_an_a770_serves_an_embedding_above_4_gib(small_model, tmp_path):
+    sizes = {"vocab_size": 1_100_000, "hidden_size": 2048, "intermediate_size": 64, "num_hidden_layers": 1}
+    rest = {"model_type": "llama", "num_attention_heads": 16, "tie_word_embeddings": True}
+    (folder := tmp_path / "model").mkdir()
+    (folder / "config.json").write_text(json.dumps(sizes | rest | {"max_position_embeddings": 64}))
+    flags = (folder, "--tokenizer", small_model, "--load-format", "dummy", "--dtype", "float16", *SMALL_STEPS)
+    flags += ("--max-num-seqs", 2, "--step-timeout", 600)
+    body = GREEDY | {"prompt": [5, 1_099_999, 600_000], "echo": True, "max_tokens": 2}
+    with serving(*flags) as on_cpu:
+        expected_tokens, expected_scores = complete(on_cpu, body)
+    card = StandIn(tmp_path, A770, kernel_faults={"*": "unbuildable"})  # the interpreter would take hours
+    with serving(*flags, *card.flags, "--enforce-eager", env=card.env) as server:
+        tokens, scores = complete(server, body)
+    assert tokens == expected_tokens
+    assert scores == pytest.approx(expected_scores, abs=0.05)
+
+
 def test_an_allocation_that_the_driver_refuses_is_out_of_memory(model, tmp_path):
     card = StandIn(tmp_path, A770, max_allocation=1000)
     status, message = failed_start(*model, *card.flags, env=card.env)

@@ -87,13 +87,21 @@ def test_no_allocation_passes_the_cap_of_an_a770():
     assert "in one piece" in report.verdict(planned(SMOL, f"{words} --device a770"), SMOL)
 
 
-def test_a_cache_above_the_cap_is_served_in_pieces_and_one_matrix_above_it_is_named():
+def test_a_cache_above_the_cap_is_served_in_pieces():
     plan = planned(SMOL, "--device a770 --load-in-low-bit sym_int4")
     assert plan.device.by_kind[Kind.KV_CACHE] > 4 * GIB > plan.device.largest_allocation_bytes
     assert not list(report.gaps(plan))
-    wide = planned("gemma-2-9b-it", "--device a770 --dtype float32 -pp 8 --max-num-seqs 8")
-    huge = replace(wide, wish=replace(wide.wish, model=replace(wide.wish.model, vocab_size=320_000)))
-    assert "one matrix" in "".join(report.gaps(huge))
+
+
+def test_a_matrix_above_the_cap_is_served_in_slabs():
+    wide = planned(
+        "gemma-2-9b-it", "--device a770 --dtype float32 -pp 8 --max-num-seqs 8 --max-model-len 512"
+    )
+    huge = replace(wide, wish=replace(wide.wish, model=replace(wide.wish.model, vocab_size=320_001)))
+    assert (huge.fits, report.gaps(huge)) == (True, [])
+    table = [buffer for buffers in huge.tables.values() for buffer in buffers]
+    assert max(buffer.bytes for buffer in table) <= 4094 * MIB
+    assert sum(b.bytes for b in table if b.name.startswith("embedding")) == 320_001 * 3584 * 4 > 4 * GIB
 
 
 def test_an_open_cache_keeps_each_layer_under_the_cap():

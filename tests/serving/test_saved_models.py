@@ -50,7 +50,7 @@ def test_the_engine_runs_what_the_api_saved_in_the_planned_memory(tmp_path, caps
     assert (torch.tensor([token.logprob for token in result.scored]) - expected).abs().mean() < 0.06
 
     assert main(["plan", str(saved), "--device", "cpu", "--json"]) == 0
-    held = sum(matrix.storage.nbytes for matrix in engine._runner.decoder.matrices.values())
+    held = sum(slab.matrix.storage.nbytes for (slab,) in engine._runner.decoder.slabs.values())
     assert json.loads(capsys.readouterr().out)["per_device"]["weights_bytes"] == pytest.approx(held, rel=0.03)
 
 

@@ -9,6 +9,7 @@ from xpu_llm.engine.messages import Job
 from xpu_llm.models.loader import find_parts
 from xpu_llm.models.opening import open_checkpoint
 from xpu_llm.models.quantized_checkpoint import QuantizedTensor
+from xpu_llm.models.slabs import unpack_rows
 from xpu_llm.quant.codecs import codec
 from xpu_llm.spec.formats import RequestedPrecision
 from xpu_llm.spec.model_config import read_model_spec
@@ -26,8 +27,8 @@ def assert_holds(folder, expected):
         weight, module = part.weight, part.source.name.removesuffix(".weight")
         seen.add(module)
         for rows, first in part.runs(part.source):
-            encoded = runner.backend.unpack(
-                runner.decoder.matrices[weight.buffer_name], slice(first, first + len(rows))
+            encoded = unpack_rows(
+                runner.backend, runner.decoder.slabs[weight.buffer_name], slice(first, first + len(rows))
             )
             ours, theirs = codec(weight.format).dequantize(encoded, weight.columns), expected[module][rows]
             if weight.is_permuted:

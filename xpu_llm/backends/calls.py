@@ -61,6 +61,7 @@ class Call:
                     words.append(value)
         if self.op == "norm" and len(operands["weight"]) < data.shape[1]:
             words.append(f"by {len(operands['weight'])}")
+        words += [f"from {operands['first']}"] if operands.get("first") else []
         words += ["by one"] if "gate" in operands and operands["gate"].shape[1] == 1 else []
         words += ["into columns"] if self.op == "linear" and not operands["out"].is_contiguous() else []
         words += ["bias"] if operands.get("bias") is not None else []

@@ -128,8 +128,9 @@ class Ops(ABC):
 
     @abstractmethod
     def embed(
-        self, count: Tensor, token_ids: Tensor, table: Matrix, out: Tensor, scale: float = 1
-    ) -> None: ...
+        self, count: Tensor, token_ids: Tensor, table: Matrix, out: Tensor, scale: float = 1, first: int = 0
+    ) -> None:
+        """The table has the tokens from `first` on. For a token that it lacks, `out` is left alone."""
 
     @abstractmethod
     def gather_rows(self, count: Tensor, indices: Tensor, x: Tensor, out: Tensor) -> None: ...

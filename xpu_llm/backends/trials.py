@@ -150,16 +150,14 @@ class Trial:
     def _embed(self, run: Run, operands: dict[str, Any]) -> _Pairs:
         table, token_ids = operands["table"], operands["token_ids"]
         self._fill(operands["out"])
-        token_ids[: self.rows] = torch.randint(table.rows, (self.rows,), generator=self._random)
-        expected = torch.empty(len(self._probes), table.columns)
-        for row, token in zip(expected, token_ids[self._probes].tolist(), strict=True):
-            _REFERENCE.embed(
-                _ints([1]),
-                _ints([0]),
-                self._strip(table, slice(token, token + 1)),
-                row[None],
-                operands["scale"],
-            )
+        rows = torch.randint(table.rows, (self.rows,), generator=self._random)
+        rows[self._probes[1:-1]] = table.rows  # a token of another slab
+        token_ids[: self.rows] = operands["first"] + rows
+        expected = self._probed(operands["out"])
+        for out, row in zip(expected, rows[self._probes].tolist(), strict=True):
+            if row < table.rows:
+                strip = self._strip(table, slice(row, row + 1))
+                _REFERENCE.embed(_ints([1]), _ints([0]), strip, out[None], operands["scale"])
         run(self.call)
         return [(self._probed(operands["out"]), expected)]
 

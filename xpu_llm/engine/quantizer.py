@@ -68,6 +68,6 @@ class Quantizer:
     def _embedded(self, sequences: list[list[int]]) -> Tensor:
         model, tokens = self._decoder.model, torch.tensor(sequences, dtype=torch.int32)
         hidden = torch.empty(*tokens.shape, model.hidden_size)
-        count, table = torch.tensor([tokens.numel()], dtype=torch.int32), self._decoder.matrices["embedding"]
-        self._backend.embed(count, tokens.flatten(), table, hidden.flatten(0, 1), model.embedding_scale)
+        count = torch.tensor([tokens.numel()], dtype=torch.int32)
+        self._decoder.embed(count, tokens.flatten(), hidden.flatten(0, 1))
         return hidden

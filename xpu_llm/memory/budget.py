@@ -30,6 +30,11 @@ class Budget:
         return self.card is None or self.card.integrated
 
     @property
+    def allocation_cap(self) -> int | None:
+        caps = (card.max_allocation_bytes for card in (self.card, *self.cards) if card)
+        return min(filter(None, caps), default=None)
+
+    @property
     def host_bytes(self) -> int | None:
         offered = None if self.available_bytes is None else int(self.available_bytes * _SHARE_OF_HOST)
         return min((size for size in (offered, self.limit_bytes) if size is not None), default=None)

@@ -97,10 +97,7 @@ class Plan:
 
     @property
     def allocation_cap(self) -> int | None:
-        cards = (self.wish.budget.card, *self.wish.budget.cards)
-        return min(
-            (card.max_allocation_bytes for card in cards if card and card.max_allocation_bytes), default=None
-        )
+        return self.wish.budget.allocation_cap
 
     @property
     def largest_indivisible_bytes(self) -> int:
@@ -108,7 +105,7 @@ class Plan:
 
     @property
     def needs_cutting(self) -> bool:
-        """Whether one buffer of any rank is above the cap."""
+        """Whether one layer's cache on any rank is above the cap."""
         cap = self.allocation_cap
         return cap is not None and any(rank.largest_allocation_bytes > cap for rank in self.by_shard.values())
 

@@ -37,7 +37,7 @@ def plan(wish: Wish) -> Plan:
         return smallest
 
     def fits(candidate: Plan) -> bool:
-        # `serve` cannot cut a buffer, so an open setting must not make that necessary.
+        # `serve` cannot cut one layer's cache, so an open setting must not make that necessary.
         return candidate.fits and (smallest.needs_cutting or not candidate.needs_cutting)
 
     asked, longest = wish.limits, _longest_context(wish)
@@ -80,6 +80,7 @@ def _least(wish: Wish, context: int, batch: tuple[int, int]) -> Plan:
     sequences = asked.max_num_seqs or asked.users or batch[1]
     if (snapshots := asked.state_snapshots) is None:
         snapshots = max(_SNAPSHOTS_PER_REQUEST * sequences, _LEAST_SNAPSHOTS)
+    cap = wish.budget.allocation_cap
     limits = Limits(
         threads=asked.threads,
         max_model_len=context,
@@ -92,6 +93,7 @@ def _least(wish: Wish, context: int, batch: tuple[int, int]) -> Plan:
         swap_bytes=asked.swap_bytes,
         max_queued_requests=asked.max_queued_requests,
         state_snapshots=snapshots,
+        max_allocation_bytes=cap and cap - cap % wish.traits.page_bytes,
     )
     return Plan(wish, wish.precision.resolve(wish.model.dtype, wish.model.stored), limits)
 

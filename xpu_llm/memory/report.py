@@ -103,9 +103,7 @@ def gaps(plan: Plan) -> list[str]:
     """What `serve` lacks to run this plan."""
     lacking = []
     if (cap := plan.allocation_cap) and plan.needs_cutting:
-        lacking.append(
-            f"one matrix, or one layer's KV cache, above the card's {format_bytes(cap)} for an allocation"
-        )
+        lacking.append(f"one layer's KV cache above the card's {format_bytes(cap)} for an allocation")
     return [*lacking, *dict.fromkeys(engine_gaps(plan.wish.model, plan.precision))]
 
 

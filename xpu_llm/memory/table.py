@@ -25,7 +25,7 @@ def buffers(
 ) -> list[Buffer]:
     dtype = traits.activation_dtype(precision)
     table = [
-        *_weights(model, precision, shard, traits),
+        *_weights(model, precision, shard, traits, limits.max_allocation_bytes),
         *cache_buffers(precision, shard, limits, traits),
         *activations.step_buffers(model, shard, limits, dtype),
         *activations.reordering_buffers(model, precision, shard, limits, dtype),
@@ -73,7 +73,9 @@ def _shard_weights(
 
 
 @lru_cache(maxsize=256)
-def _weights(model: ModelSpec, precision: Precision, shard: Shard, traits: BackendTraits) -> list[Buffer]:
+def _weights(
+    model: ModelSpec, precision: Precision, shard: Shard, traits: BackendTraits, most_bytes: int | None
+) -> list[Buffer]:
     """The weights, and what it takes to load them."""
     table, slice_elements, expert_tensors = [], LOAD_SLICE_ELEMENTS, 0
     for weight, layers in _shard_weights(model, precision, shard):
@@ -82,8 +84,9 @@ def _weights(model: ModelSpec, precision: Precision, shard: Shard, traits: Backe
         if weight.format is None:
             table.append(Buffer(weight.name, Kind.WEIGHTS, (weight.rows,), "float32", layers=layers))
         else:
-            size = traits.matrix_bytes(weight.format, weight.held_rows, weight.columns)
-            table.append(Buffer(weight.name, Kind.WEIGHTS, (size,), layers=layers))
+            for name, rows in weight.slabs(most_bytes).items():
+                size = traits.matrix_bytes(weight.format, len(rows), weight.columns)
+                table.append(Buffer(name, Kind.WEIGHTS, (size,), layers=layers))
         if weight.is_permuted:
             table.append(Buffer(weight.order_name, Kind.WEIGHTS, (weight.columns,), "int32", layers=layers))
     if model.stored is not None and not model.stored.is_ours:

@@ -8,8 +8,8 @@ from xpu_llm.memory.buffer import Buffer, Flow, Kind, Lifetime, Place
 from xpu_llm.spec.backends import BackendTraits
 from xpu_llm.spec.sizes import round_up
 
-# Cut by rows or by blocks where a card caps one allocation. An op needs the others whole.
-_DIVISIBLE = (Kind.WEIGHTS, Kind.KV_CACHE, Kind.STATE)
+# Planned as if cut by blocks where a card caps one allocation. An op needs the others whole.
+_DIVISIBLE = (Kind.KV_CACHE, Kind.STATE)
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,8 @@ class FloatWeights:
     def __init__(self, decoder: Decoder, parts: Sequence[Part]) -> None:
         self._parts: dict[int, dict[int, list[Part]]] = defaultdict(lambda: defaultdict(list))  # by expert
         for part in parts:
-            if (matrix := decoder.matrices.get(part.weight.buffer_name)) is not None:
+            if part.weight.format is not None:
+                ((_, matrix),) = decoder.slabs[part.weight.buffer_name]  # only a card needs several
                 self._parts[matrix.storage.data_ptr()][part.expert].append(part)
 
     def weight(self, matrix: Matrix) -> Weight:
@@ -54,8 +55,10 @@ class _StreamingOps(ReferenceBackend):
     def unpack(self, matrix: Matrix, rows: slice = slice(None)) -> Tensor:
         return self._weights.read(matrix, slice(*rows.indices(matrix.rows)[:2])).view(torch.uint8)
 
-    def embed(self, count: Tensor, token_ids: Tensor, table: Matrix, out: Tensor, scale: float = 1) -> None:
-        for row, token in enumerate(token_ids[:count].tolist()):
+    def embed(
+        self, count: Tensor, token_ids: Tensor, table: Matrix, out: Tensor, scale: float = 1, first: int = 0
+    ) -> None:
+        for row, token in enumerate((token_ids[:count] - first).tolist()):
             out[row] = self._weights.read(table, slice(token, token + 1))[0] * scale
 
 

@@ -7,9 +7,10 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from xpu_llm.backends.interface import Batch, Matrix, Ops, StateBatch
+from xpu_llm.backends.interface import Batch, Ops, StateBatch
 from xpu_llm.backends.links.links import Links
 from xpu_llm.models.rope import fill_rope_table
+from xpu_llm.models.slabs import Slab, bind_slabs
 from xpu_llm.spec.caches import Cache, PagedCache, StateCache, cache_of, caches
 from xpu_llm.spec.model import Attention, Experts, RecurrentState
 from xpu_llm.spec.run import Limits
@@ -38,10 +39,8 @@ class Decoder:
             cache: (Batch if isinstance(cache, PagedCache) else StateBatch).bind(tensors, "batch", cache.name)
             for cache in caches(model, limits)
         }
-        self.matrices = {
-            weight.buffer_name: Matrix(
-                tensors[weight.buffer_name], weight.format, weight.held_rows, weight.columns
-            )
+        self.slabs = {
+            weight.buffer_name: bind_slabs(weight, limits.max_allocation_bytes, tensors)
             for weight in portion_weights(portion)
             if weight.format is not None
         }
@@ -71,11 +70,14 @@ class Decoder:
             for name in names
         ]
 
+    def embed(self, count: Tensor, token_ids: Tensor, out: Tensor) -> None:
+        for tokens, table in self.slabs["embedding"]:
+            self._ops.embed(count, token_ids, table, out, self.model.embedding_scale, tokens.start)
+
     def run_layers(self) -> None:
         """From the batch's tokens to their hidden states, filling the caches on the way."""
         if self.portion.first:
-            token_ids, table = self.tensors["batch.token_ids"], self.matrices["embedding"]
-            self._ops.embed(self._count, token_ids, table, self._hidden, self.model.embedding_scale)
+            self.embed(self._count, self.tensors["batch.token_ids"], self._hidden)
             self._sum(self._hidden)
         else:
             self._link(Links.take_over, self._count, self._hidden)
@@ -101,11 +103,12 @@ class Decoder:
     def run_head(self, count: Tensor, rows: Tensor, logits: Tensor) -> None:
         """The logits of some rows of the latest batch. Of several ranks, the one that samples gets them."""
         hidden = self.tensors["head.hidden"]
-        head = self.matrices.get("head") or self.matrices["embedding"]
+        head = self.slabs.get("head") or self.slabs["embedding"]
         self._ops.gather_rows(count, rows, self._hidden, hidden)
         self._ops.norm(count, hidden, self.tensors["final_norm"], self.model.norm_epsilon, hidden)
         own = self.tensors.get("head.own_logits", logits)
-        self._ops.linear(count, hidden, head, None, self._scratch, own)
+        for tokens, matrix in head:
+            self._ops.linear(count, hidden, matrix, None, self._scratch, own[:, tokens.start : tokens.stop])
         if self.model.logit_cap is not None:
             self._ops.soft_cap(count, own, self.model.logit_cap)
         if own is not logits:
@@ -135,7 +138,7 @@ class Decoder:
         mixed = self._view("step.mixed", spec.value_width)
         self._linear(layer, "state_input", self._normed, projected)
         self._linear(layer, "state_rates", self._normed, rates)
-        taps, tails = self._matrix(layer, "convolution"), self._tensor(layer, "convolution_tail")
+        ((_, taps),), tails = self._slabs(layer, "convolution"), self._tensor(layer, "convolution_tail")
         self._ops.convolve(batch, projected[:, :channels], taps, tails, qkv)
         decay, states = self._tensor(layer, "state_decay"), self._tensor(layer, "state")
         self._ops.delta_rule(batch, spec, qkv, rates, decay, states, mixed)
@@ -156,14 +159,20 @@ class Decoder:
         if self.portion.place:
             self._clear(self._hidden)
         if spec.held:
-            weights = self._matrix(layer, "experts_gate_up"), self._matrix(layer, "experts_down")
-            operands = self._count, self._normed, scores, spec, self.model.activation
-            self._ops.experts(*operands, *weights, self._scratch, self._hidden)
+            self._routed_experts(layer, spec, scores)
         if spec.shared_width:
             mixed = self._activate(layer, spec.shared_width)
             self._ops.gated_activation(self._count, scores[:, -1:], mixed, "sigmoid", mixed)
             self._linear(layer, "down", mixed, self._hidden, accumulate=True)
         self._sum(self._hidden)
+
+    def _routed_experts(self, layer: int, spec: Experts, scores: Tensor) -> None:
+        ups, downs = self._slabs(layer, "experts_gate_up"), self._slabs(layer, "experts_down")
+        stride = ups[-1].rows.stop // spec.held
+        for (rows, gate_up), (_, down) in zip(ups, downs, strict=True):
+            some = replace(spec, first_held=spec.first_held + rows.start // stride, held=len(rows) // stride)
+            operands = self._count, self._normed, scores, some, self.model.activation
+            self._ops.experts(*operands, gate_up, down, self._scratch, self._hidden)
 
     def _add(self, layer: int, name: str, x: Tensor | None, post_norm: str) -> None:
         """Projects a block's result onto the hidden states. Without `x`, this rank has no part in the block.
@@ -198,21 +207,22 @@ class Decoder:
     ) -> None:
         bias = self.tensors.get(layer_buffer_name(layer, f"{name}_bias")) if biased else None
         for piece in self._pieces[layer_buffer_name(layer, name)]:
-            own_x, own_bias, own_out = x, bias, out
+            own_x = x
             if piece.is_permuted:
                 own_x = self._view("step.reordered", piece.columns)
                 self._ops.gather_columns(self._count, self.tensors[piece.order_name], x, own_x)
-            if piece.piece_of is not None:
-                rows = slice(piece.first_row, piece.first_row + piece.rows)
-                own_bias, own_out = None if bias is None else bias[rows], out[:, rows]
-            matrix = self.matrices[piece.buffer_name]
-            self._ops.linear(self._count, own_x, matrix, own_bias, self._scratch, own_out, accumulate)
+            for held, matrix in self.slabs[piece.buffer_name]:
+                rows = slice(piece.first_row + held.start, piece.first_row + held.stop)
+                own_bias = None if bias is None else bias[rows]
+                self._ops.linear(
+                    self._count, own_x, matrix, own_bias, self._scratch, out[:, rows], accumulate
+                )
 
     def _tensor(self, layer: int, name: str) -> Tensor:
         return self.tensors[layer_buffer_name(layer, name)]
 
-    def _matrix(self, layer: int, name: str) -> Matrix:
-        return self.matrices[layer_buffer_name(layer, name)]
+    def _slabs(self, layer: int, name: str) -> list[Slab]:
+        return self.slabs[layer_buffer_name(layer, name)]
 
     def _view(self, name: str, width: int) -> Tensor:
         """The front of a buffer as contiguous rows of a smaller width."""

@@ -12,6 +12,7 @@ from xpu_llm.models.column_slice import ColumnSlice
 from xpu_llm.models.decoder import Decoder
 from xpu_llm.models.names import Source, sources
 from xpu_llm.models.saved_file import strips
+from xpu_llm.models.slabs import pack_rows
 from xpu_llm.spec.families import FAMILIES
 from xpu_llm.spec.formats import Precision
 from xpu_llm.spec.model import Experts, ModelSpec
@@ -103,7 +104,7 @@ def load_parts(
                     decoder.tensors[weight.buffer_name][row : row + len(values)] = values + from_zero
                 else:
                     encoded = stored.read_as(weight.format, rows, buffer)
-                    backend.pack(decoder.matrices[weight.buffer_name], row, encoded)
+                    pack_rows(backend, decoder.slabs[weight.buffer_name], row, encoded)
                 backend.progress.value += 1
         done += part.rows * weight.columns
         if part.expert + 1 >= weight.experts:

@@ -16,6 +16,7 @@ from xpu_llm.models.decoder import Decoder
 from xpu_llm.models.loader import Part
 from xpu_llm.models.names import Source, sources
 from xpu_llm.models.saved_file import Encoding, Entry, replacing_files, strips, write_weights
+from xpu_llm.models.slabs import unpack_rows
 from xpu_llm.spec.formats import Precision, StoredFormats
 from xpu_llm.spec.modules import Prefix
 from xpu_llm.spec.saved_model import WEIGHTS_FILE, describe_model
@@ -46,12 +47,12 @@ def save_decoder(
         dtype = torch.float32
 
     def unpacked(pairs: list[tuple[Part, Source]]) -> Iterator[Tensor]:
-        matrix = decoder.matrices[pairs[0][0].weight.buffer_name]
+        weight = pairs[0][0].weight
         runs = (run for part, source in pairs for run in part.runs(source))
         for rows, first_row in sorted(runs, key=lambda run: run[0].start):
-            for strip in strips(range(first_row, first_row + len(rows)), matrix.columns):
+            for strip in strips(range(first_row, first_row + len(rows)), weight.columns):
                 backend.progress.value += 1
-                yield backend.unpack(matrix, strip)
+                yield unpack_rows(backend, decoder.slabs[weight.buffer_name], strip)
 
     entries = {}
     for name, pairs in by_name.items():

@@ -67,6 +67,7 @@ class Limits:
     swap_bytes: int | None = None  # per rank; None: as much as the cache, up to a bound
     max_queued_requests: int = DEFAULT_QUEUED_REQUESTS  # open ones beyond max_num_seqs
     state_snapshots: int = 0  # recurrent states kept for prefix reuse
+    max_allocation_bytes: int | None = None  # a larger matrix is held in slabs
 
     @property
     def blocks_per_request(self) -> int:

@@ -6,9 +6,10 @@ from dataclasses import dataclass, replace
 from xpu_llm.spec.formats import FORMATS, Precision, WeightFormat
 from xpu_llm.spec.model import Attention, Dense, Experts, Layer, ModelSpec, RecurrentState
 from xpu_llm.spec.shards import Portion
-from xpu_llm.spec.sizes import round_up
+from xpu_llm.spec.sizes import ceil_div, round_up
 
 EXPERT_ROW_MULTIPLE = 32  # so that each expert starts where a panel of the CPU's layout does
+_SLAB_ROW_MULTIPLE = EXPERT_ROW_MULTIPLE
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,7 @@ class Weight:
     format: WeightFormat | None = None
     layer: int | None = None
     experts: int = 0  # if any, the matrix has each one's rows in turn
+    expert_bytes: int = 0  # of one in the larger of the experts' two matrices, which are cut alike
     share_read: float = 1  # by one token
     stays_float: bool = False  # too small and too sensitive to quantize
     # Parts that differ in format or in the order of their columns cannot be stacked: each is a piece.
@@ -55,6 +57,23 @@ class Weight:
     @property
     def buffer_name(self) -> str:
         return self.name if self.layer is None else layer_buffer_name(self.layer, self.name)
+
+    def slabs(self, most_bytes: int | None) -> dict[str, range]:
+        """The buffers that hold a matrix, each with its rows. An expert is never cut."""
+        assert self.format is not None
+        rows, unit = self.held_rows, self.expert_stride if self.experts else _SLAB_ROW_MULTIPLE
+        units, unit_bytes = (
+            ceil_div(rows, unit),
+            self.expert_bytes or self.format.matrix_bytes(unit, self.columns),
+        )
+        if most_bytes is None or self.stays_float or units * unit_bytes <= most_bytes:
+            return {self.buffer_name: range(rows)}
+        count = ceil_div(units, max(1, most_bytes // unit_bytes))
+        step = unit * ceil_div(units, count)  # alike, so that they share kernels
+        return {
+            f"{self.buffer_name}.{index}": range(first, min(first + step, rows))
+            for index, first in enumerate(range(0, rows, step))
+        }
 
 
 def rows_before(parts: dict[str, int], part: str) -> int:
@@ -93,6 +112,12 @@ def end_weights(
 
 
 def layer_weights(layer: Layer, hidden: int, precision: Precision) -> Iterator[Weight]:
+    weights = list(_in_stored_formats(layer, hidden, precision))
+    sizes = [w.format.matrix_bytes(w.expert_stride, w.columns) for w in weights if w.experts and w.format]
+    return (replace(weight, expert_bytes=max(sizes)) if weight.experts else weight for weight in weights)
+
+
+def _in_stored_formats(layer: Layer, hidden: int, precision: Precision) -> Iterator[Weight]:
     floats, schemes = FORMATS[precision.dtype], dict(layer.schemes or ())
     for weight in stacked_weights(layer, hidden, precision.layers, floats):
         if layer.schemes is None or weight.format is None or weight.stays_float:

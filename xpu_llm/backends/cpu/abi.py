@@ -39,7 +39,9 @@ StateBatch = _structure(
 Call = _structure(op=_POINTER, args=_POINTER)
 
 OP_ARGUMENTS = {
-    "embed": _structure(count=_POINTER, token_ids=_POINTER, table=Matrix, out=_POINTER, scale=_REAL),
+    "embed": _structure(
+        count=_POINTER, token_ids=_POINTER, table=Matrix, out=_POINTER, scale=_REAL, first=_INT
+    ),
     "gather_rows": _structure(count=_POINTER, indices=_POINTER, x=_POINTER, width=_INT, out=_POINTER),
     "gather_columns": _structure(count=_POINTER, indices=_POINTER, x=_POINTER, width=_INT, out=_POINTER),
     "norm": _structure(

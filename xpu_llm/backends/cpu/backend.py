@@ -127,8 +127,10 @@ class CpuBackend(Backend):
         else:
             self._recorded.append((op, operands))
 
-    def embed(self, count: Tensor, token_ids: Tensor, table: Matrix, out: Tensor, scale: float = 1) -> None:
-        self._call("embed", count=count, token_ids=token_ids, table=table, out=out, scale=scale)
+    def embed(
+        self, count: Tensor, token_ids: Tensor, table: Matrix, out: Tensor, scale: float = 1, first: int = 0
+    ) -> None:
+        self._call("embed", count=count, token_ids=token_ids, table=table, out=out, scale=scale, first=first)
 
     def gather_rows(self, count: Tensor, indices: Tensor, x: Tensor, out: Tensor) -> None:
         self._call("gather_rows", count=count, indices=indices, x=x, width=x.shape[1], out=out)

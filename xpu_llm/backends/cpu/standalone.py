@@ -80,7 +80,7 @@ class CpuStandalone(Standalone):
                 raise IndexError(f"Token id {token} is outside the vocabulary, 0 to {table.rows - 1}.")
         ids = token_ids.int().contiguous()
         out = ids.new_empty(len(ids), table.columns, dtype=torch.float32)
-        self._run("embed", len(ids), ids.data_ptr(), packing.describe(table), out.data_ptr(), 1.0)
+        self._run("embed", len(ids), ids.data_ptr(), packing.describe(table), out.data_ptr(), 1.0, 0)
         return out.to(dtype)
 
     def _allocate(self, size: int) -> Tensor:

@@ -88,11 +88,14 @@ class TorchOps(Ops):
     def __init__(self, view: HostView) -> None:
         self.view = view
 
-    def embed(self, count: Tensor, token_ids: Tensor, table: Matrix, out: Tensor, scale: float = 1) -> None:
+    def embed(
+        self, count: Tensor, token_ids: Tensor, table: Matrix, out: Tensor, scale: float = 1, first: int = 0
+    ) -> None:
         for rows in slices(self.view.bound(count), table.columns):
-            out[rows] = (
-                _expand(table, partial(torch.index_select, dim=0, index=token_ids[rows])).float().mul_(scale)
-            )
+            wanted = token_ids[rows] - first
+            held = wanted.clamp(0, table.rows - 1)
+            values = _expand(table, partial(torch.index_select, dim=0, index=held)).float().mul_(scale)
+            out[rows] = torch.where((held == wanted).unsqueeze(1), values.to(out.dtype), out[rows])
 
     def gather_rows(self, count: Tensor, indices: Tensor, x: Tensor, out: Tensor) -> None:
         for rows in slices(self.view.bound(count), x.shape[1]):

@@ -47,10 +47,14 @@ class ReferenceBackend(Backend):
     def finish_loading(self) -> None:
         torch.set_num_threads(self._threads)
 
-    def embed(self, count: Tensor, token_ids: Tensor, table: Matrix, out: Tensor, scale: float = 1) -> None:
-        out[:count] = (
-            codec(table.format).dequantize(self.unpack(table)[token_ids[:count]], table.columns) * scale
-        )
+    def embed(
+        self, count: Tensor, token_ids: Tensor, table: Matrix, out: Tensor, scale: float = 1, first: int = 0
+    ) -> None:
+        rows = token_ids[:count] - first
+        held = (rows >= 0) & (rows < table.rows)
+        if held.any():
+            values = codec(table.format).dequantize(self.unpack(table)[rows[held]], table.columns)
+            out[:count][held] = (values * scale).to(out.dtype)
 
     def gather_rows(self, count: Tensor, indices: Tensor, x: Tensor, out: Tensor) -> None:
         out[:count] = x[indices[:count]]

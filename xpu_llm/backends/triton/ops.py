@@ -48,7 +48,9 @@ class TritonOps(Ops):
     def bound(self, count: Tensor) -> int:
         """At least the value that a count will have on the device. It sizes grids and picks kernels."""
 
-    def embed(self, count: Tensor, token_ids: Tensor, table: Matrix, out: Tensor, scale: float = 1) -> None:
+    def embed(
+        self, count: Tensor, token_ids: Tensor, table: Matrix, out: Tensor, scale: float = 1, first: int = 0
+    ) -> None:
         tile = min(self.tiles.row, _covering(table.columns, 32))
         grid = (self.bound(count), ceil_div(table.columns, tile))
         operands = (count, token_ids, *packing.planes(table), out)
@@ -59,6 +61,7 @@ class TritonOps(Ops):
             operands,
             **_shape(table),
             SCALE=float(scale),
+            FIRST_TOKEN=first,
             TILE_COLUMNS=tile,
         )
 

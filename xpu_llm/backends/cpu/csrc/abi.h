@@ -52,6 +52,7 @@ struct EmbedArgs {
     Matrix table;
     float* out;
     double scale;
+    int64_t first;
 };
 
 struct GatherArgs {  // of rows, or of columns

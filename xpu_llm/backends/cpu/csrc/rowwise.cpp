@@ -87,7 +87,8 @@ void store_head(const CacheView<Element>& cache, int64_t head, int64_t slot, con
 XL_EXPORT void xl_embed(Pool* pool, const EmbedArgs* args) {
     const Matrix& table = args->table;
     pool->run(*args->count, [&](int64_t token, int) {
-        const int64_t row = args->token_ids[token];
+        const int64_t row = args->token_ids[token] - args->first;
+        if (row < 0 || row >= table.rows) return;
         float* out = args->out + token * table.columns;
         if (table.group_size != 0) {
             unpack_grouped_row(table, row, out);

@@ -88,18 +88,21 @@ def _store_product(total, bias, out, tokens, rows, inside, ROWS, OUT_STRIDE, ACC
 def embed(
     count, token_ids, values, high_bits, scales, minimums, out,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, BITS: tl.constexpr, GROUP_SIZE: tl.constexpr,
-    EXPONENT_BITS: tl.constexpr, LEVELS: tl.constexpr, SCALE: tl.constexpr, TILE_COLUMNS: tl.constexpr,
+    EXPONENT_BITS: tl.constexpr, LEVELS: tl.constexpr, SCALE: tl.constexpr, FIRST_TOKEN: tl.constexpr,
+    TILE_COLUMNS: tl.constexpr,
 ):  # fmt: skip
     token, first = tl.program_id(0), tl.program_id(1) * TILE_COLUMNS
     if token < tl.load(count):
-        row = tl.load(token_ids + token + tl.arange(0, 1))
+        wanted = tl.load(token_ids + token + tl.arange(0, 1)) - FIRST_TOKEN
+        row = tl.minimum(tl.maximum(wanted, 0), ROWS - 1)
         tile = _load_tile(
             values, high_bits, scales, minimums, row, first,
             ROWS, COLUMNS, BITS, GROUP_SIZE, EXPONENT_BITS, LEVELS, TILE_COLUMNS,
         )  # fmt: skip
         columns = first + tl.arange(0, TILE_COLUMNS)[None, :]
         scaled = tile.to(tl.float32) * SCALE
-        store_rounded(out + token.to(tl.int64) * COLUMNS + columns, scaled, columns < COLUMNS)
+        is_written = (columns < COLUMNS) & (row == wanted)[:, None]
+        store_rounded(out + token.to(tl.int64) * COLUMNS + columns, scaled, is_written)
 
 
 @triton.jit

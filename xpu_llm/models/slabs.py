@@ -1,0 +1,43 @@
+"""A matrix in the buffers that hold it: one, or several where a card caps an allocation."""
+
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from xpu_llm.backends.interface import Backend, Matrix
+from xpu_llm.spec.weights import Weight
+
+
+class Slab(NamedTuple):
+    rows: range  # of the whole matrix
+    matrix: Matrix
+
+
+def bind_slabs(weight: Weight, most_bytes: int | None, tensors: Mapping[str, Tensor]) -> list[Slab]:
+    assert weight.format is not None
+    return [
+        Slab(rows, Matrix(tensors[name], weight.format, len(rows), weight.columns))
+        for name, rows in weight.slabs(most_bytes).items()
+    ]
+
+
+def pack_rows(backend: Backend, slabs: list[Slab], first_row: int, encoded: Tensor) -> None:
+    for slab, start, stop in _overlaps(slabs, first_row, first_row + len(encoded)):
+        backend.pack(slab.matrix, start - slab.rows.start, encoded[start - first_row : stop - first_row])
+
+
+def unpack_rows(backend: Backend, slabs: list[Slab], rows: slice) -> Tensor:
+    return torch.cat(
+        [
+            backend.unpack(slab.matrix, slice(start - slab.rows.start, stop - slab.rows.start))
+            for slab, start, stop in _overlaps(slabs, rows.start, rows.stop)
+        ]
+    )
+
+
+def _overlaps(slabs: list[Slab], start: int, stop: int) -> Iterator[tuple[Slab, int, int]]:
+    for slab in slabs:
+        if start < slab.rows.stop and slab.rows.start < stop:
+            yield slab, max(start, slab.rows.start), min(stop, slab.rows.stop)
