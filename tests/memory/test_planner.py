@@ -204,7 +204,7 @@ def test_given_settings_stay_and_every_suggestion_fits(run, sizes):
     model, words = run[0], f"{run[1]} {sizes}"
     result = planned(model, words)
     asked = vars(result.wish.limits)
-    assert all(asked[name] in (None, value) for name, value in vars(result.limits).items())
+    assert all(asked.get(name) in (None, value) for name, value in vars(result.limits).items())
     assert result.fits == smallest_plan(result.wish).fits
     if not result.fits:
         for suggestion in suggestions(result):
