@@ -203,8 +203,8 @@ def runs(draw):
 def test_given_settings_stay_and_every_suggestion_fits(run, sizes):
     model, words = run[0], f"{run[1]} {sizes}"
     result = planned(model, words)
-    asked = vars(result.wish.limits)
-    assert all(asked.get(name) in (None, value) for name, value in vars(result.limits).items())
+    asked = vars(result.wish.limits) | {"max_allocation_bytes": None}  # no flag sets it
+    assert all(asked[name] in (None, value) for name, value in vars(result.limits).items())
     assert result.fits == smallest_plan(result.wish).fits
     if not result.fits:
         for suggestion in suggestions(result):
