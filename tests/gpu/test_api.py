@@ -42,6 +42,17 @@ def test_a_model_moves_runs_saves_and_comes_back(folder, tmp_path, card, kind, f
     assert (card.take_notes()["int4"] > 0) == (format == "sym_int4")
 
 
+def test_a_token_outside_the_vocabulary_is_an_error_on_a_card(folder, tmp_path):
+    program = (
+        "import sys, torch; from xpu_llm.transformers import AutoModelForCausalLM as Auto\n"
+        "model = Auto.from_pretrained(sys.argv[1], load_in_4bit=True).to('xpu')\n"
+        "model.get_input_embeddings()(torch.tensor([1 << 20]).to('xpu'))"
+    )
+    command, env = [sys.executable, "-c", program, folder], StandIn(tmp_path, B70).env
+    result = subprocess.run(command, env=env, capture_output=True, text=True)
+    assert "Token id 1048576 is outside the vocabulary" in result.stderr
+
+
 @pytest.mark.slow
 def test_a_wrong_kernel_is_replaced(folder, tmp_path):
     card = StandIn(tmp_path, B70, kernel_faults={"*": "wrong"})

@@ -32,7 +32,7 @@ class Standalone(ABC):
 
     @abstractmethod
     def embed(self, token_ids: Tensor, table: Matrix, dtype: torch.dtype) -> Tensor:
-        """A row for each id of a vector."""
+        """A row for each id of a vector. The table must have them all."""
 
     @abstractmethod
     def _allocate(self, size: int) -> Tensor: ...

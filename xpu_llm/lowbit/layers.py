@@ -157,4 +157,8 @@ class LowBitEmbedding(LowBitLayer):
             )
         if not input.numel():
             return input.new_empty(shape, dtype=packed.dtype)
+        rows = packed.matrix.rows
+        for token in map(int, input.aminmax()):  # the kernels would skip it
+            if not 0 <= token < rows:
+                raise IndexError(f"Token id {token} is outside the vocabulary, 0 to {rows - 1}.")
         return packed.kernels.embed(input.flatten(), packed.matrix, packed.dtype).view(shape)

@@ -75,9 +75,6 @@ class CpuStandalone(Standalone):
         return out.to(x.dtype)
 
     def embed(self, token_ids: Tensor, table: Matrix, dtype: torch.dtype) -> Tensor:
-        for token in map(int, token_ids.aminmax()):
-            if not 0 <= token < table.rows:
-                raise IndexError(f"Token id {token} is outside the vocabulary, 0 to {table.rows - 1}.")
         ids = token_ids.int().contiguous()
         out = ids.new_empty(len(ids), table.columns, dtype=torch.float32)
         self._run("embed", len(ids), ids.data_ptr(), packing.describe(table), out.data_ptr(), 1.0, 0)
