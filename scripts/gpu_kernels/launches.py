@@ -57,7 +57,14 @@ MODELS = {
     },
 }
 LIMITS = Limits(1, 8192, max_num_batched_tokens=2048, max_num_seqs=256, block_size=16, kv_blocks=4096)
-TYPES = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16", torch.int32: "i32"}
+TYPES = {
+    torch.float32: "fp32",
+    torch.float16: "fp16",
+    torch.bfloat16: "bf16",
+    torch.int32: "i32",
+    torch.int8: "i8",
+    torch.uint8: "u8",
+}
 
 
 class Listener(TritonOps):
@@ -74,11 +81,11 @@ class Listener(TritonOps):
         self.heard.append(launch)
 
 
-def needed_kernels(tiles: Tiles, name: str, format: str) -> list[dict[str, Any]]:
+def needed_kernels(tiles: Tiles, name: str, format: str, kv_dtype: str | None = None) -> list[dict[str, Any]]:
     with tempfile.NamedTemporaryFile("w", suffix=".json") as file:
         print(json.dumps(_COMMON | MODELS[name]), file=file, flush=True)
         model = read_model_spec(Path(file.name))
-    precision = RequestedPrecision(format).resolve(model.dtype)
+    precision = RequestedPrecision(format, kv_dtype=kv_dtype).resolve(model.dtype)
     (shard,) = shards(model, precision, LIMITS.split)
     table = [b for b in buffers(model, precision, shard, LIMITS, GPU) if b.kind is not Kind.RESERVE]
     backend = Listener(tiles)

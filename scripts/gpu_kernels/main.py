@@ -14,6 +14,7 @@ import venv
 from pathlib import Path
 
 from xpu_llm.backends.triton import tiles
+from xpu_llm.spec.format_names import NARROW_CACHE_NAMES
 from xpu_llm.spec.formats import FORMATS
 
 HERE = Path(__file__).resolve().parent
@@ -52,7 +53,10 @@ def main() -> int:
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--target", action="append", choices=TARGETS, help="default: all")
     parser.add_argument(
-        "--format", action="append", choices=FORMATS, help=f"default: {', '.join(DEFAULT_FORMATS)}"
+        "--format",
+        action="append",
+        choices=FORMATS,
+        help=f"default: {', '.join(DEFAULT_FORMATS)}; and the 8-bit caches",
     )
     os.environ.pop("TRITON_INTERPRET", None)
     from launches import MODELS, needed_kernels  # Triton reads that variable when it is imported
@@ -66,6 +70,8 @@ def main() -> int:
         formats = options.format or DEFAULT_FORMATS
         # A format's code is the same in every product, so one model takes them all.
         runs = [*((first, format) for format in formats), *((name, formats[0]) for name in others)]
+        if not options.format:
+            runs += [(first, formats[0], dtype) for dtype in sorted({*NARROW_CACHE_NAMES.values()})]
         kernels = {json.dumps(k): k for run in runs for k in needed_kernels(TARGETS[target], *run)}
         python = sys.executable if target.startswith("sm_") else intel_python()
         done = subprocess.run(

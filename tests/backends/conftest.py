@@ -12,6 +12,7 @@ import pytest
 import torch
 
 from tests.support import REPOSITORY
+from tests.support.arm import ArmBackend
 from tests.support.candidates import PRESENT_GPU, CandidateBackend, candidate_names
 from tests.support.ops import THREADS
 from xpu_llm.backends.cpu.backend import CpuBackend
@@ -28,8 +29,9 @@ CPU_VARIANTS = [
     *(
         pytest.param(f"emulated_{name}", marks=[pytest.mark.slow] if name in RUNNABLE else [])
         for name in INSTRUCTION_SETS
-        if name != "portable"
+        if name not in ("portable", "neon")
     ),
+    *([] if "neon" in RUNNABLE else [pytest.param("neon_in_qemu", marks=pytest.mark.slow)]),
 ]
 REGISTERED = entry_points(group="xpu_llm.backends").names
 OTHERS = sorted(name for name in REGISTERED - {"cpu"} if not backend_traits(name).on_gpu)
@@ -75,6 +77,8 @@ def backend_named(name):
         return create_backend(backend_traits(name), THREADS, c_int64())
     if name in CANDIDATES:
         return CandidateBackend(*name.split("_on_"))
+    if name == "neon_in_qemu":
+        return ArmBackend(THREADS)
     if name in RUNNABLE:
         return CpuBackend(THREADS, c_int64(), library_path(name))
     return CpuBackend(THREADS, c_int64(), emulated_library(name.removeprefix("emulated_")))

@@ -14,6 +14,7 @@ from tests.support.ops import (
     linear,
     matrix,
     output,
+    poisoned_cache,
     scratch,
 )
 from xpu_llm.backends.interface import BlockCopies
@@ -247,7 +248,15 @@ def test_the_cache_rounds_to_nearest_even(backend, dtype):
 
 @pytest.mark.parametrize(
     ("block_size", "dtype"),
-    [(16, torch.float16), (32, torch.float32), (5, torch.bfloat16), (24, torch.float16)],
+    [
+        (16, torch.float16),
+        (32, torch.float32),
+        (5, torch.bfloat16),
+        (24, torch.float16),
+        (16, torch.int8),
+        (5, torch.int8),
+        (7, torch.float8_e4m3fn),
+    ],
 )
 def test_blocks_that_were_copied_away_and_back_elsewhere_attend_the_same(backend, block_size, dtype):
     spec = attention_spec(4, 2, 20)
@@ -257,7 +266,7 @@ def test_blocks_that_were_copied_away_and_back_elsewhere_attend_the_same(backend
     blocks = moved.tables[0].clone()
     count, swapped = ints(len(blocks)), torch.arange(len(blocks), dtype=torch.int32) + 1
     slots = backend.traits.cache_slots((len(blocks) + 1) * block_size)
-    swap = torch.full((2, spec.kv_heads, slots, spec.head_dim), torch.nan, dtype=dtype)
+    swap = poisoned_cache(spec, slots, dtype)
     backend.copy_blocks(BlockCopies(count, blocks, swapped), block_size, moved.cache, swap)
     moved.tables[0] = blocks.roll(1)
     backend.copy_blocks(BlockCopies(count, swapped, moved.tables[0]), block_size, swap, moved.cache)

@@ -1,12 +1,14 @@
 """What the native backend promises beyond conformance: a row's bits do not depend on the other rows."""
 
 import itertools
+import subprocess
 from ctypes import c_int64
 from pathlib import Path
 
 import pytest
 import torch
 
+from tests.support.arm import host_command
 from tests.support.ops import (
     PagedSequences,
     RecurrentSequences,
@@ -36,10 +38,11 @@ def test_a_product_is_the_same_in_any_batch(cpu, format):
 
 
 @pytest.mark.parametrize("spec", [attention_spec(3, 1, 64), attention_spec(2, 2, 20, window=150)])
-def test_attention_is_the_same_however_it_is_cut_and_paged(cpu, spec):
-    whole = PagedSequences(cpu, spec, [300], 16, torch.float16).step((0, 0, 300))[1]
+@pytest.mark.parametrize("dtype", [torch.float16, torch.int8, torch.float8_e4m3fn])
+def test_attention_is_the_same_however_it_is_cut_and_paged(cpu, spec, dtype):
+    whole = PagedSequences(cpu, spec, [300], 16, dtype).step((0, 0, 300))[1]
     for block_size, cuts in ((32, [0, 1, 3, 127, 129, 200, 299, 300]), (7, [0, 250, *range(251, 301)])):
-        sequences = PagedSequences(cpu, spec, [300], block_size, torch.float16)
+        sequences = PagedSequences(cpu, spec, [300], block_size, dtype)
         for start, end in itertools.pairwise(cuts):
             assert torch.equal(sequences.step((0, start, end))[1][: end - start], whole[start:end])
 
@@ -91,3 +94,10 @@ def test_detection_agrees_with_the_kernel():
     assert ("avx2" in runnable) == ({"avx2", "fma", "f16c"} <= flags)
     assert ("avx512_vnni" in runnable) == ({"avx512_vnni", "avx512bw"} <= flags)
     assert "avx_vnni" not in runnable or "avx_vnni" in flags
+    assert ("neon" in runnable) == ("asimddp" in flags)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("processor", "answer"), [("neoverse-n1", b"1"), ("cortex-a72", b"0")])
+def test_detection_on_arm_with_and_without_dot_products(processor, answer):
+    assert subprocess.check_output(host_command(processor, "portable", "supports", "neon")) == answer

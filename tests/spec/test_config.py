@@ -82,7 +82,6 @@ def test_a_nested_text_config_reads_the_same(read):
         ({"output_gate_type": "sigmoid"}, "", "output_gate_type sigmoid"),
         ({"architectures": ["GraniteForCausalLM"]}, "", "granite family"),
         ({"quantization_config": {"quant_method": "awq", "version": "gemv"}}, "", "awq with version gemv"),
-        ({}, "--kv-cache-dtype fp8", "fp8"),
     ],
 )
 def test_what_plans_but_cannot_be_served_is_named(read, changes, words, gap):

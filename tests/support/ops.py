@@ -9,6 +9,7 @@ import torch
 from xpu_llm.backends.interface import NO_BLOCK, Batch, Matrix, SamplingRows, StateBatch
 from xpu_llm.backends.reference.backend import ReferenceBackend
 from xpu_llm.quant.codecs import codec
+from xpu_llm.spec.caches import scale_elements
 from xpu_llm.spec.formats import FORMATS, GROUP_SIZES
 from xpu_llm.spec.model import Attention, Rope
 from xpu_llm.spec.run import Limits, Sampling
@@ -71,6 +72,12 @@ def attention_spec(query_heads, kv_heads, head_dim, window=None, rope_width=None
     return Attention(query_heads, kv_heads, head_dim, Rope(rope_width or head_dim, 10_000), window, **others)
 
 
+def poisoned_cache(spec, slots, dtype):
+    """All bits are set, which is NaN in every float type and in int8's scales."""
+    width = spec.head_dim + scale_elements(str(dtype).removeprefix("torch."))
+    return torch.full((2, spec.kv_heads, slots, width * dtype.itemsize), 0xFF, dtype=torch.uint8).view(dtype)
+
+
 class PagedSequences:
     """Random sequences in shuffled blocks, in a cache that is full of NaN to begin with."""
 
@@ -84,7 +91,7 @@ class PagedSequences:
         self.tables = torch.randperm(blocks, generator=generator).int().view(len(lengths), -1)
         self.unused_block = blocks  # stands for those that have left a window
         slots = backend.traits.cache_slots((blocks + 1) * block_size)
-        self.cache = torch.full((2, spec.kv_heads, slots, spec.head_dim), torch.nan, dtype=dtype)
+        self.cache = poisoned_cache(spec, slots, dtype)
         self.limits = Limits(THREADS, max(lengths), sum(lengths), len(lengths), block_size, blocks)
 
     def step(self, *pieces):

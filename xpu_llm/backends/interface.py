@@ -117,7 +117,9 @@ NO_TOKEN = -1  # sampled from a row whose logits are not all finite
 
 
 class Ops(ABC):
-    """A cache is [2, KV heads, slots, head size] in any inner order.
+    """A cache is [2, KV heads, slots, head size] in any inner order. In 8-bit floats, what is too large
+    becomes the largest. In int8 each key and value has two more bytes, for a bfloat16 scale: its
+    largest size over 127.
 
     Where an op says so, an operand may be some columns of wider rows.
     """
@@ -195,6 +197,10 @@ class Ops(ABC):
 
         A row of `cos_sin` holds a position's cosines, then its sines. Within the rope's width,
         dimension i pairs with i + half.
+
+        For an int8 cache, queries and keys then go through the orthonormal Walsh-Hadamard transform, in
+        stretches of the largest power of two that divides the head's size. That keeps their products, and
+        spreads out the few large dimensions that would otherwise set a key's scale.
         """
 
     @abstractmethod

@@ -1,16 +1,66 @@
-"""For backends whose cache lies in the order of its shape."""
+"""The cache of every backend but the CPU's: in the order of its shape.
+
+With 8-bit integers, a head has all its codes as [slot, dimension], and then each slot's bfloat16 scale.
+"""
 
 from ctypes import c_int64
 
+import torch
 from torch import Tensor
 
 from xpu_llm.backends.interface import BlockCopies
+from xpu_llm.spec.caches import scale_elements
+
+_LEAST_SCALE = 1e-30
+
+
+def planes(cache: Tensor) -> list[Tensor]:
+    """Views as [2, KV heads, slots, ...]: the elements, and any scales. Few ops take 8-bit floats, so
+    those come as bytes."""
+    if cache.dtype != torch.int8:
+        return [cache.view(torch.uint8) if cache.itemsize == 1 else cache]
+    slots, head_dim = cache.shape[2], cache.shape[3] - scale_elements("int8")
+    codes, scales = cache.flatten(2).tensor_split([slots * head_dim], dim=2)
+    return [codes.unflatten(2, (slots, head_dim)), scales.view(torch.bfloat16).unsqueeze(3)]
+
+
+def spread(heads: Tensor) -> Tensor:
+    """The Walsh-Hadamard transform of `Ops.rope_store`, along the last axis."""
+    length, result = heads.shape[-1] & -heads.shape[-1], heads.float()
+    for power in range(length.bit_length() - 1):
+        low, high = result.unflatten(-1, (-1, 2, 1 << power)).unbind(-2)
+        result = torch.stack([low + high, low - high], dim=-2).flatten(-3)
+    return result * length**-0.5
+
+
+def store(cache: Tensor, slots: Tensor, vectors: Tensor) -> None:
+    """`vectors` is [2, KV heads, tokens, head size]."""
+    if cache.dtype == torch.int8:
+        scales = (vectors.abs().amax(-1, keepdim=True).float() / 127).bfloat16()
+        codes = (vectors / scales.float().clamp(min=_LEAST_SCALE)).round_().clamp_(-127, 127)
+        stored = [codes.to(torch.int8), scales]
+    elif cache.itemsize == 1:
+        most = torch.finfo(cache.dtype).max
+        stored = [vectors.clamp(-most, most).to(cache.dtype).view(torch.uint8)]
+    else:
+        stored = [vectors.to(cache.dtype)]
+    for plane, content in zip(planes(cache), stored, strict=True):
+        plane.index_copy_(2, slots.long(), content)
+
+
+def read(cache: Tensor, kind: int, head: int, slots: Tensor, dtype: torch.dtype) -> Tensor:
+    """Keys (kind 0) or values (kind 1)."""
+    elements, *scales = (plane[kind, head].index_select(0, slots) for plane in planes(cache))
+    vectors = elements.view(cache.dtype).to(dtype)
+    return vectors.mul_(scales[0]) if scales else vectors
 
 
 def copy_plain_blocks(
     copies: BlockCopies, block_size: int, source: Tensor, target: Tensor, progress: c_int64
 ) -> None:
+    pairs = list(zip(planes(source), planes(target), strict=True))
     for pair in range(int(copies.count)):
-        read, written = (int(b[pair]) * block_size for b in (copies.source_blocks, copies.target_blocks))
-        target[:, :, written : written + block_size] = source[:, :, read : read + block_size]
+        first, written = (int(b[pair]) * block_size for b in (copies.source_blocks, copies.target_blocks))
+        for origin, copy in pairs:
+            copy[:, :, written : written + block_size] = origin[:, :, first : first + block_size]
         progress.value += 1

@@ -263,7 +263,7 @@ class Trial:
         whole = Batch(**{name: tensor.clone() for name, tensor in vars(batch).items()})
         _write_batch(whole, [context], context, size)
         host_cache = torch.zeros(
-            2, spec.kv_heads, ceil_div(context, size) * size, spec.head_dim, dtype=cache.dtype
+            2, spec.kv_heads, ceil_div(context, size) * size, cache.shape[3], dtype=cache.dtype
         )
         rotated, expected = text.float(), torch.empty(context, spec.query_width)
         _REFERENCE.rope_store(whole, spec, _on_host(cos_sin[:context]), rotated, host_cache)

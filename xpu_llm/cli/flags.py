@@ -13,12 +13,12 @@ from collections.abc import Iterator
 from xpu_llm.cli.parser import Parser, number, one_of, size, whole_number
 from xpu_llm.cli.parser_flags import add_parser_flags, parsers_without_effect
 from xpu_llm.spec.errors import InputError
-from xpu_llm.spec.format_names import FLOAT_NAMES, LOW_BIT_NAMES, format_named
+from xpu_llm.spec.format_names import FLOAT_NAMES, LOW_BIT_NAMES, NARROW_CACHE_NAMES, format_named
 from xpu_llm.spec.formats import FORMATS, GROUP_SIZES
 from xpu_llm.spec.quantization_config import METHOD_ALIASES, METHODS
 from xpu_llm.spec.run import DEFAULT_QUEUED_REQUESTS
 
-_KV_DTYPES = {"auto": None, **FLOAT_NAMES, "fp8": "fp8", "fp8_e4m3": "fp8", "fp8_e5m2": "fp8", "int8": "int8"}
+_KV_DTYPES = {"auto": None, **FLOAT_NAMES, **NARROW_CACHE_NAMES}
 _QUANTIZATIONS = {name: name for name in (*METHODS, "gguf", *LOW_BIT_NAMES)} | METHOD_ALIASES
 _LOAD_FORMATS = ("auto", "safetensors", "gguf", "dummy")
 PLAN_ONLY = ("json", "html", "users", "card_memory", "card_bandwidth")
@@ -102,7 +102,9 @@ def add_run_flags(parser: Parser) -> None:
     flag("--quantization", type=one_of(_QUANTIZATIONS), help="the checkpoint's method, or a low-bit format")
     flag("--group-size", type=one_of({str(size): size for size in GROUP_SIZES}), help="weights per scale")
     flag(
-        "--kv-cache-dtype", type=one_of(_KV_DTYPES), help="default: --dtype, or float16 with low-bit weights"
+        "--kv-cache-dtype",
+        type=one_of(_KV_DTYPES),
+        help="int8 or fp8 halve it (default: --dtype, or float16 with low-bit weights)",
     )
 
     flag = parser.add_argument_group("device").add_argument

@@ -56,7 +56,7 @@ def _bar(plan: Plan) -> str:
 def show_options(options: Sequence[Option], name: str, users: int, context: int) -> None:
     load = f"{name} for {users} at once, each with {context} tokens of context"
     if not options:
-        print(f"No cards hold {load}. Lower --users or --context, or try --kv-cache-dtype fp8.")
+        print(f"No cards hold {load}. Lower --users or --context, or try --kv-cache-dtype int8.")
         return
     print(f"These hold {load}, the least memory first:\n")
     print(f"  {'cards':<20}{'format':<20}{'need per card':>14}{'offered':>12}{'tokens/s':>10}")

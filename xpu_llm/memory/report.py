@@ -104,7 +104,7 @@ def gaps(plan: Plan) -> list[str]:
     lacking = []
     if (cap := plan.allocation_cap) and plan.needs_cutting:
         lacking.append(f"one layer's KV cache above the card's {format_bytes(cap)} for an allocation")
-    return [*lacking, *dict.fromkeys(engine_gaps(plan.wish.model, plan.precision))]
+    return [*lacking, *dict.fromkeys(engine_gaps(plan.wish.model))]
 
 
 def as_json(plan: Plan, found: Sequence[Suggestion]) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from typing import Any
 from xpu_llm.memory.buffer import Kind
 from xpu_llm.memory.plan import Plan, Wish
 from xpu_llm.memory.planner import smallest_plan
+from xpu_llm.spec.format_names import NARROW_CACHE_NAMES
 from xpu_llm.spec.formats import SYM_INT4, SYM_INT8
 from xpu_llm.spec.run import Split
 from xpu_llm.spec.sizes import DTYPE_BYTES, GIB, MIB, ceil_div
@@ -138,10 +139,11 @@ def _other_cache(refused: Plan) -> Iterator[_Change]:
 
 
 def _narrower_cache(refused: Plan) -> Iterator[_Change]:
-    for dtype in ("float16", "fp8") if refused.wish.traits.on_gpu else ("float16",):
-        if DTYPE_BYTES[dtype] < DTYPE_BYTES[refused.precision.kv_dtype]:
+    # fp8 is less exact than int8, and smaller only by int8's scales.
+    for name in ("float16", "int8", "fp8"):
+        if DTYPE_BYTES[dtype := NARROW_CACHE_NAMES.get(name, name)] < DTYPE_BYTES[refused.precision.kv_dtype]:
             cost = f"{8 * DTYPE_BYTES[dtype]}-bit KV cache"
-            yield _Change("--kv-cache-dtype", dtype, cost, "precision", "kv_dtype", dtype)
+            yield _Change("--kv-cache-dtype", name, cost, "precision", "kv_dtype", dtype)
 
 
 def _fewer_bits(refused: Plan) -> Iterator[_Change]:

@@ -6,7 +6,7 @@ from functools import lru_cache
 from xpu_llm.memory import activations, reserves
 from xpu_llm.memory.buffer import Buffer, Kind, Lifetime, Place
 from xpu_llm.spec.backends import BackendTraits
-from xpu_llm.spec.caches import cache_of
+from xpu_llm.spec.caches import cache_of, scale_elements
 from xpu_llm.spec.formats import Precision
 from xpu_llm.spec.model import Attention, ModelSpec
 from xpu_llm.spec.run import Limits
@@ -43,8 +43,11 @@ def buffers(
 
 def kv_bytes_per_token(precision: Precision, shard: Shard) -> int:
     """For a token that is inside every window."""
-    layers = ((layer.mixer, len(indices)) for layer, indices in shard.layers.items())
-    elements = sum(2 * mixer.kv_width * count for mixer, count in layers if isinstance(mixer, Attention))
+    elements = sum(
+        2 * mixer.kv_heads * (mixer.head_dim + scale_elements(precision.kv_dtype)) * len(indices)
+        for layer, indices in shard.layers.items()
+        if isinstance(mixer := layer.mixer, Attention)
+    )
     return elements * DTYPE_BYTES[precision.kv_dtype]
 
 
@@ -103,7 +106,8 @@ def cache_buffers(
     for layer, indices in shard.layers.items():
         blocks = cache_of(mixer := layer.mixer, limits).blocks
         if isinstance(mixer, Attention):
-            shape = (2, mixer.kv_heads, traits.cache_slots(blocks * limits.block_size), mixer.head_dim)
+            width = mixer.head_dim + scale_elements(precision.kv_dtype)
+            shape = (2, mixer.kv_heads, traits.cache_slots(blocks * limits.block_size), width)
             yield Buffer("kv_cache", Kind.KV_CACHE, shape, precision.kv_dtype, layers=indices)
         else:
             state = (blocks, mixer.value_heads, mixer.key_dim, mixer.value_dim)

@@ -34,6 +34,11 @@ class StateCache:
 Cache = PagedCache | StateCache
 
 
+def scale_elements(kv_dtype: str) -> int:
+    """What a cached key or value takes beyond its head's size: integers have a bfloat16 scale."""
+    return 2 if kv_dtype == "int8" else 0
+
+
 def cache_of(mixer: Attention | RecurrentState, limits: Limits) -> Cache:
     if isinstance(mixer, RecurrentState):
         return StateCache(limits.sequences_per_step + limits.state_snapshots, limits.state_snapshots)

@@ -15,6 +15,12 @@ FLOAT_NAMES = {
     "half": "float16",
     "fp16": "float16",
 }
+NARROW_CACHE_NAMES = {
+    "int8": "int8",
+    "fp8": "float8_e4m3fn",
+    "fp8_e4m3": "float8_e4m3fn",
+    "fp8_e5m2": "float8_e5m2",
+}
 LOW_BIT_NAMES = {name: name for name in FORMATS} | FLOAT_NAMES | {"woq_int4": "sym_int4", "fp8": "fp8_e5m2"}
 
 # ipex-llm's other names, by the format that is nearest to them.

@@ -5,7 +5,16 @@ import re
 MIB = 1 << 20
 GIB = 1 << 30
 
-DTYPE_BYTES = {"uint8": 1, "int32": 4, "float32": 4, "float16": 2, "bfloat16": 2, "fp8": 1, "int8": 1}
+DTYPE_BYTES = {
+    "uint8": 1,
+    "int32": 4,
+    "float32": 4,
+    "float16": 2,
+    "bfloat16": 2,
+    "int8": 1,
+    "float8_e4m3fn": 1,
+    "float8_e5m2": 1,
+}
 
 
 def ceil_div(value: int, divisor: int) -> int:

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 
 from xpu_llm.spec.families import FAMILIES
-from xpu_llm.spec.formats import FLOAT_DTYPES, Precision
 from xpu_llm.spec.model import ModelSpec, OtherScaling
 
 _ROPE_TYPES = "default, dynamic, linear, llama3, longrope, yarn"
@@ -14,7 +13,7 @@ SERVED = ", ".join(
 )
 
 
-def engine_gaps(model: ModelSpec, precision: Precision) -> Iterator[str]:
+def engine_gaps(model: ModelSpec) -> Iterator[str]:
     """What a run asks for that the engine lacks, each with what it has instead."""
     if not FAMILIES[model.family].is_served:
         yield f"the {model.family} family (supported: {SERVED})"
@@ -22,5 +21,3 @@ def engine_gaps(model: ModelSpec, precision: Precision) -> Iterator[str]:
     for rope in model.ropes:
         if isinstance(rope.scaling, OtherScaling):
             yield f"rope type {rope.scaling.kind} (supported: {_ROPE_TYPES})"
-    if precision.kv_dtype not in FLOAT_DTYPES:
-        yield f"a KV cache in {precision.kv_dtype} (supported: {', '.join(FLOAT_DTYPES)})"

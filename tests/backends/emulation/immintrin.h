@@ -32,6 +32,9 @@ inline simde__m256i dpbusd(simde__m256i sum, simde__m256i a, simde__m256i b) {
 #undef _mm512_cvtepu16_epi32
 #define _mm512_cvtepu16_epi32(a) \
     emulation::by_halves<simde__m512i, simde__m128i>(a, [](auto x) { return simde_mm256_cvtepu16_epi32(x); })
+#undef _mm512_cvtepi8_epi32
+#define _mm512_cvtepi8_epi32(a) \
+    emulation::by_halves<simde__m512i, int64_t>(a, [](auto x) { return simde_mm256_cvtepi8_epi32(simde_mm_cvtsi64_si128(x)); })
 #undef _mm512_cvtph_ps
 #define _mm512_cvtph_ps(a) \
     emulation::by_halves<simde__m512, simde__m128i>(a, [](auto x) { return simde_mm256_cvtph_ps(x); })

@@ -10,6 +10,12 @@ ENCODINGS = {
     )
 }
 
+CACHE_ENCODINGS = ENCODINGS | {
+    "int8": ENCODINGS["integer"],
+    "float8_e4m3fn": ENCODINGS["fp8_e4m3"],
+    "float8_e5m2": ENCODINGS["fp8_e5m2"],
+}
+
 ACTIVATIONS = {name: value for value, name in enumerate(["silu", "gelu_tanh", "sigmoid"])}
 
 _INT = ctypes.c_int64

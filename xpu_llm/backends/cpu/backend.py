@@ -16,6 +16,7 @@ from xpu_llm.backends.host_memory import allocate_on_host
 from xpu_llm.backends.interface import Backend, Batch, BlockCopies, Matrix, SamplingRows, Scores, StateBatch
 from xpu_llm.memory.buffer import Buffer
 from xpu_llm.spec.backends import CPU
+from xpu_llm.spec.caches import scale_elements
 from xpu_llm.spec.model import Activation, Attention, Experts, RecurrentState
 
 
@@ -52,8 +53,9 @@ def _to_c(value: Any) -> Any:
     if isinstance(value, Matrix):
         return packing.describe(value)
     if isinstance(value, _Cache):
-        encoding = abi.ENCODINGS[str(value.storage.dtype).removeprefix("torch.")]
-        return abi.Cache(value.storage.data_ptr(), encoding, *value.storage.shape[1:])
+        (_, heads, slots, width), dtype = value.storage.shape, str(value.storage.dtype).removeprefix("torch.")
+        head_dim = width - scale_elements(dtype)
+        return abi.Cache(value.storage.data_ptr(), abi.CACHE_ENCODINGS[dtype], heads, slots, head_dim)
     if isinstance(value, _Rows):
         return abi.Rows(_to_c(value.tensor[:1]), value.tensor.stride(0))
     if isinstance(value, StateBatch):

@@ -11,6 +11,7 @@ from operator import itemgetter
 import torch
 from torch import Tensor
 
+from xpu_llm.backends import plain_cache
 from xpu_llm.backends.activations import ACTIVATIONS
 from xpu_llm.backends.gpu import torch_recurrent
 from xpu_llm.backends.gpu.memory import HostView
@@ -193,8 +194,11 @@ class TorchOps(Ops):
             new_low, new_high = low * cos - high * sin, high * cos + low * sin
             low.copy_(new_low)
             high.copy_(new_high)
-            stored = heads[:, spec.query_heads :].transpose(0, 1).to(cache.dtype)
-            cache.flatten(0, 1).index_copy_(1, batch.slots[rows].long(), stored)
+            if cache.dtype == torch.int8:
+                queries_and_keys = heads[:, : spec.query_heads + spec.kv_heads]
+                queries_and_keys.copy_(plain_cache.spread(queries_and_keys))
+            stored = heads[:, spec.query_heads :].transpose(0, 1).unflatten(0, (2, -1))
+            plain_cache.store(cache, batch.slots[rows], stored)
 
     def attention(
         self,
@@ -237,7 +241,7 @@ class TorchOps(Ops):
             t[tokens, : spec.query_width].unflatten(1, (spec.kv_heads, group, -1)) for t in (qkv, out)
         )
         for head in range(spec.kv_heads):
-            keys, values = (cache[kind, head].index_select(0, slots).to(qkv.dtype) for kind in range(2))
+            keys, values = (plain_cache.read(cache, kind, head, slots, qkv.dtype) for kind in range(2))
             for rows in slices(length, group * max(len(context), 4 * spec.head_dim), self.attention_elements):
                 seen = slice(past - oldest + rows.stop)
                 own = context[past - oldest + rows.start : seen.stop, None]

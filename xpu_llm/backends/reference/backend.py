@@ -6,6 +6,7 @@ from ctypes import c_int64
 import torch
 from torch import Tensor
 
+from xpu_llm.backends import plain_cache
 from xpu_llm.backends.activations import ACTIVATIONS
 from xpu_llm.backends.host_memory import allocate_on_host
 from xpu_llm.backends.interface import (
@@ -18,7 +19,6 @@ from xpu_llm.backends.interface import (
     Scores,
     StateBatch,
 )
-from xpu_llm.backends.plain_cache import copy_plain_blocks
 from xpu_llm.backends.reference.recurrent import delta_step, scan
 from xpu_llm.backends.reference.sampling import sample_row
 from xpu_llm.memory.buffer import Buffer
@@ -132,11 +132,14 @@ class ReferenceBackend(Backend):
         count = batch.token_count
         heads = qkv[:count, : spec.query_width + 2 * spec.kv_width].unflatten(1, (-1, spec.head_dim))
         cos, sin = cos_sin[batch.positions[:count], None].chunk(2, dim=-1)
-        rotated = heads[:, : spec.query_heads + spec.kv_heads, : spec.rope.width]
+        queries_and_keys = heads[:, : spec.query_heads + spec.kv_heads]
+        rotated = queries_and_keys[..., : spec.rope.width]
         first, second = rotated.chunk(2, dim=-1)
         rotated[:] = torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
+        if cache.dtype == torch.int8:
+            queries_and_keys[:] = plain_cache.spread(queries_and_keys)
         keys_and_values = heads[:, spec.query_heads :].unflatten(1, (2, spec.kv_heads))
-        cache[:, :, batch.slots[:count]] = keys_and_values.permute(1, 2, 0, 3).to(cache.dtype)
+        plain_cache.store(cache, batch.slots[:count], keys_and_values.permute(1, 2, 0, 3))
 
     def attention(
         self,
@@ -156,7 +159,10 @@ class ReferenceBackend(Backend):
             age = batch.positions[tokens, None] - context.int()
             hidden = (age < 0) | (age >= (spec.window or len(context)))
             for head in range(spec.query_heads):
-                keys, values = cache[:, head // (spec.query_heads // spec.kv_heads), slots].float()
+                kv_head = head // (spec.query_heads // spec.kv_heads)
+                keys, values = (
+                    plain_cache.read(cache, kind, kv_head, slots, torch.float32) for kind in (0, 1)
+                )
                 columns = slice(head * spec.head_dim, (head + 1) * spec.head_dim)
                 scores = (qkv[tokens, columns] @ keys.T).mul_(spec.score_scale)
                 if spec.score_cap is not None:
@@ -191,7 +197,7 @@ class ReferenceBackend(Backend):
         scan(batch, states, advance, self.progress)
 
     def copy_blocks(self, copies: BlockCopies, block_size: int, source: Tensor, target: Tensor) -> None:
-        copy_plain_blocks(copies, block_size, source, target, self.progress)
+        plain_cache.copy_plain_blocks(copies, block_size, source, target, self.progress)
 
     def sample(self, count: Tensor, logits: Tensor, rows: SamplingRows, scratch: Tensor, out: Tensor) -> None:
         for row in range(int(count)):

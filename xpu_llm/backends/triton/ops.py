@@ -19,6 +19,7 @@ from xpu_llm.spec.sizes import ceil_div, round_up
 _LEAST_DOT_SIZE = 16
 _MOST_PROGRAMS_ACROSS = 65535  # CUDA's bound on a grid's second and third axes
 _NO_WINDOW = 1 << 30
+_FLOAT8_EXPONENT_BITS = {torch.float8_e4m3fn: 4, torch.float8_e5m2: 5}
 _SCRATCH_ALIGNMENT_BYTES = 64
 
 Constant = int | float | str | None
@@ -197,9 +198,12 @@ class TritonOps(Ops):
             rowwise.rope_store,
             (self.bound(batch.token_count), ceil_div(heads, tile_heads)),
             self.tiles.row_warps,
-            (batch.token_count, batch.positions, batch.slots, cos_sin, qkv, cache),
+            (batch.token_count, batch.positions, batch.slots, cos_sin, qkv, _typed(cache)),
             **_heads(spec, qkv, cache),
             ROPE_WIDTH=spec.rope.width,
+            SPREAD_STAGES=(spec.head_dim & -spec.head_dim).bit_length() - 1
+            if cache.dtype == torch.int8
+            else 0,
             TILE_HEADS=tile_heads,
             TILE_DIM=dim,
         )
@@ -219,7 +223,11 @@ class TritonOps(Ops):
             grid = (queries // tile.queries + self._sequences(batch), spec.kv_heads)
             constants = _attention_constants(batch, spec, block_size, qkv, cache, tile)
             self._run(
-                attention.attend_prompts, grid, tile.warps, (*_paging(batch), qkv, cache, out), **constants
+                attention.attend_prompts,
+                grid,
+                tile.warps,
+                (*_paging(batch), qkv, _typed(cache), out),
+                **constants,
             )
         self.attend_decoding(batch, spec, block_size, qkv, cache, scratch, out)
 
@@ -246,7 +254,7 @@ class TritonOps(Ops):
             attention.attend_parts,
             (head_tiles, part_count, sequences),
             tile.warps,
-            (*_paging(batch), qkv, cache, parts, part_count),
+            (*_paging(batch), qkv, _typed(cache), parts, part_count),
             **constants,
         )
         self._run(
@@ -407,7 +415,12 @@ def _heads(spec: Attention, qkv: Tensor, cache: Tensor) -> dict[str, int]:
         "DIM": spec.head_dim,
         "SLOTS": cache.shape[2],
         "STRIDE": qkv.stride(0),
+        "EXPONENT_BITS": _FLOAT8_EXPONENT_BITS.get(cache.dtype, 0),
     }
+
+
+def _typed(cache: Tensor) -> Tensor:
+    return cache.view(torch.uint8) if cache.dtype in _FLOAT8_EXPONENT_BITS else cache
 
 
 def _paging(batch: Batch) -> tuple[Tensor, ...]:

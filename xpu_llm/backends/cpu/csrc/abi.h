@@ -37,7 +37,7 @@ struct Matrix {
     const float* levels;  // what each code is worth, before its group's scale
 };
 
-// One layer's keys and values; layout.h describes the bytes.
+// One layer's keys and values; cache.h describes the bytes.
 struct Cache {
     void* data;
     Encoding encoding;

@@ -6,7 +6,7 @@
 #include <cmath>
 
 #include "activations.h"
-#include "layout.h"
+#include "cache.h"
 #include "pool.h"
 
 namespace xl {
@@ -63,7 +63,7 @@ public:
             }
         }
         for (int64_t q = 0; q < count; ++q) {
-            const float inverse = 1.0f / sum_lanes(queries_[q].total);
+            const float inverse = kLoadFactor<Element> / sum_lanes(queries_[q].total);
             for (int64_t i = 0; i < dim_; i += kLanes) {
                 store(queries_[q].out + i, load(outputs_ + q * stride_ + i) * inverse, dim_ - i);
             }
@@ -73,12 +73,13 @@ public:
 private:
     void begin(int64_t first_query, int64_t count) {
         const int64_t heads = args_.query_heads, group = heads / args_.cache.heads;
+        const float scale = static_cast<float>(args_.scale) * kLoadFactor<Element>;
         for (int64_t q = 0; q < count; ++q) {
             const int64_t token = first_token_ + (first_query + q) / group;
             const int64_t head = head_ * group + (first_query + q) % group;
             const float* input = args_.qkv[token] + head * dim_;
             for (int64_t i = 0; i < dim_; i += kLanes) {
-                store(inputs_ + q * stride_ + i, load(input + i, dim_ - i) * static_cast<float>(args_.scale));
+                store(inputs_ + q * stride_ + i, load(input + i, dim_ - i) * scale);
                 store(outputs_ + q * stride_ + i, Floats{});
             }
             const int32_t position = args_.positions[token];
@@ -101,28 +102,36 @@ private:
         for (int tile = 0; tile < kSpanTiles; ++tile) {
             const int64_t position = span + tile * kTileSlots;
             const int64_t first_slot = slot(std::clamp(position, first_tile, last_tile));
-            keys_[tile] = cache_.key(head_, first_slot);
-            values_[tile] = cache_.value(head_, first_slot);
+            if (args_.block_size % kTileSlots == 0) take_tile(tile, cache_, head_, first_slot);
             // After its last span a thread most likely goes on to the next head.
-            next_keys_[tile] = position + kSpan < end
-                                   ? cache_.key(head_, slot(position + kSpan))
-                                   : cache_.key(head_ + 1, slot(std::min(first_tile + position - span, last_tile)));
+            const bool goes_on = position + kSpan < end;
+            const int64_t next_head = head_ + !goes_on;
+            const int64_t next_slot = slot(goes_on ? position + kSpan : std::min(first_tile + position - span, last_tile));
+            next_keys_[tile] = cache_.key(next_head, next_slot);
+            if constexpr (kHasScales<Element>) {
+                __builtin_prefetch(cache_.key_scale(next_head, next_slot), 0, 2);
+                __builtin_prefetch(cache_.value_scale(next_head, next_slot), 0, 2);
+            }
         }
         if (args_.block_size % kTileSlots != 0) gather(span, std::min<int64_t>(kSpan, end - span));
+    }
+
+    void take_tile(int tile, const CacheView<Element>& cache, int64_t head, int64_t slot) {
+        keys_[tile] = cache.key(head, slot);
+        values_[tile] = cache.value(head, slot);
+        for (int i = 0; kHasScales<Element> && i < kTileSlots; i += kLanes) {
+            store(key_scales_ + tile * kTileSlots + i, load(cache.key_scale(head, slot + i)));
+            store(value_scales_ + tile * kTileSlots + i, load(cache.value_scale(head, slot + i)));
+        }
     }
 
     // Blocks that are not whole tiles are copied into tiles first.
     void gather(int64_t span, int64_t count) {
         const CacheView<Element> copy(Cache{gathered_, args_.cache.encoding, 1, kSpan, dim_});
         for (int64_t i = 0; i < count; ++i) {
-            const int64_t source = slot(std::max<int64_t>(span + i, queries_[0].first_position));
-            for (int64_t d = 0; d < dim_; ++d) copy.key(0, i)[d * kTileSlots] = cache_.key(head_, source)[d * kTileSlots];
-            std::copy_n(cache_.value(head_, source), dim_, copy.value(0, i));
+            copy.copy_slots(0, i, cache_, head_, slot(std::max<int64_t>(span + i, queries_[0].first_position)), 1);
         }
-        for (int tile = 0; tile < kSpanTiles; ++tile) {
-            keys_[tile] = copy.key(0, tile * kTileSlots);
-            values_[tile] = copy.value(0, tile * kTileSlots);
-        }
+        for (int tile = 0; tile < kSpanTiles; ++tile) take_tile(tile, copy, 0, tile * kTileSlots);
     }
 
     template <int Queries>
@@ -168,7 +177,10 @@ private:
             }
         }
         XL_UNROLL for (int q = 0; q < Queries; ++q) {
-            XL_UNROLL for (int v = 0; v < Vectors; ++v) store(weights_[q] + first_key + v * kLanes, sums[q][v]);
+            XL_UNROLL for (int v = 0; v < Vectors; ++v) {
+                const int64_t key = first_key + v * kLanes;
+                store(weights_[q] + key, kHasScales<Element> ? sums[q][v] * load(key_scales_ + key) : sums[q][v]);
+            }
         }
     }
 
@@ -198,7 +210,7 @@ private:
         }
         for (int64_t key = 0; key < keys; key += kLanes) {
             const Floats weight = exp_nonpositive(load(weights + key) - largest);
-            store(weights + key, weight);
+            store(weights + key, kHasScales<Element> ? weight * load(value_scales_ + key) : weight);
             total += weight;
         }
         query.total = total;
@@ -245,6 +257,8 @@ private:
     const Element* next_keys_[kSpanTiles];
     Query queries_[kTaskQueries];
     alignas(kCacheLine) float weights_[kTileQueries][kSpan];
+    alignas(kCacheLine) float key_scales_[kSpan];
+    alignas(kCacheLine) float value_scales_[kSpan];
 };
 
 }  // namespace
@@ -268,7 +282,7 @@ XL_EXPORT void xl_attention(Pool* pool, const AttentionArgs* args) {
     for (int64_t s = 0; s < sequences; ++s) {
         task_starts[s + 1] = task_starts[s] + kv_heads * ceil_div(queries_of(s), task_queries);
     }
-    with_float_type(args->cache.encoding, [&](auto element) {
+    with_cache_type(args->cache.encoding, [&](auto element) {
         pool->run(task_starts[sequences], [&](int64_t task, int thread) {
             const int64_t sequence = std::upper_bound(task_starts, task_starts + sequences, task) - task_starts - 1;
             const int64_t index = task - task_starts[sequence], queries = queries_of(sequence);

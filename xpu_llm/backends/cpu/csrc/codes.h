@@ -36,7 +36,8 @@ struct IntegerCodes {
     static constexpr bool kHasMinimum = HasMinimum;
     static constexpr int kDigits = CodeBits == 8 && !kDotTakesBytes ? 2 : 1;
     static constexpr int kDigitBits = CodeBits / kDigits;
-    static constexpr int kZero = 1 << (CodeBits - 1);
+    static constexpr bool kIsSigned = CodeBits == 8 && kDotIsSigned;
+    static constexpr int kZero = kIsSigned ? 0 : 1 << (CodeBits - 1);
     static constexpr int kUnit = 1;
 
     explicit IntegerCodes(const Matrix&) {}
@@ -44,6 +45,7 @@ struct IntegerCodes {
     template <int Digit>
     XL_INLINE Bits digit(const uint8_t* chunks, int quad) const {
         const Bits codes = whole_codes<CodeBits>(chunks, quad);
+        if constexpr (kIsSigned) return codes ^ 0x80808080;
         return kDigits == 1 ? codes : codes >> 4 * Digit & 0x0F0F0F0F;
     }
 };

@@ -6,12 +6,19 @@
 namespace xl {
 
 constexpr int kVectorRegisters = 16;
+constexpr bool kDotIsSigned = false;
 
 XL_INLINE Floats fma(Floats a, Floats b, Floats c) {
     return (Floats)_mm256_fmadd_ps((__m256)a, (__m256)b, (__m256)c);
 }
 XL_INLINE Bits load_widened(const void* source) {
     return (Bits)_mm256_cvtepu16_epi32(read<__m128i>(source));
+}
+XL_INLINE Ints load_bytes(const void* source) {
+    return (Ints)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(read<int64_t>(source)));
+}
+XL_INLINE Shorts load_bytes_as_shorts(const void* source) {
+    return (Shorts)_mm_cvtepi8_epi16(_mm_cvtsi64_si128(read<int64_t>(source)));
 }
 XL_INLINE Floats load(const Half* source) { return (Floats)_mm256_cvtph_ps(read<__m128i>(source)); }
 XL_INLINE void store(Half* target, Floats value) {

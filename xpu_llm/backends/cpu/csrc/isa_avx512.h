@@ -7,12 +7,17 @@ namespace xl {
 
 constexpr int kVectorRegisters = 32;
 constexpr bool kDotTakesBytes = true;
+constexpr bool kDotIsSigned = false;
 
 XL_INLINE Floats fma(Floats a, Floats b, Floats c) {
     return (Floats)_mm512_fmadd_ps((__m512)a, (__m512)b, (__m512)c);
 }
 XL_INLINE Bits load_widened(const void* source) {
     return (Bits)_mm512_cvtepu16_epi32(read<__m256i>(source));
+}
+XL_INLINE Ints load_bytes(const void* source) { return (Ints)_mm512_cvtepi8_epi32(read<__m128i>(source)); }
+XL_INLINE Shorts load_bytes_as_shorts(const void* source) {
+    return (Shorts)_mm256_cvtepi8_epi16(read<__m128i>(source));
 }
 XL_INLINE Floats load(const Half* source) { return (Floats)_mm512_cvtph_ps(read<__m256i>(source)); }
 XL_INLINE void store(Half* target, Floats value) {

@@ -13,6 +13,14 @@ XL_INLINE Bits load_widened(const void* source) {
     return __builtin_convertvector(read<Shorts>(source), Bits);
 }
 
+// Signed bytes into 32-bit lanes, and into 16-bit ones.
+XL_INLINE Ints load_bytes(const void* source) {
+    return __builtin_convertvector(read<VectorOf<int8_t, kLanes>::Type>(source), Ints);
+}
+XL_INLINE Shorts load_bytes_as_shorts(const void* source) {
+    return __builtin_convertvector(load_bytes(source), Shorts);
+}
+
 XL_INLINE Floats load(const Half* source) {
     const Bits half = load_widened(source);
     const Ints magnitude = (Ints)(half & 0x7FFF);
@@ -32,7 +40,7 @@ XL_INLINE void store(Half* target, Floats value) {
     write(target, __builtin_convertvector(half | ((Bits)value >> 31 << 15), Shorts));
 }
 
-// Lanes that lie in -127..127, as bytes.
+// Lanes that lie in -128..127, as bytes.
 XL_INLINE void store(int8_t* target, Ints value) {
     for (int i = 0; i < kLanes; ++i) target[i] = static_cast<int8_t>(value[i]);
 }
@@ -67,6 +75,7 @@ XL_INLINE Bits by_top_bit(Bits choices, Bits clear, Bits set) {
 // Where the running sums have 16 bits, they hold 128 >> bits steps: 8 * 2 * 15 * 127 just fits.
 // Only there does dot_end take a factor.
 constexpr bool kDotTakesBytes = false;
+constexpr bool kDotIsSigned = false;  // whether it reads the weights' top bit as a sign
 
 XL_INLINE Ints dot_begin(Ints) { return Ints{}; }
 

@@ -1,4 +1,4 @@
-// How weights and the KV cache lie in memory. Every instruction set reads the same layouts.
+// How weights lie in memory. Every instruction set reads the same layouts.
 //
 // Weights are cut into panels of 32 output rows, each one run of memory that a kernel reads from
 // front to back, with one row per vector lane:
@@ -8,9 +8,6 @@
 //            quant/bit_planes.py. So a plane of w bits is w chunks, and columns 4q..4q+3 lie in its
 //            chunk q % w at bit w * (q / w). 8-bit integers are stored plus 128.
 //            8-bit floats have [pair of columns][row][2 bytes] instead.
-//
-// A cache is [keys, values][head][tile of 16 slots]. A key tile is [dimension][slot] and a value
-// tile is [slot][dimension], so that neither product of attention sums across lanes.
 #pragma once
 
 #include "abi.h"
@@ -23,7 +20,6 @@ constexpr int kPanelRows = 32;
 constexpr int kBlockColumns = 32;
 constexpr int kBlockSteps = kBlockColumns / 4;
 constexpr int kChunkBytes = kPanelRows * 4;
-constexpr int kTileSlots = 16;
 
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
@@ -48,28 +44,5 @@ void with_float_type(Encoding encoding, Body&& body) {
         body(float{});
     }
 }
-
-template <typename Element>
-struct CacheView {
-    explicit CacheView(const Cache& cache)
-        : head_dim(cache.head_dim),
-          head_stride(cache.slots * cache.head_dim),
-          keys(static_cast<Element*>(cache.data)),
-          values(keys + cache.heads * head_stride) {}
-
-    // A key's dimensions lie kTileSlots elements apart.
-    Element* key(int64_t head, int64_t slot) const {
-        const int64_t lane = slot % kTileSlots;
-        return keys + head * head_stride + (slot - lane) * head_dim + lane;
-    }
-    Element* value(int64_t head, int64_t slot) const {
-        return values + head * head_stride + slot * head_dim;
-    }
-
-    int64_t head_dim;
-    int64_t head_stride;
-    Element* keys;
-    Element* values;
-};
 
 }  // namespace xl

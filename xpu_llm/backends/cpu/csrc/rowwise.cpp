@@ -2,7 +2,7 @@
 #include <cmath>
 
 #include "activations.h"
-#include "layout.h"
+#include "cache.h"
 #include "pool.h"
 
 namespace xl {
@@ -70,16 +70,22 @@ void rotate(float* head, const float* cos_sin, int64_t half) {
     }
 }
 
-template <typename Element>
-void store_head(const CacheView<Element>& cache, int64_t head, int64_t slot, const float* key, const float* value) {
-    Element* key_target = cache.key(head, slot);
-    for (int64_t i = 0; i < cache.head_dim; i += kLanes) {
-        const int64_t count = std::min<int64_t>(kLanes, cache.head_dim - i);
-        Element lanes[kLanes];
-        store(lanes, load(key + i, count));
-        for (int lane = 0; lane < count; ++lane) key_target[(i + lane) * kTileSlots] = lanes[lane];
-        store(cache.value(head, slot) + i, load(value + i, count), count);
+// The Walsh-Hadamard transform of `Ops.rope_store`.
+void spread(float* head, int64_t dim) {
+    const int64_t length = dim & -dim;
+    for (int64_t step = 1; step < length; step *= 2) {
+        for (float* low = head; low < head + dim; low += 2 * step) {
+            const auto combine = [&](auto lanes) {
+                for (int64_t i = 0; i < step; i += sizeof lanes / sizeof(float)) {
+                    const auto a = read<decltype(lanes)>(low + i), b = read<decltype(lanes)>(low + step + i);
+                    write(low + i, a + b);
+                    write(low + step + i, a - b);
+                }
+            };
+            step < kLanes ? combine(float{}) : combine(Floats{});
+        }
     }
+    scale_row(head, 1 / std::sqrt(static_cast<float>(length)), dim, head);
 }
 
 }  // namespace
@@ -144,7 +150,7 @@ XL_EXPORT void xl_soft_cap(Pool* pool, const SoftCapArgs* args) {
 XL_EXPORT void xl_rope_store(Pool* pool, const RopeStoreArgs* args) {
     const int64_t dim = args->cache.head_dim, kv_heads = args->cache.heads, half = args->rope_width / 2;
     const int64_t group = args->query_heads / kv_heads, tokens = *args->count;
-    with_float_type(args->cache.encoding, [&](auto element) {
+    with_cache_type(args->cache.encoding, [&](auto element) {
         const CacheView<decltype(element)> cache(args->cache);
         // Neighbouring tokens' keys share cache lines, so a task takes a tile's worth of tokens.
         const int64_t shares = std::min<int64_t>(kv_heads, pool->size());
@@ -155,9 +161,12 @@ XL_EXPORT void xl_rope_store(Pool* pool, const RopeStoreArgs* args) {
                 const float* cos_sin = args->cos_sin + args->positions[token] * args->rope_width;
                 for (int64_t head = kv_heads * share / shares; head < kv_heads * (share + 1) / shares; ++head) {
                     float* key = row + (args->query_heads + head) * dim;
-                    for (int64_t i = 0; i < group; ++i) rotate(row + (head * group + i) * dim, cos_sin, half);
-                    rotate(key, cos_sin, half);
-                    store_head(cache, head, args->slots[token], key, key + kv_heads * dim);
+                    for (int64_t i = 0; i <= group; ++i) {
+                        float* vector = i < group ? row + (head * group + i) * dim : key;
+                        rotate(vector, cos_sin, half);
+                        if constexpr (kHasScales<decltype(element)>) spread(vector, dim);
+                    }
+                    cache.put(head, args->slots[token], key, key + kv_heads * dim);
                 }
             }
         });

@@ -1,5 +1,5 @@
 // Vectors of the widest kind that this build may use. Kernels are written once against these;
-// the three isa_*.h files supply what the compiler's vector operators cannot express.
+// the isa_*.h files supply what the compiler's vector operators cannot express.
 #pragma once
 
 #include <algorithm>
@@ -56,6 +56,8 @@ XL_INLINE Ints splat(int32_t value) { return value - Ints{}; }
 #include "isa_avx512.h"
 #elif defined(XL_ISA_AVX2) || defined(XL_ISA_AVX_VNNI)
 #include "isa_avx2.h"
+#elif defined(XL_ISA_NEON)
+#include "isa_neon.h"
 #else
 #include "isa_portable.h"
 #endif

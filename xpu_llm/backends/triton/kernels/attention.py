@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 
 from xpu_llm.backends.triton.kernels.activations import capped
+from xpu_llm.backends.triton.kernels.cache import read
 from xpu_llm.backends.triton.kernels.rounding import store_rounded
 
 # Finite, so that a query that has seen no key yet does not compute infinity minus infinity.
@@ -17,11 +18,9 @@ LOWEST = tl.constexpr(-3.0e38)
 @triton.jit
 def _attend(
     queries, positions, first, end, blocks,
-    cache, kv_head, KV_HEADS, SLOTS, DIM, BLOCK_SIZE, WINDOW, SCALE, CAP, TILE_KEYS, MATRIX_UNIT,
+    cache, kv_head, KV_HEADS, SLOTS, DIM, EXPONENT_BITS, BLOCK_SIZE, WINDOW, SCALE, CAP, TILE_KEYS, MATRIX_UNIT,
 ):  # fmt: skip
     """Over the keys from `first` to `end`: each query's weighted sum, largest score and total weight."""
-    keys = cache + kv_head.to(tl.int64) * SLOTS * DIM
-    values = cache + (KV_HEADS + kv_head).to(tl.int64) * SLOTS * DIM
     dims = tl.arange(0, queries.shape[1])[None, :]
     mixed = tl.zeros(queries.shape, tl.float32)
     largest = tl.full((queries.shape[0],), LOWEST, tl.float32)
@@ -29,8 +28,7 @@ def _attend(
     for start in range(first, end, TILE_KEYS):
         at = start + tl.arange(0, TILE_KEYS)
         slots = tl.load(blocks + at // BLOCK_SIZE, at < end, 0) * BLOCK_SIZE + at % BLOCK_SIZE
-        offsets, inside = slots[:, None].to(tl.int64) * DIM + dims, (at[:, None] < end) & (dims < DIM)
-        key = tl.load(keys + offsets, inside, 0.0)
+        key = read(cache, kv_head, slots[:, None], dims, at[:, None] < end, SLOTS, DIM, EXPONENT_BITS)
         if MATRIX_UNIT:
             scores = tl.dot(queries, tl.trans(key.to(queries.dtype)), input_precision="ieee")
         else:
@@ -43,7 +41,9 @@ def _attend(
         scores = tl.where(visible, scores, float("-inf"))
         new_largest = tl.maximum(largest, tl.max(scores, 1))
         weights, decay = tl.exp(scores - new_largest[:, None]), tl.exp(largest - new_largest)
-        value = tl.load(values + offsets, inside, 0.0)
+        value = read(
+            cache, KV_HEADS + kv_head, slots[:, None], dims, at[:, None] < end, SLOTS, DIM, EXPONENT_BITS
+        )
         mixed *= decay[:, None]
         if MATRIX_UNIT:
             mixed = tl.dot(weights.to(queries.dtype), value.to(queries.dtype), mixed, input_precision="ieee")
@@ -59,7 +59,7 @@ def attend_prompts(
     sequence_count, query_starts, positions, block_tables, qkv, cache, out,
     QUERY_HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, SLOTS: tl.constexpr,
     BLOCK_SIZE: tl.constexpr, TABLE_WIDTH: tl.constexpr, WINDOW: tl.constexpr, SCALE: tl.constexpr,
-    CAP: tl.constexpr, STRIDE: tl.constexpr,
+    CAP: tl.constexpr, STRIDE: tl.constexpr, EXPONENT_BITS: tl.constexpr,
     TILE_QUERIES: tl.constexpr, TILE_KEYS: tl.constexpr, TILE_DIM: tl.constexpr, MATRIX_UNIT: tl.constexpr,
 ):  # fmt: skip
     """Sequence s has the tiles from s + (the queries before it) // TILE_QUERIES on, so none straddles two."""
@@ -86,7 +86,8 @@ def attend_prompts(
             end = base + tl.minimum((first_query + TILE_QUERIES - 1) // GROUP + 1, length)
             mixed, _, total = _attend(
                 queries, base + query // GROUP, first, end, block_tables + sequence * TABLE_WIDTH,
-                cache, kv_head, KV_HEADS, SLOTS, DIM, BLOCK_SIZE, WINDOW, SCALE, CAP, TILE_KEYS, MATRIX_UNIT,
+                cache, kv_head, KV_HEADS, SLOTS, DIM, EXPONENT_BITS,
+                BLOCK_SIZE, WINDOW, SCALE, CAP, TILE_KEYS, MATRIX_UNIT,
             )  # fmt: skip
             store_rounded(out + tokens * (QUERY_HEADS * DIM) + columns, mixed / total[:, None], inside)
 
@@ -96,7 +97,7 @@ def attend_parts(
     sequence_count, query_starts, positions, block_tables, qkv, cache, parts, part_count,
     QUERY_HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, SLOTS: tl.constexpr,
     BLOCK_SIZE: tl.constexpr, TABLE_WIDTH: tl.constexpr, WINDOW: tl.constexpr, SCALE: tl.constexpr,
-    CAP: tl.constexpr, STRIDE: tl.constexpr,
+    CAP: tl.constexpr, STRIDE: tl.constexpr, EXPONENT_BITS: tl.constexpr,
     TILE_QUERIES: tl.constexpr, TILE_KEYS: tl.constexpr, TILE_DIM: tl.constexpr, MATRIX_UNIT: tl.constexpr,
 ):  # fmt: skip
     """One part of one sequence's context, so that a single user fills the device too.
@@ -121,7 +122,8 @@ def attend_parts(
             mixed, largest, total = _attend(
                 queries, position + member * 0, first, tl.minimum(first + span, position + 1),
                 block_tables + sequence * TABLE_WIDTH,
-                cache, kv_head, KV_HEADS, SLOTS, DIM, BLOCK_SIZE, WINDOW, SCALE, CAP, TILE_KEYS, MATRIX_UNIT,
+                cache, kv_head, KV_HEADS, SLOTS, DIM, EXPONENT_BITS,
+                BLOCK_SIZE, WINDOW, SCALE, CAP, TILE_KEYS, MATRIX_UNIT,
             )  # fmt: skip
             target = parts + ((sequence * QUERY_HEADS + heads) * part_count + part) * (DIM + 2)
             tl.store(target[:, None] + dims, mixed, inside)

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from xpu_llm.backends.triton.kernels.activations import activate, capped
+from xpu_llm.backends.triton.kernels.cache import spread, write
 from xpu_llm.backends.triton.kernels.rounding import store_rounded
 
 
@@ -77,7 +78,8 @@ def soft_cap(count, logits, CAP: tl.constexpr, WIDTH: tl.constexpr, TILE: tl.con
 def rope_store(
     count, positions, slots, cos_sin, qkv, cache,
     QUERY_HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, SLOTS: tl.constexpr,
-    STRIDE: tl.constexpr, ROPE_WIDTH: tl.constexpr, TILE_HEADS: tl.constexpr, TILE_DIM: tl.constexpr,
+    STRIDE: tl.constexpr, EXPONENT_BITS: tl.constexpr, ROPE_WIDTH: tl.constexpr, SPREAD_STAGES: tl.constexpr,
+    TILE_HEADS: tl.constexpr, TILE_DIM: tl.constexpr,
 ):  # fmt: skip
     """A row's heads are its queries, keys and values; the last two kinds lie in the cache in that order."""
     token = tl.program_id(0).to(tl.int64)
@@ -93,7 +95,11 @@ def rope_store(
         angles = cos_sin + tl.load(positions + token) * ROPE_WIDTH + dims % HALF
         turned = own * tl.load(angles) + tl.where(dims < HALF, -other, other) * tl.load(angles + HALF)
         result = tl.where(rotates, turned, own)
+        is_value = heads >= QUERY_HEADS + KV_HEADS
+        if SPREAD_STAGES > 0:
+            result = tl.where(is_value, result, spread(result, SPREAD_STAGES))
         tl.debug_barrier()
-        store_rounded(source, result, rotates)
-        target = cache + ((heads - QUERY_HEADS).to(tl.int64) * SLOTS + tl.load(slots + token)) * DIM + dims
-        store_rounded(target, result, inside & (heads >= QUERY_HEADS))
+        store_rounded(source, result, inside & ~is_value)
+        is_cached = (heads >= QUERY_HEADS) & (heads < QUERY_HEADS + 2 * KV_HEADS)
+        slot = tl.load(slots + token)
+        write(cache, heads - QUERY_HEADS, slot, dims, is_cached, result, SLOTS, DIM, EXPONENT_BITS)
