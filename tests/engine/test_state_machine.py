@@ -7,20 +7,36 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
+from tests.support.engines import make_drafts_cheap
 from tests.support.ops import attention_spec
 from tests.support.simulation import BLOCK, SimulatedCaches, next_token
 from xpu_llm.engine.core import Engine
 from xpu_llm.engine.messages import Abort, Failed, Job, Setup, Token
 from xpu_llm.engine.open_jobs import OpenJobs
+from xpu_llm.engine.speculation.draft_model import DraftModel
 from xpu_llm.spec.caches import cache_of
 from xpu_llm.spec.model import RecurrentState
 from xpu_llm.spec.run import Limits, Sampling
+from xpu_llm.spec.speculation import Speculation
 
 CONTEXT = 8 * BLOCK
 POISON = 9
 STOP = 4
 WITH_HISTORY = Sampling(presence_penalty=1)
 MIXERS = [*(attention_spec(1, 1, 2, window) for window in (None, 2, 5, 8)), RecurrentState(1, 1, 1, 1, 2)]
+
+
+class SimulatedDraftRunner:
+    """It guesses wrong where the context's length is a multiple of three."""
+
+    def __init__(self, limits, mixers):
+        self.caches = dict.fromkeys((cache_of(mixer, limits) for mixer in mixers), 0)
+        self._cache = SimulatedCaches(limits, self.caches)
+
+    def start(self, plan, chosen, picks):
+        contexts = self._cache.run(plan, chosen)
+        assert all(len(contexts[pick.step_row]) == pick.position for pick in picks)
+        return lambda: [Token(next_token(contexts[p.step_row]) + (p.position % 3 == 0), 0.0) for p in picks]
 
 
 class CrashError(Exception):
@@ -47,9 +63,9 @@ class SimulatedRunner:
             )
             for p in picks
         ]
-        assert all(
-            pick.given_token is not None or tuple(pick.history) == contexts[pick.step_row] for pick in picks
-        )
+        for pick in picks:
+            if pick.given_token is None:
+                assert tuple(pick.steering.history[: pick.position]) == contexts[pick.step_row]
         return lambda: tokens
 
 
@@ -107,9 +123,13 @@ class Server(RuleBasedStateMachine):
         mixers=st.lists(st.sampled_from(MIXERS), min_size=1, max_size=3),
         snapshots=st.sampled_from([0, 1, 4]),
         short_context=st.sampled_from([None, None, 13]),
+        drafter=st.sampled_from([None, "lookup", *MIXERS[:3]]),
     )
-    def start(self, blocks, budget, running, swap_blocks, overlap, reuse, mixers, snapshots, short_context):
+    def start(
+        self, blocks, budget, running, swap_blocks, overlap, reuse, mixers, snapshots, short_context, drafter
+    ):
         self.mixers, self.short_context = mixers, short_context
+        self.drafter = None if MIXERS[-1] in mixers else drafter
         self.setup = Setup(
             "",
             None,
@@ -118,6 +138,7 @@ class Server(RuleBasedStateMachine):
             Limits(1, CONTEXT, budget, running, BLOCK, blocks, state_snapshots=snapshots),
             reuse,
             overlap,
+            speculation=self.drafter and Speculation(most_drafts=5),
         )
         self.swap_blocks, self.clients, self.jobs = swap_blocks, [], OpenJobs(self.setup.limits)
         self.kills, self.shrunk = 0, False
@@ -192,6 +213,8 @@ class Server(RuleBasedStateMachine):
             self.run(1, delivers=True)
         assert not self.jobs, "a request starves"
         assert not self.engine.busy
+        if self.drafter in MIXERS:
+            assert all(group.pool.held_share == 0 for group in self.engine._speculator._drafter._groups)
         self.blocks_are_accounted_for()
         for client in self.clients:
             self.check(client)
@@ -225,7 +248,11 @@ class Server(RuleBasedStateMachine):
         limits = replace(self.setup.limits, max_model_len=context)
         self.to_engine, self.to_server = deque(), deque()
         self.runner = SimulatedRunner(limits, self.mixers, self.swap_blocks, self.short_context)
-        self.engine = Engine(self.setup, self.runner)
+        drafter = None
+        if self.drafter in MIXERS:
+            drafter = DraftModel(self.setup, SimulatedDraftRunner(limits, [self.drafter]), vocab_size=5)
+        self.engine = Engine(self.setup, self.runner, drafter)
+        make_drafts_cheap(self.engine)
         self.jobs.engine_ready(self.to_engine.append, limits)
 
 

@@ -3,10 +3,13 @@
 from dataclasses import replace
 
 import torch
+from msgspec import structs
 
 from xpu_llm.engine.core import Engine
 from xpu_llm.engine.messages import Setup, Submit, Update
 from xpu_llm.engine.runner import Runner
+from xpu_llm.engine.speculation.costs import StepCosts
+from xpu_llm.engine.speculation.draft_model import DraftModel
 from xpu_llm.engine.vitals import Vitals
 from xpu_llm.spec.devices import Card, CardUse
 from xpu_llm.spec.formats import RequestedPrecision
@@ -35,24 +38,49 @@ def make_engine(
     save_path=None,
     dummy=False,
     dtype=None,
+    kv_dtype=None,
+    speculation=None,
+    draft=None,
     **limits,
 ):
+    """`draft` is a small model's folder."""
     model = read_model_spec(config := folder / "config.json")
     setup = Setup(
         str(config),
         None if dummy else [str(path) for path in ModelSource(str(folder)).weight_files()],
         backend,
-        RequestedPrecision(format, dtype).resolve(model.dtype, model.stored),
+        RequestedPrecision(format, dtype, kv_dtype).resolve(model.dtype, model.stored),
         replace(LIMITS, **limits),
         reuse_prefixes,
         overlap,
         CardUse(Card("the card", backend, 0), 4 * GIB, 4 * GIB) if backend in ("xpu", "cuda") else None,
         save_path=save_path and str(save_path),
+        speculation=speculation,
     )
     threads = torch.get_num_threads()
-    engine = Engine(setup, Runner(setup, Vitals()))
+    drafter = None
+    if draft is not None:
+        files = [str(path) for path in ModelSource(str(draft)).weight_files()]
+        small = structs.replace(setup, config_path=str(draft / "config.json"), weight_paths=files)
+        drafter = DraftModel(small, Runner(small, Vitals()), model.vocab_size)
+    engine = Engine(setup, Runner(setup, Vitals()), drafter)
+    make_drafts_cheap(engine)
     torch.set_num_threads(threads)
     return engine
+
+
+class FixedCosts(StepCosts):
+    def __init__(self, fixed_seconds, seconds_per_token):
+        self._fixed_seconds, self.seconds_per_token = fixed_seconds, seconds_per_token
+
+    def add(self, tokens, seconds):
+        pass
+
+
+def make_drafts_cheap(engine):
+    """So that what is drafted does not depend on the clock."""
+    if (speculator := engine._speculator) is not None:
+        speculator._costs, speculator._drafter._costs = FixedCosts(1, 0.002), FixedCosts(0.002, 0)
 
 
 def run_jobs(engine, jobs):

@@ -30,7 +30,7 @@ def spread(heads: Tensor) -> Tensor:
     for power in range(length.bit_length() - 1):
         low, high = result.unflatten(-1, (-1, 2, 1 << power)).unbind(-2)
         result = torch.stack([low + high, low - high], dim=-2).flatten(-3)
-    return result * length**-0.5
+    return result.mul(length**-0.5)
 
 
 def store(cache: Tensor, slots: Tensor, vectors: Tensor) -> None:

@@ -124,14 +124,13 @@ def _examine(options: Namespace) -> Examined:
     flags.add_run_flags(parser)
     values, format = _model_to_check(options.config.expanduser()) if options.config else (_CONFIG, "sym_int4")
     low_bit = ["--load-in-low-bit", format] if format else []
-    run_options = parser.parse([*_RUN.split(), *low_bit, "--device", options.device])
-    with tempfile.NamedTemporaryFile("w", suffix=".json") as own_config:
-        json.dump(values, own_config)
-        own_config.flush()
-        config = Path(own_config.name)
+    words = [*_RUN.split(), *low_bit, "--device", options.device]
+    with tempfile.TemporaryDirectory() as folder:
+        (config := Path(folder, "config.json")).write_text(json.dumps(values))
+        run_options = parser.parse([*words, "--model", folder, "--load-format", "dummy"])
         if not (planned := plan(read_wish(run_options, read_model_spec(config)))).fits:
             raise RefusedError(report.verdict(planned, "the self-check"))
-        (setup,) = first_setups(run_options, planned, Placement(run_options), config, None)
+        (setup,) = first_setups(run_options, planned, Placement(run_options))
         setup.card_use = setup.card_use and replace(setup.card_use, thorough=True)
         try:
             done = subprocess.run(

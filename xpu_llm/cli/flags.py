@@ -12,6 +12,7 @@ from collections.abc import Iterator
 
 from xpu_llm.cli.parser import Parser, number, one_of, size, whole_number
 from xpu_llm.cli.parser_flags import add_parser_flags, parsers_without_effect
+from xpu_llm.cli.speculation import speculative_config
 from xpu_llm.spec.errors import InputError
 from xpu_llm.spec.format_names import FLOAT_NAMES, LOW_BIT_NAMES, NARROW_CACHE_NAMES, format_named
 from xpu_llm.spec.formats import FORMATS, GROUP_SIZES
@@ -34,7 +35,6 @@ _IDLE_SWITCHES = (
     "--use-v2-block-manager",
 )
 _IDLE_VALUES = (
-    "--speculative-config",
     "--num-scheduler-steps",
     "--max-seq-len-to-capture",
     "--tokenizer-mode",
@@ -163,6 +163,12 @@ def add_run_flags(parser: Parser) -> None:
     switch = argparse.BooleanOptionalAction
     flag("--enable-prefix-caching", action=switch, default=True, help="default: on")
     flag("--async-scheduling", action=switch, default=False, help="plan a step while the last one runs")
+    flag(
+        "--speculative-config",
+        type=speculative_config,
+        metavar="JSON",
+        help='the same text sooner: {"method": "ngram"}, or {"model": "A_SMALL_ONE"}',
+    )
     flag(
         "--step-timeout",
         type=number(0, 1e9),

@@ -20,7 +20,7 @@ class Parser(argparse.ArgumentParser):
         if unknown:
             word = next((word for word in unknown if word.startswith("-")), unknown[0])
             flags = [flag for action in self._actions for flag in action.option_strings]
-            self.error(f"unknown argument {word}.{_nearest(word.partition('=')[0], flags)}")
+            self.error(f"unknown argument {word}.{nearest(word.partition('=')[0], flags)}")
         return options
 
     def words_for(self, options: argparse.Namespace, leave_out: Container[str]) -> Iterator[str]:
@@ -45,7 +45,7 @@ class Parser(argparse.ArgumentParser):
         raise InputError(f"{message}\nSee `{self.prog} --help`.")
 
 
-def _nearest(word: str, known: Collection[str]) -> str:
+def nearest(word: str, known: Collection[str]) -> str:
     close = [name for name in known if name.endswith(f"_{word}")] or difflib.get_close_matches(
         word, known, n=1
     )
@@ -94,7 +94,7 @@ def one_of(meanings: Mapping[str, Any]) -> Callable[[str], Any]:
         if text.lower() not in meanings:
             supported = ", ".join(meanings)
             raise argparse.ArgumentTypeError(
-                f"{text!r} is not supported. Supported: {supported}.{_nearest(text.lower(), meanings)}"
+                f"{text!r} is not supported. Supported: {supported}.{nearest(text.lower(), meanings)}"
             )
         return meanings[text.lower()]
 

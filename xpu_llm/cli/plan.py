@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from xpu_llm.cli import flags, plan_display
+from xpu_llm.cli import flags, plan_display, speculation
 from xpu_llm.cli.parser import Parser
 from xpu_llm.cli.wish import model_name, read_wish, weights_source
 from xpu_llm.memory import report, sizing
@@ -45,6 +45,8 @@ def _judge(parser: Parser, options: Namespace, wish: Wish, name: str) -> bool:
     planned = plan(wish)
     found = [] if planned.fits else suggestions(planned)
     details = _details(planned, found, _serve_command(parser, options, planned, name))
+    if idle := list(speculation.without_effect(options, wish.model)):
+        details += ["", f"Without effect: {', '.join(idle)}."]
     _write_page(options, planned, name, details)
     if options.json:
         print(json.dumps(report.as_json(planned, found), indent=1))

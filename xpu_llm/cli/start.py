@@ -9,7 +9,7 @@ from random import Random
 
 from msgspec.structs import replace
 
-from xpu_llm.cli import flags
+from xpu_llm.cli import flags, speculation
 from xpu_llm.cli.engine_setup import first_setups, restart_setups
 from xpu_llm.cli.parser_flags import parsers_in_use
 from xpu_llm.cli.placement import Placement, RayPlacement, wants_ray
@@ -27,7 +27,6 @@ from xpu_llm.serving.served_model import ServedModel
 from xpu_llm.serving.tokenizer import Tokenizer
 from xpu_llm.spec.devices import GPU_KINDS
 from xpu_llm.spec.errors import InputError, RefusedError
-from xpu_llm.spec.gguf_file import is_gguf
 from xpu_llm.spec.model_config import read_model_spec
 from xpu_llm.spec.run import Split
 from xpu_llm.spec.saved_model import check_target
@@ -52,7 +51,8 @@ def checked_plan(options: Namespace) -> CheckedPlan:
     model = read_model_spec(config)
     placement = RayPlacement(options) if wants_ray(options) else Placement(options)
     planned = plan(read_wish(options, model, placement))
-    if idle := list(flags.flags_without_effect(options, on_card=planned.wish.budget.card is not None)):
+    on_card = planned.wish.budget.card is not None
+    if idle := [*flags.flags_without_effect(options, on_card), *speculation.without_effect(options, model)]:
         print(f"These flags have no effect here: {', '.join(idle)}.", file=sys.stderr)
     lines = [report.verdict(planned, name), f"  {report.breakdown(planned.device)}"]
     lacking = [f"This version does not support {gap}." for gap in report.gaps(planned)]
@@ -72,10 +72,7 @@ def checked_plan(options: Namespace) -> CheckedPlan:
 def start_engine(options: Namespace, checked: CheckedPlan) -> Supervisor:
     """Downloads what is missing. Call it on a thread that lasts as long as the engine shall."""
     source = weights_source(options)
-    config, weights = source.config_file(), None
-    if options.load_format != "dummy":
-        weights = [config] if is_gguf(config) else source.weight_files()
-    setups = first_setups(options, checked.plan, checked.placement, config, weights)
+    setups = first_setups(options, checked.plan, checked.placement)
     next_setups = partial(
         restart_setups, options, setups, checked.plan, checked.placement, model_name(options)
     )

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from xpu_llm.cli.device import chosen_traits
 from xpu_llm.cli.placement import Placement
+from xpu_llm.cli.speculation import read_draft
 from xpu_llm.memory.plan import Wish
 from xpu_llm.memory.stages import with_stages
 from xpu_llm.spec.errors import InputError
@@ -56,7 +57,7 @@ def read_wish(options: Namespace, model: ModelSpec, placement: Placement | None 
     precision, traits = requested_precision(options, model), chosen_traits(options, budget.card)
     if traits.on_gpu and FAMILIES[model.family].overflows_float16:
         precision = replace(precision, low_bit_dtype="bfloat16")
-    return with_stages(Wish(model, precision, limits, traits, budget))
+    return with_stages(Wish(model, precision, limits, traits, budget, read_draft(options, model, precision)))
 
 
 def requested_precision(options: Namespace, model: ModelSpec) -> RequestedPrecision:

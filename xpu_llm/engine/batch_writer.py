@@ -1,48 +1,69 @@
 """Writes a step's plan into the buffers that the ops read."""
 
 from collections.abc import Mapping, Sequence
-from itertools import accumulate
+from typing import Any
+
+import numpy
+from numpy.typing import NDArray
 
 from xpu_llm.backends.interface import NO_BLOCK, Batch, StateBatch
 from xpu_llm.engine.sampler import fill
 from xpu_llm.models.decoder import Decoder
-from xpu_llm.scheduler.step_plan import Row, StateBlocks
+from xpu_llm.scheduler.step_plan import Blocks, Row, StateBlocks
 from xpu_llm.spec.caches import short_context
 
 
-def write_batch(decoder: Decoder, rows: Sequence[Row], chosen: Mapping[int, Sequence[int]]) -> None:
-    """`chosen` has the tokens of the step before."""
-    token_ids = [token for row in rows for token in row.token_ids or chosen[row.request_id]]
-    if decoder.portion.split.tensor > 1:
-        own = decoder.portion.vocabulary
-        token_ids = [token - own.start if token in own else len(own) for token in token_ids]
-    values = {
-        "token_count": [len(token_ids)],
-        "token_ids": token_ids,
-        "positions": [position for row in rows for position in range(row.start, row.end)],
-        "sequence_count": [len(rows)],
-        "query_starts": [0, *accumulate(row.length for row in rows)],
-    }
-    if short := short_context(decoder.model, decoder.limits):
-        values["rope_rows"] = [short * row.is_long + at for row in rows for at in range(row.start, row.end)]
-    for name, content in values.items():
-        fill(decoder.tensors[f"batch.{name}"], content)
-    for group, batch in enumerate(decoder.batches.values()):
-        if isinstance(batch, Batch):
-            _write_tables(batch, rows, group, decoder.limits.block_size)
-        else:
-            _write_states(batch, rows, group)
+class BatchWriter:
+    def __init__(self, decoder: Decoder) -> None:
+        self._decoder = decoder
+        self._short_context = short_context(decoder.model, decoder.limits)
+        # By group and row. Most tables are the very same from step to step, and need not be written.
+        self._written: list[list[Blocks]] = [
+            [()] * decoder.limits.sequences_per_step for _ in decoder.batches
+        ]
 
+    def write(self, rows: Sequence[Row], chosen: Mapping[int, Sequence[int]]) -> None:
+        """`chosen` has the tokens of the step before."""
+        decoder = self._decoder
+        token_ids = [token for row in rows for token in row.token_ids or chosen[row.request_id]]
+        if decoder.portion.split.tensor > 1:
+            own = decoder.portion.vocabulary
+            token_ids = [token - own.start if token in own else len(own) for token in token_ids]
+        ends = numpy.array([row.end for row in rows])
+        lengths = ends - [row.start for row in rows]
+        query_ends = lengths.cumsum()
+        sequences = numpy.arange(len(rows)).repeat(lengths)  # by token
+        positions = numpy.arange(len(token_ids)) + (ends - query_ends)[sequences]
+        values: dict[str, Any] = {
+            "token_count": [len(token_ids)],
+            "token_ids": token_ids,
+            "positions": positions,
+            "sequence_count": [len(rows)],
+            "query_starts": numpy.concatenate([[0], query_ends]),
+        }
+        if short := self._short_context:
+            values["rope_rows"] = positions + numpy.repeat([short * row.is_long for row in rows], lengths)
+        for name, content in values.items():
+            fill(decoder.tensors[f"batch.{name}"], content)
+        for group, batch in enumerate(decoder.batches.values()):
+            if isinstance(batch, Batch):
+                self._write_tables(batch, rows, group, sequences, positions)
+            else:
+                _write_states(batch, rows, group)
 
-def _write_tables(batch: Batch, rows: Sequence[Row], group: int, block_size: int) -> None:
-    slots: list[int] = []
-    tables = batch.block_tables.numpy()
-    for sequence, row in enumerate(rows):
-        table = row.blocks[group]
-        assert isinstance(table, tuple)
-        tables[sequence, : len(table)] = table
-        slots += (table[at // block_size] * block_size + at % block_size for at in range(row.start, row.end))
-    fill(batch.slots, slots)
+    def _write_tables(
+        self, batch: Batch, rows: Sequence[Row], group: int, sequences: NDArray[Any], positions: NDArray[Any]
+    ) -> None:
+        tables, written, size = (
+            batch.block_tables.numpy(),
+            self._written[group],
+            self._decoder.limits.block_size,
+        )
+        for sequence, row in enumerate(rows):
+            if (table := row.blocks[group]) is not written[sequence]:
+                assert isinstance(table, tuple)
+                tables[sequence, : len(table)] = written[sequence] = table
+        fill(batch.slots, tables[sequences, positions // size] * size + positions % size)
 
 
 def _write_states(batch: StateBatch, rows: Sequence[Row], group: int) -> None:

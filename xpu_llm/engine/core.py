@@ -3,16 +3,18 @@
 import time
 from array import array
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
-from itertools import islice
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Protocol
 
 from msgspec.structs import replace
 
 from xpu_llm.backends.interface import NO_TOKEN
-from xpu_llm.engine.messages import Job, Setup, Stats, Submit, Token, Update
+from xpu_llm.engine.messages import Counts, Job, Setup, Stats, Submit, Token, Update
 from xpu_llm.engine.open_grammars import OpenGrammars
-from xpu_llm.engine.sampler import Pick
+from xpu_llm.engine.sampler import Pick, Steering
+from xpu_llm.engine.speculation.drafts import Drafter
+from xpu_llm.engine.speculation.lookup import PromptLookup
+from xpu_llm.engine.speculation.speculator import Speculator
 from xpu_llm.scheduler.request import Request
 from xpu_llm.scheduler.scheduler import Scheduler, make_group
 from xpu_llm.scheduler.step_plan import Row, StepPlan
@@ -38,7 +40,8 @@ class StepRunner(Protocol):
 class Engine:
     """A step is `launch`, then `collect`. Jobs come and go between the two calls too, in a pipeline."""
 
-    def __init__(self, setup: Setup, runner: StepRunner) -> None:
+    def __init__(self, setup: Setup, runner: StepRunner, drafter: Drafter | None = None) -> None:
+        """With speculation and no `drafter`, drafts are looked up."""
         groups = [
             make_group(cache, setup.limits, setup.reuse_prefixes, swap_blocks)
             for cache, swap_blocks in runner.caches.items()
@@ -47,11 +50,16 @@ class Engine:
         self.grammars = OpenGrammars(setup.limits)
         self._runner = runner
         self._stages = setup.limits.split.pipeline
-        self._overlap = setup.overlap and self._stages == 1  # a pipeline overlaps its steps anyway
+        self._speculator: Speculator | None = None
+        if (wanted := setup.speculation) is not None:
+            self._speculator = Speculator(self.scheduler, drafter or PromptLookup(wanted), wanted.most_drafts)
+        # A pipeline overlaps its steps anyway, and drafts must wait for the tokens that they follow.
+        self._overlap = setup.overlap and self._stages == 1 and self._speculator is None
         self._jobs: dict[int, Job] = {}
+        self._steered: set[int] = set()  # the jobs that need more than their sampling settings
         self._submitted_at: dict[int, float] = {}  # until a request's first step
         self._queued_seconds: dict[int, float] = {}  # from then on
-        self._in_flight: deque[tuple[StepPlan, Callable[[], list[Token]]]] = deque()
+        self._in_flight: deque[tuple[StepPlan, Callable[[], list[Token]], float]] = deque()
         self._has_launched = False
         self._ahead: list[Row] = []
         self._chosen: dict[int, list[int]] = {}  # by the latest step
@@ -69,7 +77,10 @@ class Engine:
     def stats(self, card_peak_bytes: int | None = None) -> Stats:
         scheduler, running = self.scheduler, self.scheduler.running_count
         usage = max(group.pool.held_share for group in scheduler.groups)
-        return Stats(running, len(self._jobs) - running, usage, scheduler.preemptions, card_peak_bytes)
+        counts = replace(
+            self._speculator.counts if self._speculator else Counts(), preemptions=scheduler.preemptions
+        )
+        return Stats(running, len(self._jobs) - running, usage, counts, card_peak_bytes)
 
     def submit(self, message: Submit) -> None:
         job = message.job
@@ -79,25 +90,34 @@ class Engine:
         request.resume(message.reply, message.scored)
         self.scheduler.add(request)
         self._jobs[request.id] = replace(job, prompt=())
+        if job.sampling.has_penalty or job.logit_bias or job.min_tokens or job.grammar is not None:
+            self._steered.add(request.id)
         self._submitted_at[request.id] = time.monotonic()
 
     def abort(self, request_id: int) -> None:
         for by_request in (self._jobs, self._submitted_at, self._queued_seconds):
             by_request.pop(request_id, None)
+        self._steered.discard(request_id)
         self.scheduler.remove(request_id)
         self.grammars.drop(request_id)
+        if self._speculator:
+            self._speculator.drop(request_id)
 
     def launch(self) -> None:
         """Starts a step, if there is work."""
         self._prepare_grammars()
         ahead, self._ahead = self._ahead, []
-        in_flight = {row.request_id for plan, _ in self._in_flight for row in plan.rows}
+        in_flight = {row.request_id for plan, _, _ in self._in_flight for row in plan.rows}
         plan = self.scheduler.schedule(ahead, in_flight)
         self._has_launched = bool(plan.rows)
-        for request_id in self._submitted_at.keys() & {row.request_id for row in plan.rows}:
+        if not plan.rows:
+            return
+        for request_id in [row.request_id for row in plan.rows if row.request_id in self._submitted_at]:
             self._queued_seconds[request_id] = time.monotonic() - self._submitted_at.pop(request_id)
-        if plan.rows:
-            self._in_flight.append((plan, self._runner.start(plan, self._chosen, self._picks(plan))))
+        if self._speculator:
+            plan = self._speculator.with_drafts(plan, self._jobs)
+        started = time.perf_counter()
+        self._in_flight.append((plan, self._runner.start(plan, self._chosen, self._picks(plan)), started))
 
     def collect(self) -> list[Update]:
         """Waits for the oldest step, unless another could start first."""
@@ -106,10 +126,15 @@ class Engine:
             self.grammars.wait_briefly()
         if not self._in_flight or (self._has_launched and len(self._in_flight) < self._stages):
             return ended
-        plan, wait = self._in_flight.popleft()
+        plan, wait, started = self._in_flight.popleft()
         if self._overlap:
             self._ahead = self.scheduler.plan_ahead(plan)
-        return ended + self._commit(plan, wait())
+        picked = wait()
+        seconds = time.perf_counter() - started
+        updates = self._commit(plan, picked)
+        if self._speculator:
+            self._speculator.learn(plan, self._chosen, seconds)
+        return ended + updates
 
     def _prepare_grammars(self) -> None:
         """Only a request with a place to run gets a matcher, so a long queue holds none."""
@@ -132,32 +157,42 @@ class Engine:
                     break
 
     def _commit(self, plan: StepPlan, picked: list[Token]) -> list[Update]:
-        tokens = iter(picked)
-        updates: dict[int, Update] = {}
+        requests, has_faults = self.scheduler.requests, NO_TOKEN in [token.id for token in picked]
+        updates: list[Update] = []
+        last: dict[int, Update] = {}
+        chosen: dict[int, list[int]] = {}
+        self._chosen, end = chosen, 0
         for row in plan.rows:
-            scored, generated = list(islice(tokens, len(row.scored))), list(islice(tokens, row.samples))
-            if row.request_id not in self._jobs:  # it was aborted meanwhile
+            first = end + len(row.scored)
+            scored, generated = picked[end:first], picked[first : (end := first + row.samples + row.drafts)]
+            if (request := requests.get(request_id := row.request_id)) is None:  # it was aborted meanwhile
                 continue
-            if any(token.id == NO_TOKEN for token in scored + generated):
-                updates[row.request_id] = Update(row.request_id, error=_NOT_FINITE)
-                self.abort(row.request_id)
-            else:
-                reused = self.scheduler.requests[row.request_id].reused or 0
-                queued = self._queued_seconds[row.request_id]
-                updates[row.request_id] = Update(
-                    row.request_id, scored, generated, reused, queued_seconds=queued
-                )
-        self._chosen = {
-            request_id: [token.id for token in update.generated] for request_id, update in updates.items()
-        }
-        for request_id, reason in self.scheduler.commit(plan, self._chosen).items():
-            updates[request_id].finish_reason = reason
-        for request_id, update in updates.items():
-            if request_id in self.grammars.compiled:
-                self._follow_grammar(update)
-            if update.finish_reason or update.error:
+            reused, queued = request.reused or 0, self._queued_seconds[request_id]
+            token_ids: list[int] = []
+            chosen[request_id] = token_ids
+            if row.drafts:
+                *accepted, final = _verified(generated, row.token_ids[-row.drafts :], request.stop_tokens)
+                # One by one, so that the server sees what it would without drafts.
+                updates += (Update(request_id, [], [token], reused, None, None, queued) for token in accepted)
+                token_ids += (token.id for token in accepted)
+                generated = [final]
+            if has_faults and any(token.id == NO_TOKEN for token in scored + generated):
+                updates.append(Update(request_id, error=_NOT_FINITE))
                 self.abort(request_id)
-        return [u for u in updates.values() if u.scored or u.generated or u.finish_reason or u.error]
+                continue
+            last[request_id] = update = Update(request_id, scored, generated, reused, None, None, queued)
+            updates.append(update)
+            if generated:
+                token_ids.append(generated[0].id)
+        finished = self.scheduler.commit(plan, chosen)
+        for request_id, reason in finished.items():
+            last[request_id].finish_reason = reason
+        for request_id in last.keys() & {*finished, *self.grammars.compiled}:
+            if request_id in self.grammars.compiled:
+                self._follow_grammar(last[request_id])
+            if last[request_id].finish_reason or last[request_id].error:
+                self.abort(request_id)
+        return [u for u in updates if u.generated or u.scored or u.finish_reason or u.error]
 
     def _follow_grammar(self, update: Update) -> None:
         if update.finish_reason == "stop" or not (update.generated or update.finish_reason):
@@ -171,20 +206,45 @@ class Engine:
 
     def _picks(self, plan: StepPlan) -> list[Pick]:
         picks: list[Pick] = []
-        first_row = 0
+        step_tokens = 0
         for row in plan.rows:
-            job, request = self._jobs[row.request_id], self.scheduler.requests[row.request_id]
-            tokens = request.tokens
-            for position in row.scored:
-                picks.append(Pick(first_row + position - row.start, job.alternatives, tokens[position + 1]))
-            first_row += row.length
-            if row.samples:
-                history = tokens if job.sampling.has_penalty else ()
-                settings = job.sampling, history, request.prompt_length, len(tokens)
-                grammar = self.grammars.compiled.get(request.id)
-                mask = grammar.mask if grammar else b""
-                # Without a mask, a grammar still waits for the token after which it binds.
-                goes_on = not mask and (grammar or len(tokens) - request.prompt_length < job.min_tokens)
-                steering = job.logit_bias, mask, job.stop_tokens if goes_on else frozenset[int]()
-                picks.append(Pick(first_row - 1, job.alternatives, None, *settings, *steering))
+            job, offset = (
+                self._jobs[row.request_id],
+                step_tokens - row.start,
+            )  # from a position to its step row
+            step_tokens = offset + row.end
+            if row.scored:
+                tokens = self.scheduler.requests[row.request_id].tokens
+                picks += (Pick(offset + at, job.alternatives, tokens[at + 1]) for at in row.scored)
+            if not row.samples:
+                continue
+            if row.drafts or row.request_id in self._steered:
+                for at, steering in self._steerings(row, job):
+                    picks.append(Pick(offset + at - 1, job.alternatives, None, job.sampling, at, steering))
+            else:
+                picks.append(Pick(step_tokens - 1, job.alternatives, None, job.sampling, row.end))
         return picks
+
+    def _steerings(self, row: Row, job: Job) -> Iterator[tuple[int, Steering]]:
+        """For each position at which the row chooses a token."""
+        request = self.scheduler.requests[row.request_id]
+        history: Sequence[int] = request.tokens if job.sampling.has_penalty else ()
+        if history and row.drafts:
+            history = array("i", history) + array("i", row.token_ids[-row.drafts :])
+        grammar = self.grammars.compiled.get(request.id)
+        mask = grammar.mask if grammar else b""
+        for position in range(row.end - row.drafts, row.end + 1):
+            # Without a mask, a grammar still waits for the token after which it binds.
+            goes_on = not mask and (grammar or position - request.prompt_length < job.min_tokens)
+            barred = job.stop_tokens if goes_on else frozenset[int]()
+            yield position, Steering(history, request.prompt_length, job.logit_bias, mask, barred)
+
+
+def _verified(picked: list[Token], drafts: Sequence[int], stop_tokens: frozenset[int]) -> list[Token]:
+    """The tokens up to the first that ends the reply or differs from its draft.
+
+    Each is a function of the seed, the position and the tokens before it, so they are the very tokens
+    that steps without drafts would choose, at any temperature.
+    """
+    wrong = (at for at, draft in enumerate(drafts) if picked[at].id != draft or draft in stop_tokens)
+    return picked[: next(wrong, len(drafts)) + 1]

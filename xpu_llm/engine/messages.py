@@ -3,14 +3,17 @@
 import struct
 from array import array
 from collections.abc import Sequence
+from operator import add
 
 import msgspec
+from msgspec.structs import astuple
 
 from xpu_llm.scheduler.request import FinishReason
 from xpu_llm.spec.devices import CardUse
 from xpu_llm.spec.findings import Finding
 from xpu_llm.spec.formats import Precision
 from xpu_llm.spec.run import Limits, Sampling
+from xpu_llm.spec.speculation import Speculation
 
 FRAME_HEADER = struct.Struct("<I")  # the length of the message that follows
 
@@ -36,6 +39,8 @@ class Setup(Message):
     rank: int = 0
     address: str = "127.0.0.1"  # on which it listens for the other ranks
     links_through_host: bool = False  # without trying the cards' own collectives
+    speculation: Speculation | None = None
+    draft: "Setup | None" = None  # of the model that drafts; without one, drafts are looked up
 
 
 class Vocabulary(Message):
@@ -103,14 +108,14 @@ class Failed(Message):
     is_consequence: bool = False  # it lost its link to another rank
 
 
-class Token(msgspec.Struct, array_like=True):
+class Token(msgspec.Struct, array_like=True, gc=False):
     id: int
     logprob: float | None = None
     alternatives: list[tuple[int, float]] = []
 
 
-class Update(msgspec.Struct, array_like=True):
-    """What a step did for one request. `finish_reason` or `error` marks the last update."""
+class Update(msgspec.Struct, array_like=True, gc=False):
+    """A step's result for one request, with at most one new token. The last has a reason or an error."""
 
     request_id: int
     scored: list[Token] = []  # the next prompt tokens, from the second one on
@@ -121,11 +126,23 @@ class Update(msgspec.Struct, array_like=True):
     queued_seconds: float = 0.0  # from its submission to its first step
 
 
+class Counts(msgspec.Struct, array_like=True, frozen=True):
+    """What only goes up."""
+
+    preemptions: int = 0
+    drafts: int = 0  # rows with drafted tokens
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+
+    def __add__(self, other: "Counts") -> "Counts":
+        return Counts(*map(add, astuple(self), astuple(other)))
+
+
 class Stats(msgspec.Struct, array_like=True, frozen=True):
     running: int = 0
     waiting: int = 0
     cache_usage: float = 0.0  # the share of the fullest cache that running requests hold
-    preemptions: int = 0
+    counts: Counts = Counts()
     card_peak_bytes: int | None = None  # of the allocator on the first rank's card
 
 

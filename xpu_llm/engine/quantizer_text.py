@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from xpu_llm.engine.batch_writer import write_batch
+from xpu_llm.engine.batch_writer import BatchWriter
 from xpu_llm.engine.core import Engine
 from xpu_llm.engine.messages import Job, Submit
 from xpu_llm.models.decoder import Decoder
@@ -35,4 +35,5 @@ def write_sequence(decoder: Decoder, tokens: Sequence[int]) -> None:
     table = tuple(range(decoder.limits.blocks_per_request))
     blocks = tuple(table if isinstance(c, PagedCache) else StateBlocks(None, 0) for c in decoder.batches)
     is_long = len(tokens) > (short_context(decoder.model, decoder.limits) or len(tokens))
-    write_batch(decoder, [Row(0, 0, tuple(tokens), blocks, range(0), samples=False, is_long=is_long)], {})
+    row = Row(0, 0, len(tokens), tuple(tokens), blocks, range(0), samples=False, is_long=is_long)
+    BatchWriter(decoder).write([row], {})

@@ -37,7 +37,8 @@ class RankHost:
     async def start(self, encoded: bytes) -> None:
         setup = msgspec.msgpack.decode(encoded, type=Setup)
         setup.environment |= self._environment
-        for path in (setup.config_path, *(setup.weight_paths or ())):
+        models = filter(None, (setup, setup.draft))
+        for path in (path for model in models for path in (model.config_path, *(model.weight_paths or ()))):
             if not os.path.exists(path):
                 raise InputError(
                     f"{setup.address} lacks {path}. Every machine needs the model at the same path."

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from xpu_llm.engine.sampler import Pick
+from xpu_llm.engine.sampler import Pick, Steering
 from xpu_llm.scheduler.step_plan import Blocks, Row, StateBlocks, StepPlan, Swaps
 from xpu_llm.spec.caches import Cache, PagedCache
 from xpu_llm.spec.run import MAX_ALTERNATIVES, Limits, Sampling
@@ -21,12 +21,17 @@ def largest_step(limits: Limits, caches: Sequence[Cache]) -> tuple[StepPlan, lis
     lengths = [min(context, tokens - first) for first in range(0, tokens, context)]
     rows = tuple(
         Row(
-            -1, context - length, (0,) * length, tuple(blocks(c, row) for c in caches), range(0), samples=True
+            -1,
+            context - length,
+            context,
+            (0,) * length,
+            tuple(blocks(c, row) for c in caches),
+            range(0),
+            True,
         )
         for row, length in enumerate(lengths)
     )
     sampling = Sampling(temperature=1.0, top_k=50, top_p=0.9, repetition_penalty=1.1)
-    pick = Pick(
-        0, MAX_ALTERNATIVES, None, sampling, history=[0] * context, bias={0: 1}, barred=frozenset([0])
-    )
+    steering = Steering([0] * context, bias={0: 1}, barred=frozenset([0]))
+    pick = Pick(0, MAX_ALTERNATIVES, None, sampling, context, steering)
     return StepPlan(rows, (Swaps(),) * len(caches)), [pick] * limits.logit_rows

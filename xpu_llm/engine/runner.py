@@ -10,7 +10,7 @@ import torch
 
 from xpu_llm.backends.interface import create_backend
 from xpu_llm.backends.links.links import Links
-from xpu_llm.engine.batch_writer import write_batch
+from xpu_llm.engine.batch_writer import BatchWriter
 from xpu_llm.engine.messages import Setup, Token
 from xpu_llm.engine.rehearsal import largest_step
 from xpu_llm.engine.sampler import Pick, Sampler
@@ -66,6 +66,7 @@ class Runner:
         if links is not None:
             self.description += f", on each of {setup.limits.split.ranks} ranks linked by {links.name}"
         self.backend, self.decoder = backend, decoder
+        self._batch_writer = BatchWriter(decoder)
         if portion.last:
             self.sampler = Sampler(decoder, backend)
         self._run_step = backend.record(self._step_ops)
@@ -91,7 +92,7 @@ class Runner:
         self._vitals.newest_request.value = plan.newest_request
         if self._swap_space is not None:
             self._swap_space.copy(plan.swaps)
-        write_batch(self.decoder, plan.rows, chosen)
+        self._batch_writer.write(plan.rows, chosen)
         if not self.decoder.portion.last:
             return self._run_stage
         slices = self.sampler.slices(picks)
@@ -123,7 +124,7 @@ class Runner:
         self, wait: Callable[[], None], first: Sequence[Pick], others: Iterator[Sequence[Pick]]
     ) -> list[Token]:
         wait()
-        tokens = list(self.sampler.read(first))
+        tokens = self.sampler.read(first)
         for picks in others:
             self.sampler.write(picks)
             self._run_sampler()

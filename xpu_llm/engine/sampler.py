@@ -1,10 +1,14 @@
 """Turns rows of the latest step into tokens and scores, a slice of logits at a time."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from functools import cached_property
 from hashlib import blake2b
+from operator import attrgetter, is_
+from typing import Any
 
+import msgspec
 import numpy
+from numpy.typing import NDArray
 from torch import Tensor
 
 from xpu_llm.backends.interface import Ops, SamplingRows, Scores
@@ -15,20 +19,25 @@ from xpu_llm.spec.run import Sampling
 _SETTINGS = ("temperature", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
 
 
-@dataclass(frozen=True)
-class Pick:
+class Steering(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """What few picks have."""
+
+    history: Sequence[int] = ()  # with a penalty: the request's tokens, at least up to the pick's position
+    prompt_length: int = 0
+    bias: Mapping[int, float] = {}
+    mask: bytes = b""  # if any, a row of `SamplingRows.mask`
+    barred: frozenset[int] = frozenset()  # instead of a mask: the few tokens that it would leave out
+
+
+class Pick(msgspec.Struct, frozen=True, array_like=True, gc=False):
     """One position's logits: they choose a token, or score the one that is given."""
 
     step_row: int
     alternatives: int | None
     given_token: int | None = None
-    sampling: Sampling = Sampling()  # noqa: RUF009 (frozen)
-    history: Sequence[int] = ()  # all of the request's tokens, if it has a penalty
-    prompt_length: int = 0
+    sampling: Sampling = Sampling()
     position: int = 0  # of the token that it chooses
-    bias: Mapping[int, float] = field(default_factory=dict)
-    mask: bytes = b""  # if any, a row of `SamplingRows.mask`
-    barred: frozenset[int] = frozenset()  # instead of a mask: the few tokens that it would leave out
+    steering: Steering | None = None
 
 
 def uniform(seed: int, position: int) -> float:
@@ -37,13 +46,13 @@ def uniform(seed: int, position: int) -> float:
     return int.from_bytes(digest) / (1 << 24)  # exact in float32, and so always below 1
 
 
-def fill(buffer: Tensor, values: Sequence[float]) -> None:
+def fill(buffer: Tensor, values: Sequence[float] | NDArray[Any]) -> None:
     """Writes the front of a buffer."""
     buffer.numpy()[: len(values)] = values
 
 
-def _allow_all_but(mask: Tensor, barred: frozenset[int]) -> None:
-    words, tokens = mask.numpy().view(numpy.uint32), numpy.fromiter(barred, numpy.uint32)
+def _allow_all_but(mask: NDArray[Any], barred: frozenset[int]) -> None:
+    words, tokens = mask.view(numpy.uint32), numpy.fromiter(barred, numpy.uint32)
     words.fill(0xFFFF_FFFF)
     numpy.bitwise_xor.at(words, tokens // 32, numpy.uint32(1) << tokens % 32)
 
@@ -59,6 +68,7 @@ class Sampler:
         self._scores = Scores.bind(tensors, "scores")
         self._decoder = decoder
         self._ops = ops
+        self._settings: list[Sampling] = []  # as last written
         self._samples = decoder.portion.place == 0  # the others only compute their share of the logits
 
     def run_ops(self) -> None:
@@ -77,38 +87,54 @@ class Sampler:
         rows, vocab_size = self._rows, self.logits.shape[1]
         fill(self._count, [len(picks)])
         fill(self._step_rows, [pick.step_row for pick in picks])
-        for name in _SETTINGS:
-            fill(getattr(rows, name), [getattr(pick.sampling, name) for pick in picks])
-        fill(rows.top_k, [min(pick.sampling.top_k, vocab_size) for pick in picks])
-        fill(rows.uniform, [uniform(pick.sampling.seed, pick.position) for pick in picks])
+        self._write_settings([pick.sampling for pick in picks])
+        draws = [p.sampling.temperature and uniform(p.sampling.seed, p.position) for p in picks]
+        fill(rows.uniform, draws)
         fill(rows.given_token, [-1 if pick.given_token is None else pick.given_token for pick in picks])
-        fill(rows.prompt_length, [pick.prompt_length for pick in picks])
-        fill(rows.history_length, [len(pick.history) for pick in picks])
-        fill(rows.bias_count, [len(pick.bias) for pick in picks])
-        fill(rows.has_mask, [bool(pick.mask) or 0 < len(pick.barred) < vocab_size for pick in picks])
-        for row, pick in enumerate(picks):
-            if pick.history:
-                fill(rows.history[row], pick.history)
-            if pick.bias:
-                fill(rows.bias_tokens[row], list(pick.bias))
-                fill(rows.bias_values[row], list(pick.bias.values()))
-            if pick.mask:
-                rows.mask.numpy()[row] = numpy.frombuffer(pick.mask, "<i4")
-            elif pick.barred:
-                _allow_all_but(rows.mask[row], pick.barred)
         wanted = [-1 if pick.alternatives is None else min(pick.alternatives, vocab_size) for pick in picks]
         fill(self._scores.alternatives, wanted)
+        for signs in (rows.history_length, rows.bias_count, rows.has_mask):
+            signs.numpy().fill(0)
+        for row, pick in enumerate(picks):
+            if pick.steering is not None:
+                self._steer(row, pick.position, pick.steering)
 
-    def read(self, picks: Sequence[Pick]) -> Iterator[Token]:
-        scores = self._scores
-        for row, (pick, token) in enumerate(
-            zip(picks if self._samples else (), self._tokens.tolist(), strict=False)
-        ):
-            if pick.alternatives is None:
-                yield Token(token)
-            else:
-                top = slice(int(scores.alternatives[row]))
+    def read(self, picks: Sequence[Pick]) -> list[Token]:
+        tokens = list(map(Token, self._tokens.numpy()[: len(picks) * self._samples].tolist()))
+        if scored := [row for row in range(len(tokens)) if picks[row].alternatives is not None]:
+            scores = {name: tensor.numpy() for name, tensor in vars(self._scores).items()}
+            for row in scored:
+                top = row, slice(scores["alternatives"][row])
                 pairs = zip(
-                    scores.top_tokens[row, top].tolist(), scores.top_values[row, top].tolist(), strict=True
+                    scores["top_tokens"][top].tolist(), scores["top_values"][top].tolist(), strict=True
                 )
-                yield Token(token, float(scores.chosen[row]), list(pairs))
+                tokens[row] = Token(tokens[row].id, float(scores["chosen"][row]), list(pairs))
+        return tokens
+
+    def _write_settings(self, settings: list[Sampling]) -> None:
+        """They change only when a request comes or goes."""
+        if len(settings) == len(self._settings) and all(map(is_, settings, self._settings)):
+            return
+        self._settings, vocab_size = settings, self.logits.shape[1]
+        for name in _SETTINGS:
+            fill(getattr(self._rows, name), list(map(attrgetter(name), settings)))
+        fill(self._rows.top_k, [min(sampling.top_k, vocab_size) for sampling in settings])
+
+    def _steer(self, row: int, position: int, steering: Steering) -> None:
+        rows = self._arrays
+        if steering.history:
+            rows["history"][row, :position] = steering.history[:position]
+            rows["history_length"][row], rows["prompt_length"][row] = position, steering.prompt_length
+        if count := len(steering.bias):
+            rows["bias_count"][row] = count
+            rows["bias_tokens"][row, :count] = list(steering.bias)
+            rows["bias_values"][row, :count] = list(steering.bias.values())
+        if steering.mask:
+            rows["mask"][row], rows["has_mask"][row] = numpy.frombuffer(steering.mask, "<i4"), True
+        elif 0 < len(steering.barred) < self.logits.shape[1]:
+            _allow_all_but(rows["mask"][row], steering.barred)
+            rows["has_mask"][row] = True
+
+    @cached_property
+    def _arrays(self) -> dict[str, NDArray[Any]]:
+        return {name: tensor.numpy() for name, tensor in vars(self._rows).items()}

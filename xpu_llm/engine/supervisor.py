@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from msgspec.structs import replace
 
 from xpu_llm.engine.executor import Executor
-from xpu_llm.engine.messages import Failed, Loading, Ready, Setup, Stats, Step, Vocabulary
+from xpu_llm.engine.messages import Counts, Failed, Loading, Ready, Setup, Stats, Step, Vocabulary
 from xpu_llm.engine.open_jobs import OpenJobs
 from xpu_llm.engine.rank_group import RankGroup
 from xpu_llm.spec.errors import UserError
@@ -46,16 +46,14 @@ class Supervisor:
         self.vocabulary: Vocabulary | None = None  # set it before `run`, or grammars fail
         self.restarts = 0  # how often the engine was lost and had to start again
         self._reported = Stats()  # by the present engine
-        self._earlier_preemptions = 0
+        self._earlier_counts = Counts()
 
     @property
     def stats(self) -> Stats:
         """A job that no engine has taken up counts as waiting."""
         running = min(self._reported.running, len(self.jobs))
-        preemptions = self._earlier_preemptions + self._reported.preemptions
-        return replace(
-            self._reported, running=running, waiting=len(self.jobs) - running, preemptions=preemptions
-        )
+        counts = self._earlier_counts + self._reported.counts
+        return replace(self._reported, running=running, waiting=len(self.jobs) - running, counts=counts)
 
     def measured_bytes(self) -> int:
         """Of the host's memory, as the plan counts it. It takes some milliseconds, so call it on a thread."""
@@ -100,7 +98,7 @@ class Supervisor:
             self._restarting = f"The engine is restarting. {cause}"
             _log.warning("%s Restarting it, with %d open requests.", cause, len(self.jobs))
             self.restarts += 1
-            self._earlier_preemptions, self._reported = self.stats.preemptions, Stats()
+            self._earlier_counts, self._reported = self.stats.counts, Stats()
             self.jobs.engine_lost(failure, self._group.statuses[0].newest_request)
             for pause in _PAUSES_SECONDS:
                 await asyncio.to_thread(self._group.kill)

@@ -62,12 +62,15 @@ def _serve(server: Channel, vitals: Vitals) -> None:
     from xpu_llm.engine.core import Engine
     from xpu_llm.engine.meeting import Meeting
     from xpu_llm.engine.runner import Runner
+    from xpu_llm.engine.speculation.draft_model import DraftModel
     from xpu_llm.engine.team import Team, follow
 
     setup = server.receive()
     assert isinstance(setup, Setup)
     meeting = Meeting(setup, vitals, server) if setup.limits.split.ranks > 1 else None
     with _reusing_freed_memory():
+        # First, so that a card's rehearsal measures the memory of both.
+        small = setup.draft and Runner(setup.draft, vitals)
         runner = Runner(
             setup, vitals, lambda share: server.send(Loading(share)), meeting.links if meeting else None
         )
@@ -75,7 +78,10 @@ def _serve(server: Channel, vitals: Vitals) -> None:
     if meeting and setup.rank:
         follow(setup, runner, vitals, meeting)
     team = Team(setup, runner, vitals, meeting) if meeting else None
-    engine = Engine(setup, team or runner)
+    drafter = (
+        DraftModel(setup.draft, small, runner.decoder.model.vocab_size) if setup.draft and small else None
+    )
+    engine = Engine(setup, team or runner, drafter)
     # A backend that cannot compute must fail the start, or each request would be blamed in turn.
     engine.submit(Submit(_TRIAL_ID, Job([0], max_tokens=1)))
     while engine.busy:

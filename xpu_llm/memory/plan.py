@@ -7,13 +7,14 @@ from functools import cached_property
 from xpu_llm.memory import reserves
 from xpu_llm.memory.budget import Budget
 from xpu_llm.memory.buffer import Buffer, Place
-from xpu_llm.memory.table import buffers, kv_bytes_per_token
+from xpu_llm.memory.table import buffers, draft_buffers, kv_bytes_per_token
 from xpu_llm.memory.usage import Usage, usage
 from xpu_llm.spec.backends import DRIVER_RESERVE, BackendTraits
 from xpu_llm.spec.formats import Precision, RequestedPrecision
 from xpu_llm.spec.model import ModelSpec
 from xpu_llm.spec.run import Limits, RequestedLimits
 from xpu_llm.spec.shards import Shard, shards
+from xpu_llm.spec.speculation import DraftSpec
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class Wish:
     limits: RequestedLimits
     traits: BackendTraits
     budget: Budget
+    draft: DraftSpec | None = None
 
 
 @dataclass(frozen=True)
@@ -35,11 +37,18 @@ class Plan:
 
     @cached_property
     def tables(self) -> dict[Shard, list[Buffer]]:
-        model = self.wish.model
-        return {
-            shard: buffers(model, self.precision, shard, self.limits, self.wish.traits)
+        model, traits = self.wish.model, self.wish.traits
+        tables = {
+            shard: buffers(model, self.precision, shard, self.limits, traits)
             for shard in shards(model, self.precision, self.limits.split)
         }
+        if self.wish.draft is None:
+            return tables
+        table = tables.pop(first := next(iter(tables)))
+        drafting = {
+            replace(first, ranks=(0,)): [*table, *draft_buffers(self.wish.draft, self.limits, traits)]
+        }
+        return drafting | ({replace(first, ranks=first.ranks[1:]): table} if first.ranks[1:] else {}) | tables
 
     @cached_property
     def by_shard(self) -> dict[Shard, Usage]:

@@ -1,5 +1,6 @@
 """A plan in words, and as JSON."""
 
+import shlex
 from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
@@ -8,6 +9,7 @@ from xpu_llm.memory.buffer import Kind
 from xpu_llm.memory.plan import Plan
 from xpu_llm.memory.speed import tokens_per_second
 from xpu_llm.memory.suggestions import Suggestion
+from xpu_llm.memory.table import DRAFT_PREFIX
 from xpu_llm.memory.usage import Usage
 from xpu_llm.spec.sizes import format_bytes
 from xpu_llm.spec.stored_layout import conversions
@@ -77,6 +79,12 @@ def choices(plan: Plan) -> list[str]:
         lines.append(
             f"The model allows a context of {plan.wish.model.context_length} tokens, given the memory."
         )
+    if draft := plan.wish.draft:
+        table = next(iter(plan.tables.values()))
+        size = sum(b.bytes * (len(b.layers) or 1) for b in table if b.name.startswith(DRAFT_PREFIX))
+        lines.append(
+            f"The draft model in {draft.precision.name} takes {format_bytes(size)}, with its KV cache."
+        )
     if converted := conversions(plan.wish.model, (layer for shard in plan.tables for layer in shard.layers)):
         lines.append(
             f"No kernel takes some weights as stored, so they are held wider: {'; '.join(converted)}."
@@ -95,8 +103,8 @@ def way_out(refused: Plan, found: Sequence[Suggestion]) -> list[str]:
             *lines,
             "No setting makes it fit. Free some memory, or take a smaller model or a larger device.",
         ]
-    width = min(48, max(len(" ".join(suggestion.flags)) for suggestion in found))
-    return [*lines, "These fit:", *(f"  {' '.join(s.flags):<{width}}    {s.cost}" for s in found)]
+    width = min(48, max(len(shlex.join(suggestion.flags)) for suggestion in found))
+    return [*lines, "These fit:", *(f"  {shlex.join(s.flags):<{width}}    {s.cost}" for s in found)]
 
 
 def gaps(plan: Plan) -> list[str]:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from xpu_llm.memory.buffer import Buffer, Kind, Lifetime, Place
-from xpu_llm.spec.backends import BackendTraits
+from xpu_llm.spec.backends import GRAPHS_RESERVE, BackendTraits
 from xpu_llm.spec.caches import caches
 from xpu_llm.spec.model import ModelSpec
 from xpu_llm.spec.run import Limits
@@ -13,6 +13,7 @@ from xpu_llm.spec.torch_build import torch_build
 _ENGINE_PROCESS_BYTES = 149 * MIB
 _GPU_BUILD_OF_TORCH_BYTES = 140 * MIB
 _GPU_DRIVER_BYTES = 1024 * MIB
+_DRAFTER_BYTES = 4 * MIB
 _THREAD_BYTES = 256 << 10
 _BLOCK_BYTES = 400
 _QUANTIZER_BYTES_PER_ELEMENT = 48
@@ -59,6 +60,15 @@ def of_rank(limits: Limits, traits: BackendTraits) -> Iterator[Buffer]:
         yield _on_host("GPU driver and compiler", _GPU_DRIVER_BYTES)
     for name, size in traits.device_reserves(limits).items():
         yield Buffer(name, Kind.RESERVE, (size,))
+
+
+def of_draft(model: ModelSpec, limits: Limits, traits: BackendTraits) -> Iterator[Buffer]:
+    blocks = sum(cache.blocks for cache in caches(model, limits))
+    yield _on_host("drafting", _DRAFTER_BYTES + _THREAD_BYTES * limits.threads + _BLOCK_BYTES * blocks)
+    if traits.on_gpu:
+        # Its small buffers, inputs and outputs have allocations of their own.
+        graph_bytes = traits.device_reserves(limits).get(GRAPHS_RESERVE, 0)
+        yield Buffer("drafting", Kind.RESERVE, (graph_bytes + 3 * traits.page_bytes,))
 
 
 def _tokenizer_loading_bytes(vocab_size: int) -> int:

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from xpu_llm.memory.plan import Wish
 from xpu_llm.memory.planner import smallest_plan
+from xpu_llm.memory.table import DRAFT_PREFIX
 
 _ALIKE = 0.9  # cards of one make differ this much in what they have free
 
@@ -17,7 +18,7 @@ def with_stages(wish: Wish) -> Wish:
     even, rooms = smallest_plan(wish), [float("inf")] * split.pipeline
     for shard, table in even.tables.items():
         beside_layers = even.by_shard[shard].peak_bytes - sum(
-            buffer.bytes * len(buffer.layers) for buffer in table
+            buffer.bytes * len(buffer.layers) for buffer in table if not buffer.name.startswith(DRAFT_PREFIX)
         )
         rooms[shard.stage] = min(rooms[shard.stage], *(offers[rank] - beside_layers for rank in shard.ranks))
     counts = [1] * split.pipeline

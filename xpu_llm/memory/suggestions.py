@@ -31,11 +31,13 @@ class _Change:
     flag: str
     text: object
     cost: str
-    part: str
+    part: str | None  # None: the wish itself
     field: str
     value: Any
 
     def apply(self, wish: Wish) -> Wish:
+        if self.part is None:
+            return replace(wish, **{self.field: self.value})
         return replace(wish, **{self.part: replace(getattr(wish, self.part), **{self.field: self.value})})
 
 
@@ -129,6 +131,11 @@ def _fewer_snapshots(refused: Plan) -> Iterator[_Change]:
             yield _Change("--state-snapshots", count, "less prefix reuse", "limits", "state_snapshots", count)
 
 
+def _no_draft_model(refused: Plan) -> Iterator[_Change]:
+    if refused.wish.draft is not None:
+        yield _Change("--speculative-config", '{"method":"ngram"}', "no draft model", None, "draft", None)
+
+
 def _other_cache(refused: Plan) -> Iterator[_Change]:
     asked = refused.wish.limits
     needed = refused.limits.blocks_per_request * (asked.users or 1)
@@ -166,6 +173,7 @@ _SAME_HARDWARE = (
     _higher_limit,
     _higher_utilization,
     _smaller_swap,
+    _no_draft_model,
     _other_cache,
     _fewer_snapshots,
     _lower("max_num_batched_tokens", 16, "smaller steps"),

@@ -1,6 +1,7 @@
 """Every buffer that a rank holds. The planner sums this table, and the engine allocates from it."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import lru_cache
 
 from xpu_llm.memory import activations, reserves
@@ -9,13 +10,15 @@ from xpu_llm.spec.backends import BackendTraits
 from xpu_llm.spec.caches import cache_of, scale_elements
 from xpu_llm.spec.formats import Precision
 from xpu_llm.spec.model import Attention, ModelSpec
-from xpu_llm.spec.run import Limits
-from xpu_llm.spec.shards import Shard
+from xpu_llm.spec.run import Limits, Split
+from xpu_llm.spec.shards import Shard, shards
 from xpu_llm.spec.sizes import DTYPE_BYTES, GIB
+from xpu_llm.spec.speculation import DraftSpec
 from xpu_llm.spec.weights import Weight, end_weights, layer_weights
 
 # The loader converts so many weights at a time: few enough to stay in the processor's cache.
 LOAD_SLICE_ELEMENTS = 1 << 18
+DRAFT_PREFIX = "draft."
 _TENSORS_PER_QUANTIZED_MATRIX = 3  # codes, scales and zero points
 _MOST_DEFAULT_SWAP_BYTES = 4 * GIB
 
@@ -39,6 +42,15 @@ def buffers(
         table.append(Buffer("swap", Kind.SWAP, (size,), place=Place.HOST))
         table += activations.copy_buffers(limits)
     return table
+
+
+def draft_buffers(draft: DraftSpec, run: Limits, traits: BackendTraits) -> Iterator[Buffer]:
+    """What the draft model adds to the first rank. It shares the process, and loads and runs in its turn."""
+    limits, (shard,) = draft.limits(run), shards(draft.model, draft.precision, Split())
+    for buffer in buffers(draft.model, draft.precision, shard, limits, traits):
+        if buffer.kind is not Kind.RESERVE and buffer.lifetime is Lifetime.RUN:
+            yield replace(buffer, name=DRAFT_PREFIX + buffer.name)
+    yield from reserves.of_draft(draft.model, limits, traits)
 
 
 def kv_bytes_per_token(precision: Precision, shard: Shard) -> int:

@@ -1,6 +1,6 @@
 """Keys and values in blocks: for every token of a request, or for those within a window."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from xpu_llm.scheduler.cache_group import CacheGroup
 from xpu_llm.scheduler.request import Request
@@ -10,9 +10,9 @@ from xpu_llm.spec.run import Limits
 from xpu_llm.spec.sizes import ceil_div
 
 
-@dataclass
+@dataclass(slots=True)
 class _Holding:
-    table: list[int] = field(default_factory=list)
+    table: BlockTable = ()  # rows share it until it grows
     first: int = 0  # the entries before it have left the window, and are not held
     published: int = 0
 
@@ -52,32 +52,39 @@ class PagedGroup(CacheGroup):
             table.append(found[index] if index in found else self.pool.take())
             if index not in found:
                 self._back.append((self._swapped[request.id][index - first], table[-1]))
-        self._holdings[request.id] = _Holding(table, first, published=first)
+        self._holdings[request.id] = _Holding(tuple(table), first, published=first)
         self._release_swapped(request)
 
     def grow(self, request: Request, tokens: int) -> bool:
         """Without a window it takes the blocks of all known tokens at once."""
-        table = self._holdings.setdefault(request.id, _Holding()).table
-        missing = self._blocks_for(tokens if self._window else max(tokens, len(request.tokens))) - len(table)
-        if missing > self.pool.free_count:
+        if (holding := self._holdings.get(request.id)) is None:
+            holding = self._holdings[request.id] = _Holding()
+        if self._window is None and tokens < len(request.tokens):
+            tokens = len(request.tokens)
+        if tokens <= len(holding.table) * self._block_size:
+            return True
+        if (missing := self._blocks_for(tokens) - len(holding.table)) > self.pool.free_count:
             return False
-        table.extend(self.pool.take() for _ in range(missing))
+        holding.table += tuple([self.pool.take() for _ in range(missing)])
         return True
 
     def plan_row(self, request: Request, start: int, end: int) -> BlockTable:
         # Published before they are filled: each layer stores the whole step's keys before any row
         # attends, so requests that arrive together share their prefix within one step.
-        self._publish(request, min(end, len(request.tokens)))
-        return tuple(self._holdings[request.id].table)
+        holding = self._holdings[request.id]
+        if end // self._block_size > holding.published:
+            self._publish(request, holding, min(end, len(request.tokens)))
+        return holding.table
 
     def commit(self, request: Request) -> None:
-        self._publish(request, request.computed)  # a row that was planned ahead had no token then
         holding = self._holdings[request.id]
-        while holding.first < self._first_needed(request.computed):
+        if request.computed // self._block_size > holding.published:  # with tokens that were not known then
+            self._publish(request, holding, request.computed)
+        while self._window and holding.first < self._first_needed(request.computed):
             self.pool.release(holding.table[holding.first], is_outdated=True)
             holding.first += 1
 
-    def held_blocks(self, request: Request) -> list[int]:
+    def held_blocks(self, request: Request) -> BlockTable:
         holding = self._holdings.get(request.id, _Holding())
         return holding.table[holding.first : self._blocks_for(request.computed)]
 
@@ -87,11 +94,10 @@ class PagedGroup(CacheGroup):
         for block in reversed(holding.table[holding.first :]):
             self.pool.release(block)
 
-    def _publish(self, request: Request, tokens: int) -> None:
-        holding = self._holdings[request.id]
-        while self._reuse_prefixes and holding.published < tokens // self._block_size:
-            index = holding.published
-            self.pool.publish(holding.table[index], request.digest(index, self._block_size))
+    def _publish(self, request: Request, holding: _Holding, tokens: int) -> None:
+        while (index := holding.published) < tokens // self._block_size:
+            if self._reuse_prefixes:
+                self.pool.publish(holding.table[index], request.digest(index, self._block_size))
             holding.published += 1
 
     def _found(self, request: Request, tokens: int) -> dict[int, int]:

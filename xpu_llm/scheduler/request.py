@@ -9,7 +9,7 @@ from typing import Literal
 FinishReason = Literal["stop", "length"]
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Request:
     id: int
     tokens: MutableSequence[int]  # the prompt, then the reply so far
@@ -67,4 +67,4 @@ class Request:
         self.tokens.append(token)
         if token in self.stop_tokens:
             return "stop"
-        return "length" if self.tokens_left <= 0 else None
+        return "length" if len(self.tokens) >= self.prompt_length + self.max_tokens else None

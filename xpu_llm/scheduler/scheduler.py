@@ -8,6 +8,8 @@ from collections import deque
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import islice
 
+from msgspec.structs import replace
+
 from xpu_llm.scheduler.cache_group import CacheGroup
 from xpu_llm.scheduler.paged_group import PagedGroup
 from xpu_llm.scheduler.request import FinishReason, Request
@@ -17,11 +19,23 @@ from xpu_llm.spec.caches import Cache, PagedCache
 from xpu_llm.spec.run import Limits
 from xpu_llm.spec.sizes import ceil_div
 
+_NOTHING = range(0)
+
 
 def make_group(cache: Cache, limits: Limits, reuse_prefixes: bool, swap_blocks: int = 0) -> CacheGroup:
     if isinstance(cache, PagedCache):
         return PagedGroup(cache, limits, reuse_prefixes, swap_blocks)
     return StateGroup(cache, limits, reuse_prefixes, swap_blocks)
+
+
+def shared_prefix(groups: Sequence[CacheGroup], request: Request) -> tuple[int, int]:
+    """The leading tokens from which a waiting request can go on, and those that any group has cached."""
+    offers = [group.cached_tokens(request, request.reusable) for group in groups]
+    shared = max(offers)
+    # A snapshot or a window serves only certain lengths, so go down to one that suits every group.
+    while (cached := min(offers)) < max(offers):
+        offers = [group.cached_tokens(request, cached) for group in groups]
+    return cached, shared
 
 
 class Scheduler:
@@ -76,7 +90,7 @@ class Scheduler:
             if not row.samples or row.end == self._short_context or not self._grow(request, row.end + 1):
                 break
             blocks = self._blocks(request, row.end, row.end + 1)
-            rows.append(Row(request.id, row.end, (), blocks, range(0), True, request.is_long))
+            rows.append(Row(request.id, row.end, row.end + 1, (), blocks, _NOTHING, True, request.is_long))
         return rows
 
     def schedule(self, ahead: Sequence[Row] = (), in_flight: Collection[int] = ()) -> StepPlan:
@@ -95,36 +109,64 @@ class Scheduler:
             if place == len(self._running) and (self.preemptions > preemptions or not self._admit_next()):
                 break
             request = self._running[place]
+            start, known = request.computed, len(request.tokens)
             if request.id in in_flight:
                 place += 1
-            elif self._grow(request, end := min(len(request.tokens), request.computed + budget)):
-                rows.append(self._row(request, end))
-                budget, place = budget - rows[-1].length, place + 1
+            elif self._grow(request, end := known if known <= start + budget else start + budget):
+                rows.append(self._row(request, start, end, end == known))
+                budget, place = budget - (end - start), place + 1
             elif in_flight:
                 break
             else:
                 self._preempt_newest()
         return StepPlan(tuple(rows), tuple(group.take_swaps() for group in self.groups) if rows else ())
 
+    def spare_tokens(self, plan: StepPlan) -> int:
+        return self._max_step_tokens - plan.tokens
+
+    def most_drafts(self, request: Request) -> int:
+        """So many guesses may follow its known tokens. The token after the last guess comes with them."""
+        most = request.tokens_left - 1
+        if self._short_context and not request.is_long:
+            return min(most, self._short_context - len(request.tokens))
+        return most
+
+    def with_drafts(self, plan: StepPlan, drafts: Mapping[int, Sequence[int]]) -> StepPlan:
+        """Appends guesses to the sampling rows of a new plan, where there are blocks for them.
+
+        No group may hold a recurrent state, since that cannot be cut back to the last good guess.
+        """
+        rows = list(plan.rows)
+        for place, row in enumerate(rows):
+            request = self.requests[row.request_id]
+            if (guesses := drafts.get(request.id)) and self._grow(request, end := row.end + len(guesses)):
+                tokens, blocks = (*row.token_ids, *guesses), self._blocks(request, row.start, end)
+                rows[place] = replace(row, end=end, token_ids=tokens, blocks=blocks, drafts=len(guesses))
+        return StepPlan(tuple(rows), plan.swaps)
+
     def commit(self, plan: StepPlan, tokens: Mapping[int, Sequence[int]]) -> dict[int, FinishReason]:
-        """Records a step and the tokens that it chose. Returns the requests that this ended."""
+        """Records a step and the tokens that it chose. Returns the requests that this ended.
+
+        All but the last of a row's tokens equal its drafts, and none but the last is a stop token.
+        """
         finished: dict[int, FinishReason] = {}
         for row in plan.rows:
             if (request := self.requests.get(row.request_id)) is None:
                 continue
-            request.computed = row.end
+            reason: FinishReason | None = None
+            for token in tokens.get(row.request_id, ()):
+                reason = request.extend(token)
+            request.computed = len(request.tokens) - 1 if row.drafts else row.end
             for group in self.groups:
                 group.commit(request)
-            request.scored += len(row.scored)
-            reason: FinishReason | None = None
+            if row.scored:
+                request.scored += len(row.scored)
             if request.max_tokens == 0 and row.end == request.prompt_length:
                 reason = "length"
-            for token in tokens.get(request.id, ()):
-                reason = reason or request.extend(token)
             if reason is not None:
                 finished[request.id] = reason
                 self.remove(request.id)
-            else:
+            elif self._short_context:
                 self._restart_if_long(request)
         return finished
 
@@ -137,11 +179,7 @@ class Scheduler:
     def _admit_next(self) -> bool:
         if (request := next((first for first in self.next_in_line() if not first.is_held), None)) is None:
             return False
-        # A snapshot or a window serves only certain lengths, so go down to one that suits every group.
-        offers = [group.cached_tokens(request, request.reusable) for group in self.groups]
-        shared = max(offers)
-        while (cached := min(offers)) < max(offers):
-            offers = [group.cached_tokens(request, cached) for group in self.groups]
+        cached, shared = shared_prefix(self.groups, request)
         cached = max(cached, request.swapped)
         if not all(group.can_admit(request, cached) for group in self.groups):
             return False
@@ -164,19 +202,24 @@ class Scheduler:
         self._waiting.appendleft(request)
         self.preemptions += 1
 
-    def _grow(self, request: Request, tokens: int) -> bool:
-        return all(group.grow(request, tokens) for group in self.groups)
+    # What follows runs for every row of every step, where generators and properties would count.
 
-    def _row(self, request: Request, end: int) -> Row:
-        return Row(
-            request_id=request.id,
-            start=request.computed,
-            token_ids=tuple(request.tokens[request.computed : end]),
-            blocks=self._blocks(request, request.computed, end),
-            scored=range(request.unscored.start, min(request.unscored.stop, end)),
-            samples=end == len(request.tokens) and request.max_tokens > 0,
-            is_long=request.is_long,
-        )
+    def _grow(self, request: Request, tokens: int) -> bool:
+        for group in self.groups:  # noqa: SIM110
+            if not group.grow(request, tokens):
+                return False
+        return True
+
+    def _row(self, request: Request, start: int, end: int, is_last: bool) -> Row:
+        tokens, scored = request.tokens, _NOTHING
+        if request.scores_prompt:
+            scored = range(request.unscored.start, min(request.unscored.stop, end))
+        token_ids = (tokens[start],) if end == start + 1 else tuple(tokens[start:end])
+        blocks, samples = self._blocks(request, start, end), is_last and request.max_tokens > 0
+        return Row(request.id, start, end, token_ids, blocks, scored, samples, request.is_long)
 
     def _blocks(self, request: Request, start: int, end: int) -> tuple[Blocks, ...]:
-        return tuple(group.plan_row(request, start, end) for group in self.groups)
+        blocks: tuple[Blocks, ...] = ()
+        for group in self.groups:
+            blocks += (group.plan_row(request, start, end),)
+        return blocks

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+import msgspec
+
 Copies = tuple[tuple[int, int], ...]  # from which block to which
 
 
@@ -18,25 +20,22 @@ BlockTable = tuple[int, ...]  # by position; the entries before a window mean no
 Blocks = BlockTable | StateBlocks
 
 
-@dataclass(frozen=True)
-class Row:
-    """One request's part in a step."""
+class Row(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """One request's part in a step. Each step makes hundreds, and a dataclass takes ten times as long."""
 
     request_id: int
     start: int
+    end: int
     token_ids: tuple[int, ...]  # empty: the token that the step before chooses for this request
     blocks: tuple[Blocks, ...]  # one per cache group
     scored: range  # positions whose logits score the next prompt token
-    samples: bool  # whether the last position's logits choose a new token
+    samples: bool  # whether the last known token's logits choose a new token
     is_long: bool = False  # for longrope
+    drafts: int = 0  # so many of the last tokens are guesses, whose logits each choose a token too
 
     @property
     def length(self) -> int:
-        return len(self.token_ids) or 1
-
-    @property
-    def end(self) -> int:
-        return self.start + self.length
+        return self.end - self.start
 
 
 @dataclass(frozen=True)
@@ -53,5 +52,9 @@ class StepPlan:
     swaps: tuple[Swaps, ...]  # one per cache group
 
     @property
+    def tokens(self) -> int:
+        return sum([row.end - row.start for row in self.rows])
+
+    @property
     def newest_request(self) -> int:
-        return max(row.request_id for row in self.rows)
+        return max([row.request_id for row in self.rows])

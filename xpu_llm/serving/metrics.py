@@ -60,13 +60,16 @@ class Metrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         model, engine, stats = self._model, self._model.engine, self._model.engine.stats
-        gauge, counter = GaugeMetricFamily, CounterMetricFamily
+        gauge, counter, counts = GaugeMetricFamily, CounterMetricFamily, stats.counts
         for kind, name, text, value in (
             (gauge, "vllm:num_requests_running", "Replies that are being generated.", stats.running),
             (gauge, "vllm:num_requests_waiting", "Replies that wait.", stats.waiting),
             (gauge, "vllm:kv_cache_usage_perc", "The share of the cache in use, 0 to 1.", stats.cache_usage),
             (gauge, "vllm:gpu_cache_usage_perc", "Its older name.", stats.cache_usage),
-            (counter, "vllm:num_preemptions", "Preemptions.", stats.preemptions),
+            (counter, "vllm:num_preemptions", "Preemptions.", counts.preemptions),
+            (counter, "vllm:spec_decode_num_drafts", "Steps of a reply that had drafts.", counts.drafts),
+            (counter, "vllm:spec_decode_num_draft_tokens", "Drafted tokens.", counts.drafted_tokens),
+            (counter, "vllm:spec_decode_num_accepted_tokens", "Right drafts.", counts.accepted_tokens),
             (counter, "xpu_llm:engine_restarts", "Restarts of the engine.", engine.restarts),
         ):
             family = kind(name, text, labels=_LABELS)

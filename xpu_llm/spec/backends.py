@@ -14,6 +14,7 @@ from xpu_llm.spec.run import Limits
 from xpu_llm.spec.sizes import GIB, MIB, ceil_div, round_up
 
 DRIVER_RESERVE = "driver and kernels"  # the part of a card that is taken outside torch's allocator
+GRAPHS_RESERVE = "graphs"
 
 
 class BackendTraits(ABC):
@@ -157,7 +158,7 @@ class GpuTraits(TritonTraits):
     def device_reserves(self, limits: Limits) -> dict[str, int]:
         # Users report 1.0 to 1.5 GiB outside torch on an Arc Pro B60.
         collectives = GIB // 2 if limits.split.ranks > 1 else 0
-        return {DRIVER_RESERVE: 960 * MIB, "graphs": 64 * MIB, "collectives": collectives}
+        return {DRIVER_RESERVE: 960 * MIB, GRAPHS_RESERVE: 64 * MIB, "collectives": collectives}
 
     def zero_point_bytes(self, format: WeightFormat, rows: int, columns: int) -> int:
         return rows * ceil_div(columns, format.group_size or 1) if format.name == SYM_INT4.name else 0

@@ -18,7 +18,8 @@ LOWEST = tl.constexpr(-3.0e38)
 @triton.jit
 def _attend(
     queries, positions, first, end, blocks,
-    cache, kv_head, KV_HEADS, SLOTS, DIM, EXPONENT_BITS, BLOCK_SIZE, WINDOW, SCALE, CAP, TILE_KEYS, MATRIX_UNIT,
+    cache, kv_head, KV_HEADS, SLOTS, DIM, EXPONENT_BITS,
+    BLOCK_SIZE, WINDOW, SCALE, CAP, TILE_KEYS, MATRIX_UNIT,
 ):  # fmt: skip
     """Over the keys from `first` to `end`: each query's weighted sum, largest score and total weight."""
     dims = tl.arange(0, queries.shape[1])[None, :]

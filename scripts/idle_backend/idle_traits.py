@@ -1,0 +1,10 @@
+"""A plug-in for engine_cost.py. The server process imports this, so it has no torch."""
+
+from xpu_llm.spec.backends import CpuTraits
+
+
+class IdleTraits(CpuTraits):
+    implementation = "idle_backend:IdleBackend"
+
+
+TRAITS = IdleTraits()

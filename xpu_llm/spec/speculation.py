@@ -1,0 +1,27 @@
+"""How a run guesses tokens ahead."""
+
+from dataclasses import dataclass, replace
+
+from xpu_llm.spec.formats import Precision
+from xpu_llm.spec.model import ModelSpec
+from xpu_llm.spec.run import Limits, Split
+
+
+@dataclass(frozen=True)
+class Speculation:
+    most_drafts: int = 16  # tokens for one request in one step
+    # For prompt lookup: the shortest match that counts, and the length beyond which a match is no better.
+    least_match: int = 1
+    most_match: int = 16
+
+
+@dataclass(frozen=True)
+class DraftSpec:
+    """The small model, which runs whole on the first rank."""
+
+    model: ModelSpec
+    precision: Precision
+
+    def limits(self, run: Limits) -> Limits:
+        context = min(run.max_model_len, self.model.short_context or self.model.context_length)
+        return replace(run, max_model_len=context, split=Split(), swaps=False)
