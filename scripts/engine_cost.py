@@ -45,9 +45,13 @@ def main() -> None:
         command += ["--max-model-len", options.prompt_tokens + options.reply_tokens]
         command += ["--disable-log-requests", "--port", 0]
         environment = os.environ | {"PYTHONPATH": str(Path(__file__).with_name("idle_backend"))}
-        with subprocess.Popen(map(str, command), stdout=subprocess.PIPE, text=True, env=environment) as server:
+        with subprocess.Popen(
+            map(str, command), stdout=subprocess.PIPE, text=True, env=environment
+        ) as server:
             try:
-                url = next(ready[1] for line in server.stdout if (ready := re.search(r"Ready on (\S+)", line)))
+                url = next(
+                    ready[1] for line in server.stdout if (ready := re.search(r"Ready on (\S+)", line))
+                )
                 before = sum(psutil.Process(server.pid).cpu_times()[:2])
                 asyncio.run(streams(url, options))
                 server_seconds = sum(psutil.Process(server.pid).cpu_times()[:2]) - before

@@ -1,4 +1,5 @@
 import random
+from hashlib import blake2b
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ from tests.support import slow
 from tests.support.checkpoints import write_checkpoint
 from tests.support.engines import ids, make_engine, run_jobs
 from xpu_llm.engine.messages import Job
-from xpu_llm.engine.sampler import uniform
+from xpu_llm.engine.sampler import Pick, uniforms
 from xpu_llm.spec.run import Sampling
 
 
@@ -101,6 +102,8 @@ def test_nan_fails_its_own_request_and_no_other(tmp_path, format):
 
 
 def test_draws_are_uniform_and_differ_by_seed_and_position():
-    draws = torch.tensor([[uniform(seed, position) for position in range(100)] for seed in range(100)])
+    settings = [Sampling(temperature=1, seed=seed) for seed in range(100)]
+    draws = torch.tensor(uniforms([Pick(0, None, None, each, at) for each in settings for at in range(100)]))
+    assert draws[307] == int.from_bytes(blake2b(b"3 7", digest_size=3).digest()) / (1 << 24)  # as released
     assert draws.histc(10, 0, 1).sub(1000).abs().max() < 120
     assert len(draws.unique()) > 9980

@@ -93,8 +93,11 @@ def run_jobs(engine, jobs):
         for update in engine.collect():
             merged = results[update.request_id]
             assert (merged.finish_reason, merged.error) == (None, None), "an update came after the last one"
-            update.scored[:0], update.generated[:0] = merged.scored, merged.generated
-            update.queued_seconds = 0.0
+            update.scored, update.generated = (
+                [*merged.scored, *update.scored],
+                [*merged.generated, *update.generated],
+            )
+            update.reused_tokens, update.queued_seconds = merged.reused_tokens + update.reused_tokens, 0.0
             results[update.request_id] = update
     return results
 

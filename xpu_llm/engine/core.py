@@ -15,7 +15,7 @@ from xpu_llm.engine.sampler import Pick, Steering
 from xpu_llm.engine.speculation.drafts import Drafter
 from xpu_llm.engine.speculation.lookup import PromptLookup
 from xpu_llm.engine.speculation.speculator import Speculator
-from xpu_llm.scheduler.request import Request
+from xpu_llm.scheduler.request import FinishReason, Request
 from xpu_llm.scheduler.scheduler import Scheduler, make_group
 from xpu_llm.scheduler.step_plan import Row, StepPlan
 from xpu_llm.spec.caches import Cache
@@ -58,11 +58,11 @@ class Engine:
         self._jobs: dict[int, Job] = {}
         self._steered: set[int] = set()  # the jobs that need more than their sampling settings
         self._submitted_at: dict[int, float] = {}  # until a request's first step
-        self._queued_seconds: dict[int, float] = {}  # from then on
+        self._queued_seconds: dict[int, float] = {}  # from then to its first update
         self._in_flight: deque[tuple[StepPlan, Callable[[], list[Token]], float]] = deque()
         self._has_launched = False
         self._ahead: list[Row] = []
-        self._chosen: dict[int, list[int]] = {}  # by the latest step
+        self._chosen: dict[int, Sequence[int]] = {}  # by the latest step
         self._ended_early: list[Update] = []  # by their grammars, before any step
 
     @property
@@ -112,7 +112,9 @@ class Engine:
         self._has_launched = bool(plan.rows)
         if not plan.rows:
             return
-        for request_id in [row.request_id for row in plan.rows if row.request_id in self._submitted_at]:
+        for request_id in self._submitted_at and self._submitted_at.keys() & {
+            row.request_id for row in plan.rows
+        }:
             self._queued_seconds[request_id] = time.monotonic() - self._submitted_at.pop(request_id)
         if self._speculator:
             plan = self._speculator.with_drafts(plan, self._jobs)
@@ -157,42 +159,44 @@ class Engine:
                     break
 
     def _commit(self, plan: StepPlan, picked: list[Token]) -> list[Update]:
-        requests, has_faults = self.scheduler.requests, NO_TOKEN in [token.id for token in picked]
-        updates: list[Update] = []
-        last: dict[int, Update] = {}
-        chosen: dict[int, list[int]] = {}
-        self._chosen, end = chosen, 0
+        requests, updates, end = self.scheduler.requests, [], 0
+        chosen: dict[int, Sequence[int]] = {}
         for row in plan.rows:
-            first = end + len(row.scored)
-            scored, generated = picked[end:first], picked[first : (end := first + row.samples + row.drafts)]
-            if (request := requests.get(request_id := row.request_id)) is None:  # it was aborted meanwhile
+            request_id = row.request_id
+            if row.samples and not (row.scored or row.drafts) and (token := picked[end]).id != NO_TOKEN:
+                end += 1
+                if request_id in requests:  # or it was aborted meanwhile
+                    chosen[request_id] = (token.id,)
+                    updates.append(Update(request_id, (), (token,)))
                 continue
-            reused, queued = request.reused or 0, self._queued_seconds[request_id]
-            token_ids: list[int] = []
-            chosen[request_id] = token_ids
-            if row.drafts:
-                *accepted, final = _verified(generated, row.token_ids[-row.drafts :], request.stop_tokens)
-                # One by one, so that the server sees what it would without drafts.
-                updates += (Update(request_id, [], [token], reused, None, None, queued) for token in accepted)
-                token_ids += (token.id for token in accepted)
-                generated = [final]
-            if has_faults and any(token.id == NO_TOKEN for token in scored + generated):
-                updates.append(Update(request_id, error=_NOT_FINITE))
-                self.abort(request_id)
-                continue
-            last[request_id] = update = Update(request_id, scored, generated, reused, None, None, queued)
-            updates.append(update)
-            if generated:
-                token_ids.append(generated[0].id)
+            first, end = end, end + len(row.scored) + row.samples + row.drafts
+            if request_id in requests:
+                updates += (own := _updates(row, picked[first:end], requests[request_id]))
+                chosen[request_id] = [token.id for update in own for token in update.generated]
+                if own and own[-1].error:
+                    self.abort(request_id)
+        if self._queued_seconds:
+            self._note_first_updates(updates)
+        self._chosen = chosen
         finished = self.scheduler.commit(plan, chosen)
-        for request_id, reason in finished.items():
-            last[request_id].finish_reason = reason
+        if finished or self.grammars.compiled:
+            self._note_ends(updates, finished)
+        return updates
+
+    def _note_first_updates(self, updates: list[Update]) -> None:
+        for update in updates:
+            if update.request_id in self._queued_seconds:
+                update.queued_seconds = self._queued_seconds.pop(update.request_id)
+                update.reused_tokens = self.scheduler.requests[update.request_id].reused or 0
+
+    def _note_ends(self, updates: list[Update], finished: Mapping[int, FinishReason]) -> None:
+        last = {update.request_id: update for update in updates}
         for request_id in last.keys() & {*finished, *self.grammars.compiled}:
+            (update := last[request_id]).finish_reason = finished.get(request_id)
             if request_id in self.grammars.compiled:
-                self._follow_grammar(last[request_id])
-            if last[request_id].finish_reason or last[request_id].error:
+                self._follow_grammar(update)
+            if update.finish_reason or update.error:
                 self.abort(request_id)
-        return [u for u in updates if u.generated or u.scored or u.finish_reason or u.error]
 
     def _follow_grammar(self, update: Update) -> None:
         if update.finish_reason == "stop" or not (update.generated or update.finish_reason):
@@ -240,11 +244,20 @@ class Engine:
             yield position, Steering(history, request.prompt_length, job.logit_bias, mask, barred)
 
 
-def _verified(picked: list[Token], drafts: Sequence[int], stop_tokens: frozenset[int]) -> list[Token]:
-    """The tokens up to the first that ends the reply or differs from its draft.
+def _updates(row: Row, picked: list[Token], request: Request) -> list[Update]:
+    """One for each new token, so that the server sees the same with drafts as without.
 
-    Each is a function of the seed, the position and the tokens before it, so they are the very tokens
-    that steps without drafts would choose, at any temperature.
+    They end with the first token that stops the reply or differs from its draft. A token follows from the
+    seed, the position and the tokens before it, so drafts change none, at any temperature.
     """
-    wrong = (at for at, draft in enumerate(drafts) if picked[at].id != draft or draft in stop_tokens)
-    return picked[: next(wrong, len(drafts)) + 1]
+    scored, generated = picked[: len(row.scored)], picked[len(row.scored) :]
+    updates = []
+    for token, draft in zip(generated, row.token_ids[len(row.token_ids) - row.drafts :], strict=False):
+        if token.id != draft or draft in request.stop_tokens:
+            break
+        updates.append(Update(request.id, (), (token,)))
+    final = generated[len(updates) :][:1]
+    if any(token.id == NO_TOKEN for token in scored + final):
+        return [*updates, Update(row.request_id, error=_NOT_FINITE)]
+    is_silent = not (scored or final or (request.max_tokens == 0 and row.end == request.prompt_length))
+    return updates if is_silent else [*updates, Update(request.id, scored, final)]

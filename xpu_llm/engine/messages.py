@@ -111,16 +111,16 @@ class Failed(Message):
 class Token(msgspec.Struct, array_like=True, gc=False):
     id: int
     logprob: float | None = None
-    alternatives: list[tuple[int, float]] = []
+    alternatives: Sequence[tuple[int, float]] = ()
 
 
 class Update(msgspec.Struct, array_like=True, gc=False):
     """A step's result for one request, with at most one new token. The last has a reason or an error."""
 
     request_id: int
-    scored: list[Token] = []  # the next prompt tokens, from the second one on
-    generated: list[Token] = []
-    reused_tokens: int = 0
+    scored: Sequence[Token] = ()  # the next prompt tokens, from the second one on
+    generated: Sequence[Token] = ()
+    reused_tokens: int = 0  # this and `queued_seconds` come with the first update
     finish_reason: FinishReason | None = None
     error: str | None = None
     queued_seconds: float = 0.0  # from its submission to its first step

@@ -17,6 +17,7 @@ from xpu_llm.models.decoder import Decoder
 from xpu_llm.spec.run import Sampling
 
 _SETTINGS = ("temperature", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
+_HASHER, _NO_DRAW = blake2b(digest_size=3), bytes(3)
 
 
 class Steering(msgspec.Struct, frozen=True, array_like=True, gc=False):
@@ -40,10 +41,17 @@ class Pick(msgspec.Struct, frozen=True, array_like=True, gc=False):
     steering: Steering | None = None
 
 
-def uniform(seed: int, position: int) -> float:
+def uniforms(picks: Sequence[Pick]) -> NDArray[Any]:
     """Randomness without state, so that neither the batch nor a preemption can change a draw."""
-    digest = blake2b(f"{seed} {position}".encode(), digest_size=3).digest()
-    return int.from_bytes(digest) / (1 << 24)  # exact in float32, and so always below 1
+    digests = []
+    for pick in picks:
+        if pick.sampling.temperature:
+            (hasher := _HASHER.copy()).update(b"%d %d" % (pick.sampling.seed, pick.position))
+            digests.append(hasher.digest())
+        else:
+            digests.append(_NO_DRAW)
+    # 24 bits are exact in float32, and so always below 1.
+    return numpy.frombuffer(b"\0".join([b"", *digests]), ">u4") / (1 << 24)
 
 
 def fill(buffer: Tensor, values: Sequence[float] | NDArray[Any]) -> None:
@@ -88,8 +96,7 @@ class Sampler:
         fill(self._count, [len(picks)])
         fill(self._step_rows, [pick.step_row for pick in picks])
         self._write_settings([pick.sampling for pick in picks])
-        draws = [p.sampling.temperature and uniform(p.sampling.seed, p.position) for p in picks]
-        fill(rows.uniform, draws)
+        fill(rows.uniform, uniforms(picks))
         fill(rows.given_token, [-1 if pick.given_token is None else pick.given_token for pick in picks])
         wanted = [-1 if pick.alternatives is None else min(pick.alternatives, vocab_size) for pick in picks]
         fill(self._scores.alternatives, wanted)

@@ -42,6 +42,10 @@ class CacheGroup(ABC):
     def commit(self, request: Request) -> None:
         """After a row has run and `request.computed` has moved."""
 
+    def settled_until(self, request: Request) -> int:
+        """After `plan_row`: a row that ends before so many tokens may skip the three calls above."""
+        return 0
+
     @abstractmethod
     def held_blocks(self, request: Request) -> Sequence[int]:
         """Those that a running request needs to go on."""

@@ -59,11 +59,8 @@ class PagedGroup(CacheGroup):
         """Without a window it takes the blocks of all known tokens at once."""
         if (holding := self._holdings.get(request.id)) is None:
             holding = self._holdings[request.id] = _Holding()
-        if self._window is None and tokens < len(request.tokens):
-            tokens = len(request.tokens)
-        if tokens <= len(holding.table) * self._block_size:
-            return True
-        if (missing := self._blocks_for(tokens) - len(holding.table)) > self.pool.free_count:
+        blocks = self._blocks_for(tokens if self._window else max(tokens, len(request.tokens)))
+        if (missing := blocks - len(holding.table)) > self.pool.free_count:
             return False
         holding.table += tuple([self.pool.take() for _ in range(missing)])
         return True
@@ -72,17 +69,24 @@ class PagedGroup(CacheGroup):
         # Published before they are filled: each layer stores the whole step's keys before any row
         # attends, so requests that arrive together share their prefix within one step.
         holding = self._holdings[request.id]
-        if end // self._block_size > holding.published:
-            self._publish(request, holding, min(end, len(request.tokens)))
+        self._publish(request, holding, min(end, len(request.tokens)))
         return holding.table
 
     def commit(self, request: Request) -> None:
         holding = self._holdings[request.id]
-        if request.computed // self._block_size > holding.published:  # with tokens that were not known then
-            self._publish(request, holding, request.computed)
-        while self._window and holding.first < self._first_needed(request.computed):
+        self._publish(
+            request, holding, request.computed
+        )  # with tokens that were not known when it was planned
+        while holding.first < self._first_needed(request.computed):
             self.pool.release(holding.table[holding.first], is_outdated=True)
             holding.first += 1
+
+    def settled_until(self, request: Request) -> int:
+        holding, size = self._holdings[request.id], self._block_size
+        until = (
+            len(holding.table) * size + 1
+        )  # a reply's full block is published with the next, or at its end
+        return min(until, (holding.first + 1) * size + self._window - 1) if self._window else until
 
     def held_blocks(self, request: Request) -> BlockTable:
         holding = self._holdings.get(request.id, _Holding())

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from hashlib import blake2b
 from typing import Literal
 
+from xpu_llm.scheduler.step_plan import Blocks
+
 FinishReason = Literal["stop", "length"]
 
 
@@ -25,6 +27,9 @@ class Request:
     swapped: int = field(default=0, init=False)  # tokens that are in the swap space, while it waits
     shared: int = field(default=0, init=False)  # leading tokens that an earlier request had too
     is_long: bool = field(default=False, init=False)  # beyond longrope's short context
+    # Its latest row's blocks, which serve every row that ends before `settled` tokens.
+    blocks: tuple[Blocks, ...] = field(default=(), init=False)
+    settled: int = field(default=0, init=False)
     _digests: list[bytes] = field(default_factory=list, init=False)
 
     def __post_init__(self) -> None:
@@ -61,7 +66,7 @@ class Request:
 
     def become_long(self) -> None:
         """All of its keys change, so nothing that was computed holds."""
-        self.is_long, self.computed, self.swapped, self._digests = True, 0, 0, []
+        self.is_long, self.computed, self.swapped, self.settled, self._digests = True, 0, 0, 0, []
 
     def extend(self, token: int) -> FinishReason | None:
         self.tokens.append(token)

@@ -100,21 +100,22 @@ class Scheduler:
         nothing is preempted meanwhile, so the plan may be empty.
         """
         rows = [row for row in ahead if row.request_id in self.requests]  # a prefix of the running
-        budget, place = self._max_step_tokens - len(rows), len(rows)
         # Each stage should have a step to work on.
         most_rows = ceil_div(min(len(self.requests), self._max_running), self._stages)
+        if not in_flight:
+            self._add_decoding_rows(rows, most_rows)
+        budget, place = self._max_step_tokens - len(rows), len(rows)
         preemptions = self.preemptions
         while budget > 0 and len(rows) < most_rows:
             # Nothing is admitted right after a preemption: there is no room to spare.
             if place == len(self._running) and (self.preemptions > preemptions or not self._admit_next()):
                 break
             request = self._running[place]
-            start, known = request.computed, len(request.tokens)
             if request.id in in_flight:
                 place += 1
-            elif self._grow(request, end := known if known <= start + budget else start + budget):
-                rows.append(self._row(request, start, end, end == known))
-                budget, place = budget - (end - start), place + 1
+            elif self._grow(request, end := min(len(request.tokens), request.computed + budget)):
+                rows.append(self._row(request, end))
+                budget, place = budget - rows[-1].length, place + 1
             elif in_flight:
                 break
             else:
@@ -157,8 +158,9 @@ class Scheduler:
             for token in tokens.get(row.request_id, ()):
                 reason = request.extend(token)
             request.computed = len(request.tokens) - 1 if row.drafts else row.end
-            for group in self.groups:
-                group.commit(request)
+            if reason or request.computed >= request.settled:
+                for group in self.groups:
+                    group.commit(request)
             if row.scored:
                 request.scored += len(row.scored)
             if request.max_tokens == 0 and row.end == request.prompt_length:
@@ -169,6 +171,20 @@ class Scheduler:
             elif self._short_context:
                 self._restart_if_long(request)
         return finished
+
+    def _add_decoding_rows(self, rows: list[Row], most_rows: int) -> None:
+        """What `schedule` would do for the leading requests that only decode. Most rows are such."""
+        for request in self._running[len(rows) : most_rows]:
+            start, tokens = request.computed, request.tokens
+            if (end := len(tokens)) != start + 1 or start < request.prompt_length:
+                return
+            if end >= request.settled:
+                if not self._grow(request, end):
+                    return
+                self._blocks(request, start, end)
+            rows.append(
+                Row(request.id, start, end, (tokens[start],), request.blocks, _NOTHING, True, request.is_long)
+            )
 
     def _restart_if_long(self, request: Request) -> None:
         if self._short_context and len(request.tokens) > self._short_context and not request.is_long:
@@ -185,7 +201,7 @@ class Scheduler:
             return False
         for group in self.groups:
             group.admit(request, cached)
-        request.computed, request.shared, request.swapped = cached, shared, 0
+        request.computed, request.shared, request.swapped, request.settled = cached, shared, 0, 0
         if request.reused is None:
             request.reused = cached
         self._waiting.remove(request)
@@ -202,24 +218,22 @@ class Scheduler:
         self._waiting.appendleft(request)
         self.preemptions += 1
 
-    # What follows runs for every row of every step, where generators and properties would count.
-
     def _grow(self, request: Request, tokens: int) -> bool:
-        for group in self.groups:  # noqa: SIM110
-            if not group.grow(request, tokens):
-                return False
-        return True
+        return all(group.grow(request, tokens) for group in self.groups)
 
-    def _row(self, request: Request, start: int, end: int, is_last: bool) -> Row:
-        tokens, scored = request.tokens, _NOTHING
-        if request.scores_prompt:
-            scored = range(request.unscored.start, min(request.unscored.stop, end))
-        token_ids = (tokens[start],) if end == start + 1 else tuple(tokens[start:end])
-        blocks, samples = self._blocks(request, start, end), is_last and request.max_tokens > 0
-        return Row(request.id, start, end, token_ids, blocks, scored, samples, request.is_long)
+    def _row(self, request: Request, end: int) -> Row:
+        return Row(
+            request_id=request.id,
+            start=request.computed,
+            end=end,
+            token_ids=tuple(request.tokens[request.computed : end]),
+            blocks=self._blocks(request, request.computed, end),
+            scored=range(request.unscored.start, min(request.unscored.stop, end)),
+            samples=end == len(request.tokens) and request.max_tokens > 0,
+            is_long=request.is_long,
+        )
 
     def _blocks(self, request: Request, start: int, end: int) -> tuple[Blocks, ...]:
-        blocks: tuple[Blocks, ...] = ()
-        for group in self.groups:
-            blocks += (group.plan_row(request, start, end),)
-        return blocks
+        request.blocks = tuple([group.plan_row(request, start, end) for group in self.groups])
+        request.settled = min([group.settled_until(request) for group in self.groups])
+        return request.blocks
