@@ -9,11 +9,11 @@
 namespace xl {
 namespace {
 
-template <typename Kernel, int Tokens, int Vectors>
-__attribute__((noinline)) void compute_tile(const LinearArgs& args, const Kernel& kernel, const uint8_t* panel,
-                                            int64_t token, int64_t row, Prefetch prefetch) {
-    Floats sums[Tokens][Vectors] = {};
-    kernel.multiply(panel, row % kPanelRows, token, prefetch, sums);
+constexpr int kPanelVectors = kPanelRows / kLanes;
+constexpr int kLeastTasksPerThread = 8;  // so that little time is lost when one thread ends before another
+
+template <int Tokens, int Vectors>
+XL_INLINE void finish(const LinearArgs& args, int64_t token, int64_t row, const Floats (&sums)[Tokens][Vectors]) {
     XL_UNROLL for (int v = 0; v < Vectors; ++v) {
         const int64_t first = row + v * kLanes, count = args.weight.rows - first;
         if (count <= 0) break;
@@ -26,34 +26,55 @@ __attribute__((noinline)) void compute_tile(const LinearArgs& args, const Kernel
     }
 }
 
-template <typename Kernel>
-void compute_panel(const LinearArgs& args, const Kernel& kernel, int64_t panel, Slab slab) {
-    const int64_t panels_before = slab.matrix * ceil_div(args.weight.rows, kPanelRows) + panel;
-    const uint8_t* weights = args.weight.data + panels_before * kernel.panel_bytes();
-    const int64_t token = slab.begin, tokens = slab.end - slab.begin;
-    const int64_t first_row = panel * kPanelRows;
-    constexpr int kPanelVectors = kPanelRows / kLanes;
-    constexpr int kOnePassTokens = 2 * Kernel::kMaxTokens / kPanelVectors;
-    if (tokens <= kOnePassTokens) {
-        const Prefetch ahead{weights + kPrefetchDistanceBytes, Kernel::kLinesPerStep};
-        return with_constant<kOnePassTokens>(tokens, [&](auto count) {
-            compute_tile<Kernel, count(), kPanelVectors>(args, kernel, weights, token, first_row, ahead);
-        });
+// For so few tokens that the memory sets the pace: one pass through some panels side by side.
+template <typename Kernel, int Tokens, int Streams>
+__attribute__((noinline)) void sweep(const LinearArgs& args, const Kernel& kernel, const uint8_t* matrix,
+                                     int64_t first_panel, int64_t stride, int64_t token) {
+    typename Kernel::Reader readers[Streams];
+    Prefetch prefetches[Streams];
+    Floats sums[Streams][Tokens][kPanelVectors] = {};
+    XL_UNROLL for (int s = 0; s < Streams; ++s) {
+        const uint8_t* panel = matrix + (first_panel + s * stride) * kernel.panel_bytes();
+        readers[s] = kernel.reader(panel);
+        prefetches[s] = {panel + prefetch_distance_bytes(Streams), Kernel::kLinesPerStep};
     }
-    // Several passes read this panel from the cache; between them they fetch the next one, so
-    // that the memory works while the multipliers do.
+    for (int64_t step = 0, steps = kernel.steps(); step < steps; ++step) {
+        XL_UNROLL for (int s = 0; s < Streams; ++s) {
+            readers[s].advance(prefetches[s]);
+            kernel.add(readers[s], step, 0, token, sums[s]);
+        }
+    }
+    XL_UNROLL for (int s = 0; s < Streams; ++s) finish(args, token, (first_panel + s * stride) * kPanelRows, sums[s]);
+}
+
+template <typename Kernel, int Tokens>
+__attribute__((noinline)) void compute_tile(const LinearArgs& args, const Kernel& kernel, const uint8_t* panel,
+                                            int64_t token, int64_t row, Prefetch prefetch) {
+    Floats sums[Tokens][2] = {};
+    auto reader = kernel.reader(panel);
+    for (int64_t step = 0, steps = kernel.steps(); step < steps; ++step) {
+        reader.advance(prefetch);
+        kernel.add(reader, step, row % kPanelRows, token, sums);
+    }
+    finish(args, token, row, sums);
+}
+
+// Several passes read this panel from the cache; between them they fetch the next one, so that the
+// memory works while the multipliers do.
+template <typename Kernel>
+void compute_panel(const LinearArgs& args, const Kernel& kernel, const uint8_t* matrix, int64_t panel, Slab slab) {
     constexpr int kTileRows = 2 * kLanes;
-    const int64_t groups = ceil_div(tokens, Kernel::kMaxTokens);
-    const int64_t passes = groups * (kPanelRows / kTileRows);
+    const uint8_t* weights = matrix + panel * kernel.panel_bytes();
+    const int64_t tokens = slab.end - slab.begin, groups = ceil_div(tokens, Kernel::kMaxTokens);
     int64_t lines_left = Kernel::kLinesPerStep;
-    const int64_t lines_per_pass = ceil_div(lines_left, passes);
+    const int64_t lines_per_pass = ceil_div(lines_left, groups * (kPanelRows / kTileRows));
     const uint8_t* ahead = weights + kernel.panel_bytes();
     for (int64_t group = 0; group < groups; ++group) {
         const int64_t begin = tokens * group / groups, end = tokens * (group + 1) / groups;
-        for (int64_t row = first_row; row < first_row + kPanelRows; row += kTileRows) {
+        for (int64_t row = panel * kPanelRows; row < (panel + 1) * kPanelRows; row += kTileRows) {
             const Prefetch prefetch{ahead, std::min(lines_per_pass, lines_left)};
             with_constant<Kernel::kMaxTokens>(end - begin, [&](auto count) {
-                compute_tile<Kernel, count(), 2>(args, kernel, weights, token + begin, row, prefetch);
+                compute_tile<Kernel, count()>(args, kernel, weights, slab.begin + begin, row, prefetch);
             });
             lines_left -= prefetch.lines_per_step;
             ahead += prefetch.lines_per_step * kCacheLine * kernel.steps();
@@ -66,10 +87,29 @@ struct Product {
     void compute(const Kernel& kernel) const {
         const int64_t tokens = *args.count, panels = ceil_div(args.weight.rows, kPanelRows);
         const int64_t count = slabs ? slab_count : ceil_div(tokens, kSlabTokens);
-        pool.run(count * panels, [&](int64_t task, int) {
-            const int64_t slab = task / panels;
-            const int32_t begin = tokens * slab / count, end = tokens * (slab + 1) / count;
-            compute_panel(args, kernel, task % panels, slabs ? slabs[slab] : Slab{begin, end, 0});
+        constexpr int kStreams = Kernel::kUnpacksCheaply ? kMostStreams : 1;
+        constexpr int kSweptTokens = 2 * Kernel::kMaxTokens / kPanelVectors;
+        const bool has_streams =
+            tokens <= count * kSweptTokens && count * panels >= kStreams * kLeastTasksPerThread * pool.size();
+        // With the panels of a task far apart, the next task carries on each of its streams.
+        const int64_t stride = has_streams ? ceil_div(panels, kStreams) : panels;
+        pool.run(count * stride, [&](int64_t task, int) {
+            const int64_t index = task / stride, first = task % stride;
+            const int32_t begin = tokens * index / count, end = tokens * (index + 1) / count;
+            const Slab slab = slabs ? slabs[index] : Slab{begin, end, 0};
+            const uint8_t* matrix = args.weight.data + slab.matrix * panels * kernel.panel_bytes();
+            if (slab.end - slab.begin > kSweptTokens) {
+                for (int64_t panel = first; panel < panels; panel += stride) compute_panel(args, kernel, matrix, panel, slab);
+                return;
+            }
+            with_constant<kSweptTokens>(slab.end - slab.begin, [&](auto few) {
+                if (first + (kStreams - 1) * stride < panels) {
+                    return sweep<Kernel, few(), kStreams>(args, kernel, matrix, first, stride, slab.begin);
+                }
+                for (int64_t panel = first; panel < panels; panel += stride) {
+                    sweep<Kernel, few(), 1>(args, kernel, matrix, panel, 0, slab.begin);
+                }
+            });
         });
     }
 

@@ -11,10 +11,11 @@ public:
     static constexpr int kHeaderBytes = header_bytes(HasMinimum);
     static constexpr int kLinesPerBlock = (kHeaderBytes + CodeBits * kChunkBytes) / kCacheLine;
 
+    PanelReader() = default;
     PanelReader(const uint8_t* panel, const Matrix& weight)
         : next_(panel), group_end_(panel), group_bytes_(group_bytes(weight)) {}
 
-    XL_INLINE const uint8_t* next_block(Prefetch& prefetch) {
+    XL_INLINE void advance(Prefetch& prefetch) {
         if (next_ == group_end_) {
             header_ = reinterpret_cast<const Half*>(next_);
             group_end_ += group_bytes_;
@@ -24,9 +25,9 @@ public:
         }
         prefetch.step<kLinesPerBlock>();
         next_ += CodeBits * kChunkBytes;
-        return next_ - CodeBits * kChunkBytes;
     }
 
+    XL_INLINE const uint8_t* codes() const { return next_ - CodeBits * kChunkBytes; }
     XL_INLINE Floats scales(int64_t row) const { return load(header_ + row); }
     XL_INLINE Floats minimums(int64_t row) const { return load(header_ + kPanelRows + row); }
 
@@ -34,7 +35,7 @@ private:
     const uint8_t* next_;
     const uint8_t* group_end_;
     const Half* header_ = nullptr;
-    const int64_t group_bytes_;
+    int64_t group_bytes_;
 };
 
 }  // namespace xl

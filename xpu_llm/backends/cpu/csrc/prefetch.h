@@ -4,8 +4,12 @@
 
 namespace xl {
 
-// Enough lines on their way to cover the memory's latency.
-constexpr int64_t kPrefetchDistanceBytes = 4096;
+// A core reads two streams at once faster than one: products for one token gain a tenth on Zen 3. That is
+// for formats which are cheap to unpack; the others lose by it, as all do by more streams.
+constexpr int kMostStreams = 2;
+
+// Enough lines on their way to cover the memory's latency. More would hinder the processor's own prefetcher.
+constexpr int64_t prefetch_distance_bytes(int streams) { return streams == 1 ? 4096 : 1024; }
 
 // Weights that a tile asks for as it goes: a few cache lines at each step along the columns.
 struct Prefetch {

@@ -8,8 +8,8 @@
 #include <sys/auxv.h>
 #endif
 
+#include "layout.h"
 #include "pool.h"
-#include "prefetch.h"
 
 using namespace xl;
 
@@ -50,15 +50,19 @@ XL_EXPORT void xl_replay(Pool* pool, const Call* calls, int64_t count) {
 
 // Reads whole MiBs as fast as the pool can. The checksum keeps the compiler from skipping that.
 XL_EXPORT int64_t xl_read_memory(Pool* pool, const uint8_t* data, int64_t mebibytes) {
-    constexpr int64_t kMebibyte = 1 << 20;
+    constexpr int kStreams = 4, kAheadBytes = 512;
+    constexpr int64_t kPieceBytes = (1 << 20) / kStreams;
+    // Not a power of two apart, which would put the streams into the same cache sets.
+    const int64_t stream_bytes = mebibytes * kPieceBytes - 17 * kCacheLine;
     std::atomic<uint32_t> checksum{0};
     pool->run(mebibytes, [&](int64_t task, int) {
-        const uint8_t* start = data + task * kMebibyte;
-        Prefetch prefetch{start + kPrefetchDistanceBytes, 1};
         Bits sum{};
-        for (const uint8_t* line = start; line < start + kMebibyte; line += kCacheLine) {
-            prefetch.step<1>();
-            XL_UNROLL for (int at = 0; at < kCacheLine; at += sizeof(Bits)) sum += read<Bits>(line + at);
+        for (int64_t offset = task * kPieceBytes; offset < (task + 1) * kPieceBytes; offset += kCacheLine) {
+            XL_UNROLL for (int stream = 0; stream < kStreams; ++stream) {
+                const uint8_t* line = data + stream * stream_bytes + offset;
+                __builtin_prefetch(line + kAheadBytes, 0, 3);
+                XL_UNROLL for (int at = 0; at < kCacheLine; at += sizeof(Bits)) sum += read<Bits>(line + at);
+            }
         }
         checksum += sum_lanes(sum);
     });

@@ -10,31 +10,30 @@ template <int ExponentBits>
 struct Float8Kernel {
     using Reader = PanelReader<8, false>;
     static constexpr int kMaxTokens = kVectorRegisters == 32 ? 8 : 5;
+    static constexpr bool kUnpacksCheaply = false;
     static constexpr int kLinesPerStep = Reader::kLinesPerBlock;
 
     int64_t steps() const { return ceil_div(weight.columns, kBlockColumns); }
     int64_t panel_bytes() const { return grouped_panel_bytes(weight); }
 
+    Reader reader(const uint8_t* panel) const { return Reader(panel, weight); }
+
     template <int Tokens, int Vectors>
-    XL_INLINE void multiply(const uint8_t* panel, int64_t row, int64_t token, Prefetch prefetch,
-                            Floats (&sums)[Tokens][Vectors]) const {
-        const int64_t columns = weight.columns;
-        const float* inputs = x + token * columns;
-        Reader reader(panel, weight);
-        for (int64_t first = 0; first < columns; first += kBlockColumns) {
-            const uint8_t* pairs = reader.next_block(prefetch) + row * 2;
-            Floats dots[Tokens][Vectors] = {};
-            const int64_t end = std::min(columns, first + kBlockColumns);
-            int64_t column = first;
-            for (; column + 1 < end; column += 2, pairs += 2 * kPanelRows) {
-                add_column<0>(pairs, inputs + column, dots);
-                add_column<1>(pairs, inputs + column + 1, dots);
-            }
-            if (column < end) add_column<0>(pairs, inputs + column, dots);
-            XL_UNROLL for (int v = 0; v < Vectors; ++v) {
-                const Floats scales = reader.scales(row + v * kLanes) * kLevelOfOne;
-                XL_UNROLL for (int t = 0; t < Tokens; ++t) sums[t][v] = fma(dots[t][v], scales, sums[t][v]);
-            }
+    XL_INLINE void add(const Reader& reader, int64_t block, int64_t row, int64_t token,
+                       Floats (&sums)[Tokens][Vectors]) const {
+        const float* inputs = x + token * weight.columns;
+        const uint8_t* pairs = reader.codes() + row * 2;
+        Floats dots[Tokens][Vectors] = {};
+        int64_t column = block * kBlockColumns;
+        const int64_t end = std::min(weight.columns, column + kBlockColumns);
+        for (; column + 1 < end; column += 2, pairs += 2 * kPanelRows) {
+            add_column<0>(pairs, inputs + column, dots);
+            add_column<1>(pairs, inputs + column + 1, dots);
+        }
+        if (column < end) add_column<0>(pairs, inputs + column, dots);
+        XL_UNROLL for (int v = 0; v < Vectors; ++v) {
+            const Floats scales = reader.scales(row + v * kLanes) * kLevelOfOne;
+            XL_UNROLL for (int t = 0; t < Tokens; ++t) sums[t][v] = fma(dots[t][v], scales, sums[t][v]);
         }
     }
 

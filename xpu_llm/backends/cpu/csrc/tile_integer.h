@@ -21,12 +21,16 @@ template <typename Codes>
 struct IntegerKernel {
     using Reader = PanelReader<Codes::kBits, Codes::kHasMinimum>;
     static constexpr int kMaxTokens = kVectorRegisters == 32 ? 6 : 4;
+    static constexpr bool kUnpacksCheaply = Codes::kUnit == 1;  // no table
     static constexpr int kLinesPerStep = Reader::kLinesPerBlock;
 
     explicit IntegerKernel(const LinearArgs& args)
-        : weight(args.weight), codes(args.weight), activations(reinterpret_cast<ActivationBlock*>(args.scratch)) {}
+        : weight(args.weight),
+          codes(args.weight),
+          blocks(ceil_div(weight.columns, kBlockColumns)),
+          activations(reinterpret_cast<ActivationBlock*>(args.scratch)) {}
 
-    int64_t steps() const { return ceil_div(weight.columns, kBlockColumns); }
+    int64_t steps() const { return blocks; }
     int64_t panel_bytes() const { return grouped_panel_bytes(weight); }
 
     void quantize(int64_t token, const float* x) const {
@@ -59,36 +63,34 @@ struct IntegerKernel {
         }
     }
 
+    Reader reader(const uint8_t* panel) const { return Reader(panel, weight); }
+
     template <int Tokens, int Vectors>
-    XL_INLINE void multiply(const uint8_t* panel, int64_t row, int64_t token, Prefetch prefetch,
-                            Floats (&sums)[Tokens][Vectors]) const {
-        const int64_t blocks = steps();
-        const ActivationBlock* inputs = activations + token * blocks;
-        Reader reader(panel, weight);
-        for (int64_t block = 0; block < blocks; ++block, ++inputs) {
-            const uint8_t* chunks = reader.next_block(prefetch) + row * 4;
-            Ints dots[Tokens][Vectors];
-            if constexpr (Codes::kDigits == 1) {
-                dot<0>(chunks, inputs, blocks, dots);
-            } else if constexpr (kSpan == 1) {
-                dot_both_digits(chunks, inputs, blocks, dots);
-            } else {
-                Ints high[Tokens][Vectors];
-                dot<1>(chunks, inputs, blocks, high);
-                dot<0>(chunks, inputs, blocks, dots);
-                XL_UNROLL for (int t = 0; t < Tokens; ++t) {
-                    XL_UNROLL for (int v = 0; v < Vectors; ++v) dots[t][v] += high[t][v] * (1 << Codes::kDigitBits);
-                }
-            }
-            Floats weight_scales[Vectors];
-            XL_UNROLL for (int v = 0; v < Vectors; ++v) weight_scales[v] = reader.scales(row + v * kLanes);
+    XL_INLINE void add(const Reader& reader, int64_t block, int64_t row, int64_t token,
+                       Floats (&sums)[Tokens][Vectors]) const {
+        const ActivationBlock* inputs = activations + token * blocks + block;
+        const uint8_t* chunks = reader.codes() + row * 4;
+        Ints dots[Tokens][Vectors];
+        if constexpr (Codes::kDigits == 1) {
+            dot<0>(chunks, inputs, blocks, dots);
+        } else if constexpr (kSpan == 1) {
+            dot_both_digits(chunks, inputs, blocks, dots);
+        } else {
+            Ints high[Tokens][Vectors];
+            dot<1>(chunks, inputs, blocks, high);
+            dot<0>(chunks, inputs, blocks, dots);
             XL_UNROLL for (int t = 0; t < Tokens; ++t) {
-                const Floats scale = splat(inputs[t * blocks].scale);
-                XL_UNROLL for (int v = 0; v < Vectors; ++v) {
-                    sums[t][v] = fma(to_floats(dots[t][v]), weight_scales[v] * scale, sums[t][v]);
-                    if constexpr (Codes::kHasMinimum) {
-                        sums[t][v] = fma(reader.minimums(row + v * kLanes), splat(inputs[t * blocks].sum), sums[t][v]);
-                    }
+                XL_UNROLL for (int v = 0; v < Vectors; ++v) dots[t][v] += high[t][v] * (1 << Codes::kDigitBits);
+            }
+        }
+        Floats weight_scales[Vectors];
+        XL_UNROLL for (int v = 0; v < Vectors; ++v) weight_scales[v] = reader.scales(row + v * kLanes);
+        XL_UNROLL for (int t = 0; t < Tokens; ++t) {
+            const Floats scale = splat(inputs[t * blocks].scale);
+            XL_UNROLL for (int v = 0; v < Vectors; ++v) {
+                sums[t][v] = fma(to_floats(dots[t][v]), weight_scales[v] * scale, sums[t][v]);
+                if constexpr (Codes::kHasMinimum) {
+                    sums[t][v] = fma(reader.minimums(row + v * kLanes), splat(inputs[t * blocks].sum), sums[t][v]);
                 }
             }
         }
@@ -96,6 +98,7 @@ struct IntegerKernel {
 
     const Matrix weight;
     const Codes codes;
+    const int64_t blocks;
     ActivationBlock* const activations;
 
 private:
