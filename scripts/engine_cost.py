@@ -1,4 +1,4 @@
-"""What a step costs apart from the model: a real server with a backend that does no work, and many streams."""
+"""What a step costs apart from the model: a real server with an idle backend, and many streams."""
 
 import argparse
 import asyncio

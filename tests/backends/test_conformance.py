@@ -51,6 +51,25 @@ def test_rows_packed_in_any_pieces_unpack_unchanged(backend, format):
 
 
 @every_format
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+def test_quantizing_gives_the_codecs_bytes(backend, format, dtype):
+    weight = torch.randn(9, 256) * torch.logspace(-6, 3, 9)[:, None]
+    # Zeros, the largest size with both signs in either order, and halves between two codes.
+    weight[0], weight[1, 3::32], weight[1, 20::32], weight[2] = 0, 5, -5, torch.arange(256) % 32 / 2 - 8
+    weight[3], weight[4, :128] = -weight[1], torch.arange(128).index_fill(0, torch.arange(0, 128, 32), 254)
+    for part in (weight.to(dtype), weight.to(dtype)[:, :72], weight.to(dtype)[:, 128:]):
+        assert torch.equal(backend.quantize(format, part), codec(format).quantize(part))
+
+
+@pytest.mark.parametrize("name", ["sym_int4", "sym_int8"])
+@pytest.mark.parametrize("poison", [torch.nan, torch.inf])
+def test_quantizing_does_not_hide_what_is_not_finite(backend, name, poison):
+    weight = torch.randn(1, 64).index_fill(1, torch.tensor([40]), poison)
+    values = codec(FORMATS[name]).dequantize(backend.quantize(FORMATS[name], weight), 64)
+    assert values.isfinite().view(2, 32).all(1).tolist() == [True, False]
+
+
+@every_format
 def test_embed(backend, format):
     weight, out = torch.randn(70, 72), output(4, 72)
     backend.embed(ints(4), ints(69, 0, 33, 33, 5), matrix(backend, format, weight), out, 1.5)

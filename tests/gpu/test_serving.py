@@ -44,6 +44,19 @@ def test_the_interpreted_kernels_give_the_tokens_of_the_reference(model, referen
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("kv_dtype", ["int8", "fp8"])
+def test_an_8_bit_cache_and_a_draft_model_on_a_card(model, tmp_path, kv_dtype):
+    card, flags = StandIn(tmp_path, B70), (*model, "--kv-cache-dtype", kv_dtype, "--preemption-mode", "swap")
+    drafting = "--speculative-config", json.dumps({"model": str(model[0])})
+    with (
+        serving(*flags, "--backend", "reference") as reference,
+        serving(*flags, *card.flags, *drafting, *SMALL_STEPS, "--step-timeout", 600, env=card.env) as server,
+    ):
+        assert_agrees(server, reference, GREEDY)
+        assert "Warning" not in server.log
+
+
+@pytest.mark.slow
 def test_an_a770_reads_prompts_through_onednn_and_decodes_in_graphs(model, reference, tmp_path):
     card = StandIn(tmp_path, INTEGRATED, A770)
     with serving(*model, *card.flags, *LARGE_STEPS, env=card.env) as server:

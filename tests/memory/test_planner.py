@@ -178,7 +178,7 @@ def runs(draw):
         joined(
             st.sampled_from(["cpu", *catalogue()]).map("--device {}".format),
             st.just("") if "quantization_config" in SHAPES[model] else optional("--load-in-low-bit", formats),
-            optional("--kv-cache-dtype", st.sampled_from(["fp8", "float32"])),
+            optional("--kv-cache-dtype", st.sampled_from(["fp8", "int8", "float32"])),
             optional("-tp", st.integers(1, 8)),
             optional("-pp", st.integers(1, 3)),
             optional("--block-size", st.sampled_from([8, 64])),

@@ -71,9 +71,13 @@ def make_engine(
 
 class FixedCosts(StepCosts):
     def __init__(self, fixed_seconds, seconds_per_token):
+        super().__init__()
         self._fixed_seconds, self.seconds_per_token = fixed_seconds, seconds_per_token
 
     def add(self, tokens, seconds):
+        pass
+
+    def skip(self):
         pass
 
 

@@ -12,7 +12,7 @@ from xpu_llm.memory.buffer import Buffer
 from xpu_llm.spec.backends import BackendTraits
 from xpu_llm.spec.sizes import MIB, round_up
 
-_TOUCHED_AT_ONCE_BYTES = 64 * MIB
+_TOUCHED_AT_ONCE_BYTES = 256 * MIB
 
 
 def allocate_on_host(
@@ -26,7 +26,9 @@ def allocate_on_host(
         mapping.madvise(mmap.MADV_HUGEPAGE)
     memory = torch.frombuffer(mapping, dtype=torch.uint8)
     for piece in memory.split(_TOUCHED_AT_ONCE_BYTES):
-        piece[:: mmap.PAGESIZE] = 0  # if the pages are not to be had, fail now and not in mid-reply
+        # If the pages are not to be had, fail now and not in mid-reply. So many writes make torch
+        # use all its threads, and the system's clearing of the pages is what takes the time.
+        piece[:: mmap.PAGESIZE // 4] = 0
         progress.value += 1
     tensors, offset = {}, 0
     for buffer, size in zip(buffers, sizes, strict=True):

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from xpu_llm.backends.vector_math import settle_vector_math
 from xpu_llm.memory.buffer import Buffer
+from xpu_llm.quant.codecs import codec
 from xpu_llm.spec.backends import BackendTraits
 from xpu_llm.spec.devices import CardUse
 from xpu_llm.spec.errors import InputError
@@ -265,6 +266,10 @@ class Backend(Ops):
     @abstractmethod
     def allocate(self, buffers: Sequence[Buffer]) -> dict[str, Tensor]:
         """Zeroed tensors by name, really in memory."""
+
+    def quantize(self, format: WeightFormat, weight: Tensor) -> Tensor:
+        """The codec's canonical bytes, for a backend that has a faster way to them."""
+        return codec(format).quantize(weight)
 
     @abstractmethod
     def pack(self, matrix: Matrix, first_row: int, encoded: Tensor) -> None:

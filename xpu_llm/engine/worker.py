@@ -58,6 +58,7 @@ def _return_freed_memory() -> None:
 
 
 def _serve(server: Channel, vitals: Vitals) -> None:
+    gc.disable()  # collecting again and again while torch is imported takes a sixth of that time
     # Imported here, so that a broken torch is reported like any other failure.
     from xpu_llm.engine.core import Engine
     from xpu_llm.engine.meeting import Meeting
@@ -65,6 +66,8 @@ def _serve(server: Channel, vitals: Vitals) -> None:
     from xpu_llm.engine.speculation.draft_model import DraftModel
     from xpu_llm.engine.team import Team, follow
 
+    gc.freeze()
+    gc.enable()
     setup = server.receive()
     assert isinstance(setup, Setup)
     meeting = Meeting(setup, vitals, server) if setup.limits.split.ranks > 1 else None

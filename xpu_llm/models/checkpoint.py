@@ -6,8 +6,10 @@ the float model is several times the size of the low-bit one.
 
 import json
 import math
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -33,6 +35,7 @@ _TYPES = FLOAT_TYPES | {
 }
 PACKED_SUFFIXES = ("qweight", "weight_packed")  # in place of a module's weight
 _LENGTH_BYTES = 8
+_READ_AHEAD_BYTES = 4 << 20
 
 
 class StoredTensor(ABC):
@@ -45,6 +48,10 @@ class StoredTensor(ABC):
     def read_as(self, format: WeightFormat, rows: slice, buffer: Tensor | None = None) -> Tensor:
         """Canonical bytes."""
         return codec(format).quantize(self.read(rows, buffer))
+
+    def is_held_in(self, format: WeightFormat) -> bool:
+        """Whether `read_as` only copies bytes."""
+        return False
 
     def reordered(self, columns: int) -> tuple[Tensor, "StoredTensor"]:
         """An order of the columns in which each group lies together, and the tensor in that order."""
@@ -78,6 +85,10 @@ class FileTensor(StoredTensor):
             file.seek(self.offset + rows.start * row_bytes)
             if file.readinto(target.numpy().data) != len(target):
                 raise InputError(f"{self.path} became shorter while it was read.")
+            with suppress(OSError):  # so that the disk works while these rows are converted
+                os.posix_fadvise(
+                    file.fileno(), file.tell() + _READ_AHEAD_BYTES, len(target), os.POSIX_FADV_WILLNEED
+                )
         return target.view(dtype).view(count, -1)
 
     @property
@@ -121,8 +132,11 @@ class _EncodedTensor(StoredTensor):
     def read(self, rows: slice, buffer: Tensor | None = None) -> Tensor:
         return codec(self.encoding.format).dequantize(self.data.read(rows, buffer), self.encoding.columns)
 
+    def is_held_in(self, format: WeightFormat) -> bool:
+        return format == self.encoding.format
+
     def read_as(self, format: WeightFormat, rows: slice, buffer: Tensor | None = None) -> Tensor:
-        if format == self.encoding.format:
+        if self.is_held_in(format):
             return self.data.read(rows, buffer)
         if format.group_size is None:  # it is stacked with one that stayed in floats
             return super().read_as(format, rows, buffer)

@@ -7,7 +7,7 @@ from itertools import product
 from torch import Tensor
 
 from xpu_llm.backends.interface import Backend
-from xpu_llm.models.checkpoint import Checkpoint, StoredTensor
+from xpu_llm.models.checkpoint import Checkpoint, FileTensor, StoredTensor
 from xpu_llm.models.column_slice import ColumnSlice
 from xpu_llm.models.decoder import Decoder
 from xpu_llm.models.names import Source, sources
@@ -94,8 +94,11 @@ def load_parts(
         if weight.is_permuted:
             order, stored = stored.reordered(weight.columns)
             decoder.tensors[weight.order_name][:] = order
+        width = part.whole.columns
+        if weight.format is not None and stored.is_held_in(weight.format):
+            width = ceil_div(weight.format.row_bytes(width), 4)  # as many rows as the buffer takes
         for run, first_row in part.runs(part.source):
-            for rows in strips(run, part.whole.columns):
+            for rows in strips(run, width):
                 row = first_row + rows.start - run.start
                 if weight.format is None:
                     values = stored.read(rows, buffer)[:, 0].float()
@@ -103,7 +106,10 @@ def load_parts(
                     from_zero = norms_from_zero and part.name.endswith("_norm") and part.name != "state_norm"
                     decoder.tensors[weight.buffer_name][row : row + len(values)] = values + from_zero
                 else:
-                    encoded = stored.read_as(weight.format, rows, buffer)
+                    if isinstance(stored, FileTensor):
+                        encoded = backend.quantize(weight.format, stored.read(rows, buffer))
+                    else:
+                        encoded = stored.read_as(weight.format, rows, buffer)
                     pack_rows(backend, decoder.slabs[weight.buffer_name], row, encoded)
                 backend.progress.value += 1
         done += part.rows * weight.columns

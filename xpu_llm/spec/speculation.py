@@ -9,7 +9,7 @@ from xpu_llm.spec.run import Limits, Split
 
 @dataclass(frozen=True)
 class Speculation:
-    most_drafts: int = 16  # tokens for one request in one step
+    most_drafts: int = 15  # for one request in one step; with its own token they fill a tile and a graph
     # For prompt lookup: the shortest match that counts, and the length beyond which a match is no better.
     least_match: int = 1
     most_match: int = 16

@@ -174,6 +174,9 @@ OP_ARGUMENTS = {
         top_tokens=_POINTER,
         top_values=_POINTER,
     ),
+    "quantize": _structure(
+        weights=_POINTER, encoding=_INT, groups=_INT, group_size=_INT, bits=_INT, out=_POINTER
+    ),
 }
 
 # The other exported functions: result type, then argument types.

@@ -17,6 +17,7 @@ from xpu_llm.backends.interface import Backend, Batch, BlockCopies, Matrix, Samp
 from xpu_llm.memory.buffer import Buffer
 from xpu_llm.spec.backends import CPU
 from xpu_llm.spec.caches import scale_elements
+from xpu_llm.spec.formats import SYM_INT4, SYM_INT8, WeightFormat
 from xpu_llm.spec.model import Activation, Attention, Experts, RecurrentState
 
 
@@ -87,6 +88,28 @@ class CpuBackend(Backend):
 
     def allocate(self, buffers: Sequence[Buffer]) -> dict[str, Tensor]:
         return allocate_on_host(buffers, self.traits, self.progress)
+
+    def quantize(self, format: WeightFormat, weight: Tensor) -> Tensor:
+        (rows, columns), size = weight.shape, format.group_size
+        encoding = abi.ENCODINGS.get(str(weight.dtype).removeprefix("torch."))
+        if (
+            format.name not in (SYM_INT4.name, SYM_INT8.name)
+            or not size
+            or columns % size
+            or encoding is None
+        ):
+            return super().quantize(format, weight)
+        out = torch.empty(rows, format.row_bytes(columns), dtype=torch.uint8)
+        self._call(
+            "quantize",
+            weights=weight.contiguous().view(torch.uint8),
+            encoding=encoding,
+            groups=weight.numel() // size,
+            group_size=size,
+            bits=format.bits,
+            out=out,
+        )
+        return out
 
     def pack(self, matrix: Matrix, first_row: int, encoded: Tensor) -> None:
         packing.pack(matrix, first_row, encoded)

@@ -33,7 +33,9 @@ class DraftModel:
     def fill(self, drafts: Sequence[Draft], forecast: Forecast) -> None:
         context = self._limits.max_model_len
         going_on = [draft for draft in drafts if len(draft.request.tokens) + draft.most <= context]
-        while going_on := self._worth_a_step(going_on, drafts, forecast):
+        if not (going_on := self._worth_a_step(going_on, drafts, forecast)):
+            self._costs.skip()
+        while going_on:
             rows = self._rows(going_on)
             if not rows:
                 return
@@ -44,8 +46,8 @@ class DraftModel:
             going_on = [draft for draft in going_on if draft.request.id in rows]
             tokens = self._runner.start(plan, {}, _picks(going_on, plan))()
             self._costs.add(plan.tokens, time.perf_counter() - started)
-            forecast.seconds += self._costs.seconds(len(rows))
-            going_on = self._commit(going_on, plan, tokens)
+            forecast.drafting_seconds += self._costs.seconds(len(rows))
+            going_on = self._worth_a_step(self._commit(going_on, plan, tokens), drafts, forecast)
 
     def drop(self, request_id: int) -> None:
         self._guessed.pop(request_id, None)
@@ -57,10 +59,11 @@ class DraftModel:
         self, going_on: list[Draft], drafts: Sequence[Draft], forecast: Forecast
     ) -> list[Draft]:
         rate = forecast.best(drafts)[1]
-        least = rate * (forecast.seconds_per_token + self._costs.seconds_per_token)
+        least = rate * (forecast.costs.seconds_per_token + self._costs.seconds_per_token)
         gains = [(draft, draft.chance * draft.record.mean_chance - least) for draft in going_on]
         paying = [(draft, gain) for draft, gain in gains if gain > 0 and len(draft.tokens) < draft.most]
-        is_worth = sum(gain for _, gain in paying) > rate * self._costs.seconds(0)
+        fixed_seconds = self._costs.seconds(len(paying)) - len(paying) * self._costs.seconds_per_token
+        is_worth = sum(gain for _, gain in paying) > rate * fixed_seconds
         return [draft for draft, _ in paying] if is_worth else []
 
     def _rows(self, drafts: list[Draft]) -> dict[int, Row]:

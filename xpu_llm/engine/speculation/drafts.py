@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import Protocol
 
+from xpu_llm.engine.speculation.costs import StepCosts
 from xpu_llm.scheduler.request import Request
 from xpu_llm.spec.run import Sampling
 
-_PRIOR_GUESSES = 4
+_PRIOR_GUESSES = 8
 _MEMORY = 0.99  # per step, so that a drafter that has been given up on gets another try
 
 
@@ -63,28 +65,32 @@ class Draft:
 
 @dataclass
 class Forecast:
-    """Of a step without drafts."""
+    """Of a step that has no drafts yet."""
 
+    costs: StepCosts
+    tokens: int
     new_tokens: int
-    seconds: float
-    seconds_per_token: float
     spare_tokens: int
+    drafting_seconds: float = 0
 
     @property
     def least_chance(self) -> float:
-        """Below it, a guess would lower the step's tokens a second."""
-        return self.seconds_per_token * self.new_tokens / self.seconds
+        """Below about this, a guess would lower the step's tokens a second."""
+        return self.costs.seconds_per_token * self.new_tokens / self.costs.seconds(self.tokens)
 
     def best(self, drafts: Sequence[Draft]) -> tuple[list[int], float]:
         """How many tokens to take of each draft for the most tokens a second, and that rate."""
-        counts, tokens, seconds = [0] * len(drafts), float(self.new_tokens), self.seconds
         guesses = [(chance, index) for index, draft in enumerate(drafts) for chance in draft.chances]
-        for chance, index in sorted(guesses, reverse=True)[: self.spare_tokens]:
-            if chance * seconds <= self.seconds_per_token * tokens:
-                break
+        guesses = sorted(guesses, reverse=True)[: self.spare_tokens]
+        expected = accumulate((chance for chance, _ in guesses), initial=float(self.new_tokens))
+        rates = [
+            tokens / (self.costs.seconds(size) + self.drafting_seconds)
+            for size, tokens in enumerate(expected, self.tokens)
+        ]
+        counts = [0] * len(drafts)
+        for _, index in guesses[: rates.index(rate := max(rates))]:
             counts[index] += 1
-            tokens, seconds = tokens + chance, seconds + self.seconds_per_token
-        return counts, tokens / seconds
+        return counts, rate
 
 
 class Drafter(Protocol):

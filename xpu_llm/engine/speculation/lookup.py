@@ -12,7 +12,7 @@ _LONG_MATCH = 17  # it has the best grade
 
 class PromptLookup:
     # A grade is for matches of 1, 2, up to 4, up to 8, up to 16, and more tokens.
-    priors: Sequence[float] = (0.15, 0.3, 0.45, 0.65, 0.8, 0.92)
+    priors: Sequence[float] = (0.2, 0.42, 0.58, 0.75, 0.9, 0.97)
 
     def __init__(self, settings: Speculation) -> None:
         self._settings = settings

@@ -21,11 +21,9 @@ class Speculator:
 
     def with_drafts(self, plan: StepPlan, jobs: Mapping[int, Job]) -> StepPlan:
         scheduler, sampling = self._scheduler, [row for row in plan.rows if row.samples]
-        if not (sampling and (seconds := self._costs.seconds(plan.tokens))):
+        if not (sampling and self._costs.seconds_per_token):
             return plan
-        forecast = Forecast(
-            len(sampling), seconds, self._costs.seconds_per_token, scheduler.spare_tokens(plan)
-        )
+        forecast = Forecast(self._costs, plan.tokens, len(sampling), scheduler.spare_tokens(plan))
         if forecast.least_chance > _HOPELESS:
             return plan
         drafts = []

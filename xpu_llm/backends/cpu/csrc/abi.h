@@ -225,6 +225,15 @@ struct LogProbabilitiesArgs {
     float* top_values;
 };
 
+struct QuantizeArgs {
+    const void* weights;
+    Encoding encoding;
+    int64_t groups;
+    int64_t group_size;
+    int64_t bits;
+    uint8_t* out;
+};
+
 struct Call {
     void (*op)(Pool*, const void* args);
     const void* args;
