@@ -58,11 +58,13 @@ def peer_chunks(options: argparse.Namespace, gguf: str) -> Iterator[tuple[list[i
         yield from read_saved_logits(saved)
 
 
-def our_chunks(name: str, format: str | None, chunks: list[list[int]]) -> Iterator[Tensor]:
+def our_chunks(
+    name: str, format: str | None, chunks: list[list[int]], kv_dtype: str | None = None
+) -> Iterator[Tensor]:
     source = ModelSource(name)
     config = source.require("config.json")
     limits = Limits(usable_cores(), CHUNK_TOKENS, CHUNK_TOKENS, CHUNK_TOKENS, 16, CHUNK_TOKENS // 16)
-    precision = RequestedPrecision(format).resolve("float32", read_model_spec(config).stored)
+    precision = RequestedPrecision(format, None, kv_dtype).resolve("float32", read_model_spec(config).stored)
     setup = Setup(str(config), list(map(str, source.weight_files())), "cpu", precision, limits)
     runner = Runner(setup, Vitals())
     engine = Engine(setup, runner)
@@ -78,6 +80,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", required=True, help="a hub id or a folder")
     parser.add_argument("--format", default="sym_int4")
+    parser.add_argument("--kv-cache-dtype", nargs="+", default=[], help="the format with these caches too")
     parser.add_argument("--saved", nargs="+", default=[], help="folders that `xpu-llm quantize` made of it")
     parser.add_argument("--gguf", nargs="+", required=True, help="from llama.cpp; ratios are to the first")
     parser.add_argument("--llama-perplexity", required=True, help="the program's path")
@@ -97,6 +100,8 @@ def main() -> None:
     means = {options.gguf[0]: mean(baseline)}
     means |= {gguf: mean(values for _, values in peer_chunks(options, gguf)) for gguf in options.gguf[1:]}
     means[options.format] = mean(our_chunks(options.model, options.format, chunks))
+    for dtype in options.kv_cache_dtype:
+        means[f"{dtype} cache"] = mean(our_chunks(options.model, options.format, chunks, dtype))
     means |= {folder: mean(our_chunks(folder, None, chunks)) for folder in options.saved}
     print(f"{sum(map(len, references))} positions")
     for name, value in means.items():

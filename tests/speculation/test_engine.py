@@ -81,7 +81,7 @@ def test_the_vocabularies_may_be_padded_differently(tmp_path, vocab_size, draft_
 
 
 def test_a_real_model_copies_code_in_half_the_steps(small_model):
-    prompt = AutoTokenizer.from_pretrained(small_model).encode(f"{TEXT}\n{TEXT}\ndef area")
+    prompt = AutoTokenizer.from_pretrained(small_model).encode(f"{TEXT}\n" * 4 + "def area")
     plain, drafting = (make_engine(small_model, "sym_int4", speculation=s) for s in (None, Speculation()))
     (expected,), (result,) = (run_jobs(engine, [Job(prompt, 24)]) for engine in (plain, drafting))
     assert ids(result.generated) == ids(expected.generated)
