@@ -51,7 +51,8 @@ def uniforms(picks: Sequence[Pick]) -> NDArray[Any]:
         else:
             digests.append(_NO_DRAW)
     # 24 bits are exact in float32, and so always below 1.
-    return numpy.frombuffer(b"\0".join([b"", *digests]), ">u4") / (1 << 24)
+    draws: numpy.ndarray = numpy.frombuffer(b"\0".join([b"", *digests]), ">u4") / (1 << 24)
+    return draws
 
 
 def fill(buffer: Tensor, values: Sequence[float] | NDArray[Any]) -> None:
