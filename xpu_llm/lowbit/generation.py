@@ -1,4 +1,4 @@
-"""transformers' `generate`, with ipex-llm's `lookahead`, and on native layers where a call allows it."""
+"""transformers' `generate`, with ipex-llm's two ways to guess, and on native layers where a call allows it."""
 
 import inspect
 import warnings
@@ -27,6 +27,16 @@ _MODULE_BY_MODULE = (
     "penalty_alpha",
     "dola_layers",
     "token_healing",
+)
+# Guessing would pass over a stop, show guesses to the caller's code, or be refused by transformers.
+_NOT_WITH_A_DRAFT = (
+    "stopping_criteria",
+    "stop_strings",
+    "logits_processor",
+    "prefix_allowed_tokens_fn",
+    "guidance_scale",
+    "watermarking_config",
+    "prefill_chunk_size",
 )
 
 
@@ -81,6 +91,8 @@ class NativeDecoder:
 
 
 class Generating:
+    draft_model: Any = None
+
     def generate(self: Any, *args: Any, lookahead: int | None = None, **kwargs: Any) -> Any:
         """`lookahead` drafts so many tokens from earlier text. The other arguments are transformers'."""
         names = (
@@ -101,27 +113,38 @@ class Generating:
 
         if lookahead:
             _ask_for_lookup(lookahead, setting, kwargs)
-        if not (
+        is_native = (
             isinstance(self.base_model, NativeDecoder)
             and _suits_native(setting)
             and runs_natively(self.base_model)
-        ):
+        )
+        if self.draft_model is not None and not (lookahead or setting("prompt_lookup_num_tokens")):
+            _ask_for_draft(self.draft_model, is_native, setting, kwargs)
+        if not is_native:
             return super().generate(*args, **kwargs)  # type: ignore[misc]
         name = next(name for name in _CACHE_NAMES if name in inspect.signature(self.forward).parameters)
-        result = super().generate(*args, **kwargs | {name: (ledger := _Ledger())})  # type: ignore[misc]
-        if not isinstance(result, Tensor):
+        if (ledger := kwargs.get(name)) is None:
+            ledger = _Ledger()
+        result = super().generate(*args, **kwargs | {name: ledger})  # type: ignore[misc]
+        # An assistant's cache only comes back for its next guesses.
+        if not (isinstance(result, Tensor) or setting("is_assistant")):
             result[name] = ledger.as_real_cache(self.config)
         return result
 
 
+def _first_asked(names: tuple[str, ...], setting: Callable[[str], Any]) -> str | None:
+    def is_asked(value: object) -> bool:
+        return not (value is None or value is False or isinstance(value, _Ledger))
+
+    return next((name for name in names if is_asked(setting(name))), None)
+
+
 def _suits_native(setting: Callable[[str], Any]) -> bool:
-    is_asked = any(setting(name) is not None and setting(name) is not False for name in _MODULE_BY_MODULE)
+    is_asked = _first_asked(_MODULE_BY_MODULE, setting) is not None
     return not is_asked and setting("use_cache") is not False and setting("num_beams") in (None, 1)
 
 
-def _ask_for_lookup(lookahead: object, setting: Callable[[str], Any], kwargs: dict[str, Any]) -> None:
-    if type(lookahead) is not int or lookahead < 0:
-        raise InputError(f"lookahead must be a number of tokens, not {lookahead!r}.")
+def _obstacle_to_guessing(setting: Callable[[str], Any]) -> str | None:
     prompts = [value for value in map(setting, ("inputs", "input_ids")) if value is not None]
     obstacles = {
         "inputs_embeds": setting("inputs_embeds") is not None,
@@ -130,8 +153,26 @@ def _ask_for_lookup(lookahead: object, setting: Callable[[str], Any], kwargs: di
         "beams": setting("num_beams") not in (None, 1),
         "use_cache=False": setting("use_cache") is False,
     }
-    if obstacle := next((name for name, applies in obstacles.items() if applies), None):
+    return next((name for name, applies in obstacles.items() if applies), None)
+
+
+def _ask_for_lookup(lookahead: object, setting: Callable[[str], Any], kwargs: dict[str, Any]) -> None:
+    if type(lookahead) is not int or lookahead < 0:
+        raise InputError(f"lookahead must be a number of tokens, not {lookahead!r}.")
+    if obstacle := _obstacle_to_guessing(setting):
         warnings.warn(f"lookahead has no effect with {obstacle}.", stacklevel=3)
         kwargs.pop("max_matching_ngram_size", None)
     else:
         kwargs["prompt_lookup_num_tokens"] = lookahead
+
+
+def _ask_for_draft(
+    draft: Any, is_native: bool, setting: Callable[[str], Any], kwargs: dict[str, Any]
+) -> None:
+    obstacle = _obstacle_to_guessing(setting) or _first_asked(_NOT_WITH_A_DRAFT + _MODULE_BY_MODULE, setting)
+    if obstacle or not is_native:
+        warnings.warn(
+            f"speculative has no effect with {obstacle or 'a card or a changed layer'}.", stacklevel=3
+        )
+    else:
+        kwargs["assistant_model"] = draft

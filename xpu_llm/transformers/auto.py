@@ -44,6 +44,7 @@ from xpu_llm.transformers.configs import (
     take_dtype,
 )
 from xpu_llm.transformers.request import Request, take_request
+from xpu_llm.transformers.self_draft import add_draft
 
 _Loader = TypeVar("_Loader", bound=Callable[..., Any])
 _LOADING_HINTS = ("low_cpu_mem_usage", "use_safetensors", "weights_only")  # a saved model honours them all
@@ -80,6 +81,7 @@ class AutoLowBit:
         cpu_embedding: bool = False,
         optimize_model: bool = True,
         group_size: int | None = None,
+        speculative: bool = False,
         **kwargs: Any,
     ) -> Any:
         """transformers' model, with linear layers in `load_in_low_bit`, or in sym_int4 for `load_in_4bit`.
@@ -87,7 +89,8 @@ class AutoLowBit:
         A module is left alone if its name contains an entry of `modules_to_not_convert`. The output head
         keeps 8 bits unless `mixed_precision` is False. `cpu_embedding` keeps the embedding off the card.
         A checkpoint that is quantized already keeps its values, and needs none of these.
-        `optimize_model` lets `generate` run whole layers natively. Other arguments go to transformers.
+        `optimize_model` lets `generate` run whole layers natively. `speculative` adds a 4-bit copy of a
+        float model, to guess its tokens. Other arguments go to transformers.
         """
         name, request = pretrained_model_name_or_path, take_request(kwargs, load_in_4bit, load_in_low_bit)
         take_unsupported(kwargs)
@@ -97,10 +100,17 @@ class AutoLowBit:
             "mixed_precision": mixed_precision,
             "group_size": group_size,
         }
+        load_copy = functools.partial(
+            cls.from_pretrained,
+            name,
+            *model_args,
+            load_in_4bit=True,
+            **kwargs | {"output_loading_info": False},
+        )
         gguf = gguf_models.take_file(name, kwargs)
         stored = stored_quantization(name, kwargs) if gguf is None else Fields({}, str(gguf))
         if saved_model.is_ours(stored):
-            _warn_of_idle(choices, "on a saved model")
+            _warn_of_idle(choices | {"speculative": speculative}, "on a saved model")
             _check_format(name, stored, request.low_bit(name))
             return cls.load_low_bit(
                 name, *model_args, cpu_embedding=cpu_embedding, optimize_model=optimize_model, **kwargs
@@ -128,6 +138,8 @@ class AutoLowBit:
             model = equip(model, cpu_embedding, optimize_model).to(device)
         if not is_quantized:
             other_tools.reject_undeclared(name, report["unexpected_keys"])
+        if speculative:
+            add_draft(model, recipe, load_copy)
         return (model, report) if wants_report else model
 
     @classmethod
