@@ -1,4 +1,4 @@
-"""transformers' `generate`, with ipex-llm's two ways to guess, and on native layers where a call allows it."""
+"""transformers' `generate`, with ipex-llm's ways to guess, and on native layers where a call allows it."""
 
 import inspect
 import warnings

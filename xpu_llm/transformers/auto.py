@@ -100,13 +100,7 @@ class AutoLowBit:
             "mixed_precision": mixed_precision,
             "group_size": group_size,
         }
-        load_copy = functools.partial(
-            cls.from_pretrained,
-            name,
-            *model_args,
-            load_in_4bit=True,
-            **kwargs | {"output_loading_info": False},
-        )
+        for_draft: dict[str, Any] = kwargs | {"load_in_4bit": True, "output_loading_info": False}
         gguf = gguf_models.take_file(name, kwargs)
         stored = stored_quantization(name, kwargs) if gguf is None else Fields({}, str(gguf))
         if saved_model.is_ours(stored):
@@ -139,7 +133,7 @@ class AutoLowBit:
         if not is_quantized:
             other_tools.reject_undeclared(name, report["unexpected_keys"])
         if speculative:
-            add_draft(model, recipe, load_copy)
+            add_draft(model, recipe, lambda: cls.from_pretrained(name, *model_args, **for_draft))
         return (model, report) if wants_report else model
 
     @classmethod

@@ -15,11 +15,11 @@ _MOST_GUESSES = 8
 
 def add_draft(model: Any, recipe: Recipe | None, load_copy: Callable[[], Any]) -> None:
     """Or warns why not. The model is as good without one."""
-    from xpu_llm.lowbit.generation import Generating, NativeDecoder  # imports transformers' slow generate
+    from xpu_llm.lowbit.generation import NativeDecoder  # imports transformers' slow generate
 
     if recipe is None or recipe.format.name not in FLOAT_DTYPES:
         reason = 'without load_in_low_bit="bf16" or "fp16", since a 4-bit copy would be little faster.'
-    elif not (isinstance(model, Generating) and isinstance(model.base_model, NativeDecoder)):
+    elif not (isinstance(model.base_model, NativeDecoder) and model.can_generate()):
         reason = "on this model. It needs a Llama, Qwen2 or Mistral that generates, and optimize_model."
     elif model.device.type != "cpu":
         reason = "on a card."
