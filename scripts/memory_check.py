@@ -112,7 +112,7 @@ def load(log: Path, context: int, sequences: int) -> None:
 
 def measure(flags: list[str], on_card: bool) -> tuple[dict, int, int]:
     """The plan, and the peaks of the device and of the host."""
-    command = [sys.executable, "-m", "xpu_llm.serve", *flags, "--port", "0"]
+    command = [sys.executable, "-m", "xpu_llm.serve", *flags, "--port", "0", "--disable-log-requests"]
     planning = [
         sys.executable,
         "-c",
