@@ -24,12 +24,14 @@ SOURCES = REPOSITORY / "xpu_llm/backends/cpu/csrc"
 EMULATION = Path(__file__).parent / "emulation"
 RUNNABLE = runnable_instruction_sets()
 
+WITHIN_ANOTHER = {"avx512_vnni"} if "amx" in RUNNABLE else set()
+
 CPU_VARIANTS = [
-    *RUNNABLE,
+    *(pytest.param(name, marks=[pytest.mark.slow] if name in WITHIN_ANOTHER else []) for name in RUNNABLE),
     *(
         pytest.param(f"emulated_{name}", marks=[pytest.mark.slow] if name in RUNNABLE else [])
         for name in INSTRUCTION_SETS
-        if name not in ("portable", "neon")
+        if name not in ("portable", "neon", "amx")  # SIMDe has no AMX
     ),
     *([] if "neon" in RUNNABLE else [pytest.param("neon_in_qemu", marks=pytest.mark.slow)]),
 ]

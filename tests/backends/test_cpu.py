@@ -22,7 +22,7 @@ from tests.support.ops import (
     scratch,
 )
 from xpu_llm.backends.cpu.backend import CpuBackend
-from xpu_llm.backends.cpu.library import INSTRUCTION_SET_VARIABLE, runnable_instruction_sets
+from xpu_llm.backends.cpu.library import INSTRUCTION_SET_VARIABLE, library_path, runnable_instruction_sets
 from xpu_llm.backends.interface import NO_BLOCK
 from xpu_llm.spec.errors import InputError
 from xpu_llm.spec.formats import SYM_INT4
@@ -35,6 +35,19 @@ def test_a_product_is_the_same_in_any_batch(cpu, format):
     together = linear(cpu, weight, x)
     for tokens in range(1, 10):
         assert torch.equal(linear(cpu, weight, x[20 : 20 + tokens])[:tokens], together[20 : 20 + tokens])
+
+
+@pytest.mark.skipif("amx" not in runnable_instruction_sets(), reason="needs AMX")
+@every_format
+def test_the_matrix_unit_gives_the_vector_units_bits(format):
+    backends = [CpuBackend(2, c_int64(), library_path(name)) for name in ("amx", "avx512_vnni")]
+    for columns in (32, 200, 256, 288, 1000):
+        values = torch.randn(70, columns)
+        weights = [matrix(backend, format, values) for backend in backends]
+        for tokens in (*range(12, 35), 47, 49, 63, 64, 65, 131):
+            x = torch.randn(tokens, columns)
+            on_tiles, on_vectors = map(linear, backends, weights, [x, x])
+            assert torch.equal(on_tiles, on_vectors), (columns, tokens)
 
 
 @pytest.mark.parametrize("spec", [attention_spec(3, 1, 64), attention_spec(2, 2, 20, window=150)])
@@ -93,6 +106,7 @@ def test_detection_agrees_with_the_kernel():
     runnable = runnable_instruction_sets()
     assert ("avx2" in runnable) == ({"avx2", "fma", "f16c"} <= flags)
     assert ("avx512_vnni" in runnable) == ({"avx512_vnni", "avx512bw"} <= flags)
+    assert "amx" not in runnable or "amx_int8" in flags
     assert "avx_vnni" not in runnable or "avx_vnni" in flags
     assert ("neon" in runnable) == ("asimddp" in flags)
 

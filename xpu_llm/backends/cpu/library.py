@@ -9,7 +9,7 @@ from pathlib import Path
 from xpu_llm.backends.cpu.abi import SIGNATURES
 from xpu_llm.spec.errors import InputError, UserError
 
-INSTRUCTION_SETS = ("avx512_vnni", "avx_vnni", "avx2", "neon", "portable")  # the fastest first
+INSTRUCTION_SETS = ("amx", "avx512_vnni", "avx_vnni", "avx2", "neon", "portable")  # the fastest first
 INSTRUCTION_SET_VARIABLE = "XPU_LLM_CPU_ISA"
 
 

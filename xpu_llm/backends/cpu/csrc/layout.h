@@ -17,6 +17,7 @@ namespace xl {
 
 constexpr int kCacheLine = 64;
 constexpr int kPanelRows = 32;
+constexpr int kPanelVectors = kPanelRows / kLanes;
 constexpr int kBlockColumns = 32;
 constexpr int kBlockSteps = kBlockColumns / 4;
 constexpr int kChunkBytes = kPanelRows * 4;

@@ -5,11 +5,13 @@
 #include "tile_float.h"
 #include "tile_float8.h"
 #include "tile_integer.h"
+#if defined(XL_ISA_AMX)
+#include "tile_amx.h"
+#endif
 
 namespace xl {
 namespace {
 
-constexpr int kPanelVectors = kPanelRows / kLanes;
 constexpr int kLeastTasksPerThread = 8;  // so that little time is lost when one thread ends before another
 
 template <int Tokens, int Vectors>
@@ -82,11 +84,42 @@ void compute_panel(const LinearArgs& args, const Kernel& kernel, const uint8_t* 
     }
 }
 
+#if defined(XL_ISA_AMX)
+template <typename Codes>
+using KernelFor = std::conditional_t<Codes::kDigits == 1, AmxKernel<Codes>, IntegerKernel<Codes>>;
+
+template <typename Codes>
+void compute_panel(const LinearArgs& args, const AmxKernel<Codes>& kernel, const uint8_t* matrix, int64_t panel,
+                   Slab slab) {
+    static_assert(kAmxLeastTokens > IntegerKernel<Codes>::kMaxTokens, "a sweep cannot read the tiles' layout");
+    const IntegerKernel<Codes>& on_vectors = kernel;
+    if (!kernel.takes(slab)) return compute_panel(args, on_vectors, matrix, panel, slab);
+    kernel.multiply(matrix + panel * kernel.panel_bytes(), slab,
+                    [&](int64_t token, const auto& sums) { finish(args, token, panel * kPanelRows, sums); });
+}
+#else
+template <typename Codes>
+using KernelFor = IntegerKernel<Codes>;
+#endif
+
 struct Product {
+    int64_t count_slabs() const { return slabs ? slab_count : ceil_div(*args.count, kSlabTokens); }
+
+    Slab slab_at(int64_t index) const {
+        if (slabs) return slabs[index];
+        const int64_t tokens = *args.count, count = count_slabs();
+        return {static_cast<int32_t>(tokens * index / count), static_cast<int32_t>(tokens * (index + 1) / count), 0};
+    }
+
+    Slab slab_of(int64_t token) const {
+        if (!slabs) return slab_at(ceil_div((token + 1) * count_slabs(), *args.count) - 1);
+        return *std::partition_point(slabs, slabs + slab_count, [&](Slab slab) { return slab.end <= token; });
+    }
+
     template <typename Kernel>
     void compute(const Kernel& kernel) const {
         const int64_t tokens = *args.count, panels = ceil_div(args.weight.rows, kPanelRows);
-        const int64_t count = slabs ? slab_count : ceil_div(tokens, kSlabTokens);
+        const int64_t count = count_slabs();
         constexpr int kStreams = Kernel::kUnpacksCheaply ? kMostStreams : 1;
         constexpr int kSweptTokens = 2 * Kernel::kMaxTokens / kPanelVectors;
         const bool has_streams =
@@ -94,9 +127,8 @@ struct Product {
         // With the panels of a task far apart, the next task carries on each of its streams.
         const int64_t stride = has_streams ? ceil_div(panels, kStreams) : panels;
         pool.run(count * stride, [&](int64_t task, int) {
-            const int64_t index = task / stride, first = task % stride;
-            const int32_t begin = tokens * index / count, end = tokens * (index + 1) / count;
-            const Slab slab = slabs ? slabs[index] : Slab{begin, end, 0};
+            const Slab slab = slab_at(task / stride);
+            const int64_t first = task % stride;
             const uint8_t* matrix = args.weight.data + slab.matrix * panels * kernel.panel_bytes();
             if (slab.end - slab.begin > kSweptTokens) {
                 for (int64_t panel = first; panel < panels; panel += stride) compute_panel(args, kernel, matrix, panel, slab);
@@ -115,9 +147,9 @@ struct Product {
 
     template <typename Codes>
     void compute_integer() const {
-        const IntegerKernel<Codes> kernel(args);
+        const KernelFor<Codes> kernel(args);
         pool.run(*args.count, [&](int64_t token, int) {
-            kernel.quantize(token, args.x + token * args.weight.columns);
+            kernel.quantize(slab_of(token), token, args.x + token * args.weight.columns);
         });
         compute(kernel);
     }

@@ -4,6 +4,8 @@
 
 #if defined(__x86_64__)
 #include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 #elif defined(__aarch64__)
 #include <sys/auxv.h>
 #endif
@@ -12,6 +14,14 @@
 #include "pool.h"
 
 using namespace xl;
+
+#if defined(__x86_64__)
+// Linux lends the tile registers only to a process that asks.
+static bool may_use_tiles() {
+    constexpr long kRequestPermission = 0x1023, kTileData = 18;
+    return syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+}
+#endif
 
 // Safe to call on any processor in the portable build only.
 XL_EXPORT int64_t xl_supports(const char* instruction_set) {
@@ -23,9 +33,11 @@ XL_EXPORT int64_t xl_supports(const char* instruction_set) {
     const bool avx2 = f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
     if (name == "avx2") return avx2;
     if (name == "avx_vnni") return avx2 && __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && (eax & 1 << 4);
-    if (name == "avx512_vnni") {
-        return avx2 && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
-               __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni");
+    const bool avx512 = avx2 && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+                        __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni");
+    if (name == "avx512_vnni") return avx512;
+    if (name == "amx") {
+        return avx512 && __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) && (edx & 1 << 25) && may_use_tiles();
     }
 #elif defined(__aarch64__)
     if (name == "neon") return (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0;
@@ -35,6 +47,9 @@ XL_EXPORT int64_t xl_supports(const char* instruction_set) {
 
 // Null if the system refuses the threads.
 XL_EXPORT Pool* xl_pool_create(int64_t threads, int64_t* progress, Team team) {
+#if defined(XL_ISA_AMX)
+    if (!may_use_tiles()) return nullptr;
+#endif
     try {
         return new Pool(static_cast<int>(threads), progress, team);
     } catch (const std::exception&) {

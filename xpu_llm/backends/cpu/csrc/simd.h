@@ -13,7 +13,7 @@
 
 namespace xl {
 
-#if defined(XL_ISA_AVX512_VNNI)
+#if defined(XL_ISA_AVX512_VNNI) || defined(XL_ISA_AMX)
 constexpr int kLanes = 16;
 #elif defined(XL_ISA_AVX2) || defined(XL_ISA_AVX_VNNI)
 constexpr int kLanes = 8;
@@ -52,7 +52,7 @@ XL_INLINE Ints splat(int32_t value) { return value - Ints{}; }
 
 }  // namespace xl
 
-#if defined(XL_ISA_AVX512_VNNI)
+#if defined(XL_ISA_AVX512_VNNI) || defined(XL_ISA_AMX)
 #include "isa_avx512.h"
 #elif defined(XL_ISA_AVX2) || defined(XL_ISA_AVX_VNNI)
 #include "isa_avx2.h"

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "codes.h"
+#include "linear.h"
 #include "panel_reader.h"
 
 namespace xl {
@@ -33,10 +34,11 @@ struct IntegerKernel {
     int64_t steps() const { return blocks; }
     int64_t panel_bytes() const { return grouped_panel_bytes(weight); }
 
-    void quantize(int64_t token, const float* x) const {
+    void quantize(Slab, int64_t token, const float* x) const { quantize(x, activations + token * blocks, 1); }
+
+    void quantize(const float* x, ActivationBlock* block, int64_t stride) const {
         constexpr int kVectors = kBlockColumns / kLanes;
-        ActivationBlock* block = activations + token * steps();
-        for (int64_t column = 0; column < weight.columns; column += kBlockColumns, ++block) {
+        for (int64_t column = 0; column < weight.columns; column += kBlockColumns, block += stride) {
             Floats values[kVectors];
             // Compared as integers, so that a NaN wins and reaches the result through the scale.
             Ints magnitudes{};
