@@ -8,9 +8,9 @@ LEFT, TOP, LONGEST_BAR, BAR_HEIGHT, GROUP_HEIGHT = 110, 62, 420, 18, 48
 
 
 def speed_table(page: str) -> list[list[str]]:
-    """The heading, then our row and the peer's."""
-    heading, _, ours, peer = page[page.index("| Processor |") :].splitlines()[:4]
-    return [[cell.strip() for cell in row.split("|")[1:-1]] for row in (heading, ours, peer)]
+    """The heading, then our row, the peer's and their ratio."""
+    heading, _, *rows = page[page.index("| Processor |") :].splitlines()[:5]
+    return [[cell.strip() for cell in row.split("|")[1:-1]] for row in (heading, *rows)]
 
 
 def text(x: float, y: float, content: str, more: str = "") -> str:
@@ -22,19 +22,19 @@ def bar(x: float, y: float, width: float, colour: str) -> str:
 
 
 def chart(page: str) -> str:
-    (_, _, *workloads), *rows = speed_table(page)
-    rates = list(zip(*(map(float, row[2:]) for row in rows), strict=True))
-    unit = LONGEST_BAR / max(ours / peer for ours, peer in rates)
+    (_, _, *workloads), *rows, (_, _, *cells) = speed_table(page)
+    ratios = list(map(float, cells))
+    unit = LONGEST_BAR / max(ratios)
     shapes = [text(10, 20, f"Speed as a multiple of {rows[1][1]}'s: {rows[0][0]}", ' font-weight="bold"')]
     for index, (row, colour) in enumerate(zip(rows, COLOURS, strict=True)):
         x = LEFT + 120 * index
         shapes += [bar(x, 32, BAR_HEIGHT, colour), text(x + 24, 46, row[1])]
-    for group, (workload, (ours, peer)) in enumerate(zip(workloads, rates, strict=True)):
-        y, length = TOP + group * GROUP_HEIGHT, unit * ours / peer
+    for group, (workload, ratio) in enumerate(zip(workloads, ratios, strict=True)):
+        y, length = TOP + group * GROUP_HEIGHT, unit * ratio
         shapes += [
             text(LEFT - 8, y + BAR_HEIGHT + 4, workload, ' text-anchor="end"'),
             bar(LEFT, y, length, COLOURS[0]),
-            text(LEFT + length + 6, y + 14, f"{ours / peer:.2f}"),
+            text(LEFT + length + 6, y + 14, f"{ratio:.2f}"),
             bar(LEFT, y + BAR_HEIGHT, unit, COLOURS[1]),
         ]
     size = f'width="{LEFT + LONGEST_BAR + 50}" height="{TOP + len(workloads) * GROUP_HEIGHT}"'
