@@ -66,7 +66,7 @@ def test_suggestions_are_the_mildest_steps_and_the_cheapest_comes_first():
     assert [suggestion.flags for suggestion in suggestions(refused)] == [
         ("--max-model-len", "20480"),
         ("--users", "2"),
-        ("--kv-cache-dtype", "fp8"),
+        ("--kv-cache-dtype", "int8"),
         ("--load-in-low-bit", "sym_int4"),
         ("--tensor-parallel-size", "2"),
     ]
