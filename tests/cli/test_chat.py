@@ -84,9 +84,8 @@ def contents(request):
 def on_a_terminal(*words):
     """Yields the process, and a function that types keys and waits for words."""
     ours, theirs = pty.openpty()
-    process = subprocess.Popen(
-        ["setsid", "--ctty", *CHAT, *words], stdin=theirs, stdout=theirs, stderr=theirs
-    )
+    as_a_login = "env", "--default-signal", "setsid", "--ctty"  # a run under nohup ignores the hang-up
+    process = subprocess.Popen([*as_a_login, *CHAT, *words], stdin=theirs, stdout=theirs, stderr=theirs)
 
     def type_and_see(keys, expected):
         os.write(ours, keys.encode())
