@@ -44,9 +44,11 @@ def test_the_interpreted_kernels_give_the_tokens_of_the_reference(model, referen
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kv_dtype", ["int8", "fp8"])
-def test_an_8_bit_cache_and_a_draft_model_on_a_card(model, tmp_path, kv_dtype):
-    card, flags = StandIn(tmp_path, B70), (*model, "--kv-cache-dtype", kv_dtype, "--preemption-mode", "swap")
+@pytest.mark.parametrize(("kv_dtype", "dtype"), [("int8", "auto"), ("fp8", "float32")])
+def test_an_8_bit_cache_and_a_draft_model_on_a_card(model, tmp_path, kv_dtype, dtype):
+    """The reference computes in float32. In 16 bits, some keys would round to the next fp8, up to 12% off."""
+    card = StandIn(tmp_path, B70)
+    flags = *model, "--kv-cache-dtype", kv_dtype, "--dtype", dtype, "--preemption-mode", "swap"
     drafting = "--speculative-config", json.dumps({"model": str(model[0])})
     with (
         serving(*flags, "--backend", "reference") as reference,
