@@ -14,11 +14,15 @@ from xpu_llm.spec.caches import scale_elements
 _LEAST_SCALE = 1e-30
 
 
+def float8_as_bytes(cache: Tensor) -> Tensor:
+    """Few ops and compilers take 8-bit floats. Any other cache stays as it is."""
+    return cache.view(torch.uint8) if cache.itemsize == 1 and cache.is_floating_point() else cache
+
+
 def planes(cache: Tensor) -> list[Tensor]:
-    """Views as [2, KV heads, slots, ...]: the elements, and any scales. Few ops take 8-bit floats, so
-    those come as bytes."""
+    """Views as [2, KV heads, slots, ...]: the elements, and any scales."""
     if cache.dtype != torch.int8:
-        return [cache.view(torch.uint8) if cache.itemsize == 1 else cache]
+        return [float8_as_bytes(cache)]
     slots, head_dim = cache.shape[2], cache.shape[3] - scale_elements("int8")
     codes, scales = cache.flatten(2).tensor_split([slots * head_dim], dim=2)
     return [codes.unflatten(2, (slots, head_dim)), scales.view(torch.bfloat16).unsqueeze(3)]

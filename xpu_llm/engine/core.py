@@ -112,10 +112,9 @@ class Engine:
         self._has_launched = bool(plan.rows)
         if not plan.rows:
             return
-        for request_id in self._submitted_at and self._submitted_at.keys() & {
-            row.request_id for row in plan.rows
-        }:
-            self._queued_seconds[request_id] = time.monotonic() - self._submitted_at.pop(request_id)
+        if self._submitted_at:
+            for request_id in self._submitted_at.keys() & {row.request_id for row in plan.rows}:
+                self._queued_seconds[request_id] = time.monotonic() - self._submitted_at.pop(request_id)
         if self._speculator:
             plan = self._speculator.with_drafts(plan, self._jobs)
         started = time.perf_counter()
@@ -212,10 +211,8 @@ class Engine:
         picks: list[Pick] = []
         step_tokens = 0
         for row in plan.rows:
-            job, offset = (
-                self._jobs[row.request_id],
-                step_tokens - row.start,
-            )  # from a position to its step row
+            job = self._jobs[row.request_id]
+            offset = step_tokens - row.start  # from a position to its step row
             step_tokens = offset + row.end
             if row.scored:
                 tokens = self.scheduler.requests[row.request_id].tokens

@@ -74,18 +74,16 @@ class PagedGroup(CacheGroup):
 
     def commit(self, request: Request) -> None:
         holding = self._holdings[request.id]
-        self._publish(
-            request, holding, request.computed
-        )  # with tokens that were not known when it was planned
+        # With tokens that were not known when it was planned.
+        self._publish(request, holding, request.computed)
         while holding.first < self._first_needed(request.computed):
             self.pool.release(holding.table[holding.first], is_outdated=True)
             holding.first += 1
 
     def settled_until(self, request: Request) -> int:
         holding, size = self._holdings[request.id], self._block_size
-        until = (
-            len(holding.table) * size + 1
-        )  # a reply's full block is published with the next, or at its end
+        # A reply's full block is published with the next, or at its end.
+        until = len(holding.table) * size + 1
         return min(until, (holding.first + 1) * size + self._window - 1) if self._window else until
 
     def held_blocks(self, request: Request) -> BlockTable:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from xpu_llm.backends.interface import Batch, Matrix, Ops, SamplingRows, Scores, StateBatch
+from xpu_llm.backends.plain_cache import float8_as_bytes
 from xpu_llm.backends.triton import packing
 from xpu_llm.backends.triton.kernels import attention, experts, recurrent, rowwise, sampling, weights
 from xpu_llm.backends.triton.tiles import AttentionTile, Product, Tiles
@@ -194,16 +195,15 @@ class TritonOps(Ops):
     def rope_store(self, batch: Batch, spec: Attention, cos_sin: Tensor, qkv: Tensor, cache: Tensor) -> None:
         heads, dim = spec.query_heads + 2 * spec.kv_heads, _covering(spec.head_dim)
         tile_heads = min(_covering(heads), max(1, self.tiles.row // dim))
+        stretch = spec.head_dim & -spec.head_dim if cache.dtype == torch.int8 else 1
         self._run(
             rowwise.rope_store,
             (self.bound(batch.token_count), ceil_div(heads, tile_heads)),
             self.tiles.row_warps,
-            (batch.token_count, batch.positions, batch.slots, cos_sin, qkv, _typed(cache)),
+            (batch.token_count, batch.positions, batch.slots, cos_sin, qkv, float8_as_bytes(cache)),
             **_heads(spec, qkv, cache),
             ROPE_WIDTH=spec.rope.width,
-            SPREAD_STAGES=(spec.head_dim & -spec.head_dim).bit_length() - 1
-            if cache.dtype == torch.int8
-            else 0,
+            SPREAD_STAGES=stretch.bit_length() - 1,
             TILE_HEADS=tile_heads,
             TILE_DIM=dim,
         )
@@ -226,7 +226,7 @@ class TritonOps(Ops):
                 attention.attend_prompts,
                 grid,
                 tile.warps,
-                (*_paging(batch), qkv, _typed(cache), out),
+                (*_paging(batch), qkv, float8_as_bytes(cache), out),
                 **constants,
             )
         self.attend_decoding(batch, spec, block_size, qkv, cache, scratch, out)
@@ -254,7 +254,7 @@ class TritonOps(Ops):
             attention.attend_parts,
             (head_tiles, part_count, sequences),
             tile.warps,
-            (*_paging(batch), qkv, _typed(cache), parts, part_count),
+            (*_paging(batch), qkv, float8_as_bytes(cache), parts, part_count),
             **constants,
         )
         self._run(
@@ -417,10 +417,6 @@ def _heads(spec: Attention, qkv: Tensor, cache: Tensor) -> dict[str, int]:
         "STRIDE": qkv.stride(0),
         "EXPONENT_BITS": _FLOAT8_EXPONENT_BITS.get(cache.dtype, 0),
     }
-
-
-def _typed(cache: Tensor) -> Tensor:
-    return cache.view(torch.uint8) if cache.dtype in _FLOAT8_EXPONENT_BITS else cache
 
 
 def _paging(batch: Batch) -> tuple[Tensor, ...]:
