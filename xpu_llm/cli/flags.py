@@ -5,13 +5,11 @@ unambiguous today stays so.
 """
 
 import argparse
-import json
-import os
-import re
 from collections.abc import Iterator
 
 from xpu_llm.cli.parser import Parser, number, one_of, size, whole_number
 from xpu_llm.cli.parser_flags import add_parser_flags, parsers_without_effect
+from xpu_llm.cli.server_flags import add_server_flags
 from xpu_llm.cli.speculation import speculative_config
 from xpu_llm.spec.errors import InputError
 from xpu_llm.spec.format_names import FLOAT_NAMES, LOW_BIT_NAMES, NARROW_CACHE_NAMES, format_named
@@ -52,22 +50,6 @@ def _low_bit(text: str) -> str:
         return format_named(text).name
     except InputError as error:
         raise argparse.ArgumentTypeError(str(error)) from None
-
-
-def _origins(text: str) -> str:
-    """From vLLM's JSON list, or names with commas between; to the latter."""
-    try:
-        origins = json.loads(text) if text.lstrip().startswith("[") else text.split(",")
-    except ValueError:
-        origins = [text]
-    cleaned = [str(origin).strip().rstrip("/").lower() for origin in origins]
-    if wrong := [
-        origin for origin in cleaned if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/,\s]+", origin)
-    ]:
-        raise argparse.ArgumentTypeError(
-            f"{wrong[0]!r} is neither * nor an origin such as http://localhost:3000."
-        )
-    return ",".join(cleaned)
 
 
 def add_plan_flags(parser: Parser) -> None:
@@ -184,24 +166,7 @@ def add_run_flags(parser: Parser) -> None:
         help=f"beyond --max-num-seqs; more get a 429 (default: {DEFAULT_QUEUED_REQUESTS})",
     )
 
-    flag = parser.add_argument_group("server").add_argument
-    flag("--host", default="127.0.0.1", help="default: 127.0.0.1, which only this machine can reach")
-    flag("--port", type=whole_number(0, 65535), default=8000, help="default: 8000; 0 takes a free one")
-    flag("--api-key", default=os.environ.get("XPU_LLM_API_KEY"), help="default: $XPU_LLM_API_KEY, or none")
-    flag(
-        "--allowed-origins",
-        type=_origins,
-        metavar="ORIGINS",
-        help="web pages that may call it (default: none)",
-    )
-    flag("--disable-log-requests", action="store_true", help="log only the requests that fail")
-    flag(
-        "--shutdown-timeout",
-        type=number(0, 1e9, may_be_lowest=True),
-        default=5,
-        metavar="SECONDS",
-        help="for open requests to finish after SIGTERM (default: 5)",
-    )
+    add_server_flags(parser)
     add_parser_flags(parser)
 
     for name in _IDLE_SWITCHES:

@@ -5,33 +5,23 @@ from argparse import Namespace
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from random import Random
 
 from msgspec.structs import replace
 
 from xpu_llm.cli import flags, speculation
 from xpu_llm.cli.engine_setup import first_setups, restart_setups
-from xpu_llm.cli.parser_flags import parsers_in_use
 from xpu_llm.cli.placement import Placement, RayPlacement, wants_ray
-from xpu_llm.cli.wish import model_name, read_wish, weights_source
+from xpu_llm.cli.wish import model_name, read_wish, tokenizer_source, weights_source
 from xpu_llm.engine.supervisor import Supervisor
 from xpu_llm.memory import report
 from xpu_llm.memory.plan import Plan
 from xpu_llm.memory.planner import plan
 from xpu_llm.memory.suggestions import suggestions
-from xpu_llm.memory.table import kv_bytes_per_token, weight_bytes_per_token
-from xpu_llm.serving.chat_style import ChatStyle
-from xpu_llm.serving.defaults import read_defaults
-from xpu_llm.serving.grammars import vocabulary_of
-from xpu_llm.serving.served_model import ServedModel
-from xpu_llm.serving.tokenizer import Tokenizer
 from xpu_llm.spec.devices import GPU_KINDS
 from xpu_llm.spec.errors import InputError, RefusedError
 from xpu_llm.spec.model_config import read_model_spec
-from xpu_llm.spec.run import Split
 from xpu_llm.spec.saved_model import check_target
-from xpu_llm.spec.shards import shards
-from xpu_llm.spec.source import TOKENIZER_FILES, ModelSource
+from xpu_llm.spec.source import TOKENIZER_FILES
 
 
 @dataclass(frozen=True)
@@ -79,43 +69,11 @@ def start_engine(options: Namespace, checked: CheckedPlan) -> Supervisor:
     if options.low_bit_save_path is not None:  # only the first process saves
         files = [
             source.find("generation_config.json"),
-            *map(_tokenizer_source(options).find, TOKENIZER_FILES),
+            *map(tokenizer_source(options).find, TOKENIZER_FILES),
         ]
         target = Path(options.low_bit_save_path).expanduser()
         setups = [replace(setups[0], save_path=str(target), side_files=[str(file) for file in files if file])]
     return Supervisor(checked.placement.executor, setups, next_setups, options.step_timeout)
-
-
-def served_model(options: Namespace, planned: Plan, engine: Supervisor) -> ServedModel:
-    model = planned.wish.model
-    # Ranks on one machine's processor share its memory, so there a token reads what all of them hold.
-    read = planned.fullest_shard if planned.wish.budget.card else shards(model, planned.precision, Split())[0]
-    planned_bytes = {"host": planned.host.peak_bytes}
-    if planned.wish.budget.card:
-        planned_bytes["device"] = planned.device.peak_bytes
-    tokenizer = Tokenizer(_tokenizer_source(options), options.chat_template, options.trust_remote_code)
-    engine.vocabulary = vocabulary_of(tokenizer, model.vocab_size)
-    return ServedModel(
-        names=options.served_model_name or [model_name(options)],
-        vocab_size=model.vocab_size,
-        weight_bytes_per_token=weight_bytes_per_token(model, planned.precision, read),
-        kv_bytes_per_token=kv_bytes_per_token(planned.precision, read),
-        card=planned.wish.budget.card,
-        planned_bytes=planned_bytes,
-        tokenizer=tokenizer,
-        style=ChatStyle(tokenizer, *parsers_in_use(options)),
-        defaults=read_defaults(weights_source(options)),
-        engine=engine,
-        seeds=Random(options.seed),
-    )
-
-
-def _tokenizer_source(options: Namespace) -> ModelSource:
-    if options.tokenizer:
-        return ModelSource(options.tokenizer)
-    if options.low_bit_model_path and (saved := weights_source(options)).find("tokenizer.json"):
-        return saved
-    return ModelSource(model_name(options), options.revision, options.load_format)
 
 
 def _check_saving(options: Namespace, planned: Plan) -> None:

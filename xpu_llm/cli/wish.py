@@ -30,6 +30,14 @@ def weights_source(options: Namespace) -> ModelSource:
     return ModelSource(model_name(options), options.revision, options.load_format)
 
 
+def tokenizer_source(options: Namespace) -> ModelSource:
+    if options.tokenizer:
+        return ModelSource(options.tokenizer)
+    if options.low_bit_model_path and (saved := weights_source(options)).find("tokenizer.json"):
+        return saved
+    return ModelSource(model_name(options), options.revision, options.load_format)
+
+
 def read_wish(options: Namespace, model: ModelSpec, placement: Placement | None = None) -> Wish:
     if options.low_bit_model_path and not (model.stored and model.stored.is_ours):
         raise InputError(

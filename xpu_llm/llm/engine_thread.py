@@ -9,7 +9,8 @@ from concurrent.futures import Future
 from contextlib import closing
 from typing import Any, TypeVar
 
-from xpu_llm.cli.start import CheckedPlan, served_model, start_engine
+from xpu_llm.cli.frontend import served_model
+from xpu_llm.cli.start import CheckedPlan, start_engine
 from xpu_llm.serving.served_model import ServedModel
 from xpu_llm.spec.errors import InputError, RefusedError, UserError
 

@@ -4,23 +4,20 @@ import json
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import tokenizers
 
 from xpu_llm.serving.errors import ApiError, context_exceeded
-from xpu_llm.serving.gguf_tokenizer import load_tokenizer
-from xpu_llm.serving.lean_loading import load_merges_last, return_freed_memory
-from xpu_llm.spec.config_file import Fields
+from xpu_llm.serving.lean_loading import return_freed_memory
+from xpu_llm.serving.tokenizer_loading import load_pretrained
 from xpu_llm.spec.errors import InputError
-from xpu_llm.spec.source import ModelSource, readable_by_transformers
+from xpu_llm.spec.source import ModelSource
 
 # Tokenizing takes some hundred bytes per character, so longer texts are first counted in pieces.
 _PIECE_CHARACTERS = 1 << 15
 _OVERLAP_CHARACTERS = 1 << 11
-_VOCABULARY_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model")
 
 # Byte-level vocabularies write printable bytes as themselves and the others from U+0100 on.
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
@@ -38,7 +35,7 @@ class Prompt:
 
 class Tokenizer:
     def __init__(self, source: ModelSource, chat_template: str | None, trust_remote_code: bool) -> None:
-        self.pretrained = _load(source, trust_remote_code)
+        self.pretrained = load_pretrained(source, trust_remote_code)
         if chat_template is not None:
             self.pretrained.chat_template = _read_template(chat_template)
         self.backend: tokenizers.Tokenizer = self.pretrained.backend_tokenizer
@@ -142,42 +139,6 @@ def _check_characters(text: str) -> None:
         text.encode()
     except UnicodeEncodeError as error:
         raise ApiError(f"The prompt has half of a surrogate pair at character {error.start}.") from None
-
-
-def _load(source: ModelSource, trust_remote_code: bool) -> Any:
-    # A folder given as --tokenizer may have a GGUF file beside the tokenizer's own.
-    is_own = source.load_format != "gguf" and Path(source.name, "tokenizer.json").expanduser().is_file()
-    if not is_own and (gguf := source.gguf_file()) is not None:
-        return load_tokenizer(gguf)
-    # Without one of these, transformers builds an empty tokenizer and says nothing.
-    vocabulary = next(filter(None, map(source.find, _VOCABULARY_FILES)), None)
-    if vocabulary is None:
-        raise InputError(f"{source.name} has no tokenizer.json. Name a model that has one with --tokenizer.")
-    from transformers import AutoTokenizer  # slow, and not needed by a run that is refused
-
-    try:
-        with readable_by_transformers(source.name) as location:
-            load = partial(
-                AutoTokenizer.from_pretrained,
-                location,
-                revision=source.revision,
-                trust_remote_code=trust_remote_code,
-            )
-            # A model's own code may do anything with the merges.
-            tokenizer = load() if trust_remote_code and _has_own_code(source) else load_merges_last(load)
-    except Exception as error:  # the library raises whatever its parsers do
-        for name in (vocabulary.name, "tokenizer_config.json", "special_tokens_map.json"):
-            if name.endswith(".json") and (path := source.find(name)):
-                Fields.read(path)  # names a damaged file better than the library does
-        raise InputError(f"Cannot load the tokenizer of {source.name}: {error}") from None
-    if not hasattr(tokenizer, "backend_tokenizer"):
-        raise InputError(f"The tokenizer of {source.name} is not supported: it needs a tokenizer.json.")
-    return tokenizer
-
-
-def _has_own_code(source: ModelSource) -> bool:
-    config = source.find("tokenizer_config.json")
-    return config is not None and "auto_map" in Fields.read(config)
 
 
 def _read_template(path_or_text: str) -> str:
