@@ -1,12 +1,12 @@
 """The flags that describe a run, under vLLM's and ipex-llm's names.
 
-Flags whose feature does not exist are declared too. They get a plain answer, and a prefix that is
-unambiguous today stays so.
+Flags whose feature does not exist are declared too. They get a plain answer.
 """
 
 import argparse
 from collections.abc import Iterator
 
+from xpu_llm.cli.model_flags import add_file_flags, add_media_flags
 from xpu_llm.cli.parser import Parser, number, one_of, size, whole_number
 from xpu_llm.cli.parser_flags import add_parser_flags, parsers_without_effect
 from xpu_llm.cli.server_flags import add_server_flags
@@ -68,15 +68,14 @@ def add_run_flags(parser: Parser) -> None:
     flag = parser.add_argument_group("model").add_argument
     flag("model", nargs="?", default=argparse.SUPPRESS, metavar="MODEL", help="the same as --model")
     flag("--model", help="a hub id, a folder or a GGUF file")
-    flag("--tokenizer", help="where the tokenizer is, if not with the model")
-    flag("--revision", help="a branch, tag or commit on the hub")
     flag("--served-model-name", nargs="+", metavar="NAME", help="the names in the API (default: --model)")
-    flag("--trust-remote-code", action="store_true", help="let the tokenizer run the model's own code")
     flag("--chat-template", help="a Jinja template, or a file that holds one")
     flag("--load-format", type=one_of(_names(*_LOAD_FORMATS)), help="dummy: random weights")
     flag("--low-bit-model-path", metavar="FOLDER", help="take the weights from this saved low-bit model")
     flag("--low-bit-save-path", metavar="FOLDER", help="save the low-bit model there, then serve it")
     flag("--seed", type=whole_number(-(1 << 63), 1 << 64), help="for requests that bring no seed")
+    add_file_flags(parser)
+    add_media_flags(parser)
 
     flag = parser.add_argument_group("precision").add_argument
     flag("--dtype", type=one_of({"auto": None, **FLOAT_NAMES}), help="of float weights and the KV cache")
@@ -137,8 +136,6 @@ def add_run_flags(parser: Parser) -> None:
         metavar="COUNT",
         help="recurrent states kept for prefix reuse (default: twice --max-num-seqs, at least 4)",
     )
-    prefixes = "--al", "--all", "--allo", "--allow"  # which --allowed-origins would make ambiguous
-    flag(*prefixes, dest="allow_overcommit", action="store_true", help=argparse.SUPPRESS)
     flag("--allow-overcommit", action="store_true", help="start even if the plan does not fit")
 
     flag = parser.add_argument_group("scheduling").add_argument
@@ -179,6 +176,10 @@ def flags_without_effect(options: argparse.Namespace, on_card: bool = False) -> 
     for flag in (*_IDLE_SWITCHES, *_IDLE_VALUES, *(() if on_card else _IDLE_ON_CPU)):
         if getattr(options, flag[2:].replace("-", "_")) is not None:
             yield flag
+    if options.limit_mm_per_prompt:
+        yield "--limit-mm-per-prompt (only text is served)"
+    if options.overwrite and options.low_bit_save_path is None:
+        yield "--overwrite (without --low-bit-save-path)"
     yield from parsers_without_effect(options)
     if options.swap_space is not None and options.preemption_mode != "swap":
         yield "--swap-space (without --preemption-mode swap)"

@@ -2,6 +2,7 @@
 
 import argparse
 import difflib
+import json
 import math
 import re
 from collections.abc import Callable, Collection, Container, Iterator, Mapping, Sequence
@@ -12,16 +13,44 @@ from xpu_llm.spec.sizes import MIB, parse_bytes
 
 
 class Parser(argparse.ArgumentParser):
-    """Flags may be spelled with - or _, and cut to an unambiguous prefix."""
+    """Flags may be spelled with - or _, and cut to an unambiguous prefix.
+
+    One whose metavar is JSON may also be given key by key: --flag.a.b VALUE, or --flag.a+ ITEM,ITEM.
+    """
 
     def parse(self, words: Sequence[str]) -> argparse.Namespace:
         dashed = [re.sub(r"^--[\w-]+", lambda flag: flag[0].replace("_", "-"), word) for word in words]
-        options, unknown = self.parse_known_args(dashed)
+        options, unknown = self.parse_known_args(self._with_keys_joined(dashed))
         if unknown:
             word = next((word for word in unknown if word.startswith("-")), unknown[0])
             flags = [flag for action in self._actions for flag in action.option_strings]
             self.error(f"unknown argument {word}.{nearest(word.partition('=')[0], flags)}")
         return options
+
+    def _with_keys_joined(self, words: Sequence[str]) -> list[str]:
+        flags = {flag for a in self._actions if a.metavar == "JSON" for flag in a.option_strings}
+        kept: list[str] = []
+        objects: dict[str, dict[str, Any]] = {}
+        rest = iter(words)
+        for word in rest:
+            name, equals, text = word.partition("=")
+            flag, *keys = name.removesuffix("+").split(".")
+            if flag not in flags or not keys:
+                kept.append(word)
+                continue
+            value = text if equals else next(rest, None)
+            if value is None or not all(keys) or (not equals and value.startswith("--")):
+                self.error(f"argument {name}: expected a key and its value, as in {flag}.KEY VALUE")
+            if flag not in objects:
+                objects[flag] = self._whole_object(flag, words)
+            _set_key(objects[flag], keys, value, appends=name.endswith("+"))
+        return kept + [f"{flag}={json.dumps(values)}" for flag, values in objects.items()]
+
+    def _whole_object(self, flag: str, words: Sequence[str]) -> dict[str, Any]:
+        """What the flag's single keys are added to."""
+        whole = Parser(prog=self.prog, add_help=False, allow_abbrev=False)
+        whole.add_argument(flag, dest="values", type=json_object, default={})
+        return dict(whole.parse_known_args(words)[0].values)
 
     def words_for(self, options: argparse.Namespace, leave_out: Container[str]) -> Iterator[str]:
         """Flags that parse to these options again, spelled in full."""
@@ -32,6 +61,8 @@ class Parser(argparse.ArgumentParser):
             yield action.option_strings[-1 if value is False else 0]
             if isinstance(value, list):
                 yield from value
+            elif isinstance(value, dict):
+                yield json.dumps(value)
             elif action.nargs != 0:
                 yield f"{value >> 20}MiB" if action.type is size and value % MIB == 0 else str(value)
 
@@ -43,6 +74,31 @@ class Parser(argparse.ArgumentParser):
 
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message}\nSee `{self.prog} --help`.")
+
+
+def _set_key(values: dict[str, Any], keys: Sequence[str], text: str, appends: bool) -> None:
+    for key in keys[:-1]:
+        if not isinstance(values.get(key), dict):
+            values[key] = {}
+        values = values[key]
+    if appends:
+        earlier = values.get(keys[-1])
+        values[keys[-1]] = [*(earlier if isinstance(earlier, list) else ()), *text.split(",")]
+        return
+    try:
+        values[keys[-1]] = json.loads(text)
+    except (ValueError, RecursionError):
+        values[keys[-1]] = text
+
+
+def json_object(text: str) -> dict[str, Any]:
+    try:
+        values = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise argparse.ArgumentTypeError(f"""It must be a JSON object, '{{"key": 1}}' ({error}).""") from None
+    if not isinstance(values, dict):
+        raise argparse.ArgumentTypeError(f"""It must be a JSON object, '{{"key": 1}}', not {text}.""")
+    return values
 
 
 def nearest(word: str, known: Collection[str]) -> str:
