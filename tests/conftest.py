@@ -7,6 +7,7 @@ import torch
 from hypothesis import settings
 
 from tests.support import SMALL_MODEL
+from tests.support.hub import stand_in_hub
 from xpu_llm.spec.source import ModelSource
 
 if not (torch.xpu.is_available() or torch.cuda.is_available()):
@@ -27,6 +28,12 @@ def pytest_collection_modifyitems(config, items):
     if not config.getoption("--all"):
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("slow")])
         items[:] = [item for item in items if not item.get_closest_marker("slow")]
+
+
+@pytest.fixture
+def hub(tmp_path_factory):
+    with stand_in_hub(tmp_path_factory.mktemp("hub-cache")) as stand_in:
+        yield stand_in
 
 
 @pytest.fixture(scope="session")

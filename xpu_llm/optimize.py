@@ -11,12 +11,21 @@ from torch import nn
 
 from xpu_llm.lowbit import saving
 from xpu_llm.lowbit.arguments import read_dtype, take_unsupported
-from xpu_llm.lowbit.convert import Recipe, cast_weights, choose_targets, convert, warn_of_surprises
+from xpu_llm.lowbit.convert import (
+    Recipe,
+    cast_weights,
+    choose_targets,
+    convert,
+    correct_tying,
+    warn_of_surprises,
+)
 from xpu_llm.lowbit.empty_init import parameters_on_meta, pretrained_without_weights
 from xpu_llm.lowbit.layers import LowBitLayer
 from xpu_llm.lowbit.methods import equip
 from xpu_llm.spec.errors import InputError
-from xpu_llm.spec.saved_model import WEIGHTS_FILE, check_folder
+from xpu_llm.spec.file_names import WEIGHTS_FILE
+from xpu_llm.spec.saved_model import check_folder
+from xpu_llm.spec.stamps import stamps_of, unchanged
 
 __all__ = ["load_low_bit", "low_memory_init", "optimize_model"]
 
@@ -48,6 +57,7 @@ def optimize_model(
         recipe = Recipe.read(low_bit, group_size, modules_to_not_convert, mixed_precision)
         if any(isinstance(module, LowBitLayer) for module in model.modules()):
             raise InputError("This model has low-bit layers already. Convert its float original.")
+        correct_tying(model)
         targets = choose_targets(model, recipe)
         if empty := next((target.name for target in targets if target.values.is_meta), None):
             raise InputError(
@@ -66,7 +76,9 @@ def load_low_bit(model: nn.Module, model_path: str | os.PathLike[str]) -> Any:
     check_folder(folder := Path(model_path).expanduser())
     if not (folder / WEIGHTS_FILE).is_file():
         raise InputError(f"{folder} has no {WEIGHTS_FILE}. Give a folder that save_low_bit wrote.")
-    return equip(saving.load(model, folder / WEIGHTS_FILE), cpu_embedding=False, native_layers=True)
+    with unchanged(stamps_of([folder / WEIGHTS_FILE])):
+        model = saving.load(model, folder / WEIGHTS_FILE)
+    return equip(model, cpu_embedding=False, native_layers=True)
 
 
 @contextmanager

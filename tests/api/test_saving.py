@@ -59,7 +59,7 @@ def test_logits_are_bit_identical(llama, tmp_path, arguments):
 def test_after_half_and_saved_over_itself(saved):
     model = AutoModelForCausalLM.load_low_bit(saved).half()
     (saved / "notes.txt").write_text("mine")
-    model.save_pretrained(saved)
+    model.save_pretrained(saved, overwrite=True)
     assert torch.equal(logits(AutoModelForCausalLM.load_low_bit(saved)), logits(model))
     assert {path.name for path in saved.iterdir()} == {
         "config.json",
@@ -90,7 +90,7 @@ def test_a_failed_save_changes_nothing(llama, saved, monkeypatch, is_new):
     before, model = contents(), AutoModelForCausalLM.from_pretrained(llama, load_in_low_bit="nf4")
     monkeypatch.setattr(os, "fsync", full)
     with pytest.raises(InputError, match="No space left"):
-        model.save_low_bit(saved.with_name("new") if is_new else saved)
+        model.save_low_bit(saved.with_name("new") if is_new else saved, overwrite=True)
     assert contents() == before
 
 

@@ -11,12 +11,11 @@ from pydoc_data.topics import topics
 import gguf
 import psutil
 import pytest
-import tokenizers
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from tests.support.checkpoints import edit_json, linked_copy, write_checkpoint
+from tests.support.checkpoints import add_tokenizer, edit_json, linked_copy, write_checkpoint
 from tests.support.engines import make_engine, run_jobs
 from tests.support.families import MODELS, write_model
 from xpu_llm.cli.main import main
@@ -31,6 +30,7 @@ from xpu_llm.spec.errors import InputError
 from xpu_llm.spec.formats import RequestedPrecision
 from xpu_llm.spec.model_config import read_model_spec
 from xpu_llm.spec.run import Limits
+from xpu_llm.spec.save_folder import SaveOrder
 from xpu_llm.spec.sizes import GIB, parse_bytes
 from xpu_llm.spec.source import ModelSource
 from xpu_llm.transformers import AutoModelForCausalLM
@@ -53,16 +53,6 @@ def _same_threads_afterwards():
     torch.set_num_threads(threads)
 
 
-def add_tokenizer(folder, **special):
-    """A token per byte."""
-    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-    backend = tokenizers.Tokenizer(tokenizers.models.BPE({byte: id for id, byte in enumerate(alphabet)}, []))
-    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-    backend.decoder = tokenizers.decoders.ByteLevel()
-    transformers.PreTrainedTokenizerFast(tokenizer_object=backend, **special).save_pretrained(folder)
-    return folder
-
-
 @pytest.fixture(scope="module")
 def tiny(tmp_path_factory):
     write_checkpoint(folder := tmp_path_factory.mktemp("tiny"), max_position_embeddings=LENGTH)
@@ -78,7 +68,9 @@ def quantizer(folder, target, format="sym_int4", group_size=None, calibrates=Tru
     # Few distinct tokens, since inputs that spread evenly over all directions leave nothing to gain.
     tokens = torch.randint(3, 15, (28, LENGTH), generator=torch.Generator().manual_seed(0)).tolist()
     calibration = [*tokens[4:], [5], [6, 7]] if calibrates else []
-    return Quantizer(Task(setup, str(target), [], calibration, tokens[:4]), lambda *_: None), tokens[:4]
+    return Quantizer(
+        Task(setup, SaveOrder(str(target), {}), calibration, tokens[:4]), lambda *_: None
+    ), tokens[:4]
 
 
 def served_log_probabilities(folder, sequences):
@@ -192,6 +184,7 @@ def test_ctrl_c_ends_both_processes_and_keeps_the_earlier_model(tiny, tmp_path):
     make_engine(tiny, "sym_int8", save_path=tmp_path / "saved")
     before = contents(tmp_path)
     words = [*COMMAND, tiny, "--load-in-low-bit", "sym_int4", "--calibrate", "-o", tmp_path / "saved"]
+    words.append("--overwrite")
     with subprocess.Popen(
         words,
         stderr=subprocess.PIPE,
@@ -262,7 +255,7 @@ def test_an_unusable_folder_is_refused(tiny, tmp_path, refused):
     Path("config.json").write_text("{}")
     Path("link").symlink_to("nowhere")
     assert "holds another model" in refused("-o", str(tiny))
-    assert "its config.json would be lost" in refused("-o", ".")
+    assert "(config.json)" in refused("-o", ".")
     assert "is a file" in refused("-o", "config.json/saved")
     for folder in ("/proc/saved", "link", "x" * 300):
         assert "Cannot save to" in refused("-o", folder)

@@ -7,8 +7,8 @@ from tests.support.engines import ids, make_engine, run_jobs
 from tests.support.families import write_model
 from tests.support.threaded_ranks import make_split_engine
 from xpu_llm.engine.messages import Job
+from xpu_llm.spec.file_names import WEIGHTS_FILE
 from xpu_llm.spec.run import Split
-from xpu_llm.spec.saved_model import WEIGHTS_FILE
 
 EVERY_TOKEN = Job([*range(300, -1, -1)], 6, alternatives=0, scores_prompt=True)
 FINEST = {"max_allocation_bytes": 1}  # the fewest rows that a slab can have, or one expert

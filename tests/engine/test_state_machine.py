@@ -51,7 +51,7 @@ class SimulatedRunner:
         self._cache = SimulatedCaches(limits, self.caches)
 
     def start(self, plan, chosen, picks):
-        self.newest_request = plan.rows[-1].request_id
+        self.newest_request = plan.newest_request
         contexts = self._cache.run(plan, chosen)
         if any(POISON in context for context in contexts):
             raise CrashError
@@ -107,6 +107,7 @@ jobs = st.builds(
     max_tokens=st.sampled_from([14, 14, 9, 5, 1, 0]),
     stop_tokens=st.sampled_from([frozenset(), frozenset(), frozenset([STOP])]),
     scores_prompt=st.booleans(),
+    parent=st.sampled_from([None, 0, 0, 1]),
 )
 
 

@@ -1,7 +1,6 @@
 import json
 import shutil
 
-import huggingface_hub
 import numpy as np
 import pytest
 import torch
@@ -59,11 +58,12 @@ def test_the_plan_equals_the_bytes_loaded_and_names_the_wider_format_once(file, 
     assert plan(file)[1].count("Q6_K as sym_int8") == 1
 
 
-def test_a_file_is_found_however_it_is_named(file, folder, plan, tmp_path, monkeypatch):
+def test_a_file_is_found_however_it_is_named(file, folder, plan, tmp_path, monkeypatch, hub):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HOME", str(tmp_path))
-    downloads = {("owner/repository", "small/model.gguf"): file}
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda *names, revision: downloads[names])
+    (tmp_path / "published/small").mkdir(parents=True)
+    (tmp_path / "published/small/model.gguf").symlink_to(file)
+    hub.publish("owner/repository", tmp_path / "published")
     shutil.copytree(folder, "both")
     (tmp_path / "alone").mkdir()
     for name in ("My Model.GGUF", "sha256-12ab", "alone/a.gguf", "alone/mmproj-a.gguf", "both/a.gguf"):

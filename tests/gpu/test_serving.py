@@ -256,6 +256,7 @@ def test_doctor_on_the_cpu(model):
     result = doctor("--json", "--device", "cpu", "--config", config)
     report = json.loads(result.stdout)
     assert (result.returncode, report["ok"], report["devices"][0]["kind"]) == (0, True, "cpu")
+    assert report["verdict"].startswith("ready to serve on")
     assert len({kernel["call"].split()[0] for kernel in report["self_check"]["kernels"]}) == 9
     assert all(kernel["seconds"] > 0 for kernel in report["self_check"]["kernels"])
 
@@ -280,6 +281,7 @@ def test_doctor_reports_a_wrong_kernel(model, tmp_path):
     assert "xpu: Intel(R) Graphics [0xe223], 8.00 GiB" in result.stdout
     assert re.search(r"norm 64 float16, Triton +1: FAILED \(its result is off", result.stdout)
     assert re.search(r"norm 64 float16, plain torch +1: \d+\*", result.stdout)
+    assert result.stdout.splitlines()[-1].startswith("Verdict: usable, but slower. Wrong kernels (Triton)")
 
 
 def test_a_named_device_that_is_absent_is_bad_input(model, tmp_path):

@@ -5,16 +5,18 @@ from dataclasses import replace
 import torch
 from msgspec import structs
 
+from xpu_llm.cli.engine_setup import file_fields
 from xpu_llm.engine.core import Engine
 from xpu_llm.engine.messages import Setup, Submit, Update
 from xpu_llm.engine.runner import Runner
 from xpu_llm.engine.speculation.costs import StepCosts
 from xpu_llm.engine.speculation.draft_model import DraftModel
 from xpu_llm.engine.vitals import Vitals
+from xpu_llm.spec.description import describe
 from xpu_llm.spec.devices import Card, CardUse
 from xpu_llm.spec.formats import RequestedPrecision
-from xpu_llm.spec.model_config import read_model_spec
 from xpu_llm.spec.run import Limits
+from xpu_llm.spec.save_folder import SaveOrder
 from xpu_llm.spec.sizes import GIB
 from xpu_llm.spec.source import ModelSource
 
@@ -44,24 +46,25 @@ def make_engine(
     **limits,
 ):
     """`draft` is a small model's folder."""
-    model = read_model_spec(config := folder / "config.json")
+    model = describe(source := ModelSource(str(folder))).model
     setup = Setup(
-        str(config),
-        None if dummy else [str(path) for path in ModelSource(str(folder)).weight_files()],
-        backend,
-        RequestedPrecision(format, dtype, kv_dtype).resolve(model.dtype, model.stored),
-        replace(LIMITS, **limits),
-        reuse_prefixes,
-        overlap,
-        CardUse(Card("the card", backend, 0), 4 * GIB, 4 * GIB) if backend in ("xpu", "cuda") else None,
-        save_path=save_path and str(save_path),
+        **file_fields(source, model, dummy),
+        backend=backend,
+        precision=RequestedPrecision(format, dtype, kv_dtype).resolve(model.dtype, model.stored),
+        limits=replace(LIMITS, **limits),
+        reuse_prefixes=reuse_prefixes,
+        overlap=overlap,
+        card_use=CardUse(Card("the card", backend, 0), 4 * GIB, 4 * GIB)
+        if backend in ("xpu", "cuda")
+        else None,
+        save=save_path and SaveOrder(str(save_path), {}),
         speculation=speculation,
     )
     threads = torch.get_num_threads()
     drafter = None
     if draft is not None:
-        files = [str(path) for path in ModelSource(str(draft)).weight_files()]
-        small = structs.replace(setup, config_path=str(draft / "config.json"), weight_paths=files)
+        source = ModelSource(str(draft))
+        small = structs.replace(setup, **file_fields(source, describe(source).model))
         drafter = DraftModel(small, Runner(small, Vitals()), model.vocab_size)
     engine = Engine(setup, Runner(setup, Vitals()), drafter)
     make_drafts_cheap(engine)

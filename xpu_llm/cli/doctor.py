@@ -76,8 +76,25 @@ def run(words: Sequence[str]) -> int:
         if isinstance(error, InputError):
             raise
         result |= {"self_check": {"error": str(error)}, "ok": False}
-    print(json.dumps(result, indent=1)) if options.json else _print_self_check(result["self_check"])
+    result["verdict"] = _verdict(result)
+    if options.json:
+        print(json.dumps(result, indent=1))
+    else:
+        _print_self_check(result["self_check"])
+        print(f"Verdict: {result['verdict']}")
     return 0 if result["ok"] else UserError.exit_status
+
+
+def _verdict(result: dict[str, Any]) -> str:
+    check, advice = result["self_check"], "Please report this output as a bug."
+    if "error" in check:
+        return "not ready. The self-check could not run, for the reason above."
+    if wrong := sorted({kernel["candidate"] for kernel in check["kernels"] if kernel["fault"]}):
+        if any(kernel["fault"] and kernel["chosen"] for kernel in check["kernels"]):
+            return f"not ready. Kernels that would be used are wrong ({', '.join(wrong)}). {advice}"
+        return f"usable, but slower. Wrong kernels ({', '.join(wrong)}) are replaced by others. {advice}"
+    ready = f"ready to serve on {check['backend']}. Every kernel is correct."
+    return f"{ready} But mend what is listed under Problems." if result["problems"] else ready
 
 
 def _survey() -> dict[str, Any]:

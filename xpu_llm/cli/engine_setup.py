@@ -1,23 +1,28 @@
 """From a plan to what each rank's process is told."""
 
+import json
 import logging
 import os
 from argparse import Namespace
 from collections.abc import Sequence
+from typing import Any
 
 from msgspec.structs import replace
 
 from xpu_llm.cli.device import backend_name
+from xpu_llm.cli.first_files import FirstFiles
 from xpu_llm.cli.placement import Placement
-from xpu_llm.cli.speculation import in_effect
-from xpu_llm.cli.wish import weights_source
+from xpu_llm.cli.speculation import draft_source, in_effect
+from xpu_llm.cli.wish import model_name, weights_source
 from xpu_llm.engine.messages import Setup
 from xpu_llm.memory import report
 from xpu_llm.memory.plan import Plan
 from xpu_llm.memory.replanning import plan_restart
+from xpu_llm.spec.description import overrides_for
 from xpu_llm.spec.devices import CardUse
 from xpu_llm.spec.errors import InputError, RefusedError
 from xpu_llm.spec.gguf_file import is_gguf
+from xpu_llm.spec.model import ModelSpec
 from xpu_llm.spec.source import ModelSource
 
 _COLLECTIVES_VARIABLE = "XPU_LLM_COLLECTIVES"
@@ -29,10 +34,11 @@ def first_setups(options: Namespace, planned: Plan, placement: Placement) -> lis
     """Downloads what is missing."""
     if (collectives := os.environ.get(_COLLECTIVES_VARIABLE, "").lower()) not in ("", "auto", "gloo"):
         raise InputError(f"{_COLLECTIVES_VARIABLE} must be auto or gloo, not {collectives!r}.")
-    files, speculative = _files(options, weights_source(options)), in_effect(options, planned.wish.model)
+    model, is_dummy = planned.wish.model, options.load_format == "dummy"
+    files, speculative = file_fields(weights_source(options), model, is_dummy), in_effect(options, model)
     first, *others = (
         Setup(
-            *files,
+            **files,
             backend=backend_name(options, planned.wish.budget.card),
             precision=planned.precision,
             limits=planned.limits,
@@ -52,19 +58,17 @@ def first_setups(options: Namespace, planned: Plan, placement: Placement) -> lis
         for rank in range(planned.limits.split.ranks)
     )
     if speculative:
-        if speculative.source and (draft := planned.wish.draft):
-            config, weights = _files(options, speculative.source)
-            limits = draft.limits(planned.limits)
-            first.draft = replace(
-                first, config_path=config, weight_paths=weights, precision=draft.precision, limits=limits
-            )
+        if (source := draft_source(options, model)) and (draft := planned.wish.draft):
+            files, limits = file_fields(source, draft.model, is_dummy), draft.limits(planned.limits)
+            first.draft = replace(first, **files, precision=draft.precision, limits=limits)
         first.speculation = speculative.speculation
     return [first, *others]
 
 
 def restart_setups(
-    options: Namespace, setups: Sequence[Setup], first: Plan, placement: Placement, name: str
+    options: Namespace, setups: Sequence[Setup], first: Plan, placement: Placement, files: FirstFiles
 ) -> list[Setup]:
+    name, stamps = model_name(options), files.stamps_now(setups[0].stamps)
     planned = plan_restart(first, placement.later_budget(first.wish.budget))
     if not (planned.fits or options.allow_overcommit):
         raise RefusedError(f"Out of memory: too little is free now. {report.verdict(planned, name)}")
@@ -72,21 +76,26 @@ def restart_setups(
         lines = report.verdict(planned, name), report.capacity(planned)
         _log.warning("Less memory is free now, so the run is planned again. %s %s", *lines)
     again = [
-        replace(setup, limits=planned.limits, card_use=_card_use(options, planned, setup.rank))
+        replace(setup, stamps=stamps, limits=planned.limits, card_use=_card_use(options, planned, setup.rank))
         for setup in setups
     ]
     if (small := again[0].draft) and (draft := planned.wish.draft):
-        again[0].draft = replace(small, limits=draft.limits(planned.limits), card_use=again[0].card_use)
+        limits, stamps = draft.limits(planned.limits), files.stamps_now(small.stamps)
+        again[0].draft = replace(small, stamps=stamps, limits=limits, card_use=again[0].card_use)
     return again
 
 
-def _files(options: Namespace, source: ModelSource) -> tuple[str, list[str] | None]:
-    """What describes a model, and its weights."""
+def file_fields(source: ModelSource, model: ModelSpec, is_dummy: bool = False) -> dict[str, Any]:
+    """Those of a Setup that say what to load."""
     config = source.config_file()
-    if options.load_format == "dummy":
-        return str(config.absolute()), None
-    weights = [config] if is_gguf(config) else source.weight_files()
-    return str(config.absolute()), [str(path.absolute()) for path in weights]
+    files = [] if is_dummy else [config] if is_gguf(config) else source.weight_files()
+    config_path, *weight_paths = paths = [str(path.absolute()) for path in (config, *files)]
+    return {
+        "config_path": config_path,
+        "weight_paths": weight_paths or None,
+        "overrides": json.dumps(overrides_for(source, model)),
+        "stamps": {path: source.stamps[path] for path in paths},
+    }
 
 
 def _card_use(options: Namespace, planned: Plan, rank: int) -> CardUse | None:

@@ -15,6 +15,7 @@ from xpu_llm.memory.plan import Plan, Wish
 from xpu_llm.memory.planner import plan
 from xpu_llm.memory.speed import tokens_per_second
 from xpu_llm.memory.suggestions import Suggestion, suggestions
+from xpu_llm.spec.description import describe
 from xpu_llm.spec.errors import InputError, RefusedError
 from xpu_llm.spec.gguf_file import is_gguf
 from xpu_llm.spec.model_config import read_model_spec
@@ -24,17 +25,21 @@ _USUAL_CONTEXT = 8192  # for --users without --context
 
 
 def run(words: Sequence[str]) -> int:
-    parser = Parser(prog="xpu-llm plan", description="Works out a run's memory without reading any weights.")
+    parser = Parser(prog="xpu-llm plan", description="Works out a run's memory without loading any weights.")
     flags.add_plan_flags(parser)
     flags.add_run_flags(parser)
     options = parser.parse(words)
     name = model_name(options)
     path = Path(name).expanduser()
     is_config = path.is_file() and not (is_gguf(path) or path.suffix.lower() in (".safetensors", ".bin"))
-    config = path if is_config and not options.low_bit_model_path else weights_source(options).config_file()
+    if is_config and not options.low_bit_model_path:
+        model = read_model_spec(path, options.hf_overrides)
+    else:
+        model = describe(source := weights_source(options)).model
+        source.reject_adapter()
     if lists_cards := bool(options.users and options.device is None and not options.card_memory):
         options.device, options.backend = "cpu", None  # whatever this machine has is beside the point
-    wish = read_wish(options, read_model_spec(config))
+    wish = read_wish(options, model)
     if is_config and path.name == "config.json":
         name = str(path.parent)
     fits = _find_cards(options, wish, name) if lists_cards else _judge(parser, options, wish, name)

@@ -1,34 +1,40 @@
 """xpu-llm quantize: check everything, then round, calibrate, measure and save."""
 
+import hashlib
 import os
 import shutil
 import sys
 import tempfile
 from argparse import SUPPRESS, Namespace
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
+from xpu_llm.cli.engine_setup import file_fields
+from xpu_llm.cli.model_flags import add_file_flags
 from xpu_llm.cli.parser import Parser, one_of, size, whole_number
 from xpu_llm.cli.quantize_plan import QuantizingPlan, plan_quantizing
 from xpu_llm.cli.quantize_process import run_quantizer
 from xpu_llm.cli.quantize_text import Sequences, Texts, read_text
+from xpu_llm.cli.sources import side_files, source_named
 from xpu_llm.cli.without_torch import keep_torch_out
 from xpu_llm.engine.messages import Failed, Setup
 from xpu_llm.engine.quantizer_task import Saved, Task
 from xpu_llm.memory import report
 from xpu_llm.memory.budget import Budget
+from xpu_llm.memory.plain_tokenizer import plain_file_bytes
 from xpu_llm.serving.tokenizer import Tokenizer
+from xpu_llm.spec.description import describe
 from xpu_llm.spec.errors import InputError, RefusedError
+from xpu_llm.spec.file_names import WEIGHTS_FILE
 from xpu_llm.spec.format_names import format_named
 from xpu_llm.spec.formats import FORMATS, GROUP_SIZES, RequestedPrecision
 from xpu_llm.spec.host import available_memory_bytes, usable_cores
-from xpu_llm.spec.model_config import read_model_spec
-from xpu_llm.spec.saved_model import WEIGHTS_FILE, check_target
+from xpu_llm.spec.save_folder import SaveOrder, check_target
 from xpu_llm.spec.sizes import format_bytes
-from xpu_llm.spec.source import TOKENIZER_FILES, ModelSource
+from xpu_llm.spec.source import ModelSource
 
 _GROUPED = ", ".join(name for name, format in FORMATS.items() if format.group_size)
-_GENERATION_CONFIG = "generation_config.json"
 
 
 def run(words: Sequence[str]) -> int:
@@ -36,20 +42,31 @@ def run(words: Sequence[str]) -> int:
     if not options.model:
         raise InputError("Name a model first, as in xpu-llm quantize HuggingFaceTB/SmolLM2-135M-Instruct.")
     text = read_text(options.calibrate) if isinstance(options.calibrate, Path) else None
-    source, target = ModelSource(options.model, options.revision), Path(options.output).expanduser()
-    planned = _checked_plan(options, source)
-    _check_output(target, planned.weights_bytes)
-    tokenizer_source = ModelSource(options.tokenizer) if options.tokenizer else source
+    source = source_named(options, options.model, options.revision, is_model=True)
+    tokenizer_source = source_named(options, options.tokenizer) if options.tokenizer else source
+    _checked_plan(options, source, tokenizer_source)  # before anything more is downloaded
+    folder = Path(options.output).expanduser()
+    save = SaveOrder(str(folder), side_files(source, tokenizer_source), options.overwrite)
+    planned = _checked_plan(options, source, tokenizer_source)
     calibration, held_out = _sequences(options, tokenizer_source, text, planned)
+    if calibration:
+        save = replace(save, calibration=hashlib.sha256(repr(calibration).encode()).hexdigest()[:16])
+    check_target(save, planned.engine.precision, source.folder)
+    _check_room(folder, planned.weights_bytes)
+    if not describe(source).is_final:
+        source.weight_files()
+        planned = _checked_plan(options, source, tokenizer_source)
     peak, budget = format_bytes(planned.peak_bytes), format_bytes(planned.budget_bytes)
     print(f"Quantizing {options.model} takes at most {peak} of memory, of {budget}.", flush=True)
 
-    weights, config = list(map(str, source.weight_files())), str(source.require("config.json"))
     setup = Setup(
-        config, weights, "cpu", planned.engine.precision, planned.engine.limits, reuse_prefixes=False
+        **file_fields(source, planned.engine.wish.model),
+        backend="cpu",
+        precision=planned.engine.precision,
+        limits=planned.engine.limits,
+        reuse_prefixes=False,
     )
-    files = [source.find(_GENERATION_CONFIG), *map(tokenizer_source.find, TOKENIZER_FILES)]
-    task = Task(setup, str(target), [str(file) for file in files if file], calibration, held_out)
+    task = Task(setup, save, calibration, held_out)
     if isinstance(result := run_quantizer(task), Failed):
         print(result.reason, file=sys.stderr)
         return result.exit_status
@@ -74,20 +91,19 @@ def _parser() -> Parser:
         metavar="TEXT",
         help="fit the weights to a text file, or without one to a text that the model writes",
     )
-    flag("--tokenizer", help="where the tokenizer is, if not with the model")
-    flag("--revision", help="a branch, tag or commit on the hub")
-    flag("--trust-remote-code", action="store_true", help="let the tokenizer run the model's own code")
     flag("--threads", type=whole_number(1, 1024), help="default: the physical cores that may be used")
     flag("--memory-limit", type=size, metavar="SIZE", help="for all processes together, such as 6GiB")
+    add_file_flags(parser)
+    parser.set_defaults(load_format=None)
     return parser
 
 
-def _checked_plan(options: Namespace, source: ModelSource) -> QuantizingPlan:
+def _checked_plan(options: Namespace, source: ModelSource, tokenizer: ModelSource) -> QuantizingPlan:
     if (format := format_named(options.load_in_low_bit)).group_size is None:
         raise InputError(f"{format.name} is not a low-bit format. These are: {_GROUPED}.")
-    if options.model.lower().endswith(".gguf"):
+    if options.model.lower().endswith(".gguf") or source.gguf_file():
         raise InputError(f"{options.model} is a GGUF file. Quantizing needs the float model in safetensors.")
-    if (model := read_model_spec(source.require("config.json"))).stored is not None:
+    if (model := describe(source).model).stored is not None:
         raise InputError(
             f"{options.model} is already quantized ({model.stored.name}). Use its float original."
         )
@@ -98,6 +114,7 @@ def _checked_plan(options: Namespace, source: ModelSource) -> QuantizingPlan:
         options.threads or usable_cores(),
         calibrates=options.calibrate is not False,
         samples=options.calibrate is True,
+        plain_tokenizer_bytes=plain_file_bytes(tokenizer, options.trust_remote_code),
     )
     if gaps := report.gaps(planned.engine):
         raise InputError("\n".join(f"This version does not support {gap}." for gap in gaps))
@@ -121,10 +138,9 @@ def _refusal(options: Namespace, planned: QuantizingPlan) -> str:
     )
 
 
-def _check_output(folder: Path, needed_bytes: int) -> None:
+def _check_room(folder: Path, needed_bytes: int) -> None:
     """Saving comes last, so whatever would make it fail must be found now."""
     try:
-        check_target(folder)
         existing = next(
             path for path in (folder, *folder.absolute().parents) if path.is_symlink() or path.exists()
         )
@@ -132,10 +148,6 @@ def _check_output(folder: Path, needed_bytes: int) -> None:
         free_bytes = shutil.disk_usage(existing).free
     except OSError as error:
         raise InputError(f"Cannot save to {folder}: {error.strerror or error}.") from None
-    if not (folder / WEIGHTS_FILE).exists():  # or it is an earlier low-bit model, which is replaced
-        for name in ("config.json", _GENERATION_CONFIG, *TOKENIZER_FILES):
-            if (folder / name).exists():
-                raise InputError(f"Cannot save to {folder}: its {name} would be lost. Name a new folder.")
     if free_bytes < needed_bytes:
         sizes = f"{format_bytes(needed_bytes)}, and its disk has {format_bytes(free_bytes)} free"
         raise InputError(f"Cannot save to {folder}: the model takes {sizes}.")
@@ -161,11 +173,11 @@ def _sequences(
 
 def _print_result(task: Task, result: Saved, text_name: str) -> None:
     format = task.setup.precision.layers
-    saved_bytes = Path(task.target, WEIGHTS_FILE).stat().st_size
+    saved_bytes = Path(task.save.folder, WEIGHTS_FILE).stat().st_size
     float_bytes = sum(map(os.path.getsize, task.setup.weight_paths or ()))
     rounded = f" ({result.rounded_divergence:.4f} without calibration)" if task.calibration else ""
     print(
-        f"Saved {task.target} in {format.name}, groups of {format.group_size}.\n"
+        f"Saved {task.save.folder} in {format.name}, groups of {format.group_size}.\n"
         f"Size: {format_bytes(saved_bytes)} (the float model has {format_bytes(float_bytes)})\n"
         f"KL divergence: {result.divergence:.4f}{rounded}, "
         f"on {sum(map(len, task.held_out))} tokens from {text_name}"

@@ -54,6 +54,7 @@ def plan_quantizing(
     threads: int,
     calibrates: bool,
     samples: bool,
+    plain_tokenizer_bytes: int = 0,
 ) -> QuantizingPlan:
     """Where memory is short, fewer sequences are sampled at a time, which changes no token."""
     length = min(SEQUENCE_TOKENS, model.context_length)
@@ -62,6 +63,7 @@ def plan_quantizing(
         limits = RequestedLimits(
             threads, length, length, sequences, users=sequences, max_queued_requests=0, state_snapshots=0
         )
-        return QuantizingPlan(smallest_plan(Wish(model, precision, limits, CPU, budget)), calibrates)
+        wish = Wish(model, precision, limits, CPU, budget, plain_tokenizer_bytes=plain_tokenizer_bytes)
+        return QuantizingPlan(smallest_plan(wish), calibrates)
 
     return planned(largest(1, _SAMPLED_AT_A_TIME if samples else 1, lambda count: planned(count).fits))

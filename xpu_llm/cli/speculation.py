@@ -7,11 +7,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from xpu_llm.cli.parser import nearest, one_of, whole_number
+from xpu_llm.cli.sources import source_named
+from xpu_llm.spec.description import describe
 from xpu_llm.spec.errors import InputError
 from xpu_llm.spec.format_names import LOW_BIT_NAMES
 from xpu_llm.spec.formats import SYM_INT4, RequestedPrecision
 from xpu_llm.spec.model import ModelSpec, RecurrentState
-from xpu_llm.spec.model_config import read_model_spec
 from xpu_llm.spec.source import ModelSource
 from xpu_llm.spec.speculation import DraftSpec, Speculation
 from xpu_llm.spec.support import engine_gaps
@@ -31,7 +32,8 @@ class SpeculativeConfig:
     text: str
     method: str
     speculation: Speculation
-    source: ModelSource | None
+    model: str | None  # that drafts
+    revision: str | None
     quantization: str | None
     other_keys: tuple[str, ...]
 
@@ -67,10 +69,10 @@ def speculative_config(text: str) -> SpeculativeConfig:
         least or usual.least_match,
         most or max(least or 0, usual.most_match),
     )
-    source = ModelSource(model, revision) if method == _DRAFT_MODEL else None
-    used = {"method", "num_speculative_tokens", *(_TEXTS if source else _NUMBERS)}
+    model = model if method == _DRAFT_MODEL else None
+    used = {"method", "num_speculative_tokens", *(_TEXTS if model else _NUMBERS)}
     others = tuple(key for key in values if key not in used)
-    return SpeculativeConfig(text, method, speculation, source, quantization, others)
+    return SpeculativeConfig(text, method, speculation, model, revision, quantization, others)
 
 
 def in_effect(options: argparse.Namespace, model: ModelSpec) -> SpeculativeConfig | None:
@@ -95,7 +97,8 @@ def without_effect(options: argparse.Namespace, model: ModelSpec) -> Iterator[st
 
 
 def draft_source(options: argparse.Namespace, model: ModelSpec) -> ModelSource | None:
-    return config.source if (config := in_effect(options, model)) else None
+    config = in_effect(options, model)
+    return source_named(options, config.model, config.revision) if config and config.model else None
 
 
 def read_draft(
@@ -105,7 +108,7 @@ def read_draft(
     if (source := draft_source(options, model)) is None:
         return None
     try:
-        draft = read_model_spec(source.config_file())
+        draft = describe(source).model
         _check_draft(draft, model, source.name)
         low_bit = None
         if draft.stored is None:

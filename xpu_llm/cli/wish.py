@@ -5,7 +5,9 @@ from dataclasses import replace
 
 from xpu_llm.cli.device import chosen_traits
 from xpu_llm.cli.placement import Placement
+from xpu_llm.cli.sources import source_named
 from xpu_llm.cli.speculation import read_draft
+from xpu_llm.memory.plain_tokenizer import plain_file_bytes
 from xpu_llm.memory.plan import Wish
 from xpu_llm.memory.stages import with_stages
 from xpu_llm.spec.errors import InputError
@@ -26,16 +28,16 @@ def model_name(options: Namespace) -> str:
 
 def weights_source(options: Namespace) -> ModelSource:
     if options.low_bit_model_path:
-        return ModelSource(options.low_bit_model_path)
-    return ModelSource(model_name(options), options.revision, options.load_format)
+        return source_named(options, options.low_bit_model_path, is_model=True)
+    return source_named(options, model_name(options), options.revision, is_model=True)
 
 
 def tokenizer_source(options: Namespace) -> ModelSource:
     if options.tokenizer:
-        return ModelSource(options.tokenizer)
+        return source_named(options, options.tokenizer)
     if options.low_bit_model_path and (saved := weights_source(options)).find("tokenizer.json"):
         return saved
-    return ModelSource(model_name(options), options.revision, options.load_format)
+    return source_named(options, model_name(options), options.revision, is_model=True)
 
 
 def read_wish(options: Namespace, model: ModelSpec, placement: Placement | None = None) -> Wish:
@@ -65,7 +67,13 @@ def read_wish(options: Namespace, model: ModelSpec, placement: Placement | None 
     precision, traits = requested_precision(options, model), chosen_traits(options, budget.card)
     if traits.on_gpu and FAMILIES[model.family].overflows_float16:
         precision = replace(precision, low_bit_dtype="bfloat16")
-    return with_stages(Wish(model, precision, limits, traits, budget, read_draft(options, model, precision)))
+    draft = read_draft(options, model, precision)
+    return with_stages(Wish(model, precision, limits, traits, budget, draft, plain_tokenizer_bytes(options)))
+
+
+def plain_tokenizer_bytes(options: Namespace) -> int:
+    is_named = options.tokenizer or options.model or options.low_bit_model_path
+    return plain_file_bytes(tokenizer_source(options), options.trust_remote_code) if is_named else 0
 
 
 def requested_precision(options: Namespace, model: ModelSpec) -> RequestedPrecision:

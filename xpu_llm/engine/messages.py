@@ -13,7 +13,9 @@ from xpu_llm.spec.devices import CardUse
 from xpu_llm.spec.findings import Finding
 from xpu_llm.spec.formats import Precision
 from xpu_llm.spec.run import Limits, Sampling
+from xpu_llm.spec.save_folder import SaveOrder
 from xpu_llm.spec.speculation import Speculation
+from xpu_llm.spec.stamps import Stamp
 
 FRAME_HEADER = struct.Struct("<I")  # the length of the message that follows
 
@@ -34,8 +36,9 @@ class Setup(Message):
     overlap: bool = False
     card_use: CardUse | None = None
     environment: dict[str, str] = msgspec.field(default_factory=dict)  # added for the process
-    save_path: str | None = None  # where to save the weights once they are loaded
-    side_files: list[str] = []  # to copy there
+    overrides: str = "{}"  # of the config, as JSON
+    stamps: dict[str, Stamp] = {}  # of its files when the run began
+    save: SaveOrder | None = None  # once the weights are loaded
     rank: int = 0
     address: str = "127.0.0.1"  # on which it listens for the other ranks
     links_through_host: bool = False  # without trying the cards' own collectives
@@ -63,6 +66,8 @@ class Job(msgspec.Struct, array_like=True):
     min_tokens: int = 0  # no stop token is sampled before the reply has so many
     grammar: str | None = None  # from serving/grammars.py; the reply stops when it is complete
     grammar_after: int | None = None  # the grammar binds only after this token; until then nothing stops it
+    cache_salt: bytes = b""  # jobs share a prefix only if theirs are equal
+    parent: int | None = None  # the same for the choices of one request, which then make way for others
 
 
 class Submit(Message):

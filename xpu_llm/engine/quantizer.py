@@ -12,14 +12,14 @@ from xpu_llm.engine.core import Engine
 from xpu_llm.engine.quantizer_divergence import final_states, mean_divergences
 from xpu_llm.engine.quantizer_task import Saved, Task
 from xpu_llm.engine.quantizer_text import continued, write_sequence
-from xpu_llm.engine.runner import Runner
+from xpu_llm.engine.runner import Runner, save_model
 from xpu_llm.engine.vitals import Vitals
 from xpu_llm.models.calibration import Calibration
 from xpu_llm.models.calibration_floats import FloatWeights, float_decoder
 from xpu_llm.models.checkpoint import SafetensorsCheckpoint
 from xpu_llm.models.loader import find_parts
-from xpu_llm.models.saver import save_decoder
 from xpu_llm.spec.errors import InputError
+from xpu_llm.spec.stamps import unchanged
 
 
 class Quantizer:
@@ -35,6 +35,10 @@ class Quantizer:
         torch.set_num_threads(task.setup.limits.threads)  # unlike in a server, torch does most of the work
 
     def run(self) -> Saved:
+        with unchanged(self._task.setup.stamps):
+            return self._run()
+
+    def _run(self) -> Saved:
         original = float_decoder(self._decoder, self._backend, self._floats)
         states = partial(final_states, sequences=self._task.held_out)
         exact = states(original, on_progress=self._stage("Running the float model"))
@@ -48,12 +52,8 @@ class Quantizer:
         return Saved(divergences[-1], divergences[0])
 
     def save(self) -> None:
-        task = self._task
         self._on_progress("Saving", 0)
-        paths = Path(task.setup.config_path), [Path(path) for path in task.side_files]
-        save_decoder(
-            Path(task.target), task.setup.precision, self._parts, self._decoder, self._backend, *paths
-        )
+        save_model(self._task.setup, self._task.save, self._parts, self._decoder, self._backend)
 
     def _stage(self, name: str) -> Callable[[float], None]:
         return partial(self._on_progress, name)

@@ -3,14 +3,14 @@
 import msgspec
 
 from xpu_llm.engine.messages import Failed, Message, Setup
+from xpu_llm.spec.save_folder import SaveOrder
 
 
 class Task(msgspec.Struct):
     """Sequences that are shorter than the setup's context are openings, which the model continues."""
 
     setup: Setup
-    target: str
-    side_files: list[str]
+    save: SaveOrder
     calibration: list[list[int]]  # none: the weights are only rounded
     held_out: list[list[int]]
 

@@ -17,6 +17,7 @@ from xpu_llm.engine.ray_cluster import join_or_start
 from xpu_llm.engine.ray_host import RankHost
 from xpu_llm.spec.errors import InputError, UserError
 from xpu_llm.spec.seats import Seat
+from xpu_llm.spec.stamps import Stamp
 
 _PLACEMENT_SECONDS = 60  # for each try at a restart too, in which a lost machine may come back
 _ANSWER_SECONDS = 180  # asking torch for a card may take two minutes
@@ -31,6 +32,7 @@ class RayExecutor(Executor):
         self._group: Any = None
         self._hosts: list[Any] = []
         self._seats: list[Seat] = []
+        self._stamps: dict[str, dict[str, Stamp]] = {}  # of the other machines' files, by address
         self._has_joined = not ray.is_initialized()  # or it is the connection of the program around us
         self.owns_cluster = self._has_joined and join_or_start(ranks)
 
@@ -71,11 +73,13 @@ class RayExecutor(Executor):
 
     def start(self, setup: Setup) -> Rank:
         is_one_machine = len({seat.machine for seat in self._seats}) == 1
-        address = self._seats[setup.rank].address
+        seat = self._seats[setup.rank]
+        address = seat.address
         return _RayRank(
             self._hosts[setup.rank],
             setup if is_one_machine else msgspec.structs.replace(setup, address=address),
             address,
+            None if seat.has_server else self._stamps.setdefault(address, {}),
         )
 
     def close(self) -> None:
@@ -107,9 +111,10 @@ def _as_ours(error: RayError) -> UserError:
 
 
 class _RayRank(Rank):
-    def __init__(self, host: Any, setup: Setup, address: str) -> None:
+    def __init__(self, host: Any, setup: Setup, address: str, stamps: dict[str, Stamp] | None) -> None:
         self.where = f" on {address}"
-        self._host, self._started = host, host.start.remote(msgspec.msgpack.encode(setup))
+        self._host, self._started = host, host.start.remote(msgspec.msgpack.encode(setup), stamps)
+        self._stamps = {} if stamps is None else stamps
         self._refusal: UserError | None = None
         self._outbox: asyncio.Queue[bytes] = asyncio.Queue()
         self._sender: asyncio.Task[None] | None = None
@@ -118,7 +123,7 @@ class _RayRank(Rank):
 
     async def open(self) -> None:
         try:
-            await asyncio.wait_for(self._started, _ANSWER_SECONDS)
+            self._stamps.update(await asyncio.wait_for(self._started, _ANSWER_SECONDS))
         except RayError as error:
             self._refusal = _as_ours(error)
         except TimeoutError:

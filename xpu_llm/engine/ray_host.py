@@ -14,6 +14,17 @@ from xpu_llm.spec.errors import InputError
 from xpu_llm.spec.host import available_memory_bytes, usable_cores
 from xpu_llm.spec.present_cards import isolating_environment, usable_cards
 from xpu_llm.spec.seats import Seat
+from xpu_llm.spec.stamps import Stamp, stamp_of
+
+
+def _stamp_of_copy(path: str, original: Stamp, address: str) -> Stamp:
+    if not os.path.exists(path):
+        raise InputError(f"{address} lacks {path}. Every machine needs the model at the same path.")
+    if not (stamp := stamp_of(path)).may_be_copy_of(original):
+        raise InputError(
+            f"{path} on {address} differs from the server's. Every machine needs the same model."
+        )
+    return stamp
 
 
 class RankHost:
@@ -34,17 +45,21 @@ class RankHost:
         machine = ray.get_runtime_context().get_node_id()
         return Seat(machine, address, available_memory_bytes(), usable_cores(), card)
 
-    async def start(self, encoded: bytes) -> None:
+    async def start(self, encoded: bytes, earlier: dict[str, Stamp] | None) -> dict[str, Stamp]:
+        """Another machine than the server's has copies, whose stamps it gets back at a restart."""
         setup = msgspec.msgpack.decode(encoded, type=Setup)
         setup.environment |= self._environment
-        models = filter(None, (setup, setup.draft))
-        for path in (path for model in models for path in (model.config_path, *(model.weight_paths or ()))):
-            if not os.path.exists(path):
-                raise InputError(
-                    f"{setup.address} lacks {path}. Every machine needs the model at the same path."
-                )
+        stamps: dict[str, Stamp] = {}
+        for model in filter(None, (setup, setup.draft)):
+            if earlier is not None:
+                own = {
+                    path: _stamp_of_copy(path, stamp, setup.address) for path, stamp in model.stamps.items()
+                }
+                model.stamps = {path: earlier.get(path, stamp) for path, stamp in own.items()}
+            stamps |= model.stamps
         self._rank = LocalRank(setup)
         await self._rank.open()
+        return stamps
 
     async def send(self, frames: Sequence[bytes]) -> None:
         self._rank.send(b"".join(frames))

@@ -1,5 +1,6 @@
 """A rank's part of a model with all its buffers, which runs the steps that the scheduler plans."""
 
+import json
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -8,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from xpu_llm.backends.interface import create_backend
+from xpu_llm.backends.interface import Backend, create_backend
 from xpu_llm.backends.links.links import Links
 from xpu_llm.engine.batch_writer import BatchWriter
 from xpu_llm.engine.messages import Setup, Token
@@ -19,16 +20,27 @@ from xpu_llm.engine.vitals import Vitals
 from xpu_llm.memory.buffer import Kind, Lifetime
 from xpu_llm.memory.table import buffers
 from xpu_llm.models.decoder import Decoder
-from xpu_llm.models.loader import load_parts, portion_parts
+from xpu_llm.models.loader import Part, load_parts, portion_parts
 from xpu_llm.models.opening import open_checkpoint
 from xpu_llm.models.saver import save_decoder
 from xpu_llm.scheduler.step_plan import StepPlan
 from xpu_llm.spec.backends import backend_traits
 from xpu_llm.spec.caches import short_context
 from xpu_llm.spec.model_config import read_model_spec
+from xpu_llm.spec.overrides import overridden
 from xpu_llm.spec.run import Limits
+from xpu_llm.spec.save_folder import SaveOrder
 from xpu_llm.spec.shards import Portion, shard_of
 from xpu_llm.spec.sizes import format_bytes
+from xpu_llm.spec.stamps import unchanged
+
+
+def save_model(
+    setup: Setup, order: SaveOrder, parts: Sequence[Part], decoder: Decoder, backend: Backend
+) -> None:
+    with unchanged(setup.stamps):
+        config = overridden(json.loads(Path(setup.config_path).read_bytes()), json.loads(setup.overrides))
+    save_decoder(order, setup.precision, parts, decoder, backend, config, setup.stamps)
 
 
 class Runner:
@@ -40,26 +52,27 @@ class Runner:
         link: Callable[[Mapping[str, torch.Tensor]], Links] | None = None,
     ) -> None:
         """`link` joins it to the other ranks, once its buffers exist."""
-        model = read_model_spec(Path(setup.config_path))
-        files = None if setup.weight_paths is None else [Path(path) for path in setup.weight_paths]
-        checkpoint = open_checkpoint(model, Path(setup.config_path), files)
-        # Before anything is allocated, so that a wrong checkpoint fails at once.
-        portion = Portion(model, setup.precision, setup.limits.split, setup.rank)
-        parts = list(portion_parts(portion, checkpoint))
+        with unchanged(setup.stamps):
+            config_path, overrides = Path(setup.config_path), json.loads(setup.overrides)
+            model = read_model_spec(config_path, overrides)
+            files = None if setup.weight_paths is None else [Path(path) for path in setup.weight_paths]
+            checkpoint = open_checkpoint(model, config_path, files, overrides)
+            # Before anything is allocated, so that a wrong checkpoint fails at once.
+            portion = Portion(model, setup.precision, setup.limits.split, setup.rank)
+            parts = list(portion_parts(portion, checkpoint))
 
-        traits = backend_traits(setup.backend)
-        torch.set_num_threads(setup.limits.threads)
-        backend = create_backend(traits, setup.limits.threads, vitals.progress, setup.card_use)
-        entries = buffers(model, setup.precision, shard_of(portion), setup.limits, traits)
-        table = [buffer for entry in entries if entry.kind is not Kind.RESERVE for buffer in entry.each()]
-        tensors = backend.allocate([buffer for buffer in table if buffer.lifetime is Lifetime.RUN])
-        staging = backend.allocate([buffer for buffer in table if buffer.lifetime is Lifetime.LOAD])
-        links = link(tensors) if link else None
-        decoder = Decoder(portion, setup.limits, backend, tensors, links)
-        load_parts(parts, decoder, backend, staging["load.slice"], on_loading)
-        if setup.save_path is not None:
-            paths = Path(setup.config_path), [Path(path) for path in setup.side_files]
-            save_decoder(Path(setup.save_path), setup.precision, parts, decoder, backend, *paths)
+            traits = backend_traits(setup.backend)
+            torch.set_num_threads(setup.limits.threads)
+            backend = create_backend(traits, setup.limits.threads, vitals.progress, setup.card_use)
+            entries = buffers(model, setup.precision, shard_of(portion), setup.limits, traits)
+            table = [buffer for entry in entries if entry.kind is not Kind.RESERVE for buffer in entry.each()]
+            tensors = backend.allocate([buffer for buffer in table if buffer.lifetime is Lifetime.RUN])
+            staging = backend.allocate([buffer for buffer in table if buffer.lifetime is Lifetime.LOAD])
+            links = link(tensors) if link else None
+            decoder = Decoder(portion, setup.limits, backend, tensors, links)
+            load_parts(parts, decoder, backend, staging["load.slice"], on_loading)
+        if setup.save is not None:
+            save_model(setup, setup.save, parts, decoder, backend)
         backend.finish_loading()
 
         self.description = backend.description

@@ -104,6 +104,18 @@ def head_of(model: nn.Module) -> nn.Module | None:
     return getter() if getter else getattr(model, "lm_head", None)
 
 
+def correct_tying(model: Any) -> None:
+    """transformers keeps a stored head that differs from the embedding, but its config still says tied."""
+    if (head := head_of(model)) is None or not hasattr(getattr(model, "config", None), "get_text_config"):
+        return
+    weight = head._parameters.get("weight")
+    if weight is not None and sum(p is weight for _, p in model.named_parameters(remove_duplicate=False)) < 2:
+        for config in (model.config, model.config.get_text_config()):
+            # In an encoder-decoder model the setting may also scale the outputs.
+            if getattr(config, "tie_word_embeddings", False) and not model.config.is_encoder_decoder:
+                config.tie_word_embeddings = False
+
+
 def choose_targets(model: nn.Module, recipe: Recipe) -> list[Target]:
     """It reads only shapes, so the model may be on the meta device."""
     head, vocabulary = head_of(model), vocabulary_format(recipe.format)

@@ -7,20 +7,9 @@ from typing import Any
 
 from torch import nn
 
-_HUB_ARGUMENTS = (
-    "cache_dir",
-    "force_download",
-    "local_files_only",
-    "proxies",
-    "revision",
-    "subfolder",
-    "token",
-)
-
-
-def hub_arguments(kwargs: dict[str, Any]) -> dict[str, Any]:
-    """Those of from_pretrained's that say where files come from."""
-    return {name: kwargs[name] for name in _HUB_ARGUMENTS if name in kwargs}
+from xpu_llm.lowbit.locating import find_file, hub_arguments
+from xpu_llm.spec.config_file import Fields
+from xpu_llm.spec.file_names import GENERATION_CONFIG_FILE
 
 
 @contextmanager
@@ -39,13 +28,9 @@ def parameters_on_meta() -> Iterator[None]:
 
 def read_generation_config(model: Any, name: object, hub: dict[str, Any]) -> None:
     from transformers import GenerationConfig
-    from transformers.utils.hub import cached_file
 
-    filename = "generation_config.json"
-    if model.can_generate() and cached_file(
-        str(name), filename, _raise_exceptions_for_missing_entries=False, **hub
-    ):
-        model.generation_config = GenerationConfig.from_pretrained(str(name), **hub)
+    if model.can_generate() and (path := find_file(name, GENERATION_CONFIG_FILE, hub)):
+        model.generation_config = GenerationConfig.from_dict(Fields.read(path).values)
 
 
 @contextmanager

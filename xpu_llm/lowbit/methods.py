@@ -15,15 +15,20 @@ from xpu_llm.spec.errors import InputError
 
 
 class _Saving:
-    def save_low_bit(self: Any, save_directory: str | os.PathLike[str], **unsupported: Any) -> None:
-        """Writes a folder that `load_low_bit`, `serve` and `plan` open, on any device."""
+    def save_low_bit(
+        self: Any, save_directory: str | os.PathLike[str], *, overwrite: bool = False, **unsupported: Any
+    ) -> None:
+        """Writes a folder that `load_low_bit`, `serve` and `plan` open, on any device.
+
+        A folder that holds another model or tokenizer is refused, unless `overwrite` removes that.
+        """
         if unsupported.get("safe_serialization"):
             del unsupported["safe_serialization"]
         if unsupported:
             raise InputError(
                 f"save_low_bit writes one safetensors file, and does not take {', '.join(unsupported)}."
             )
-        saving.save(self, save_directory)
+        saving.save(self, save_directory, overwrite)
 
     def _apply(self: Any, fn: Conversion, recurse: bool = True) -> Any:
         fitting.check_move(self, fn)

@@ -1,9 +1,7 @@
 """Writes any model with low-bit layers to a folder, and fills a model of the same shape from one."""
 
-import contextlib
 import copy
 import os
-import shutil
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
@@ -19,20 +17,21 @@ from xpu_llm.lowbit import fitting
 from xpu_llm.lowbit.convert import head_of, is_embedding, is_linear, replace_layer, weight_rows
 from xpu_llm.lowbit.layers import LowBitLayer, LowBitLinear
 from xpu_llm.lowbit.saved_formats import regrouped, saved_formats
+from xpu_llm.lowbit.saved_tokenizer import write_tokenizer
 from xpu_llm.lowbit.weight import LowBitWeight
 from xpu_llm.models import saved_file
 from xpu_llm.models.checkpoint import SafetensorsCheckpoint
-from xpu_llm.serving.gguf_tokenizer import write_tokenizer_files
 from xpu_llm.spec.errors import InputError
+from xpu_llm.spec.file_names import WEIGHTS_FILE
 from xpu_llm.spec.formats import StoredFormats, WeightFormat
-from xpu_llm.spec.saved_model import WEIGHTS_FILE, describe_model
-from xpu_llm.spec.source import TOKENIZER_FILES
+from xpu_llm.spec.save_folder import saving_into
+from xpu_llm.spec.saved_model import describe_model
 
 # Buffers that a model computes itself are saved too if small: `.half()` rounds rotary frequencies.
 _SMALL_BUFFER_BYTES = 1 << 16
 
 
-def save(model: nn.Module, save_directory: str | os.PathLike[str]) -> None:
+def save(model: nn.Module, save_directory: str | os.PathLike[str], overwrite: bool) -> None:
     layers = {n: m for n, m in model.named_modules(remove_duplicate=False) if isinstance(m, LowBitLayer)}
     if not layers:
         raise InputError("This model has no low-bit layers. Load it with load_in_4bit or load_in_low_bit.")
@@ -57,11 +56,10 @@ def save(model: nn.Module, save_directory: str | os.PathLike[str]) -> None:
             tensor.is_floating_point() and tensor.nbytes <= _SMALL_BUFFER_BYTES
         ):
             add(name, tensor, saved_file.plain_entry(tensor))
-    with saved_file.replacing_files(folder := Path(save_directory).expanduser()) as staging:
+    with saving_into(folder := Path(save_directory).expanduser(), overwrite) as staging:
         saved_file.write_weights(staging / WEIGHTS_FILE, entries, aliases)
         if hasattr(model, "save_pretrained") and hasattr(getattr(model, "config", None), "to_json_file"):
-            if not any((folder / name).exists() for name in TOKENIZER_FILES):
-                _copy_tokenizer(model, staging)
+            write_tokenizer(model, staging, folder)
             _write_configs(model, formats, staging)
 
 
@@ -174,21 +172,3 @@ def _write_configs(model: Any, formats: dict[str, WeightFormat], folder: Path) -
     if model.can_generate():
         # Not save_pretrained, which refuses settings that it merely warns of when loading.
         model.generation_config.to_json_file(folder / "generation_config.json")
-
-
-def _copy_tokenizer(model: Any, folder: Path) -> None:
-    """So that the folder can be served as it is. Only what is on this machine."""
-    from huggingface_hub import errors, try_to_load_from_cache
-
-    if (gguf_file := getattr(model, "gguf_file", None)) is not None:
-        with contextlib.suppress(InputError):  # it has gone, or has no tokenizer that we read
-            write_tokenizer_files(gguf_file, folder)
-        return
-    origin = str(model.name_or_path)
-    for name in TOKENIZER_FILES if origin else ():
-        with contextlib.suppress(errors.HFValidationError):  # a folder that has gone
-            found = (
-                os.path.join(origin, name) if os.path.isdir(origin) else try_to_load_from_cache(origin, name)
-            )
-            if isinstance(found, str) and os.path.isfile(found):
-                shutil.copyfile(found, folder / name)

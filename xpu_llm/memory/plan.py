@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from xpu_llm.memory import reserves
+from xpu_llm.memory import plain_tokenizer, reserves
 from xpu_llm.memory.budget import Budget
 from xpu_llm.memory.buffer import Buffer, Place
 from xpu_llm.memory.table import buffers, draft_buffers, kv_bytes_per_token
@@ -27,6 +27,7 @@ class Wish:
     traits: BackendTraits
     budget: Budget
     draft: DraftSpec | None = None
+    plain_tokenizer_bytes: int = 0  # of its files, if transformers loads it alone
 
 
 @dataclass(frozen=True)
@@ -146,9 +147,14 @@ class Plan:
             pairs.append((usage(self._on_host((), has_server=True), traits), budget))
         return max(pairs, key=lambda pair: pair[0].peak_bytes - (pair[1].host_bytes or 0))
 
+    @property
+    def server_buffers(self) -> list[Buffer]:
+        tokenizer = plain_tokenizer.buffers(self.wish.plain_tokenizer_bytes)
+        return [*reserves.of_server(self.wish.model, self.limits), *tokenizer]
+
     def _on_host(self, ranks: Collection[int], has_server: bool) -> Iterator[tuple[Buffer, int]]:
         budget = self.wish.budget
-        for buffer in reserves.of_server(self.wish.model, self.limits) if has_server else ():
+        for buffer in self.server_buffers if has_server else ():
             yield buffer, 1
         if budget.uses_ray:
             yield reserves.of_ray(len(ranks), has_server, owns_cluster=not budget.seats), 1

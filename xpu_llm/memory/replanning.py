@@ -17,7 +17,7 @@ def plan_restart(first: Plan, now: Budget) -> Plan:
 
     `now` is measured with the server process running and the engine gone.
     """
-    server = reserves.of_server(first.wish.model, first.limits)
+    server = first.server_buffers
     if now.uses_ray and not now.seats:
         server.append(reserves.of_ray(first.limits.split.ranks, has_server=True, owns_cluster=True))
     held_bytes = sum(buffer.bytes for buffer in server if buffer.lifetime is Lifetime.RUN)

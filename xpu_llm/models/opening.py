@@ -1,7 +1,8 @@
 """Picks the reader for a model's files."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from xpu_llm.models.checkpoint import Checkpoint, SafetensorsCheckpoint
 from xpu_llm.models.gguf_checkpoint import GgufCheckpoint
@@ -14,7 +15,12 @@ from xpu_llm.spec.model_config import quantization_config
 from xpu_llm.spec.quantization_config import read_quantization
 
 
-def open_checkpoint(model: ModelSpec, config_path: Path, weight_paths: Sequence[Path] | None) -> Checkpoint:
+def open_checkpoint(
+    model: ModelSpec,
+    config_path: Path,
+    weight_paths: Sequence[Path] | None,
+    overrides: Mapping[str, Any] | None = None,
+) -> Checkpoint:
     """Without `weight_paths`, its weights are random."""
     if weight_paths is None:
         return RandomCheckpoint()
@@ -22,4 +28,5 @@ def open_checkpoint(model: ModelSpec, config_path: Path, weight_paths: Sequence[
         return GgufCheckpoint(config_path)
     if model.stored is None or model.stored.is_ours:
         return SafetensorsCheckpoint(weight_paths)
-    return QuantizedCheckpoint(weight_paths, read_quantization(quantization_config(Fields.read(config_path))))
+    config = Fields.read(config_path).overridden(overrides or {})
+    return QuantizedCheckpoint(weight_paths, read_quantization(quantization_config(config)))

@@ -16,6 +16,7 @@ from xpu_llm.models.checkpoint import (
     StoredTensor,
 )
 from xpu_llm.models.layouts import layout_of
+from xpu_llm.models.layouts.gptq import Gptq
 from xpu_llm.models.layouts.module import Layout, Module
 from xpu_llm.quant.coded_rows import CodedRows
 from xpu_llm.spec.errors import InputError
@@ -24,6 +25,7 @@ from xpu_llm.spec.quantization_methods import Quantization
 from xpu_llm.spec.schemes import Scheme
 
 _MAPPED_TENSORS = 6  # one module's
+_VOTERS = 7
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,6 +80,7 @@ class QuantizedCheckpoint(SafetensorsCheckpoint):
         self._quantization, self._lookup = quantization, self._tensors.get
         # Some layouts spread a row over the whole tensor. The pages go when the mapping does.
         self._mapped = lru_cache(_MAPPED_TENSORS)(FileTensor.mapped)
+        self._votes: dict[str, bool] = {}
 
     def __contains__(self, name: str) -> bool:
         module = name.removesuffix(".weight")
@@ -90,4 +93,19 @@ class QuantizedCheckpoint(SafetensorsCheckpoint):
             return super().find(name, shape)
         if (scheme := self._quantization.scheme_of(module)) is None:
             return super().find(name, shape)
-        return QuantizedTensor(layout_of(Module(module, *shape, scheme, self._lookup, self._mapped)))
+        layout = layout_of(Module(module, *shape, scheme, self._lookup, self._mapped))
+        if isinstance(layout, Gptq) and not scheme.is_symmetric and len(self._votes) < _VOTERS:
+            self._check_format(layout)
+        return QuantizedTensor(layout)
+
+    def _check_format(self, layout: Gptq) -> None:
+        """Nothing records how asymmetric zeros are stored but the label, so the first modules vote on it."""
+        if (module := layout.module).name not in self._votes:
+            self._votes[module.name] = layout.suits_other_format()
+        if sum(self._votes.values()) > _VOTERS // 2:
+            other = "gptq_v2" if module.scheme.zeros_less_one else "gptq"
+            raise module.fault(
+                "qzeros",
+                "puts the weights a whole step off zero, as do other modules', so the checkpoint is "
+                f'mislabelled. Set "checkpoint_format": "{other}" in the quantization_config of config.json',
+            )

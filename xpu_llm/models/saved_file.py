@@ -3,10 +3,7 @@
 import json
 import math
 import os
-import shutil
-import tempfile
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -133,38 +130,3 @@ def write_weights(path: Path, entries: Mapping[str, Entry], aliases: Mapping[str
             if file.tell() - synced > _SYNC_BYTES:
                 os.fsync(file.fileno())
                 synced = file.tell()
-
-
-@contextmanager
-def replacing_files(folder: Path) -> Iterator[Path]:
-    """Gives a folder to write into, whose files reach `folder` only once all are whole on the disk."""
-    saved_model.check_target(folder)
-    staging = None
-    try:
-        # Inside a folder that exists, since that may be a mount point.
-        (parent := folder if folder.exists() else folder.parent).mkdir(parents=True, exist_ok=True)
-        staging = Path(tempfile.mkdtemp(prefix=".saving-", dir=parent))
-        (written := staging / "model").mkdir()
-        yield written
-        files = sorted(written.iterdir(), key=lambda path: path.name != saved_model.WEIGHTS_FILE)
-        _sync([*files, written])
-        if parent == folder:
-            for path in files:
-                path.replace(folder / path.name)
-        else:
-            written.rename(folder)
-        _sync([parent])
-    except OSError as error:
-        raise InputError(f"Cannot save to {folder}: {error.strerror or error}.") from None
-    finally:
-        if staging is not None:
-            shutil.rmtree(staging, ignore_errors=True)
-
-
-def _sync(paths: Sequence[Path]) -> None:
-    for path in paths:
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)

@@ -2,9 +2,8 @@
 
 import json
 import math
-import shutil
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,24 +14,28 @@ from xpu_llm.backends.interface import Backend
 from xpu_llm.models.decoder import Decoder
 from xpu_llm.models.loader import Part
 from xpu_llm.models.names import Source, sources
-from xpu_llm.models.saved_file import Encoding, Entry, replacing_files, strips, write_weights
+from xpu_llm.models.saved_file import Encoding, Entry, strips, write_weights
 from xpu_llm.models.slabs import unpack_rows
-from xpu_llm.spec.formats import Precision, StoredFormats
+from xpu_llm.spec.file_names import CONFIG_FILE, WEIGHTS_FILE
+from xpu_llm.spec.formats import Precision
 from xpu_llm.spec.modules import Prefix
-from xpu_llm.spec.saved_model import WEIGHTS_FILE, describe_model
+from xpu_llm.spec.save_folder import SaveOrder, copy_files, saving_into
+from xpu_llm.spec.saved_model import describe_precision
+from xpu_llm.spec.stamps import Stamp, unchanged
 
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
 def save_decoder(
-    folder: Path,
+    order: SaveOrder,
     precision: Precision,
     parts: Sequence[Part],
     decoder: Decoder,
     backend: Backend,
-    config_path: Path,
-    side_files: Sequence[Path],
+    config: dict[str, Any],
+    stamps: Mapping[str, Stamp],
 ) -> None:
+    """`stamps` are those of the checkpoint, from which some tensors are read again."""
     model = decoder.model
     by_name: dict[str, list[tuple[Part, Source]]] = defaultdict(list)
     for part in parts:
@@ -62,17 +65,16 @@ def save_decoder(
         else:
             shape = source.shape[0], format.row_bytes(columns := part.weight.columns)
             entries[name] = Entry(torch.uint8, shape, unpacked(pairs), Encoding(format, columns))
-    config = _text_config(json.loads(config_path.read_bytes())) | {
+    config = _text_config(config) | {
         "dtype": str(dtype).removeprefix("torch."),
         "tie_word_embeddings": model.tied_head,
-        "quantization_config": describe_model(StoredFormats(precision.layers, precision.vocabulary), []),
+        "quantization_config": describe_precision(precision, order.calibration),
     }
     config.pop("torch_dtype", None)
-    with replacing_files(folder) as staging:
+    with saving_into(Path(order.folder), order.overwrite) as staging, unchanged(stamps):
         write_weights(staging / WEIGHTS_FILE, entries, {_HEAD: _EMBEDDING} if model.tied_head else {})
-        (staging / "config.json").write_text(json.dumps(config, indent=2))
-        for path in side_files:
-            shutil.copyfile(path, staging / path.name)
+        (staging / CONFIG_FILE).write_text(json.dumps(config, indent=2))
+        copy_files(order.side_files, staging)
 
 
 def _is_plain(part: Part) -> bool:

@@ -13,6 +13,7 @@ from xpu_llm.spec.errors import InputError
 from xpu_llm.spec.gguf_file import GgufFile, read_gguf
 
 _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
+_TEMPLATE = "tokenizer.chat_template"  # further ones have a name after a dot
 _WAY_OUT = "Use the original model's tokenizer (on the command line, with --tokenizer)."
 # Phi-3's other added tokens swallow the white space after them, which the file does not record.
 _KEEP_SPACE_IN_PHI3 = ("<unk>", "<s>", "<|endoftext|>")
@@ -64,8 +65,13 @@ def _describe(file: GgufFile) -> tuple[_Json, _Json]:
         # transformers would make an ordinary token special, and no longer merge it with its neighbours.
         if (token := vocabulary.named(role)) is not None and vocabulary.is_added(token):
             config[f"{name}_token"] = vocabulary.texts[token]
-    if "tokenizer.chat_template" in file.settings:
-        config["chat_template"] = file.settings.text("tokenizer.chat_template")
+    templates = {
+        key.removeprefix(_TEMPLATE)[1:] or "default": file.settings.text(key)
+        for key in file.settings.values
+        if key == _TEMPLATE or key.startswith(f"{_TEMPLATE}.")
+    }
+    if templates:
+        config["chat_template"] = templates if len(templates) > 1 else next(iter(templates.values()))
     return tokenizer, config
 
 

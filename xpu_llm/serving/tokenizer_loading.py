@@ -1,49 +1,55 @@
 """From a model's files to transformers' tokenizer."""
 
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from xpu_llm.serving.gguf_tokenizer import load_tokenizer
 from xpu_llm.serving.lean_loading import load_merges_last
+from xpu_llm.spec.chat_templates import read_chat_templates
 from xpu_llm.spec.config_file import Fields
 from xpu_llm.spec.errors import InputError
+from xpu_llm.spec.file_names import CONFIG_FILE, VOCABULARY_FILES
 from xpu_llm.spec.source import ModelSource, readable_by_transformers
-
-_VOCABULARY_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model")
+from xpu_llm.spec.stamps import unchanged
 
 
 def load_pretrained(source: ModelSource, trust_remote_code: bool) -> Any:
-    # A folder given as --tokenizer may have a GGUF file beside the tokenizer's own.
-    is_own = source.load_format != "gguf" and Path(source.name, "tokenizer.json").expanduser().is_file()
-    if not is_own and (gguf := source.gguf_file()) is not None:
-        return load_tokenizer(gguf)
+    """Its `chat_template` is None, a string, or a dict if the model has several."""
+    if (gguf := source.tokenizer_gguf_file()) is not None:
+        with unchanged(source.stamps):
+            return load_tokenizer(gguf)
+    files = source.tokenizer_files()
     # Without one of these, transformers builds an empty tokenizer and says nothing.
-    vocabulary = next(filter(None, map(source.find, _VOCABULARY_FILES)), None)
-    if vocabulary is None:
-        raise InputError(f"{source.name} has no tokenizer.json. Name a model that has one with --tokenizer.")
-    from transformers import AutoTokenizer  # slow, and not needed by a run that is refused
-
-    try:
-        with readable_by_transformers(source.name) as location:
-            load = partial(
-                AutoTokenizer.from_pretrained,
-                location,
-                revision=source.revision,
-                trust_remote_code=trust_remote_code,
-            )
-            # A model's own code may do anything with the merges.
-            tokenizer = load() if trust_remote_code and _has_own_code(source) else load_merges_last(load)
-    except Exception as error:  # the library raises whatever its parsers do
-        for name in (vocabulary.name, "tokenizer_config.json", "special_tokens_map.json"):
-            if name.endswith(".json") and (path := source.find(name)):
-                Fields.read(path)  # names a damaged file better than the library does
-        raise InputError(f"Cannot load the tokenizer of {source.name}: {error}") from None
+    if not files.keys() & VOCABULARY_FILES:
+        raise source.lacks("tokenizer.json", " Name a model that has one with --tokenizer.")
+    source.find(CONFIG_FILE)  # it has a say in which class transformers picks
+    config = Fields.read(path).values if (path := files.get("tokenizer_config.json")) else {}
+    for name in config.get("fast_tokenizer_files") or ():
+        source.find(str(name))
+    with unchanged(source.stamps):
+        try:
+            tokenizer = _load(source, trust_remote_code and "auto_map" in config)
+        except Exception as error:  # the library raises whatever its parsers do
+            for path in files.values():
+                if path.suffix == ".json":
+                    Fields.read(path)  # names a damaged file better than the library does
+            raise InputError(f"Cannot load the tokenizer of {source.name}: {error}") from None
+        tokenizer.chat_template = read_chat_templates(files) or tokenizer.chat_template
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise InputError(f"The tokenizer of {source.name} is not supported: it needs a tokenizer.json.")
     return tokenizer
 
 
-def _has_own_code(source: ModelSource) -> bool:
-    config = source.find("tokenizer_config.json")
-    return config is not None and "auto_map" in Fields.read(config)
+def _load(source: ModelSource, runs_own_code: bool) -> Any:
+    from transformers import AutoTokenizer  # slow, and not needed by a run that is refused
+
+    where: dict[str, Any] = {}
+    if repository := source.repository:
+        # transformers would take a file that the hub fails to send for absent. Only code is left to fetch.
+        is_complete = not runs_own_code or repository.outage is not None
+        where = {"revision": repository.commit, "cache_dir": source.hub.cache_dir}
+        where["local_files_only"] = is_complete
+    with readable_by_transformers(source.name) as location:
+        load = partial(AutoTokenizer.from_pretrained, location, trust_remote_code=runs_own_code, **where)
+        # A model's own code may do anything with the merges.
+        return load() if runs_own_code else load_merges_last(load)

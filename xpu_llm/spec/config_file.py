@@ -2,10 +2,12 @@
 
 import json
 import math
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from xpu_llm.spec.errors import InputError
+from xpu_llm.spec.overrides import overridden
 
 
 def reject_lfs_pointer(path: Path) -> None:
@@ -41,6 +43,9 @@ class Fields:
         if not isinstance(values, dict):
             raise InputError(f"{path} must hold a JSON object.")
         return cls(values, str(path))
+
+    def overridden(self, overrides: Mapping[str, Any]) -> "Fields":
+        return Fields(overridden(self.values | dict.fromkeys(self.nulls), overrides), self.origin)
 
     def __contains__(self, key: str) -> bool:
         return key in self.values

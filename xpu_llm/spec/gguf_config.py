@@ -1,5 +1,6 @@
 """What a GGUF file says in place of config.json."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -20,18 +21,19 @@ def gguf_config(path: Path) -> dict[str, Any]:
     return _read(read_gguf(path))[0]
 
 
-def read_gguf_spec(path: Path) -> ModelSpec:
+def read_gguf_spec(path: Path, overrides: Mapping[str, Any] | None = None) -> ModelSpec:
     """A file of floats is a float model, whose `stored` is None."""
-    model, places = read_gguf_layout(path)
+    model, places = read_gguf_layout(path, overrides)
     if not any(place.tensor.type.scheme for place in places.values()):
         return model
     return with_schemes(model, "gguf", lambda layer, part: places[layer, part].tensor.type.scheme)
 
 
-def read_gguf_layout(path: Path) -> tuple[ModelSpec, Places]:
+def read_gguf_layout(path: Path, overrides: Mapping[str, Any] | None = None) -> tuple[ModelSpec, Places]:
     """The model as if it were in floats, and where its weights lie."""
-    config, places = _read(read_gguf(path))
-    return float_model_spec(Fields(config, str(path))), places
+    config, places = _read(file := read_gguf(path))
+    model = float_model_spec(Fields(config, str(path)).overridden(overrides or {}))
+    return model, find_places(file, model) if overrides else places
 
 
 def _read(file: GgufFile) -> tuple[dict[str, Any], Places]:

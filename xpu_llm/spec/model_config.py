@@ -1,7 +1,8 @@
 """Turns config.json into a ModelSpec."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 from xpu_llm.spec.config_file import Fields
 from xpu_llm.spec.errors import InputError
@@ -24,13 +25,13 @@ _OFF_IF_NULL = {"sliding_window", "attn_logit_softcapping", "final_logit_softcap
 _TIED = "tie_word_embeddings"
 
 
-def read_model_spec(config_path: Path) -> ModelSpec:
+def read_model_spec(config_path: Path, overrides: Mapping[str, Any] | None = None) -> ModelSpec:
     """From a config.json or a GGUF file."""
     if is_gguf(config_path):
         from xpu_llm.spec.gguf_config import read_gguf_spec  # which builds on this module
 
-        return read_gguf_spec(config_path)
-    outer = Fields.read(config_path)
+        return read_gguf_spec(config_path, overrides)
+    outer = Fields.read(config_path).overridden(overrides or {})
     reject_ipex_llm_model(config_path.parent, outer)
     model, quantization = float_model_spec(outer), quantization_config(outer)
     return as_configured(model, read_quantization(quantization)) if quantization.values else model

@@ -1,6 +1,5 @@
 """How config.json says that a folder is a saved low-bit model. docs/saving.md describes the format."""
 
-import contextlib
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,12 +7,10 @@ from typing import Any
 
 from xpu_llm.spec.config_file import Fields
 from xpu_llm.spec.errors import InputError
-from xpu_llm.spec.formats import FORMATS, GROUP_SIZES, OUR_METHOD, StoredFormats, WeightFormat
+from xpu_llm.spec.formats import FORMATS, GROUP_SIZES, OUR_METHOD, Precision, StoredFormats, WeightFormat
 
 METHOD = OUR_METHOD
 FORMAT_VERSION = 1
-WEIGHTS_FILE = "model.safetensors"
-_METADATA_START_BYTES = 256
 _IPEX_LLM_KEY = "bigdl_transformers_low_bit"
 _IPEX_LLM_FILE = "bigdl_config.json"
 
@@ -32,15 +29,23 @@ def read_described_format(fields: Fields) -> WeightFormat:
     return format.in_groups_of(size)
 
 
-def describe_model(formats: StoredFormats, float_modules: Sequence[str]) -> dict[str, Any]:
-    """Its quantization_config."""
+def describe_model(
+    formats: StoredFormats, float_modules: Sequence[str] = (), calibration: str | None = None
+) -> dict[str, Any]:
+    """Its quantization_config. `calibration` tells one calibration text from another."""
     return {
         "quant_method": METHOD,
         "format_version": FORMAT_VERSION,
         **describe_format(formats.layers),
         "head": formats.head and describe_format(formats.head),
         "modules_to_not_convert": list(float_modules),
+        **({"calibration": calibration} if calibration else {}),
     }
+
+
+def describe_precision(precision: Precision, calibration: str | None = None) -> dict[str, Any]:
+    """That of a model which the engine saves."""
+    return describe_model(StoredFormats(precision.layers, precision.vocabulary), calibration=calibration)
 
 
 def is_ours(quantization_config: Fields) -> bool:
@@ -59,21 +64,6 @@ def check_version(version: int, origin: object) -> None:
             f"{origin}: this low-bit model has format version {version}, from a newer xpu-llm, and this one "
             f"reads up to version {FORMAT_VERSION}. Upgrade xpu-llm, or quantize the float model again."
         )
-
-
-def check_target(folder: Path) -> None:
-    """Saving may replace an earlier low-bit model, and nothing else."""
-    existing = next(path for path in (folder, *folder.absolute().parents) if os.path.exists(path))
-    if not existing.is_dir():
-        raise InputError(f"Cannot save to {folder}: {existing} is a file.")
-    if not os.access(existing, os.W_OK | os.X_OK):
-        raise InputError(f"Cannot save to {folder}: {existing} is not writable.")
-    for path in (*folder.glob("model*.safetensors"), *folder.glob("pytorch_model*.bin")):
-        with contextlib.suppress(OSError), path.open("rb") as file:
-            if f'"{METHOD}"'.encode() not in file.read(_METADATA_START_BYTES):
-                raise InputError(
-                    f"Cannot save to {folder}: it holds another model ({path.name}). Name a new folder."
-                )
 
 
 def check_folder(folder: Path) -> None:

@@ -1,43 +1,47 @@
 """Finds a model's files, in a folder or on the Hugging Face hub."""
 
 import json
-from collections.abc import Iterator
+import os
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from functools import cache
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from xpu_llm.spec.config_file import Fields
 from xpu_llm.spec.errors import InputError
-from xpu_llm.spec.gguf_file import is_gguf
-from xpu_llm.spec.saved_model import check_folder
-
-TOKENIZER_FILES = (
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "chat_template.jinja",
-    "tokenizer.model",
-    "vocab.json",
-    "merges.txt",
+from xpu_llm.spec.file_names import (
+    ADAPTER_CONFIG_FILE,
+    CONFIG_FILE,
+    SHARD_INDEX_FILE,
+    TEMPLATE_FOLDER,
+    TOKENIZER_FILES,
+    WEIGHTS_FILE,
 )
-_SINGLE_FILE = "model.safetensors"
-_SHARD_INDEX = "model.safetensors.index.json"
+from xpu_llm.spec.gguf_file import is_gguf
+from xpu_llm.spec.hub import Hub, HubError, Repository
+from xpu_llm.spec.saved_model import check_folder
+from xpu_llm.spec.stamps import Stamp, changed, stamp_of
+
 _NAMING_GGUF = "Name a GGUF file by its path, or on the hub as owner/repository/file.gguf."
 
 
 @dataclass(frozen=True)
 class ModelSource:
+    """It notes each file when it first finds it, and raises if it later finds another in its place."""
+
     name: str  # a folder, a hub id or a GGUF file
     revision: str | None = None
     load_format: str | None = None
+    overrides: Mapping[str, Any] = field(default_factory=dict)  # of its config
+    hub: Hub = field(default_factory=Hub, kw_only=True)
+    stamps: dict[str, Stamp] = field(default_factory=dict, init=False)  # by absolute path
 
     def gguf_file(self) -> Path | None:
         """The model's file if it is GGUF, after downloading it if need be."""
         path = Path(self.name).expanduser()
         if path.is_dir():
-            is_other = self.load_format == "safetensors" or (path / "config.json").exists()
+            is_other = self.load_format == "safetensors" or (path / CONFIG_FILE).exists()
             found = _only_gguf_file(path) if self.load_format == "gguf" or not is_other else None
         elif not (is_gguf(path) or path.suffix.lower() == ".gguf"):
             found = None
@@ -47,17 +51,36 @@ class ModelSource:
             found = path if path.exists() else self._download_gguf_file(path)
         if found is None and self.load_format == "gguf":
             raise InputError(f"--load-format gguf needs a GGUF file, and {self.name} is none. {_NAMING_GGUF}")
-        return found
+        return found and self._noted(found)
+
+    def tokenizer_gguf_file(self) -> Path | None:
+        """A folder may have a GGUF file beside a tokenizer of its own."""
+        is_own = self.load_format != "gguf" and Path(self.name, "tokenizer.json").expanduser().is_file()
+        return None if is_own else self.gguf_file()
 
     def _download_gguf_file(self, path: Path) -> Path:
         if self.name.startswith(("/", ".", "~")) or len(path.parts) < 3 or Path(path.parts[0]).is_dir():
             raise InputError(f"The file {path} does not exist.")
         owner, repository, filename = path.as_posix().split("/", 2)
-        return ModelSource(f"{owner}/{repository}", self.revision).require(filename)
+        source = ModelSource(f"{owner}/{repository}", self.revision, hub=self.hub)
+        return source._whole_model([filename])[0]
 
     def config_file(self) -> Path:
         """What describes the model: its config.json, or its GGUF file."""
-        return self.gguf_file() or self.require("config.json")
+        path = self.gguf_file()
+        # The hub is asked only later, if the run fits.
+        if Path(self.name).expanduser().is_dir() or not (path or self._has(CONFIG_FILE)):
+            self.reject_adapter()
+        return path or self.require(CONFIG_FILE)
+
+    def reject_adapter(self) -> None:
+        is_one_file = not Path(self.name).expanduser().is_dir() and self.gguf_file()
+        if not is_one_file and self._has(ADAPTER_CONFIG_FILE):
+            raise adapter_error(self.name)
+
+    def config(self) -> Fields:
+        """config.json with the overrides."""
+        return Fields.read(self.require(CONFIG_FILE)).overridden(self.overrides)
 
     @property
     def folder(self) -> Path | None:
@@ -71,32 +94,104 @@ class ModelSource:
             raise InputError(f"The folder {path} does not exist.")
         return None
 
+    @property
+    def repository(self) -> Repository | None:
+        """None for a folder."""
+        return None if self.folder else self.hub.repository(self.name, self.revision)
+
     def find(self, filename: str) -> Path | None:
         """The file's local path, after downloading it if need be."""
-        if (folder := self.folder) is not None:
-            return folder / filename if (folder / filename).is_file() else None
-        return _download(self, filename)
+        if repository := self.repository:
+            return (path := repository.find(filename)) and self._noted(path)
+        path = self._path(filename)
+        return self._noted(path) if path.is_file() or str(path.absolute()) in self.stamps else None
 
     def require(self, filename: str) -> Path:
         if (path := self.find(filename)) is None:
             if (folder := self.folder) is not None:
                 check_folder(folder)
-            hint = f" {_NAMING_GGUF}" if filename == "config.json" and "gguf" in self.name.lower() else ""
-            raise InputError(f"{self.name} has no {filename}, or it could not be downloaded.{hint}")
+            hint = f" {_NAMING_GGUF}" if filename == CONFIG_FILE and "gguf" in self.name.lower() else ""
+            raise self.lacks(filename, hint)
         return path
 
-    def weight_files(self) -> list[Path]:
-        if (single := self.find(_SINGLE_FILE)) is not None:
-            return [single]
-        if (index := self.find(_SHARD_INDEX)) is not None:
+    def lacks(self, what: str, hint: str = "") -> InputError:
+        if (repository := self.repository) is None:
+            return InputError(f"{self.name} has no {what}.{hint}")
+        if repository.outage is not None:
+            return HubError(f"Cannot get {what} of {self.name}: it is not cached, and {repository.outage}.")
+        if repository.commit is None:
+            return HubError(
+                f"Cannot get {self.name}: it is not a folder, and the hub has no {what} for it. "
+                f"Check the spelling.{hint}"
+            )
+        return HubError(f"{self.name} has no {what}.{hint}")
+
+    def tokenizer_files(self) -> dict[str, Path]:
+        """Those that it has, by name."""
+        self._has(TOKENIZER_FILES[0])  # settles the commit that is listed
+        if repository := self.repository:
+            templates = repository.files_in(TEMPLATE_FOLDER)
+        else:
+            templates = [f"{TEMPLATE_FOLDER}/{path.name}" for path in self._path(TEMPLATE_FOLDER).glob("*")]
+        names = [name for name in sorted(templates) if name.endswith(".jinja") and "/." not in name]
+        return {name: path for name in (*names, *TOKENIZER_FILES) if (path := self.find(name))}
+
+    def weight_names(self) -> list[str]:
+        """Without downloading them."""
+        if self._has(WEIGHTS_FILE):
+            return [WEIGHTS_FILE]
+        names = set()
+        if (index := self.find(SHARD_INDEX_FILE)) is not None:
             shards = Fields.read(index).section("weight_map")
-            return [self.require(name) for name in sorted({shards.text(tensor) for tensor in shards.values})]
-        if (folder := self.folder) is not None and (files := sorted(folder.glob("*.safetensors"))):
-            return files
-        raise InputError(
-            f"{self.name} has neither {_SINGLE_FILE} nor {_SHARD_INDEX}, or they could not be downloaded. "
-            "Only safetensors weights are read."
-        )
+            names = {shards.text(tensor) for tensor in shards.values}
+        if not names and (folder := self.folder) is not None:
+            names = {path.name for path in folder.glob("[!.]*.safetensors")}
+        return sorted(names)
+
+    def weight_files(self) -> list[Path]:
+        if not (names := self.weight_names()):
+            raise self.lacks(f"{WEIGHTS_FILE} or {SHARD_INDEX_FILE}", " Only safetensors weights are read.")
+        return self._whole_model(names)
+
+    def is_here(self, filename: str) -> bool:
+        """Or else on the hub."""
+        return self.repository is None or self._path(filename).is_file()
+
+    def read(self, filename: str, start: int, count: int) -> bytes | None:
+        """A part of a file, without downloading the rest. None if that cannot be had."""
+        if (repository := self.repository) and not self.is_here(filename):
+            return None if repository.outage else repository.read(filename, start, count)
+        path = self._path(filename)
+        with suppress(OSError, OverflowError), path.open("rb") as file:
+            if str(path.absolute()) not in self.stamps:
+                self._noted(path)
+            return os.pread(file.fileno(), count, start)
+        return None
+
+    def _whole_model(self, names: list[str]) -> list[Path]:
+        paths = list(map(self.require, names))
+        if repository := self.repository:
+            repository.keep()
+        return paths
+
+    def _has(self, filename: str) -> bool:
+        return repository.has(filename) if (repository := self.repository) else self._path(filename).is_file()
+
+    def _path(self, filename: str) -> Path:
+        repository = self.repository
+        return (repository.snapshot if repository else Path(self.name).expanduser()) / filename
+
+    def _noted(self, path: Path) -> Path:
+        if self.stamps.setdefault(str(path.absolute()), stamp := stamp_of(path)) != stamp:
+            raise changed(path)
+        return path
+
+
+def adapter_error(name: object) -> InputError:
+    return InputError(
+        f"{name} holds {ADAPTER_CONFIG_FILE}, and adapters are not applied yet, so the base model would "
+        "answer. Merge the adapter into it with PEFT's merge_and_unload, or use a folder without that file."
+    )
 
 
 def _only_gguf_file(folder: Path) -> Path | None:
@@ -131,27 +226,3 @@ def readable_by_transformers(name: str) -> Iterator[str]:
             else:
                 Path(view, path.name).symlink_to(path.absolute())
         yield view
-
-
-@cache  # each call asks the hub, even for a file that is already here
-def _download(source: ModelSource, filename: str) -> Path | None:
-    # Imported here because it is slow, and a folder does not need it.
-    from huggingface_hub import errors, hf_hub_download
-
-    try:
-        return Path(hf_hub_download(source.name, filename, revision=source.revision))
-    except errors.GatedRepoError:
-        reason = "it is gated. Accept its terms on huggingface.co and run `hf auth login`"
-    except errors.RevisionNotFoundError:
-        reason = f"it has no revision {source.revision!r}"
-    except (errors.RepositoryNotFoundError, errors.HFValidationError):
-        reason = "there is no such folder or hub model. If it is private, run `hf auth login`"
-    except errors.LocalEntryNotFoundError:
-        if filename != "config.json":  # offline, a file that is not in the cache counts as absent
-            return None
-        reason = "it is not a folder, and the hub does not serve it. Check the spelling and the network"
-    except errors.EntryNotFoundError:
-        return None
-    except Exception as error:  # a full disk, or whatever the hub's HTTP client raises
-        reason = f"downloading {filename} failed: {error}"
-    raise InputError(f"Cannot get {source.name}: {reason}.")

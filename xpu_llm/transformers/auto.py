@@ -20,16 +20,22 @@ from xpu_llm.lowbit.convert import (
     cast_weights,
     choose_targets,
     convert,
+    correct_tying,
+    head_of,
+    is_linear,
     remaining_parameters,
     warn_of_surprises,
 )
-from xpu_llm.lowbit.empty_init import hub_arguments, read_generation_config
+from xpu_llm.lowbit.empty_init import read_generation_config
+from xpu_llm.lowbit.layers import LowBitLayer
+from xpu_llm.lowbit.locating import find_file, hub_arguments, located
 from xpu_llm.lowbit.mapped_files import MappedFiles
 from xpu_llm.lowbit.methods import equip
 from xpu_llm.models.checkpoint import SafetensorsCheckpoint
 from xpu_llm.spec import saved_model
 from xpu_llm.spec.config_file import Fields
 from xpu_llm.spec.errors import InputError
+from xpu_llm.spec.file_names import WEIGHTS_FILE
 from xpu_llm.spec.format_names import format_named
 from xpu_llm.spec.formats import FLOAT_DTYPES
 from xpu_llm.spec.source import ModelSource, cannot_be_hub_id, readable_by_transformers
@@ -38,7 +44,6 @@ from xpu_llm.transformers.configs import (
     CODE_ARGUMENTS,
     Location,
     empty_model,
-    find_file,
     read_config,
     stored_quantization,
     take_dtype,
@@ -56,9 +61,10 @@ def _with_readable_location(load: _Loader) -> _Loader:
         name = os.fspath(pretrained_model_name_or_path)
         if cannot_be_hub_id(name) and not Path(name).expanduser().exists():
             raise FileNotFoundError(f"{name} does not exist.")  # transformers calls it a malformed hub id
-        with readable_by_transformers(name) as location:
+        with located(name, kwargs) as folder, readable_by_transformers(name) as location:
             result = load(cls, location, *args, **kwargs)
         model = result[0] if isinstance(result, tuple) else result
+        model.files_folder = folder  # save_low_bit takes the tokenizer from it
         model.name_or_path = model.config.name_or_path = name
         return result
 
@@ -132,6 +138,7 @@ class AutoLowBit:
             model = equip(model, cpu_embedding, optimize_model).to(device)
         if not is_quantized:
             other_tools.reject_undeclared(name, report["unexpected_keys"])
+            _reject_missing_matrices(name, model, report["missing_keys"])
         if speculative:
             add_draft(model, recipe, lambda: cls.from_pretrained(name, *model_args, **for_draft))
         return (model, report) if wants_report else model
@@ -168,9 +175,9 @@ class AutoLowBit:
         if unknown := [*map(repr, model_args), *rest.keys() - {*hub, *CODE_ARGUMENTS, *_LOADING_HINTS}]:
             raise TypeError(f"load_low_bit does not take {', '.join(sorted(unknown))}.")
         vars(config).pop("quantization_config", None)
-        path = find_file(name, saved_model.WEIGHTS_FILE, hub)
+        path = find_file(name, WEIGHTS_FILE, hub)
         if path is None:
-            raise InputError(f"{name} has no {saved_model.WEIGHTS_FILE}. Copy or save the model again.")
+            raise InputError(f"{name} has no {WEIGHTS_FILE}. Copy or save the model again.")
         model = saving.load(empty_model(cls._theirs, config, rest), path).eval()
         read_generation_config(model, name, hub)
         if dtype is not None:
@@ -232,6 +239,7 @@ class AutoLowBit:
         model, report = getattr(transformers, cls._theirs).from_pretrained(
             name, *model_args, config=config, dtype="auto", output_loading_info=True, **rest
         )
+        correct_tying(model)
         files_dtype, targets = model.dtype, choose_targets(model, recipe)
         warn_of_surprises(model, recipe, targets)
         _copy_remaining(model, targets)
@@ -255,6 +263,15 @@ def _copy_remaining(model: nn.Module, targets: list[Target]) -> None:
         original = tensor.data
         tensor.data = original.clone()
         mapped.release(original)
+
+
+def _reject_missing_matrices(name: Location, model: Any, missing_keys: Iterable[str]) -> None:
+    """transformers fills them with random values, which suits only a new task's head or a pooler."""
+    needed = {*model.base_model.modules(), head_of(model)}
+    for key in sorted(key for key in missing_keys if key.endswith(".weight") and "pooler." not in key):
+        module = model.get_submodule(key.removesuffix(".weight"))
+        if module in needed and (is_linear(module) or isinstance(module, LowBitLayer | nn.Embedding)):
+            raise InputError(f"{name} lacks the tensor {key}.")
 
 
 def _check_format(name: Location, stored: Fields, low_bit: str | None) -> None:

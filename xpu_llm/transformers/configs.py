@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 import transformers
-from transformers.utils.hub import cached_file
 
 from xpu_llm.lowbit.arguments import read_dtype
-from xpu_llm.lowbit.empty_init import hub_arguments, parameters_on_meta
+from xpu_llm.lowbit.empty_init import parameters_on_meta
+from xpu_llm.lowbit.locating import find_file, hub_arguments
 from xpu_llm.spec import saved_model
 from xpu_llm.spec.config_file import Fields
 from xpu_llm.spec.model_config import quantization_config
@@ -22,12 +22,6 @@ CODE_ARGUMENTS = ("trust_remote_code", "code_revision")
 def take_dtype(kwargs: dict[str, Any]) -> torch.dtype | None:
     older = kwargs.pop("torch_dtype", None)
     return read_dtype(kwargs.pop("dtype", None) or older)
-
-
-def find_file(name: Location, filename: str, kwargs: dict[str, Any]) -> Path | None:
-    """Downloads it if need be."""
-    path = cached_file(name, filename, _raise_exceptions_for_missing_entries=False, **hub_arguments(kwargs))
-    return None if path is None else Path(path)
 
 
 def stored_quantization(name: Location, kwargs: dict[str, Any]) -> Fields:

@@ -9,7 +9,7 @@ from typing import Any
 import transformers
 
 from xpu_llm.lowbit.convert import Recipe, choose_targets, warn_of_surprises
-from xpu_llm.lowbit.empty_init import hub_arguments
+from xpu_llm.lowbit.locating import find_file, hub_arguments
 from xpu_llm.models.gguf_checkpoint import GgufCheckpoint
 from xpu_llm.serving.gguf_tokenizer import write_tokenizer_files
 from xpu_llm.serving.gguf_vocabulary import generation_config
@@ -19,7 +19,7 @@ from xpu_llm.spec.gguf_config import gguf_config, read_gguf_spec
 from xpu_llm.spec.gguf_file import read_gguf
 from xpu_llm.spec.source import ModelSource
 from xpu_llm.transformers.checkpoint_names import CheckpointNames
-from xpu_llm.transformers.configs import Location, empty_model, find_file, read_config, take_dtype
+from xpu_llm.transformers.configs import Location, empty_model, read_config, take_dtype
 from xpu_llm.transformers.placement import find_tensors, place_tensors
 from xpu_llm.transformers.request import Request
 from xpu_llm.transformers.streaming import commonest_scheme, stream_into

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from safetensors import safe_open
 
-from xpu_llm.lowbit.empty_init import hub_arguments, read_generation_config
+from xpu_llm.lowbit.empty_init import read_generation_config
+from xpu_llm.lowbit.locating import find_file, hub_arguments
 from xpu_llm.models.checkpoint import PACKED_SUFFIXES
 from xpu_llm.models.quantized_checkpoint import QuantizedCheckpoint
 from xpu_llm.spec.config_file import Fields
@@ -18,7 +19,6 @@ from xpu_llm.transformers.checkpoint_names import CheckpointNames
 from xpu_llm.transformers.configs import (
     Location,
     empty_model,
-    find_file,
     read_config,
     take_dtype,
 )

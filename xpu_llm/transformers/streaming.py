@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from xpu_llm.lowbit import fitting
-from xpu_llm.lowbit.convert import head_of, replace_layer
-from xpu_llm.lowbit.empty_init import hub_arguments
+from xpu_llm.lowbit.convert import correct_tying, head_of, replace_layer
+from xpu_llm.lowbit.locating import hub_arguments
 from xpu_llm.lowbit.weight import LowBitWeight
 from xpu_llm.models.saved_file import strips
 from xpu_llm.spec.errors import InputError
@@ -81,6 +81,7 @@ def stream_into(
         **kwargs,
     )
     _check_complete(model, name, report["missing_keys"])
+    correct_tying(model)
     for placed in placements:
         if placed.format is not None:
             rows, columns = placed.found.shape

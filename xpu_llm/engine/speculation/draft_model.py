@@ -97,7 +97,7 @@ class DraftModel:
         return shadow
 
     def _admit(self, request: Request, keep: set[int]) -> Request | None:
-        shadow = Request(request.id, request.tokens, request.max_tokens)
+        shadow = Request(request.id, request.tokens, request.max_tokens, cache_salt=request.cache_salt)
         cached = shared_prefix(self._groups, shadow)[0]
         if not all(group.can_admit(shadow, cached) for group in self._groups):
             for other in self._shadows.keys() - keep:

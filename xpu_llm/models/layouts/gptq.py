@@ -6,6 +6,8 @@ from xpu_llm.models.layouts.module import FLOATS, Layout, Module, words_around
 from xpu_llm.quant import packed_words
 from xpu_llm.quant.coded_rows import CodedRows
 
+_SAMPLED_WEIGHTS, _LEAST_ROWS = 1 << 18, 32
+
 
 class Gptq(Layout):
     __slots__ = ()
@@ -21,11 +23,29 @@ class Gptq(Layout):
         module, bits, zeros = self.module, self.module.scheme.bits, None
         codes = packed_words.from_bit_stream(module["qweight"][:, rows].T, bits, module.columns)
         if module.has("qzeros"):
-            less_one = module.scheme.zeros_less_one
-            unpack = packed_words.from_bit_stream_less_one if less_one else packed_words.from_bit_stream
             words, within = words_around(rows, bits)
-            zeros = unpack(module["qzeros"][:, words], bits, within.stop)[:, within].T
+            stored, less_one = module["qzeros"][:, words], module.scheme.zeros_less_one
+            if module.scheme.is_symmetric:  # the zero is known, so it shows the format whatever the label
+                first = packed_words.from_bit_stream(module["qzeros"][:1, : module.words(1)], bits, 1)
+                less_one = int(first) != 1 << bits - 1
+            unpack = packed_words.from_bit_stream_less_one if less_one else packed_words.from_bit_stream
+            zeros = unpack(stored, bits, within.stop)[:, within].T
         return self._integers(codes, module["scales"][:, rows].T, zeros, "qzeros")
+
+    def suits_other_format(self) -> bool:
+        """Whether its weights lie a whole step off zero, as when zeros are read in the wrong format.
+
+        Those of a trained matrix average out to a small part of a step.
+        """
+        module = self.module
+        coded = self.read(slice(0, min(module.rows, max(_LEAST_ROWS, _SAMPLED_WEIGHTS // module.columns))))
+        zeros = coded.levels
+        assert isinstance(zeros, Tensor)
+        # Groups that are cut short or reordered weigh the same as others here, which is near enough.
+        offsets = coded.codes.sum(1) / module.columns - zeros.float().mean(1)
+        expected = -1 if module.scheme.zeros_less_one else 1
+        error = float(offsets.std()) / len(offsets) ** 0.5 if len(offsets) > 1 else 1
+        return abs(float(offsets.mean()) - expected) < 0.4 and error < 0.25
 
 
 class Awq(Layout):

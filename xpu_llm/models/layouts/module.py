@@ -110,7 +110,7 @@ class Layout(ABC):
             zeros = torch.full(scales.shape, middle, dtype=torch.uint8)
         elif module.scheme.is_symmetric and bool((zeros != middle).any()):
             found = int(zeros[zeros != middle][0])
-            setting = "sym or checkpoint_format" if module.scheme.layout == "gptq" else "symmetry"
+            setting = "sym" if module.scheme.layout == "gptq" else "symmetry"
             what = f"has a zero point of {found}, where config.json implies {middle}. Its {setting} is wrong"
             raise module.fault(zeros_suffix, what)
         return CodedRows(codes, scales.float(), module.group_size, zeros)
