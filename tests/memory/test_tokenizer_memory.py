@@ -1,5 +1,7 @@
 import itertools
 import json
+import random
+import string
 import subprocess
 import sys
 from collections import Counter
@@ -112,3 +114,33 @@ def test_a_damaged_merge_is_refused(tmp_path, merge):
     path.write_text(json.dumps(content))
     with pytest.raises(InputError, match="Cannot load the tokenizer"):
         Tokenizer(ModelSource(str(tmp_path)), None, False)
+
+
+@pytest.mark.parametrize("kind", ["unigram", pytest.param("own code", marks=pytest.mark.slow)])
+def test_a_tokenizer_that_transformers_loads_alone_stays_within_the_plan(tmp_path, kind):
+    if kind == "unigram":
+        draw = random.Random(0)
+        pieces = {"".join(draw.choices(string.ascii_lowercase, k=draw.randint(3, 9))) for _ in range(40_000)}
+        model = tokenizers.models.Unigram(
+            [(piece, -draw.random()) for piece in ("<unk>", *sorted(pieces))], 0
+        )
+        transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizers.Tokenizer(model)).save_pretrained(
+            tmp_path
+        )
+    else:
+        write_tokenizer(
+            tmp_path, 49_000, SPACE + "abcdeé", auto_map={"AutoTokenizer": [None, "own.Reversed"]}
+        )
+        (tmp_path / "own.py").write_text(OWN_CODE)
+    program = LOAD.replace("None, False", "None, True").replace("4000", "10")
+    output = subprocess.run(
+        [sys.executable, "-c", program, tmp_path], stdout=subprocess.PIPE, check=True
+    ).stdout
+    held_bytes, peak_bytes = (1024 * int(word) for word in output.split())
+    plan = planned("SmolLM2-1.7B-Instruct", f"--tokenizer {tmp_path} --trust-remote-code")
+    allowed = Counter()
+    for buffer in plan.server_buffers:
+        if "tokenizer" in buffer.name or buffer.name == "server process":
+            allowed[buffer.lifetime] += buffer.bytes
+    assert held_bytes <= allowed[Lifetime.RUN]
+    assert peak_bytes <= allowed[Lifetime.RUN] + allowed[Lifetime.LOAD]

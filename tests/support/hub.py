@@ -10,7 +10,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote
 
 import pytest
-from huggingface_hub import constants, hf_api
+from huggingface_hub import constants
 
 from xpu_llm.spec import hub as ours
 
@@ -100,7 +100,6 @@ def stand_in_hub(cache):
         )
         patch.setattr(constants, "HF_HUB_CACHE", str(cache))
         patch.setattr(constants, "HF_HUB_OFFLINE", False)
-        patch.setattr(hf_api.api, "endpoint", hub.url)
         patch.setattr("transformers.utils.hub._hf_api", None, raising=False)  # it keeps its endpoint
         patch.setattr(ours, "_PAUSES_SECONDS", (0, 0))
         try:

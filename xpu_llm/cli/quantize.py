@@ -16,7 +16,7 @@ from xpu_llm.cli.parser import Parser, one_of, size, whole_number
 from xpu_llm.cli.quantize_plan import QuantizingPlan, plan_quantizing
 from xpu_llm.cli.quantize_process import run_quantizer
 from xpu_llm.cli.quantize_text import Sequences, Texts, read_text
-from xpu_llm.cli.sources import side_files, source_named
+from xpu_llm.cli.sources import side_files, source_named, tokenizer_named
 from xpu_llm.cli.without_torch import keep_torch_out
 from xpu_llm.engine.messages import Failed, Setup
 from xpu_llm.engine.quantizer_task import Saved, Task
@@ -43,7 +43,7 @@ def run(words: Sequence[str]) -> int:
         raise InputError("Name a model first, as in xpu-llm quantize HuggingFaceTB/SmolLM2-135M-Instruct.")
     text = read_text(options.calibrate) if isinstance(options.calibrate, Path) else None
     source = source_named(options, options.model, options.revision, is_model=True)
-    tokenizer_source = source_named(options, options.tokenizer) if options.tokenizer else source
+    tokenizer_source = tokenizer_named(options) if options.tokenizer else source
     _checked_plan(options, source, tokenizer_source)  # before anything more is downloaded
     folder = Path(options.output).expanduser()
     save = SaveOrder(str(folder), side_files(source, tokenizer_source), options.overwrite)

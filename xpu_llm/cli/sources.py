@@ -27,6 +27,12 @@ def source_named(
     return sources.made[key]
 
 
+def tokenizer_named(options: Namespace) -> ModelSource:
+    """By --tokenizer, which shares --revision only with the same repository."""
+    revision = options.revision if options.tokenizer == options.model else None
+    return source_named(options, options.tokenizer, revision)
+
+
 def side_files(model: ModelSource, tokenizer: ModelSource) -> dict[str, str]:
     """What goes with the config and the weights, by name.
 

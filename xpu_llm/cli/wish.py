@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from xpu_llm.cli.device import chosen_traits
 from xpu_llm.cli.placement import Placement
-from xpu_llm.cli.sources import source_named
+from xpu_llm.cli.sources import source_named, tokenizer_named
 from xpu_llm.cli.speculation import read_draft
 from xpu_llm.memory.plain_tokenizer import plain_file_bytes
 from xpu_llm.memory.plan import Wish
@@ -34,7 +34,7 @@ def weights_source(options: Namespace) -> ModelSource:
 
 def tokenizer_source(options: Namespace) -> ModelSource:
     if options.tokenizer:
-        return source_named(options, options.tokenizer)
+        return tokenizer_named(options)
     if options.low_bit_model_path and (saved := weights_source(options)).find("tokenizer.json"):
         return saved
     return source_named(options, model_name(options), options.revision, is_model=True)

@@ -45,11 +45,11 @@ def located(name: str, kwargs: dict[str, Any]) -> Iterator[Path | None]:
         return
     source = _source(name, kwargs)
     with _as_transformers_fails():
+        if not gguf_name and source.find(_within(kwargs, ADAPTER_CONFIG_FILE)):
+            raise adapter_error(name)
         first, repository = gguf_name or CONFIG_FILE, source.repository
         if source.find(_within(kwargs, first)) is None and repository and "config" not in kwargs:
             raise source.lacks(first)
-        if not gguf_name and source.find(_within(kwargs, ADAPTER_CONFIG_FILE)):
-            raise adapter_error(name)
         if not gguf_name and (settings := source.find(_within(kwargs, GENERATION_CONFIG_FILE))):
             Fields.read(settings)  # transformers takes a damaged one for absent too
     folder = Path(repository.snapshot if repository else path, _within(kwargs, ""))

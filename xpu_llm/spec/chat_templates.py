@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from pathlib import Path
 
-from xpu_llm.spec.config_file import Fields
+from xpu_llm.spec.config_file import Fields, reject_lfs_pointer
 from xpu_llm.spec.errors import InputError
 from xpu_llm.spec.file_names import TEMPLATE_FOLDER
 
@@ -38,6 +38,7 @@ def _in_json(path: Path) -> dict[str, str]:
 
 def _text(path: Path) -> str:
     try:
+        reject_lfs_pointer(path)
         with path.open("rb") as file:
             return path.read_text(json.detect_encoding(file.read(4)))
     except (OSError, UnicodeError) as error:

@@ -4,14 +4,16 @@ huggingface_hub downloads them. But it gives one error for a missing file and fo
 for minutes, so each file is asked for here first. It is imported late, since a folder does not need it.
 """
 
+import json
 import logging
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from xpu_llm.spec.errors import InputError
 from xpu_llm.spec.file_names import CONFIG_FILE, is_weights
@@ -74,11 +76,15 @@ class Repository:
                 self._settle(name)
         if self.commit is not None and (self.snapshot / filename).is_file():
             return True
+        if self.outage is not None and (self.snapshot / filename).is_symlink():
+            raise HubError(
+                f"Cannot get {filename} of {self._name}: the cache has lost it, and {self.outage}."
+            )
         if self.outage is not None or self._absence_note(filename).exists():
             return False
         if filename not in self._exists:
             try:
-                self._exists[filename] = _retried(lambda: self._ask(filename))[0]
+                self._exists[filename] = _retried(partial(self._ask, filename))[0]
             except Exception as error:  # whatever the library's HTTP client raises
                 raise self._failure(filename, error) from None
         return self._exists[filename]
@@ -109,18 +115,19 @@ class Repository:
 
     def files_in(self, folder: str) -> list[str]:
         """With the folder's name in front."""
-        from huggingface_hub import constants, list_repo_tree
+        from huggingface_hub import constants
 
         def listed() -> list[str]:
-            tree = list_repo_tree(self._name, folder, revision=self.commit, token=self._hub.token)
-            return [entry.path for entry in tree]
+            url = f"{constants.ENDPOINT}/api/models/{self._name}/tree/{self.commit}/{folder}"
+            with self._get(url, {}, constants.HF_HUB_ETAG_TIMEOUT) as response:
+                return [str(entry["path"]) for entry in json.loads(response.read())]
 
         if folder not in self._listed:
             names = [f"{folder}/{path.name}" for path in (self.snapshot / folder).glob("*")]
             has_started_before = self._has_weights(self.commit)
-            seconds = _SECONDS_IF_CACHED if has_started_before else constants.HF_HUB_ETAG_TIMEOUT
             try:
-                names = names if self.outage else _within(seconds, lambda: _retried(listed))
+                if self.commit is not None and self.outage is None:
+                    names = _hurried(listed) if has_started_before else _retried(listed)
             except Exception as error:
                 if _status(error) != _NOT_FOUND and not has_started_before:
                     raise self._failure(f"{folder}/", error) from None
@@ -129,31 +136,34 @@ class Repository:
 
     def read(self, filename: str, start: int, count: int) -> bytes | None:
         """A part of a file that is not downloaded. None: this hub sends only whole files."""
-        from huggingface_hub import constants, get_session, get_token, hf_hub_url
-
-        token = self._hub.token
-        if token is True or (token is None and not constants.HF_HUB_DISABLE_IMPLICIT_TOKEN):
-            token = get_token()
-        headers = {"Range": f"bytes={start}-{start + count - 1}"}
-        headers |= {"Authorization": f"Bearer {token}"} if token else {}
+        from huggingface_hub import constants, hf_hub_url
 
         def part() -> bytes | None:
-            with get_session().stream(
-                "GET",
-                hf_hub_url(self._name, filename, revision=self.commit),
-                headers=headers,
-                follow_redirects=True,
-                timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT,
-            ) as response:
-                response.raise_for_status()
+            url = hf_hub_url(self._name, filename, revision=self.commit)
+            wanted = {"Range": f"bytes={start}-{start + count - 1}"}
+            with self._get(url, wanted, constants.HF_HUB_DOWNLOAD_TIMEOUT) as response:
                 if start and response.status_code != _PARTIAL_CONTENT:
                     return None
-                return next(response.iter_bytes(count), b"")
+                return bytes(next(response.iter_bytes(count), b""))
 
         try:
             return _retried(part)
         except Exception as error:
             raise self._failure(filename, error) from None
+
+    @contextmanager
+    def _get(self, url: str, headers: dict[str, str], seconds: float) -> Iterator[Any]:
+        from huggingface_hub import constants, get_session, get_token
+
+        token = self._hub.token
+        if token is True or (token is None and not constants.HF_HUB_DISABLE_IMPLICIT_TOKEN):
+            token = get_token()
+        headers = headers | ({"Authorization": f"Bearer {token}"} if token else {})
+        with get_session().stream(
+            "GET", url, headers=headers, follow_redirects=True, timeout=seconds
+        ) as answer:
+            answer.raise_for_status()
+            yield answer
 
     def _settle(self, filename: str) -> None:
         from huggingface_hub import constants, errors
@@ -165,12 +175,9 @@ class Repository:
         if cached and self._hub.is_silent:
             self.commit, self.outage = cached, "the hub did not answer in time"
             return
-
-        def ask() -> tuple[bool, str | None]:
-            return _retried(lambda: self._ask(filename))
-
+        ask = partial(self._ask, filename)
         try:
-            self._exists[filename], self.commit = _within(_SECONDS_IF_CACHED, ask) if cached else ask()
+            self._exists[filename], self.commit = _hurried(ask) if cached else _retried(ask)
         except Exception as error:
             if cached is None or isinstance(error, errors.RevisionNotFoundError):
                 raise self._failure(filename, error) from None
@@ -249,15 +256,15 @@ def _retried(ask: Callable[[], _Answer]) -> _Answer:
     return ask()
 
 
-def _within(seconds: float, ask: Callable[[], _Answer]) -> _Answer:
+def _hurried(ask: Callable[[], _Answer]) -> _Answer:
     """On a thread that can be left behind, since no timeout covers the name lookup and every redirect."""
     answer: Future[_Answer] = Future()
 
     def run() -> None:
         try:
-            answer.set_result(ask())
+            answer.set_result(_retried(ask))
         except Exception as error:
             answer.set_exception(error)
 
     threading.Thread(target=run, name="hub", daemon=True).start()
-    return answer.result(seconds)
+    return answer.result(_SECONDS_IF_CACHED)

@@ -104,7 +104,7 @@ class ModelSource:
         if repository := self.repository:
             return (path := repository.find(filename)) and self._noted(path)
         path = self._path(filename)
-        return self._noted(path) if path.is_file() or str(path.absolute()) in self.stamps else None
+        return self._noted(path) if os.path.lexists(path) or str(path.absolute()) in self.stamps else None
 
     def require(self, filename: str) -> Path:
         if (path := self.find(filename)) is None:
@@ -175,7 +175,11 @@ class ModelSource:
         return paths
 
     def _has(self, filename: str) -> bool:
-        return repository.has(filename) if (repository := self.repository) else self._path(filename).is_file()
+        return (
+            repository.has(filename)
+            if (repository := self.repository)
+            else os.path.lexists(self._path(filename))
+        )
 
     def _path(self, filename: str) -> Path:
         repository = self.repository
