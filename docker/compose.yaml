@@ -5,6 +5,7 @@ services:
       dockerfile: docker/Dockerfile
     command: >-
       serve ${MODEL:-HuggingFaceTB/SmolLM2-1.7B-Instruct} --device xpu --load-in-low-bit sym_int4 --host 0.0.0.0
+      --allowed-hosts ${ALLOWED_HOSTS:-xpu-llm}
     devices:
       - /dev/dri:/dev/dri
     ports:

@@ -1,6 +1,8 @@
 """Whatever a grammar admits, its format's parser reads as valid calls."""
 
+import json
 import random
+from functools import partial
 
 import jsonschema
 import numpy as np
@@ -11,9 +13,10 @@ from llguidance import LLMatcher, LLTokenizer
 from tokenizers import Tokenizer
 
 from tests.parsing.replies import FORMATS, only_calls, parse
-from xpu_llm.serving.grammars import bounded_schema
+from xpu_llm.serving.parsing.parts import Call
 from xpu_llm.serving.parsing.registry import TOOL_FORMATS
 from xpu_llm.serving.parsing.tools import Tool
+from xpu_llm.serving.schemas import bounded_schema
 
 POINT = {"type": "object", "properties": {"x": {"type": "integer"}}, "required": ["x"]}
 UNIT = {"type": "string", "enum": ["celsius", "a b\n", "5"]}
@@ -59,7 +62,13 @@ class Vocabulary:
         return self.tokenizer.encode(text, add_special_tokens=False).ids
 
     def matcher(self, name, tools, several):
-        grammar = TOOL_FORMATS[name].grammar(tools, several, self.token_of, bounded_schema)
+        return self.compiled(TOOL_FORMATS[name].grammar(tools, several, self.token_of, bounded_schema))
+
+    def admits(self, grammar, text):
+        matcher = self.compiled(grammar)
+        return matcher.consume_tokens(self.encode(text)) and matcher.is_accepting()
+
+    def compiled(self, grammar):
         matcher = LLMatcher(self.guide, '%llguidance {"no_forcing": true}\n' + grammar, log_level=0)
         assert not matcher.is_error(), matcher.get_error()
         return matcher
@@ -121,6 +130,34 @@ def test_a_call_as_the_model_writes_it_is_admitted(vocabulary, name):
     matcher = vocabulary.matcher(name, TOOLS, several=True)
     assert matcher.consume_tokens(vocabulary.encode(text)), matcher.get_error()
     assert matcher.is_accepting()
+
+
+def written(vocabulary, name, tool, arguments):
+    if name == "mistral" and vocabulary.token_of("[ARGS]"):
+        return f"[TOOL_CALLS]{tool}[ARGS]{json.dumps(arguments)}"
+    return TOOL_FORMATS[name].written_calls([(tool, arguments)])
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_an_object_without_properties_takes_any_keys(vocabulary, name):
+    tools = [Tool("any", "", {"type": "object"})]
+    grammar = TOOL_FORMATS[name].grammar(tools, False, vocabulary.token_of, bounded_schema)
+    text = written(vocabulary, name, "any", {"city": "Oslo", "days": [2]})
+    assert vocabulary.admits(grammar, text)
+    assert only_calls(parse(text, name, tools)) == [("any", {"city": "Oslo", "days": [2]})]
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_beside_free_text_only_valid_calls_are_admitted(vocabulary, name):
+    grammar = TOOL_FORMATS[name].free_grammar(TOOLS, vocabulary.token_of, bounded_schema, ())
+    call = partial(written, vocabulary, name)
+    for text in ("", "Plain <text> with [signs] and {braces}.", call("all_optional", {"count": 4})):
+        assert vocabulary.admits(grammar, text), text
+    for text in (call("all_optional", {"count": 44}), call("root_ref", {}), call("unknown", {})):
+        for before in ("", " ", "\n", "Let me see.\n"):
+            # What the parser takes for text may stay.
+            has_call = any(isinstance(part, Call) for part in parse(before + text, name, TOOLS))
+            assert not (has_call and vocabulary.admits(grammar, before + text)), before + text
 
 
 KEYWORDS = ["type", "properties", "required", "anyOf", "$ref", "$defs", "enum", "const", "minLength", "a"]

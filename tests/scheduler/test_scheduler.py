@@ -20,8 +20,8 @@ class Simulation:
         self._cache = SimulatedCaches(limits, caches)
         self.requests, self.finished = [], {}
 
-    def add(self, prompt, max_tokens):
-        self.requests.append(Request(len(self.requests), list(prompt), max_tokens))
+    def add(self, prompt, max_tokens, **fields):
+        self.requests.append(Request(len(self.requests), list(prompt), max_tokens, **fields))
         self.scheduler.add(self.requests[-1])
         return self.requests[-1]
 
@@ -63,6 +63,26 @@ def test_a_next_turn_reuses_the_reply_too_but_computes_its_last_token():
     assert simulation.step() == [(1, 8, 12)]
     simulation.add([*first.tokens, 7], 1)
     assert simulation.step() == [(2, 12, 17)]
+
+
+def test_only_equal_salts_share_a_prefix():
+    simulation = Simulation(budget=64)
+    for salt in (b"a", b"b", b"", b"a"):
+        simulation.add(range(10), 1, cache_salt=salt)
+    assert simulation.step() == [(0, 0, 10), (1, 0, 10), (2, 0, 10), (3, 8, 10)]
+
+
+@pytest.mark.parametrize("scarce", [{"running": 4}, {"running": 16, "blocks": 8}], ids=["places", "blocks"])
+def test_a_newcomer_need_not_wait_for_all_choices_of_a_request(scarce):
+    simulation = Simulation(**scarce)
+    for _ in range(12):
+        simulation.add([1, 2, 3], 8, parent=7)
+    for _ in range(3):
+        simulation.step()
+    newcomer = simulation.add([4, 5], 1)
+    assert (newcomer.id, 0, 2) in simulation.step()
+    simulation.finish()
+    assert len(simulation.finished) == 13
 
 
 def test_reuse_can_be_turned_off():

@@ -21,7 +21,7 @@ CASES = [
     (COMPLETIONS, {"prompt": [1 << 70]}, "vocabulary"),
     (COMPLETIONS, {"prompt": "\ud83d"}, "surrogate"),
     (COMPLETIONS, {"prompt": [5] * 1100}, "maximum context length is 1024.*1100"),
-    (COMPLETIONS, {"prompt": [5] * 1000, "max_tokens": 25}, "maximum context length is 1024.*1025"),
+    (COMPLETIONS, {"prompt": [5] * 1024}, "maximum context length is 1024.*none to reply"),
     (COMPLETIONS, {"prompt": "word " * 500_000}, "maximum context length is 1024"),
     (COMPLETIONS, {"prompt": "word " * 2_000_000}, "maximum context length"),
     (COMPLETIONS, {"prompt": ["a"] * 200, "n": 2}, "at most 256"),
@@ -50,6 +50,17 @@ CASES = [
             ("tools", [{"type": "function"}]),
             ("structured_outputs", {"regex": "a", "choice": ["a"]}),
             ("best_of", 4),
+            ("bad_words", ["a"]),
+            ("allowed_token_ids", [5]),
+            ("prompt_logprobs", 0),
+            ("truncate_prompt_tokens", 1),
+            ("use_beam_search", True),
+            ("mirostat", 2),
+            ("dry_multiplier", 0.8),
+            ("typical_p", 0.5),
+            ("system", "Be brief."),
+            ("images", ["AAAA"]),
+            ("cache_salt", ""),
         ]
     ),
     (CHAT, {"messages": []}, "messages"),
@@ -58,9 +69,14 @@ CASES = [
     (CHAT, {"messages": [{"role": "user"}]}, "needs content"),
     (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "text only"),
     (CHAT, {"messages": [{"role": "user", "content": "word " * 1100}]}, "maximum context length"),
+    (CHAT, {"messages": [HELLO[0] | {"images": ["AAAA"]}]}, "text only"),
+    (CHAT, {"messages": HELLO, "modalities": ["text", "audio"]}, "does not support modalities"),
+    (CHAT, {"messages": HELLO, "web_search_options": {}}, "does not support web_search_options"),
+    (CHAT, {"messages": HELLO, "options": {"mirostat": 1}}, "does not support mirostat"),
+    (CHAT, {"messages": HELLO, "max_tokens": 2, "n_predict": 3}, "n_predict contradicts max_tokens"),
+    (CHAT, {"messages": HELLO, "grammar": "no rule"}, "neither Lark .* nor GBNF"),
     (CHAT, {"messages": HELLO, "top_logprobs": 2}, "needs logprobs"),
     (CHAT, {"messages": HELLO, "tools": [{"type": "function"}]}, "tools.0.function"),
-    (CHAT, {"messages": HELLO, "tools": [TOOL]}, "--enable-auto-tool-choice"),
     (CHAT, {"messages": HELLO, "tools": [TOOL] * 513}, "at most 512"),
     (CHAT, {"messages": HELLO, "tool_choice": "required"}, "asks for a tool"),
     (CHAT, {"messages": HELLO, "tools": [TOOL], "tool_choice": {"function": {"name": "g"}}}, "asks for 'g'"),
@@ -112,6 +128,12 @@ def test_bad_requests_disturb_no_stream(server):
 def test_the_context_can_be_filled_to_its_last_token(server):
     assert post(server, COMPLETIONS, {"prompt": [5] * 1020}).json()["usage"]["total_tokens"] == 1024
     assert post(server, COMPLETIONS, {"prompt": [5] * 1024, "max_tokens": 0}).status_code == 200
+
+
+def test_the_log_gives_a_refusals_reason(server):
+    server.http.post(COMPLETIONS, json={"prompt": "a", "top_p": 7}, headers={"X-Request-Id": "why"})
+    server.wait_for_log("Request why:")
+    assert re.search(r"Request why: .* 400 .*top_p: Input should be less", server.log)
 
 
 def test_unknown_models_and_routes_are_404(server):

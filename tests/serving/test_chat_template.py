@@ -5,9 +5,8 @@ from functools import cache
 
 import pytest
 
-from xpu_llm.serving.chat_template import ChatTemplate
+from xpu_llm.serving.chat_style import ChatStyle
 from xpu_llm.serving.conversation import Conversation
-from xpu_llm.serving.parsing.registry import TOOL_FORMATS
 from xpu_llm.serving.tokenizer import Tokenizer
 from xpu_llm.spec.source import ModelSource
 
@@ -42,10 +41,10 @@ def with_tools(call):
 def render(small_model):
     @cache
     def template(text):
-        return ChatTemplate(Tokenizer(ModelSource(str(small_model)), text, False), TOOL_FORMATS["hermes"])
+        return ChatStyle(Tokenizer(ModelSource(str(small_model)), text, False), "hermes").template
 
-    return lambda text, **fields: template(text).text(
-        Conversation(**{"messages": HISTORY, "tools": TOOLS} | fields)
+    return lambda text, **fields: (
+        template(text).text(Conversation(**{"messages": HISTORY, "tools": TOOLS} | fields)).text
     )
 
 

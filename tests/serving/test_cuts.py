@@ -1,6 +1,7 @@
 """However a reply is cut into tokens and updates, its stream adds up to the same whole reply."""
 
 import asyncio
+from functools import cache
 from types import SimpleNamespace
 
 import pytest
@@ -12,10 +13,13 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from xpu_llm.engine.messages import Job, Token, Update
 from xpu_llm.serving.chat_style import ChatStyle
 from xpu_llm.serving.choice import Choice
+from xpu_llm.serving.constraints import Constraint
+from xpu_llm.serving.generation import Generation
+from xpu_llm.serving.json_writing import json_pieces
 from xpu_llm.serving.parsing.registry import TOOL_FORMATS
 from xpu_llm.serving.protocol import ChatRequest
 from xpu_llm.serving.rendering import ChatRenderer
-from xpu_llm.serving.tokenizer import Prompt, Tokenizer
+from xpu_llm.serving.tokenizer import Tokenizer
 from xpu_llm.spec.source import ModelSource
 
 TOOLS = [
@@ -28,19 +32,23 @@ def tokenizer(small_model):
     return Tokenizer(ModelSource(str(small_model)), None, False)
 
 
+@cache
+def style(tokenizer, parser):
+    return ChatStyle(tokenizer, parser, "qwen3")
+
+
 def renderer(tokenizer, parser, request, updates):
-    prompt = Prompt([1], "")
-    reading = ChatStyle(tokenizer, parser, "qwen3").reading(request, prompt)
-    choice = Choice(0, prompt, Job([1], 9999), request, tokenizer, reading=reading)
-
-    async def deltas():
-        for tokens in updates:
-            if not choice.finished:
-                reason = "stop" if tokens is updates[-1] else None
-                if delta := choice.apply(Update(0, [], list(map(Token, tokens)), 0, reason)):
-                    yield delta
-
-    generation = SimpleNamespace(choices=[choice], deltas=deltas, usage=lambda count: None)
+    """Of an engine that sends those updates at once."""
+    reading, receivers = style(tokenizer, parser).reading(request, Constraint(), ""), []
+    choice = Choice(0, Job([1], 9999), request, tokenizer, reading)
+    jobs = SimpleNamespace(has_room_for=bool, add=lambda job, to: receivers.append(to) or 0, abort=bool)
+    generation = Generation(SimpleNamespace(jobs=jobs, refusal=None), [choice], 1)
+    generation.start()
+    for tokens in updates:
+        if not choice.finished:
+            receivers[0](
+                Update(0, [], list(map(Token, tokens)), 0, "stop" if tokens is updates[-1] else None)
+            )
     return ChatRenderer(SimpleNamespace(tokenizer=tokenizer, names=["m"]), request, generation)
 
 
@@ -85,7 +93,9 @@ def test_streamed_equals_whole(tokenizer, parser, data, stop, several):
         ).chunks():
             state.handle_chunk(ChatCompletionChunk.model_validate(chunk))
         whole = await renderer(tokenizer, parser, request, [encode(reply)]).whole()
-        return state.current_completion_snapshot, ChatCompletion.model_validate(whole)
+        return state.current_completion_snapshot, ChatCompletion.model_validate_json(
+            b"".join(json_pieces(whole, 99))
+        )
 
     streamed, whole = map(meaning, asyncio.run(both()))
     assert streamed == whole

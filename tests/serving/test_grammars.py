@@ -16,7 +16,7 @@ from pydantic import BaseModel, Field, HttpUrl
 
 from tests.support import SMALL_MODEL
 from tests.support.servers import serving
-from xpu_llm.engine.grammar_trial import noted_bytes
+from xpu_llm.engine.grammar_trial import noted_bytes, parser_limits
 from xpu_llm.memory.reserves import GRAMMAR_BYTES
 from xpu_llm.serving.errors import ApiError
 from xpu_llm.serving.grammars import (
@@ -30,7 +30,7 @@ from xpu_llm.serving.grammars import (
 
 class Cat(BaseModel):
     kind: Literal["cat"]
-    toys: set[str]
+    toys: list[str]
 
 
 class Dog(BaseModel):
@@ -48,7 +48,7 @@ class Owner(BaseModel):
 
 
 def accepts(grammar, text):
-    matcher = LLMatcher(LLTokenizer("byte"), grammar, log_level=0)
+    matcher = LLMatcher(LLTokenizer("byte"), grammar, log_level=0, limits=parser_limits())
     return matcher.consume_tokens(list(text.encode())) and matcher.is_accepting()
 
 
@@ -75,9 +75,31 @@ def test_whitespace_is_bounded_whatever_the_schema_asks():
 
 
 def test_any_json_is_an_object_of_the_usual_size():
-    grammar = json_grammar(None, "schema")
+    grammar = json_grammar({"type": "object"}, "schema")
     assert (accepts(grammar, '{"a":[{}]}'), accepts(grammar, "[]")) == (True, False)
     assert 0 < noted_bytes(grammar) <= GRAMMAR_BYTES
+
+
+@pytest.mark.parametrize(
+    ("schema", "valid", "invalid"),
+    [
+        ({"propertyNames": {"pattern": "^x"}}, {"xa": 1}, {"ax": 1}),
+        ({"propertyNames": {"enum": ["a"]}, "additionalProperties": {"type": "null"}}, {"a": None}, {"a": 1}),
+        ({"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}, -(2**40), 2**63),
+        ({"type": "string", "pattern": "^(?=.*[0-9])(?=.*[A-Z]).{3,}$"}, "aB1", "abC"),
+        (
+            {"properties": {"uniqueItems": {"const": {"not": 1}}}},
+            {"uniqueItems": {"not": 1}},
+            {"uniqueItems": {}},
+        ),
+        ({"properties": {f"p{n}": {"type": "string"} for n in range(600)}}, {"p599": ""}, {"p599": 1}),
+    ],
+    ids=["name pattern", "listed names", "64 bits", "lookaheads", "keywords as data", "600 properties"],
+)
+def test_a_schema_that_llguidance_alone_would_not_keep(schema, valid, invalid):
+    grammar, is_valid = json_grammar(schema, "schema"), jsonschema.Draft202012Validator(schema).is_valid
+    for value in (valid, invalid):
+        assert accepts(grammar, json.dumps(value)) == is_valid(value) == (value is valid)
 
 
 def test_choices_and_regexes_are_taken_as_they_are():
@@ -95,6 +117,9 @@ def test_choices_and_regexes_are_taken_as_they_are():
         (json_grammar, {"type": "strin"}, "Invalid type"),
         (json_grammar, {"type": "integer", "minimum": 3, "maximum": 1}, "Unsatisfiable"),
         (json_grammar, {"type": "string", "not": {"const": "a"}}, "unsupported keywords: not"),
+        (json_grammar, {"type": "array", "uniqueItems": True}, "unsupported keywords: uniqueItems"),
+        (json_grammar, {"items": {"propertyNames": {"maxLength": 2}}}, "unsupported keywords: propertyNames"),
+        (json_grammar, {"type": "string", "pattern": "^(?!a)"}, "unsupported keywords: pattern"),
         (json_grammar, {"$ref": "#/nowhere"}, "nowhere"),
         (json_grammar, {"$ref": "#"}, "cannot be used"),
         (json_grammar, {"const": float("nan")}, "cannot be used"),

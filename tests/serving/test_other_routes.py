@@ -1,15 +1,21 @@
 """Tokenizing, metrics and guards."""
 
+import re
 import signal
 import socket
 from importlib.metadata import version
+from types import SimpleNamespace
 
 import httpx
+import pytest
 import transformers
+import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.support import PROSE
+from tests.support import PROSE, REPOSITORY
+from tests.support.plans import parse
 from tests.support.servers import ENDLESS, serving, wait_for
+from xpu_llm.serving.guards import host_names
 
 HELLO = [{"role": "user", "content": "Hello"}]
 
@@ -87,8 +93,16 @@ def test_metrics_follow_requests_and_restarts(tiny):
 
 def test_the_key_guards_all_but_probes_and_only_named_origins_get_in(tiny):
     page = {"Origin": "http://localhost:3000"}
-    with serving(*tiny, "--api-key", "k", "--allowed-origins", '["http://localhost:3000/"]') as server:
+    allowed = (
+        "--allowed-origins",
+        '["http://localhost:3000/"]',
+        "--allowed-hosts",
+        "LLM.example,*.home.example",
+    )
+    with serving(*tiny, "--api-key", "k", *allowed) as server:
         get, post = server.http.get, server.http.post
+        hosts = "llm.example", "a.home.example:80", "other.example"
+        assert [get("/live", headers={"Host": host}).status_code for host in hosts] == [200, 200, 403]
         routes = get("/openapi.json", headers={"x-api-key": "k"}).json()["paths"]
         unguarded = {
             path for path, methods in routes.items() if server.http.request(*methods, path).status_code != 401
@@ -124,10 +138,29 @@ def test_no_origin_gets_in_by_default(server):
     )
 
 
+@pytest.mark.parametrize("route", ["/v1/models", "/health", "/metrics", "/v1/messages"])
+def test_a_page_cannot_reach_loopback_under_its_own_name(server, route):
+    def status(host):
+        return server.http.get(route, headers={"Host": host}).status_code
+
+    foreign = "rebound.example", "localhost.rebound.example:80", "127.0.0.1.rebound.example", "xlocalhost"
+    assert set(map(status, foreign)) == {403}
+    assert 403 not in map(status, ("LOCALHOST.:80", "app.localhost", "[::1]:80", "10.1.2.3"))
+
+
+def test_the_compose_file_names_its_hosts():
+    service = yaml.safe_load((REPOSITORY / "docker/compose.yaml").read_text())["services"]["xpu-llm"]
+    options = parse(re.sub(r"\$\{\w+:-(.*?)}", r"\1", service["command"]).removeprefix("serve "))
+    anywhere = SimpleNamespace(getsockname=lambda: (options.host, 8000))
+    assert host_names(anywhere, options.host, None) == {"*"}
+    assert {"*", "xpu-llm"} & host_names(anywhere, options.host, [options.allowed_hosts]) == {"xpu-llm"}
+
+
 def test_a_huge_body_is_refused_before_it_is_sent(server):
     url = httpx.URL(server.url)
     with socket.create_connection((url.host, url.port), timeout=30) as connection:
-        connection.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: a\r\nContent-Length: 9000000000\r\n\r\n{")
+        head = b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9000000000"
+        connection.sendall(head + b"\r\n\r\n{")
         assert connection.recv(4096).startswith(b"HTTP/1.1 400")
 
 

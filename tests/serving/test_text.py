@@ -4,7 +4,12 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
+from xpu_llm.engine.messages import Job, Token, Update
+from xpu_llm.serving.chat_style import ChatStyle
+from xpu_llm.serving.choice import Choice
+from xpu_llm.serving.constraints import Constraint
 from xpu_llm.serving.errors import ApiError
+from xpu_llm.serving.protocol import ChatRequest
 from xpu_llm.serving.text_stream import Detokenizer, StopScanner
 from xpu_llm.serving.tokenizer import Tokenizer
 from xpu_llm.spec.source import ModelSource
@@ -68,6 +73,17 @@ def test_a_template_rejects_in_its_own_words(sentence_piece):
         sentence_piece.encode_chat([{"role": "system", "content": "a"}], True, 99)
 
 
+@pytest.mark.parametrize(("continues", "text"), [(True, " a"), (False, "a")])
+def test_only_a_continued_message_keeps_its_first_space(sentence_piece, continues, text):
+    request = ChatRequest(messages=[{"role": "assistant", "content": "b"}], continue_final_message=continues)
+    reading = ChatStyle(sentence_piece).reading(request, Constraint(), "b")
+    choice = Choice(
+        0, Job(sentence_piece.encode("b", True, 99).token_ids, 9), request, sentence_piece, reading
+    )
+    (delta,) = choice.apply(Update(0, [], [Token(sentence_piece.backend.token_to_id("▁a"))], 0, "stop"))
+    assert delta.text == text
+
+
 @given(
     pieces=st.lists(st.text("abc", max_size=4)),
     stops=st.lists(st.text("abc", min_size=1, max_size=4), max_size=3),
@@ -96,6 +112,6 @@ def test_a_stop_string_counts_only_if_it_ends_once_stops_are_allowed():
 def test_a_text_of_any_length_has_the_tokenizers_own_tokens(tokenizer, text):
     for adds in (False, True):
         assert (
-            tokenizer.encode_any_length(text, adds)
+            list(tokenizer.encode_any_length(text, adds))
             == tokenizer.backend.encode(text, add_special_tokens=adds).ids
         )

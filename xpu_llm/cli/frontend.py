@@ -3,7 +3,8 @@
 from argparse import Namespace
 from random import Random
 
-from xpu_llm.cli.parser_flags import parsers_in_use
+from xpu_llm.cli.parser_flags import named_parsers
+from xpu_llm.cli.sources import source_named
 from xpu_llm.cli.wish import model_name, tokenizer_source, weights_source
 from xpu_llm.engine.supervisor import Supervisor
 from xpu_llm.memory.plan import Plan
@@ -13,6 +14,7 @@ from xpu_llm.serving.defaults import read_defaults
 from xpu_llm.serving.grammars import vocabulary_of
 from xpu_llm.serving.served_model import ServedModel
 from xpu_llm.serving.tokenizer import Tokenizer
+from xpu_llm.spec.config_file import Fields
 from xpu_llm.spec.run import Split
 from xpu_llm.spec.shards import shards
 
@@ -34,8 +36,17 @@ def served_model(options: Namespace, planned: Plan, engine: Supervisor) -> Serve
         card=planned.wish.budget.card,
         planned_bytes=planned_bytes,
         tokenizer=tokenizer,
-        style=ChatStyle(tokenizer, *parsers_in_use(options)),
-        defaults=read_defaults(weights_source(options)),
+        style=ChatStyle(tokenizer, *named_parsers(options), options.default_chat_template_kwargs),
+        defaults=read_defaults(
+            weights_source(options), _generation_config(options), options.override_generation_config
+        ),
         engine=engine,
-        seeds=Random(options.seed),
+        seeds=Random(None if options.seed == -1 else options.seed),
     )
+
+
+def _generation_config(options: Namespace) -> Fields | None:
+    """None for the model's own."""
+    if (name := options.generation_config) in ("auto", "vllm"):
+        return None if name == "auto" else Fields({}, "--generation-config vllm")
+    return Fields.read(source_named(options, name).require("generation_config.json"))

@@ -1,36 +1,46 @@
-"""The flags that say how the model writes tool calls and thinking."""
+"""The flags that say how chats are written and read, and what a request gets that leaves a setting out."""
 
 import argparse
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 
-from xpu_llm.cli.parser import Parser
-from xpu_llm.serving.parsing.registry import REASONING_FORMATS, TOOL_FORMATS
+from xpu_llm.cli.parser import Parser, json_object
+from xpu_llm.serving.parsing.registry import NO_PARSER, REASONING_FORMATS, TOOL_FORMATS
+
+_KNOWN = {"--tool-call-parser": tuple(TOOL_FORMATS), "--reasoning-parser": (*REASONING_FORMATS, NO_PARSER)}
 
 
 def add_parser_flags(parser: Parser) -> None:
-    """Any name is accepted, so that command lines with vLLM's other parsers still serve plain chat."""
-    flag = parser.add_argument_group("tool calls and reasoning").add_argument
-    flag("--enable-auto-tool-choice", action="store_true", help="let the model decide whether to call a tool")
+    """Any name is accepted, so that command lines with vLLM's other parsers still serve."""
+    flag = parser.add_argument_group("chats and replies").add_argument
+    flag("--enable-auto-tool-choice", action="store_true", help="always on; accepted as in vLLM")
+    for name, known in _KNOWN.items():
+        flag(name, type=str.lower, metavar="NAME", help=f"{', '.join(known)} (default: the template's)")
     flag(
-        "--tool-call-parser",
-        type=str.lower,
-        metavar="NAME",
-        help=f"{', '.join(TOOL_FORMATS)} (default: hermes)",
+        "--default-chat-template-kwargs",
+        type=json_object,
+        metavar="JSON",
+        help='variables for the template, as {"enable_thinking": false}; a request\'s own win',
     )
-    flag("--reasoning-parser", type=str.lower, metavar="NAME", help=", ".join(REASONING_FORMATS))
+    flag(
+        "--generation-config",
+        default="auto",
+        metavar="FOLDER",
+        help="of the sampling defaults; auto: the model's (default); vllm: none",
+    )
+    flag("--override-generation-config", type=json_object, metavar="JSON", help='as {"temperature": 0.5}')
 
 
-def parsers_in_use(options: argparse.Namespace) -> tuple[str | None, str | None]:
+def named_parsers(options: argparse.Namespace) -> tuple[str | None, str | None]:
     """For tool calls, and for reasoning."""
-    tools = options.tool_call_parser or ("hermes" if options.enable_auto_tool_choice else None)
-    reasoning = options.reasoning_parser
-    return tools if tools in TOOL_FORMATS else None, reasoning if reasoning in REASONING_FORMATS else None
+    tools, reasoning = (name if name in _KNOWN[flag] else None for flag, name in _given(options))
+    return tools, reasoning
 
 
 def parsers_without_effect(options: argparse.Namespace) -> Iterator[str]:
-    def unknown(flag: str, name: str | None, known: Collection[str]) -> Iterator[str]:
-        if name and name not in known:
-            yield f"{flag} {name} (supported: {', '.join(known)})"
+    for flag, name in _given(options):
+        if name and name not in _KNOWN[flag]:
+            yield f"{flag} {name} (supported: {', '.join(_KNOWN[flag])})"
 
-    yield from unknown("--tool-call-parser", options.tool_call_parser, TOOL_FORMATS)
-    yield from unknown("--reasoning-parser", options.reasoning_parser, REASONING_FORMATS)
+
+def _given(options: argparse.Namespace) -> Iterator[tuple[str, str | None]]:
+    return zip(_KNOWN, (options.tool_call_parser, options.reasoning_parser), strict=True)

@@ -14,6 +14,7 @@ from xpu_llm.cli.startup_display import StartupDisplay
 from xpu_llm.cli.without_torch import keep_torch_out
 from xpu_llm.serving import server
 from xpu_llm.serving.app import create_app, create_starting_app
+from xpu_llm.serving.guards import host_names
 
 
 def run(words: Sequence[str]) -> int:
@@ -26,11 +27,12 @@ def run(words: Sequence[str]) -> int:
         checked = checked_plan(options)
         print(*checked.summary, sep="\n", flush=True)
         stack.enter_context(logging_to_stderr(log_requests=not options.disable_log_requests))
-        with server.serving_meanwhile(create_starting_app(), listener):
+        hosts = host_names(listener, options.host, options.allowed_hosts and options.allowed_hosts.split(","))
+        with server.serving_meanwhile(create_starting_app(hosts), listener):
             engine = stack.enter_context(closing(start_engine(options, checked)))
             model = served_model(options, checked.plan, engine)
         origins = options.allowed_origins.split(",") if options.allowed_origins else ()
-        app = create_app(model, options.api_key or None, origins)
+        app = create_app(model, hosts, options.api_key or None, origins)
         display = stack.enter_context(
             closing(StartupDisplay(listener, model.names[0], bool(options.api_key)))
         )

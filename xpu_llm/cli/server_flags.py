@@ -24,6 +24,18 @@ def _origins(text: str) -> str:
     return ",".join(cleaned)
 
 
+def _hosts(text: str) -> str:
+    """Like the origins."""
+    try:
+        hosts = json.loads(text) if text.lstrip().startswith('["') else text.split(",")
+    except ValueError:
+        hosts = [text]
+    cleaned = [str(host).strip().lower() for host in hosts]
+    if wrong := [host for host in cleaned if not re.fullmatch(r"\*|(\*\.)?[\w.-]+(:[0-9]+)?", host)]:
+        raise argparse.ArgumentTypeError(f"{wrong[0]!r} is neither * nor a name such as llm.example.org.")
+    return ",".join(cleaned)
+
+
 def add_server_flags(parser: Parser) -> None:
     flag = parser.add_argument_group("server").add_argument
     flag("--host", default="127.0.0.1", help="default: 127.0.0.1, which only this machine can reach")
@@ -34,6 +46,12 @@ def add_server_flags(parser: Parser) -> None:
         type=_origins,
         metavar="ORIGINS",
         help="web pages that may call it (default: none)",
+    )
+    flag(
+        "--allowed-hosts",
+        type=_hosts,
+        metavar="NAMES",
+        help="under which it answers, beside localhost and addresses (default: none on loopback, else any)",
     )
     flag("--disable-log-requests", action="store_true", help="log only the requests that fail")
     flag(

@@ -87,6 +87,7 @@ class Engine:
         tokens = array("i", job.prompt)  # a tenth of a list's size, which counts in a long queue
         request = Request(message.request_id, tokens, job.max_tokens, job.stop_tokens, job.scores_prompt)
         request.is_held = job.grammar is not None
+        request.cache_salt, request.parent = job.cache_salt, job.parent
         request.resume(message.reply, message.scored)
         self.scheduler.add(request)
         self._jobs[request.id] = replace(job, prompt=())
@@ -154,7 +155,9 @@ class Engine:
         for request in self.scheduler.next_in_line():
             if request.is_held:
                 reply = request.tokens[request.prompt_length :]
-                if not self.grammars.start(request.id, self._jobs[request.id], reply):
+                if not self.grammars.start(
+                    request.id, self._jobs[request.id], reply, request.is_low_priority
+                ):
                     break
 
     def _commit(self, plan: StepPlan, picked: list[Token]) -> list[Update]:
@@ -200,8 +203,7 @@ class Engine:
     def _follow_grammar(self, update: Update) -> None:
         if update.finish_reason == "stop" or not (update.generated or update.finish_reason):
             return
-        grammar = self.grammars.compiled[update.request_id]
-        grammar.advance([token.id for token in update.generated])
+        grammar = self.grammars.advance(update.request_id, [token.id for token in update.generated])
         if grammar.is_complete:
             update.finish_reason = "stop"
         elif update.finish_reason is None:

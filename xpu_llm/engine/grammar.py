@@ -8,9 +8,9 @@ from types import SimpleNamespace
 from typing import Any
 
 import msgspec
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from llguidance import LLMatcher, LLTokenizer
 
-from xpu_llm.engine.grammar_trial import brief, noted_bytes
+from xpu_llm.engine.grammar_trial import brief, noted_bytes, parser_limits
 from xpu_llm.engine.messages import Job, Vocabulary
 from xpu_llm.spec.sizes import round_up
 
@@ -71,7 +71,7 @@ class Grammar:
         self._seconds_left += _SECONDS_PER_TOKEN * len(tokens) - (time.thread_time() - start)
         self._seconds_left = min(self._seconds_left, _FREE_SECONDS)
         if self._seconds_left < 0:
-            self._fail("it is so ambiguous or so large that it holds up the other requests.")
+            self.fail("it is so ambiguous or so large that it holds up the other requests.")
 
     def _note(self, tokens: Sequence[int]) -> list[int]:
         """Returns those of the reply's new tokens that the grammar must match."""
@@ -87,7 +87,7 @@ class Grammar:
         """Returns the new matcher's bitmask."""
         path_states = len(self._tokenizer.decode_bytes(self._matched.tolist()))
         while True:
-            limits = LLParserLimits(max_lexer_states=path_states + self._spare_states, verbose_errors=False)
+            limits = parser_limits(max_lexer_states=path_states + self._spare_states)
             self._matcher = LLMatcher(self._tokenizer, self._text, log_level=0, limits=limits)
             replayed = all(map(self._matcher.consume_token, self._matched))
             bitmask = self._matcher.compute_bitmask()
@@ -98,7 +98,7 @@ class Grammar:
 
     def _choose_from(self, bitmask: bytes) -> None:
         if self._matcher.is_error():
-            self._fail(brief(self._matcher.get_error()))
+            self.fail(brief(self._matcher.get_error()))
         elif self._binds:
             self._set_mask(int.from_bytes(bitmask, "little"))
 
@@ -115,8 +115,8 @@ class Grammar:
             self.is_complete = True
         self.mask = allowed.to_bytes(round_up(self._vocab_size, 32) // 8, "little")
         if not (allowed or may_end):
-            self._fail("NoExtension")
+            self.fail("NoExtension")
 
-    def _fail(self, cause: str) -> None:
+    def fail(self, cause: str) -> None:
         cause = "no token of this model can continue the reply." if "NoExtension" in cause else cause
         self.is_complete, self.error = False, f"The grammar failed after {self._length} tokens: {cause}"

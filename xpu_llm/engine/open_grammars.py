@@ -6,10 +6,11 @@ from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from llguidance import LLTokenizer
 
 from xpu_llm.engine.grammar import Grammar, grammar_tokenizer
-from xpu_llm.engine.grammar_trial import noted_bytes
+from xpu_llm.engine.grammar_trial import noted_bytes, own_memory_bytes
 from xpu_llm.engine.messages import Job, Vocabulary
-from xpu_llm.memory.reserves import GRAMMAR_BYTES, grammar_allowance_bytes
+from xpu_llm.memory.reserves import GRAMMAR_BYTES, SPARE_GRAMMAR_BYTES, grammar_allowance_bytes
 from xpu_llm.spec.run import Limits
+from xpu_llm.spec.sizes import format_bytes
 
 _WAIT_SECONDS = 0.005  # an arrival waits no longer
 
@@ -26,11 +27,13 @@ class OpenGrammars:
     def learn(self, vocabulary: Vocabulary) -> None:
         self._tokenizer = grammar_tokenizer(vocabulary)
 
-    def start(self, request_id: int, job: Job, reply: Sequence[int]) -> bool:
+    def start(self, request_id: int, job: Job, reply: Sequence[int], is_low_priority: bool) -> bool:
         """Whether it is under way. A large one waits until others have left it room, or it is alone."""
         if request_id not in self._sizes:
             size = max(GRAMMAR_BYTES, noted_bytes(job.grammar or ""))
-            if self._sizes and sum(self._sizes.values()) + size > self._allowance_bytes:
+            # A preempted request keeps its grammar, so those that make way for others leave them some room.
+            room = self._allowance_bytes - SPARE_GRAMMAR_BYTES * is_low_priority
+            if self._sizes and sum(self._sizes.values()) + size > room:
                 return False
             self._sizes[request_id] = size
             self.compiling[request_id] = self._thread.submit(self._compile, job, reply)
@@ -45,6 +48,19 @@ class OpenGrammars:
             else:
                 self.compiled[request_id] = grammar = future.result()
                 yield request_id, grammar.error
+
+    def advance(self, request_id: int, tokens: Sequence[int]) -> Grammar:
+        """A matcher grows with its reply, by much only if the grammar is large or ambiguous."""
+        grammar, before = self.compiled[request_id], own_memory_bytes()
+        grammar.advance(tokens)
+        if (
+            growth := own_memory_bytes() - before
+        ) > 0 and not self.compiling:  # or it may be the other thread's
+            self._sizes[request_id] += growth
+            is_large = self._sizes[request_id] > SPARE_GRAMMAR_BYTES
+            if is_large and sum(self._sizes.values()) > self._allowance_bytes:
+                grammar.fail(f"the grammars in use need more than {format_bytes(self._allowance_bytes)}.")
+        return grammar
 
     def wait_briefly(self) -> None:
         wait(self.compiling.values(), _WAIT_SECONDS, FIRST_COMPLETED)

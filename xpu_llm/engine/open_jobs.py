@@ -85,6 +85,20 @@ class OpenJobs:
             self._withdraw(entry)
             self._after_trial(entry)
 
+    def extend(self, job_id: int, tokens: Sequence[int]) -> None:
+        """Goes on as if the engine had chosen these next. They must leave room for one more."""
+        entry = self._open[job_id]
+        entry.reply.extend(tokens)
+        entry.blame = 0
+        if entry.submission is not None:
+            assert self._send is not None
+            self._send(Abort(entry.submission))
+            self._withdraw(entry)
+            if entry is self._on_trial:
+                self._after_trial(entry)
+            else:
+                self._submit(entry, entry.job.max_tokens)
+
     def fail_all(self, reason: str) -> None:
         self._detach()
         for entry in list(self._open.values()):

@@ -60,11 +60,12 @@ async def run_orders(
 async def _finish(order: Order, tokenizer: Tokenizer) -> RequestOutput:
     choices, params = order.generation.choices, order.params
     replies = [Delta(choice.index) for choice in choices]
-    async for delta in order.generation.deltas():
-        replies[delta.index].extend(delta)
+    for reply, deltas in zip(replies, await order.generation.whole(), strict=True):
+        for delta in deltas:
+            reply.extend(delta)
     scores: list[dict[int, Logprob] | None] | None = None
     if (count := params.prompt_logprobs) is not None:
-        scores = [None, *(_scores(token, count, tokenizer) for token in choices[0].scored_prompt[1:])]
+        scores = [None, *(_scores(token, count, tokenizer) for token in choices[0].scored_prompt)]
     outputs = [_output(*pair, params, tokenizer) for pair in zip(choices, replies, strict=True)]
     return RequestOutput(order.request_id, order.prompt.text, list(order.prompt.token_ids), scores, outputs)
 

@@ -26,6 +26,7 @@ class SamplingParams:
     seed: int | None = None
     stop: str | list[str] | None = None
     stop_token_ids: list[int] | None = None
+    include_stop_str_in_output: bool = False
     ignore_eos: bool = False
     max_tokens: int | None = 16
     logprobs: int | None = None
@@ -44,7 +45,8 @@ def request_for(params: SamplingParams) -> CompletionRequest:
     for name, count in counts.items():
         validated(CompletionRequest, {"prompt": "", "logprobs": count}, {"logprobs": name})
     most = max((count for count in counts.values() if count is not None), default=None)
-    return validated(CompletionRequest, asdict(params) | {"prompt": "", "logprobs": most})
+    fields = asdict(params) | {"prompt": "", "logprobs": most, "prompt_logprobs": None}
+    return validated(CompletionRequest, fields)
 
 
 def validated(kind: type[_Request], values: dict[str, Any], names: dict[str, str] | None = None) -> _Request:

@@ -30,12 +30,19 @@ _REQUEST_BYTES = 64 << 10
 _REQUEST_BYTES_PER_TOKEN = 128
 _QUEUED_BYTES = 24 << 10
 _QUEUED_BYTES_PER_TOKEN = 10
-_PARSING_BYTES = 12 * MIB
-_PARSING_BYTES_PER_TOKEN = 1000
+SPARE_CONNECTIONS = 64  # beside one for each open request
+_CONNECTION_BYTES = 32 << 10
+_BODY_BYTES = 1 * MIB
+_BODY_BYTES_PER_TOKEN = 32
+_OTHER_BODIES_BYTES = 3 * MIB
+PREPARING_BYTES = 32 * MIB  # parsing one request, or the process that checks a grammar or a reply
+_PREPARING_BYTES_PER_TOKEN = 1000
+_REPLIES_BYTES = 8 * MIB
+_REPLY_BYTES_PER_TOKEN = 320  # with 20 alternatives
 _GRAMMAR_VOCABULARY_BYTES_PER_TOKEN = 210
 GRAMMAR_BYTES = 384 << 10  # of a running request with a usual one
-_LARGE_GRAMMARS_BYTES = 2 * MIB
-_GRAMMAR_TRIAL_BYTES = 8 * MIB
+SPARE_GRAMMAR_BYTES = 2 * MIB
+LARGEST_GRAMMAR_BYTES = 16 * MIB
 
 
 def _on_host(name: str, size: int, lifetime: Lifetime = Lifetime.RUN) -> Buffer:
@@ -85,26 +92,39 @@ def of_ray(ranks: int, has_server: bool, owns_cluster: bool) -> Buffer:
 
 
 def grammar_allowance_bytes(limits: Limits) -> int:
-    return GRAMMAR_BYTES * limits.sequences_per_step + _LARGE_GRAMMARS_BYTES
+    return max(GRAMMAR_BYTES * limits.sequences_per_step + SPARE_GRAMMAR_BYTES, LARGEST_GRAMMAR_BYTES)
+
+
+def max_body_bytes(limits: Limits) -> int:
+    """Of one request, without its images and files."""
+    return _BODY_BYTES + _BODY_BYTES_PER_TOKEN * limits.max_model_len
+
+
+def bodies_bytes(limits: Limits) -> int:
+    return max_body_bytes(limits) + _OTHER_BODIES_BYTES
+
+
+def replies_bytes(limits: Limits) -> int:
+    """Whatever fits in the KV cache can be scored."""
+    return _REPLIES_BYTES + _REPLY_BYTES_PER_TOKEN * max(limits.kv_tokens, limits.max_model_len)
 
 
 def of_server(model: ModelSpec, limits: Limits) -> list[Buffer]:
     """What a run holds once, however many ranks it has."""
     per_request = _REQUEST_BYTES + _REQUEST_BYTES_PER_TOKEN * limits.max_model_len
     queue = _QUEUED_BYTES * limits.max_queued_requests + _QUEUED_BYTES_PER_TOKEN * limits.queued_tokens
+    preparing = PREPARING_BYTES + _PREPARING_BYTES_PER_TOKEN * limits.max_model_len
     return [
         _on_host("server process", _SERVER_PROCESS_BYTES),
         _on_host("tokenizer", _TOKENIZER_BYTES_PER_TOKEN * model.vocab_size),
         _on_host("loading the tokenizer", _tokenizer_loading_bytes(model.vocab_size), Lifetime.LOAD),
         _on_host("vocabulary for grammars", _GRAMMAR_VOCABULARY_BYTES_PER_TOKEN * model.vocab_size),
         _on_host("grammars", grammar_allowance_bytes(limits), Lifetime.SERVE),
-        _on_host("checking a grammar", _GRAMMAR_TRIAL_BYTES, Lifetime.SERVE),
         _on_host("block bookkeeping", _BLOCK_BYTES * sum(cache.blocks for cache in caches(model, limits))),
         _on_host("open requests", limits.max_num_seqs * per_request, Lifetime.SERVE),
         _on_host("queued requests", queue, Lifetime.SERVE),
-        _on_host(
-            "parsing a request",
-            _PARSING_BYTES + _PARSING_BYTES_PER_TOKEN * limits.max_model_len,
-            Lifetime.SERVE,
-        ),
+        _on_host("spare connections", _CONNECTION_BYTES * SPARE_CONNECTIONS, Lifetime.SERVE),
+        _on_host("request bodies", bodies_bytes(limits), Lifetime.SERVE),
+        _on_host("preparing a request", preparing, Lifetime.SERVE),
+        _on_host("unsent replies", replies_bytes(limits), Lifetime.SERVE),
     ]

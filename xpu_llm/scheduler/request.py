@@ -19,7 +19,10 @@ class Request:
     stop_tokens: frozenset[int] = frozenset()
     scores_prompt: bool = False
     is_held: bool = False  # not ready to run; it keeps its place, and others may pass it meanwhile
+    cache_salt: bytes = b""  # requests share a prefix only if theirs are equal
+    parent: int | None = None  # the same for all choices of one client's request
 
+    is_low_priority: bool = field(default=False, init=False)  # while an older choice of its parent is open
     prompt_length: int = field(init=False)
     computed: int = field(default=0, init=False)  # tokens whose keys and values are in the cache
     scored: int = field(default=0, init=False)  # prompt positions whose logits have been used
@@ -59,7 +62,7 @@ class Request:
         while len(self._digests) <= block:
             start = len(self._digests) * block_size
             content = array("i", self.tokens[start : start + block_size]).tobytes()
-            before = self._digests[-1] if self._digests else bytes([self.is_long])
+            before = self._digests[-1] if self._digests else bytes([self.is_long]) + self.cache_salt
             # Cryptographic, since a collision would hand one user another's context.
             self._digests.append(blake2b(before + content, digest_size=32).digest())
         return self._digests[block]

@@ -2,11 +2,16 @@
 
 There are no phases. A request has known tokens and computed tokens, and a step closes the gap as
 far as the budget goes; chunked prefill, prefix reuse and recomputation are all cases of that.
+
+A client's request may have many choices. Only its oldest open one has normal priority. The others use the
+places, blocks and tokens that nobody else wants, and are preempted for any request of normal priority.
 """
 
+from bisect import bisect_left
 from collections import deque
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from itertools import islice
+from itertools import chain, islice
+from operator import attrgetter
 
 from msgspec.structs import replace
 
@@ -49,7 +54,9 @@ class Scheduler:
         self._stages = limits.split.pipeline
         self._short_context = short_context
         self._waiting: deque[Request] = deque()
-        self._running: list[Request] = []  # oldest first
+        self._waiting_low: deque[Request] = deque()
+        self._running: list[Request] = []  # by priority, then oldest first
+        self._choices: dict[int, list[Request]] = {}  # by parent, oldest first
         self.requests: dict[int, Request] = {}
         self.preemptions = 0
 
@@ -58,8 +65,10 @@ class Scheduler:
         return len(self._running)
 
     def next_in_line(self) -> Iterator[Request]:
-        """The waiting requests for which a place is free."""
-        return islice(self._waiting, self._max_running - len(self._running))
+        """The waiting requests for which a place is free, or would be given up."""
+        free = self._max_running - len(self._running)
+        normal = islice(self._waiting, self._max_running - self._normal_count())
+        return chain(normal, islice(self._waiting_low, max(0, free - len(self._waiting))))
 
     def add(self, request: Request) -> None:
         """The request, at its full length, must fit in the cache when it is alone."""
@@ -67,14 +76,20 @@ class Scheduler:
             raise ValueError(f"request {request.id} is open already")
         self.requests[request.id] = request
         self._restart_if_long(request)
-        self._waiting.append(request)
+        if request.parent is not None:
+            request.is_low_priority = request.parent in self._choices
+            self._choices.setdefault(request.parent, []).append(request)
+        self._queue_of(request).append(request)
 
     def remove(self, request_id: int) -> None:
         """Ends a request, at any time. One that has ended already is no error."""
         if (request := self.requests.pop(request_id, None)) is not None:
-            (self._running if request in self._running else self._waiting).remove(request)
+            (self._running if request in self._running else self._queue_of(request)).remove(request)
             for group in self.groups:
                 group.release(request)
+            if request.parent is not None:
+                self._choices[request.parent].remove(request)
+                self._promote_oldest(request.parent)
 
     def plan_ahead(self, in_flight: StepPlan) -> list[Row]:
         """While a step runs: the rows of the next one that continue from the tokens it will choose.
@@ -87,6 +102,8 @@ class Scheduler:
             request = self.requests.get(row.request_id)
             if request is None or (row.samples and request.tokens_left == 1):
                 continue
+            if request.is_low_priority:  # an arrival may need its place
+                break
             if not row.samples or row.end == self._short_context or not self._grow(request, row.end + 1):
                 break
             blocks = self._blocks(request, row.end, row.end + 1)
@@ -107,8 +124,11 @@ class Scheduler:
         budget, place = self._max_step_tokens - len(rows), len(rows)
         preemptions = self.preemptions
         while budget > 0 and len(rows) < most_rows:
-            # Nothing is admitted right after a preemption: there is no room to spare.
-            if place == len(self._running) and (self.preemptions > preemptions or not self._admit_next()):
+            if place == len(self._running):
+                # Nothing is admitted right after a preemption: there is no room to spare.
+                if self.preemptions > preemptions or not self._admit_next():
+                    break
+            elif self._running[place].is_low_priority and not self._make_way(place, in_flight):
                 break
             request = self._running[place]
             if request.id in in_flight:
@@ -178,6 +198,8 @@ class Scheduler:
             start, tokens = request.computed, request.tokens
             if (end := len(tokens)) != start + 1 or start < request.prompt_length:
                 return
+            if request.is_low_priority and self._waiting:
+                return
             if end >= request.settled:
                 if not self._grow(request, end):
                     return
@@ -192,9 +214,42 @@ class Scheduler:
                 group.release(request)
             request.become_long()
 
+    def _queue_of(self, request: Request) -> deque[Request]:
+        return self._waiting_low if request.is_low_priority else self._waiting
+
+    def _normal_count(self) -> int:
+        """Of the running requests."""
+        return bisect_left(self._running, True, key=attrgetter("is_low_priority"))
+
+    def _promote_oldest(self, parent: int) -> None:
+        if not self._choices[parent]:
+            del self._choices[parent]
+        elif (oldest := self._choices[parent][0]).is_low_priority:
+            if oldest in self._running:
+                self._running.remove(oldest)
+                self._running.insert(self._normal_count(), oldest)
+            else:
+                self._waiting_low.remove(oldest)
+                self._waiting.append(oldest)
+            oldest.is_low_priority = False
+
+    def _next_ready(self) -> Request | None:
+        return next((request for request in self.next_in_line() if not request.is_held), None)
+
+    def _make_way(self, place: int, in_flight: Collection[int]) -> bool:
+        """Lets a waiting request in before the low-priority one at `place`. False: the plan ends here."""
+        if not self._waiting or (request := self._next_ready()) is None or request.is_low_priority:
+            return True
+        while not (len(self._running) < self._max_running and self._admit(request, place)):
+            if place == len(self._running) or self._running[-1].id in in_flight:
+                return False
+            self._preempt_newest()
+        return True
+
     def _admit_next(self) -> bool:
-        if (request := next((first for first in self.next_in_line() if not first.is_held), None)) is None:
-            return False
+        return (request := self._next_ready()) is not None and self._admit(request, len(self._running))
+
+    def _admit(self, request: Request, place: int) -> bool:
         cached, shared = shared_prefix(self.groups, request)
         cached = max(cached, request.swapped)
         if not all(group.can_admit(request, cached) for group in self.groups):
@@ -204,18 +259,19 @@ class Scheduler:
         request.computed, request.shared, request.swapped, request.settled = cached, shared, 0, 0
         if request.reused is None:
             request.reused = cached
-        self._waiting.remove(request)
-        self._running.append(request)
+        self._queue_of(request).remove(request)
+        self._running.insert(place, request)
         return True
 
     def _preempt_newest(self) -> None:
         """The oldest request is never preempted for another, so every request ends."""
         request = self._running.pop()
-        swaps = all(group.can_swap(request) for group in self.groups)
+        # One of low priority may go after an admission, whose swapped blocks it would then overwrite.
+        swaps = not request.is_low_priority and all(group.can_swap(request) for group in self.groups)
         for group in self.groups:
             (group.swap_out if swaps else group.release)(request)
         request.computed, request.swapped = 0, request.computed if swaps else 0
-        self._waiting.appendleft(request)
+        self._queue_of(request).appendleft(request)
         self.preemptions += 1
 
     def _grow(self, request: Request, tokens: int) -> bool:

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from importlib.metadata import version
 
 from fastapi import FastAPI, Request
-from fastapi.exceptions import RequestValidationError
 from prometheus_client import CONTENT_TYPE_LATEST
-from pydantic import ValidationError
+from pydantic.json_schema import models_json_schema
+from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import JSONResponse, Response
@@ -15,39 +15,66 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from xpu_llm.serving import token_routes
 from xpu_llm.serving.anthropic import routes as anthropic_routes
-from xpu_llm.serving.errors import ApiError
+from xpu_llm.serving.errors import ApiError, as_api_error
 from xpu_llm.serving.gate import Gate
 from xpu_llm.serving.generation import check_open
 from xpu_llm.serving.guards import Guards
 from xpu_llm.serving.identity import Identity
+from xpu_llm.serving.json_writing import json_bytes
 from xpu_llm.serving.metrics import Metrics
 from xpu_llm.serving.protocol import ChatRequest, CompletionRequest
 from xpu_llm.serving.renderer import Json
 from xpu_llm.serving.rendering import ChatRenderer, CompletionRenderer
-from xpu_llm.serving.reply import Reply, SendsReplies
+from xpu_llm.serving.reply import GeneratedReply, Reply
 from xpu_llm.serving.responses import routes as responses_routes
 from xpu_llm.serving.served_model import ServedModel
 
 _OK = {"status": "ok"}
 
 
-def create_starting_app() -> ASGIApp:
+def create_starting_app(hosts: frozenset[str]) -> ASGIApp:
     """For the time before there is a tokenizer or an engine."""
 
     async def app(scope: Scope, receive: Receive, send: Send) -> None:
-        starting = ApiError("The model is downloading or loading.", status=503).response(scope["path"])
-        await (JSONResponse(_OK) if scope["path"] == "/live" else starting)(scope, receive, send)
+        starting = ApiError("The model is downloading or loading.", status=503)
+        response = JSONResponse(_OK) if scope["path"] == "/live" else starting.response(scope)
+        await response(scope, receive, send)
 
-    return Identity(app)
+    return Identity(Guards(app, hosts, api_key=None))
 
 
-def create_app(model: ServedModel, api_key: str | None, allowed_origins: Sequence[str]) -> ASGIApp:
-    app = FastAPI(title="xpu-llm", version=version("xpu-llm"), docs_url=None, redoc_url=None)
-    app.add_middleware(Guards, api_key=api_key, context=model.context)
-    for kind in (ApiError, RequestValidationError, ValidationError, HTTPException, Exception):
+def create_app(
+    model: ServedModel, hosts: frozenset[str], api_key: str | None, allowed_origins: Sequence[str]
+) -> ASGIApp:
+    app = FastAPI(title="xpu-llm", version=version("xpu-llm"), openapi_url=None)
+    for kind in (ApiError, HTTPException, Exception):
         app.add_exception_handler(kind, _error_response)
+    gate = Gate(app, model, metrics := Metrics(model))
+    _add_information(app, model, metrics)
+
+    @gate.post("/v1/completions", CompletionRequest)
+    def completions(request: CompletionRequest, headers: Headers) -> Reply:
+        return GeneratedReply(CompletionRenderer(model, request, model.completion(request)), request.stream)
+
+    @gate.post("/v1/chat/completions", ChatRequest)
+    def chat_completions(request: ChatRequest, headers: Headers) -> Reply:
+        return GeneratedReply(ChatRenderer(model, request, model.chat(request)), request.stream)
+
+    for module in (token_routes, responses_routes, anthropic_routes):
+        module.add_routes(gate)
+
+    @app.get("/openapi.json", include_in_schema=False)
+    async def description() -> Response:
+        return Response(json_bytes(_description(app, gate)), media_type="application/json")
+
+    guarded: ASGIApp = Guards(gate, hosts, api_key)
+    if allowed_origins:  # around the guards, since a browser's preflight carries no key
+        guarded = CORSMiddleware(guarded, allowed_origins, ["*"], ["*"], expose_headers=["X-Request-Id"])
+    return Identity(guarded)
+
+
+def _add_information(app: FastAPI, model: ServedModel, metrics: Metrics) -> None:
     engine, started = model.engine, int(time.time())
-    gate = Gate(model, metrics := Metrics(model))
 
     @app.get("/health")
     async def health() -> Json:
@@ -69,8 +96,16 @@ def create_app(model: ServedModel, api_key: str | None, allowed_origins: Sequenc
 
     @app.get("/v1/models")
     async def models() -> Json:
+        return {"object": "list", "data": [await one_model(name) for name in model.names]}
+
+    @app.get("/v1/models/{name:path}")
+    async def one_model(name: str) -> Json:
         check_open(engine)
-        card = {
+        model.check_name(name)
+        if not name:
+            return await models()
+        return {
+            "id": name,
             "object": "model",
             "created": started,
             "owned_by": "xpu-llm",
@@ -80,53 +115,31 @@ def create_app(model: ServedModel, api_key: str | None, allowed_origins: Sequenc
             "device": model.card.name if model.card else "cpu",
             "device_bytes_per_second": model.card and model.card.bytes_per_second,
         }
-        return {"object": "list", "data": [{"id": name, **card} for name in model.names]}
 
-    @app.post("/v1/completions")
-    async def completions(request: CompletionRequest) -> Response:
-        return Reply(CompletionRenderer(model, request, await gate.completion(request)), request.stream)
 
-    @app.post("/v1/chat/completions")
-    async def chat_completions(request: ChatRequest) -> Response:
-        return Reply(ChatRenderer(model, request, await gate.chat(request)), request.stream)
-
-    token_routes.add_routes(app, gate)
-    responses_routes.add_routes(app, gate)
-    anthropic_routes.add_routes(app, gate)
-    replying: ASGIApp = SendsReplies(app)
-    if allowed_origins:  # around the guards, since a browser's preflight carries no key
-        replying = CORSMiddleware(replying, allowed_origins, ["*"], ["*"], expose_headers=["X-Request-Id"])
-    return Identity(replying)
+def _description(app: FastAPI, gate: Gate) -> Json:
+    """OpenAPI: FastAPI's routes, and the gate's. It is made once."""
+    if (described := app.openapi())["paths"].keys().isdisjoint(gate.routes):
+        kinds = [kind for kind, _ in gate.routes.values()]
+        references, schemas = models_json_schema(
+            [(kind, "validation") for kind in kinds], ref_template="#/components/schemas/{model}"
+        )
+        described.setdefault("components", {}).setdefault("schemas", {}).update(schemas["$defs"])
+        for path, kind in zip(gate.routes, kinds, strict=True):
+            content = {"application/json": {"schema": references[kind, "validation"]}}
+            described["paths"][path] = {
+                "post": {
+                    "requestBody": {"required": True, "content": content},
+                    "responses": {"200": {"description": "The reply."}},
+                }
+            }
+    return described
 
 
 async def _error_response(request: Request, error: Exception) -> Response:
-    path = request.scope["path"]
-    if isinstance(error, ApiError):
-        return error.response(path)
-    if isinstance(error, RequestValidationError | ValidationError):
-        return _describe(error).response(path)
-    if isinstance(error, HTTPException):
-        response = ApiError(f"{error.detail}: {request.method} {path}", status=error.status_code).response(
-            path
-        )
-        response.headers.update(error.headers or {})
-        return response
-    return ApiError(f"The server failed: {error!r}", status=500).response(path)
-
-
-def _describe(error: RequestValidationError | ValidationError) -> ApiError:
-    problem = error.errors()[0]
-    if problem["type"] == "json_invalid":
-        return ApiError(
-            f"The body is not valid JSON: {problem['ctx']['error']} at character {problem['loc'][-1]}."
-        )
-    place = (
-        problem["loc"][1:] if isinstance(error, RequestValidationError) else problem["loc"]
-    )  # after "body"
-    param = ".".join(map(str, place))
-    message = problem["msg"].removeprefix("Value error, ")
-    if param:
-        return ApiError(f"{param}: {message}.", param=param)
-    if problem["type"] == "value_error":
-        return ApiError(f"Invalid request: {message}.")
-    return ApiError("The body must be a JSON object, sent with 'Content-Type: application/json'.")
+    if not isinstance(error, HTTPException):
+        return as_api_error(error).response(request.scope)
+    message = f"{error.detail}: {request.method} {request.scope['path']}"
+    response = ApiError(message, status=error.status_code).response(request.scope)
+    response.headers.update(error.headers or {})
+    return response

@@ -1,77 +1,91 @@
 """How the served model writes tool calls and thinking, and what follows for one request."""
 
-import json
-import re
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
-from xpu_llm.serving.chat_template import ChatTemplate
-from xpu_llm.serving.errors import ApiError
-from xpu_llm.serving.grammars import bounded_schema, lark_grammar
-from xpu_llm.serving.parsing.registry import REASONING_FORMATS, TOOL_FORMATS
+from xpu_llm.serving.chat_template import ChatTemplate, reserved_variables
+from xpu_llm.serving.constraints import Constraint, chat_constraint
+from xpu_llm.serving.parsing.registry import NO_PARSER, REASONING_FORMATS, TOOL_FORMATS
 from xpu_llm.serving.parsing.reply_parser import ReplyParser
+from xpu_llm.serving.parsing.tools import Tool
 from xpu_llm.serving.protocol import ChatRequest
-from xpu_llm.serving.tokenizer import Prompt, Tokenizer
+from xpu_llm.serving.template_habits import TemplateHabits
+from xpu_llm.serving.tokenizer import Tokenizer
+from xpu_llm.spec.errors import InputError
 
 
 @dataclass(frozen=True)
 class Reading:
-    """How one request's replies are constrained and taken apart."""
+    """How one request's replies are constrained and taken apart. The defaults are a completion's."""
 
-    parser: Callable[[], ReplyParser]
-    markers: Mapping[int, str]  # special tokens that the parser must see
-    one_call: bool
-    grammar: str | None
-    grammar_after: int | None
+    constraint: Constraint
+    parser: Callable[[], ReplyParser] = field(default=partial(ReplyParser, None, (), None, False))
+    tools: Sequence[Tool] = ()  # which the parser holds
+    markers: Mapping[int, str] = field(default_factory=dict)  # special tokens that the parser must see
+    continues: bool = True  # the text goes on from the prompt's, so a space at its start counts
+    one_call: bool = False
+    shows_thinking: bool = True
+    grammar_after: int | None = None
+    thinking_budget: int | None = None  # in tokens; then `thinking_end` is put in the model's mouth
+    thinking_end: Sequence[int] = ()
 
 
 class ChatStyle:
-    def __init__(self, tokenizer: Tokenizer, tool_parser: str | None, reasoning_parser: str | None) -> None:
-        """Without a tool parser, only calls that a request forces are read."""
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        tool_parser: str | None = None,
+        reasoning_parser: str | None = None,
+        default_variables: dict[str, Any] | None = None,
+    ) -> None:
+        """A parser that is not named follows from the template."""
+        variables = default_variables or {}
+        if taken := reserved_variables(tokenizer, variables):
+            raise InputError(f"--default-chat-template-kwargs may not set {taken[0]}.")
+        habits = TemplateHabits(tokenizer, variables)
         self._tokenizer = tokenizer
-        self._reads_free_calls = tool_parser is not None
-        self._tool_format = TOOL_FORMATS[tool_parser or "hermes"]
-        self._reasoning = REASONING_FORMATS[reasoning_parser] if reasoning_parser else None
-        self.template = ChatTemplate(tokenizer, self._tool_format)
+        # A model whose own form cannot be read is asked for Hermes'.
+        describes_tools = not (habits.takes_tools and (tool_parser or habits.tool_parser))
+        self.tool_parser = tool_parser or habits.tool_parser or "hermes"
+        self.reasoning_parser = reasoning_parser or habits.reasoning_parser or NO_PARSER
+        self._tool_format = TOOL_FORMATS[self.tool_parser]
+        self._reasoning = REASONING_FORMATS.get(self.reasoning_parser)
+        thinking = self._reasoning or REASONING_FORMATS[habits.reasoning_parser or "qwen3"]
+        self._thinking_markers = thinking.start, thinking.end
+        self.template = ChatTemplate(
+            tokenizer, habits, self._tool_format, describes_tools, thinking, variables
+        )
 
-    def reading(self, request: ChatRequest, prompt: Prompt) -> Reading:
+    def constraint(self, request: ChatRequest) -> Constraint:
+        thinking_tokens = list(self._tokenizer.special_tokens(self._thinking_markers))
+        return chat_constraint(request, self._tool_format, self._tokenizer.added_token, thinking_tokens)
+
+    def reading(self, request: ChatRequest, constraint: Constraint, masked_prompt: str) -> Reading:
         tools, reasoning = request.offered_tools, self._reasoning
-        if tools and not (request.forces_call or self._reads_free_calls):
-            raise ApiError(
-                'For tool_choice "auto", start the server with --enable-auto-tool-choice and '
-                f"--tool-call-parser, one of {', '.join(TOOL_FORMATS)}.",
-                param="tool_choice",
-            )
-        grammar, grammar_after = self._grammar(request), None
-        thinks = reasoning is not None and reasoning.is_open(prompt.text or "")
-        if reasoning and thinks and grammar is not None:
+        binds = constraint.grammar is not None and not constraint.allows_text
+        thinks, grammar_after = reasoning is not None and reasoning.is_open(masked_prompt), None
+        if reasoning and thinks and binds:
             grammar_after = self._tokenizer.added_token(reasoning.end)
             thinks = grammar_after is not None  # or the grammar binds at once, and all is the answer
         markers = [
             *(self._tool_format.markers if tools else ()),
-            *((reasoning.start, reasoning.end) if reasoning else ()),
+            *(self._thinking_markers if reasoning else ()),
         ]
+        has_budget = reasoning and request.thinking_token_budget >= 0 and (thinks or not binds)
         return Reading(
+            constraint,
             partial(ReplyParser, self._tool_format if tools else None, tools, reasoning, thinks),
+            tools,
             self._tokenizer.special_tokens(markers) if request.skip_special_tokens else {},
-            not request.parallel_tool_calls,
-            grammar,
-            grammar_after,
+            continues=request.continue_final_message or not request.add_generation_prompt or binds,
+            one_call=not request.parallel_tool_calls,
+            shows_thinking=request.include_reasoning,
+            grammar_after=grammar_after,
+            thinking_budget=request.thinking_token_budget if has_budget else None,
+            thinking_end=self._thinking_end() if has_budget else (),
         )
 
-    def _grammar(self, request: ChatRequest) -> str | None:
-        answer = request.response_format.answer_schema
-        if not (request.forces_call or (request.tools and answer is not None)):
-            return request.output_grammar()
-        several = request.parallel_tool_calls and isinstance(request.tool_choice, str)
-        calls = self._tool_format.grammar(
-            request.callable_tools, several, self._tokenizer.added_token, bounded_schema
-        )
-        if request.forces_call or answer is None:
-            return lark_grammar(calls, "tools")
-        # An agent asks for its last answer's format in every turn, and must still be able to call.
-        request.output_grammar()  # so that a fault of the schema is named as such
-        calls = re.sub(r"(?m)^start:", "some_calls:", calls)
-        either = f"start: some_calls | the_answer\nthe_answer: %json {json.dumps(bounded_schema(answer))}"
-        return lark_grammar(f"{calls}\n{either}", "tools")
+    def _thinking_end(self) -> list[int]:
+        return self._tokenizer.backend.encode(self._thinking_markers[1], add_special_tokens=False).ids

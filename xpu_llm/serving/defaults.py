@@ -17,15 +17,23 @@ class GenerationDefaults:
     sampling: dict[str, Any]
     max_tokens: int | None
     end_tokens: frozenset[int]
+    most_tokens: int | None = None  # of a reply, whatever its request asks for
 
 
-def read_defaults(source: ModelSource) -> GenerationDefaults:
+def read_defaults(
+    source: ModelSource, instead: Fields | None = None, overrides: dict[str, Any] | None = None
+) -> GenerationDefaults:
+    """The model's end tokens hold even with settings `instead` of its own."""
     if (gguf := source.gguf_file()) is not None:
-        config = model_config = Fields(generation_config(read_gguf(gguf)), str(gguf))
+        own = model_config = Fields(generation_config(read_gguf(gguf)), str(gguf))
     else:
-        model_config = Fields.read(source.require("config.json"))
-        path = source.find("generation_config.json")
-        config = model_config if path is None else Fields.read(path)
+        model_config, path = source.config(), source.find("generation_config.json")
+        own = model_config if path is None else Fields.read(path)
+    config = own if instead is None else instead
+    given = (instead.values if instead is not None else {}) | (overrides or {})
+    if overrides:
+        samples = {"do_sample": True} if "temperature" in overrides else {}
+        config = Fields(config.values | samples | overrides, f"{config.origin} with its overrides")
     try:
         sampling = SamplingFields.model_validate(config.values).model_dump()
     except ValidationError as error:
@@ -33,11 +41,10 @@ def read_defaults(source: ModelSource) -> GenerationDefaults:
         raise config.invalid(str(problem["loc"][0]), f"valid ({problem['msg']})") from None
     if not config.flag("do_sample", True):
         sampling["temperature"] = 0.0
-    return GenerationDefaults(
-        sampling,
-        max_tokens=config.count("max_new_tokens") if "max_new_tokens" in config else None,
-        end_tokens=_end_tokens(config, model_config, model_config.section("text_config")),
-    )
+    max_tokens = config.count("max_new_tokens") if "max_new_tokens" in config else None
+    ends = _end_tokens(own, model_config, model_config.section("text_config")) | _end_tokens(config)
+    # As in vLLM, an operator's max_new_tokens is a limit, and the model's only a default.
+    return GenerationDefaults(sampling, max_tokens, ends, max_tokens if "max_new_tokens" in given else None)
 
 
 def _end_tokens(*configs: Fields) -> frozenset[int]:

@@ -1,14 +1,19 @@
 """Errors in OpenAI's shape, or on its routes in Anthropic's."""
 
-import json
+import logging
 from typing import Any
 
-import msgspec
 from starlette.responses import Response
+from starlette.types import Scope
+
+from xpu_llm.serving.identity import note_refusal
+from xpu_llm.serving.json_writing import json_bytes
 
 _RETRY_AFTER_SECONDS = 2
+_MOST_CHARACTERS = 2000  # a message may quote the request
 _ANTHROPIC_KINDS = {
     401: "authentication_error",
+    403: "permission_error",
     404: "not_found_error",
     429: "rate_limit_error",
     500: "api_error",
@@ -16,25 +21,14 @@ _ANTHROPIC_KINDS = {
 }
 
 
-def json_bytes(value: object) -> bytes:
-    try:
-        return msgspec.json.encode(value)
-    except UnicodeEncodeError:  # it quotes a request, and JSON can carry surrogates that UTF-8 cannot
-        return json.dumps(value).encode()
-
-
-def json_response(value: object, status: int = 200, headers: dict[str, str] | None = None) -> Response:
-    return Response(json_bytes(value), status, headers, "application/json")
-
-
 class ApiError(Exception):
     def __init__(
         self, message: str, *, status: int = 400, param: str | None = None, code: str | None = None
     ) -> None:
-        # A message may quote the request, and JSON can carry surrogates that UTF-8 cannot.
-        super().__init__(message.encode(errors="replace").decode())
+        # JSON can carry surrogates that UTF-8 cannot.
+        super().__init__(message[:_MOST_CHARACTERS].encode(errors="replace").decode())
         self.status = status
-        self.param = param and param.encode(errors="replace").decode()
+        self.param = param and param[:_MOST_CHARACTERS].encode(errors="replace").decode()
         self.code = code
 
     def body(self, path: str = "") -> dict[str, Any]:
@@ -47,9 +41,19 @@ class ApiError(Exception):
         kind = "rate_limit_error" if self.status == 429 else kind
         return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
 
-    def response(self, path: str = "") -> Response:
-        headers = {"Retry-After": str(_RETRY_AFTER_SECONDS)} if self.status in (429, 503) else None
-        return json_response(self.body(path), self.status, headers)
+    def response(self, scope: Scope) -> Response:
+        """Also gives the request's line in the log its reason."""
+        note_refusal(scope, str(self))
+        headers = {"Retry-After": str(_RETRY_AFTER_SECONDS)} if self.status in (429, 503) else {}
+        headers |= {405: {"Allow": "POST"}, 408: {"Connection": "close"}}.get(self.status, {})
+        return Response(json_bytes(self.body(scope["path"])), self.status, headers, "application/json")
+
+
+def as_api_error(error: Exception) -> ApiError:
+    if isinstance(error, ApiError):
+        return error
+    logging.getLogger(__name__).error("A request failed", exc_info=error)
+    return ApiError(f"The server failed: {error!r}", status=500)
 
 
 def context_exceeded(context: int, detail: str, param: str) -> ApiError:

@@ -1,52 +1,113 @@
-"""The way in for every route that needs the tokenizer or the engine."""
+"""The way in for every route that has a body: it is read, prepared on a thread, and answered."""
 
 import asyncio
+import contextvars
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from xpu_llm.serving.errors import ApiError
-from xpu_llm.serving.generation import Generation, check_open, queue_full
+from starlette.datastructures import Headers
+from starlette.requests import ClientDisconnect
+from starlette.responses import Response
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from xpu_llm.serving.body import ModelRequest
+from xpu_llm.serving.decoding import NOT_JSON, decoded
+from xpu_llm.serving.errors import ApiError, as_api_error
+from xpu_llm.serving.generation import Oversight, check_open
+from xpu_llm.serving.identity import note_outcome
+from xpu_llm.serving.lean_loading import return_freed_memory
 from xpu_llm.serving.metrics import Metrics
-from xpu_llm.serving.protocol import ChatRequest, CompletionRequest
+from xpu_llm.serving.pacing import ATTEMPT, Attempt, Interrupted
+from xpu_llm.serving.reply import Reply, until_the_client_leaves
+from xpu_llm.serving.reply_budget import ReplyBudget
 from xpu_llm.serving.served_model import ServedModel
+from xpu_llm.serving.turns import Turns
+from xpu_llm.serving.uploads import SMALL_BODY_BYTES, Uploads
 
-T = TypeVar("T")
+_Result = TypeVar("_Result")
+_Request = TypeVar("_Request", bound=ModelRequest)
+_Prepare = Callable[[_Request, Headers], Reply]
+_SMALL, _LARGE, _SLOW = range(3)  # in which order work gets the thread
+_TRIMMED_FROM_BYTES = 128 << 10
+_JSON_TYPES = ("application/json", "+json")
 
 
 class Gate:
-    def __init__(self, model: ServedModel, metrics: Metrics) -> None:
+    """Not FastAPI's routing, which would parse every body at once, on the event loop, and keep them all."""
+
+    def __init__(self, others: ASGIApp, model: ServedModel, metrics: Metrics) -> None:
         self.model = model
+        self.routes: dict[str, tuple[type[ModelRequest], _Prepare[Any]]] = {}
+        self._others = others
         self._metrics = metrics
+        self._uploads = Uploads(model.engine.jobs.limits)
+        self._replies = ReplyBudget(model.engine.jobs.limits)
         # Off the event loop, so that a long prompt stalls no stream; one thread, so that memory is bounded.
-        self._thread = ThreadPoolExecutor(1, "tokenizer")
-        self._being_prepared = 0
+        self._thread, self._turns = ThreadPoolExecutor(1, "preparing"), Turns(1)
 
-    async def prepared(self, model_name: str | None, work: Callable[[], T]) -> T:
-        engine, names = self.model.engine, self.model.names
-        check_open(engine)
-        if model_name and model_name not in names:
-            message = f"The model {model_name!r} does not exist. This server has {names[0]!r}."
-            raise ApiError(message, status=404, param="model", code="model_not_found")
-        if self._being_prepared >= engine.jobs.free_places:
-            raise queue_full(engine)
-        self._being_prepared += 1
+    def post(self, path: str, kind: type[_Request]) -> Callable[[_Prepare[_Request]], None]:
+        """Decorates a function that runs on the thread, perhaps twice for one request."""
+        return lambda prepare: self.routes.update({path: (kind, prepare)})
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["path"].rstrip("/") not in self.routes:
+            return await self._others(scope, receive, send)
+        with suppress(ClientDisconnect):
+            note_outcome(scope, "The client left.")
+            if (refusal := await self._answer(scope, receive, send)) is not None:
+                await refusal(scope, receive, send)
+
+    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> Response | None:
+        """Returns an error rather than sending it: the exception holds all that was parsed."""
+        meter = partial(self._metrics.meter, time.monotonic())
         try:
-            return await asyncio.get_running_loop().run_in_executor(self._thread, work)
+            reply = await self._prepared(scope, receive)
+            with self._replies.account(scope, reply.held_bytes, reply.known_bytes) as account:
+                await reply.send(scope, receive, send, Oversight(meter, account, self._slowly))
+        except ClientDisconnect:
+            raise
+        except Exception as error:
+            return as_api_error(error).response(scope)
+        return None
+
+    async def _prepared(self, scope: Scope, receive: Receive) -> Reply:
+        if scope["method"] != "POST":
+            raise ApiError(f"Method Not Allowed: {scope['method']} {scope['path']}", status=405)
+        (kind, prepare), headers = self.routes[scope["path"].rstrip("/")], Headers(scope=scope)
+        async with self._uploads.body(scope, receive) as body:
+            # A web page may send other types to any address, without asking.
+            if not headers.get("content-type", "").partition(";")[0].strip().lower().endswith(_JSON_TYPES):
+                raise ApiError(NOT_JSON)
+            check_open(self.model.engine)
+
+            def work() -> Reply:
+                if len(body) > _TRIMMED_FROM_BYTES:  # an earlier one may have left its memory in another heap
+                    return_freed_memory()
+                request = decoded(kind, body, self.model.context)
+                self.model.check_name(request.model)
+                return prepare(request, headers)
+
+            rank = _SMALL if len(body) <= SMALL_BODY_BYTES else _LARGE
+            return await until_the_client_leaves(self._quickly_or_else_slowly(work, rank), receive)
+
+    async def _quickly_or_else_slowly(self, work: Callable[[], _Result], rank: int) -> _Result:
+        with suppress(Interrupted):
+            return await self._in_turn(work, rank)
+        return await self._slowly(work)
+
+    async def _slowly(self, work: Callable[[], _Result]) -> _Result:
+        return await self._in_turn(work, _SLOW)
+
+    async def _in_turn(self, work: Callable[[], _Result], rank: int) -> _Result:
+        await self._turns.acquire(1, rank)
+        attempt, context = Attempt(is_hurried=rank != _SLOW), contextvars.Context()
+        context.run(ATTEMPT.set, attempt)
+        try:
+            return await asyncio.get_running_loop().run_in_executor(self._thread, context.run, work)
         finally:
-            self._being_prepared -= 1
-
-    async def chat(self, request: ChatRequest, cut_to_fit: bool = False) -> Generation:
-        """With `cut_to_fit`, a max_tokens beyond the context is no error."""
-        return await self._started(request.model, partial(self.model.chat, request, cut_to_fit))
-
-    async def completion(self, request: CompletionRequest) -> Generation:
-        return await self._started(request.model, partial(self.model.completion, request))
-
-    async def _started(self, model_name: str | None, prepare: Callable[[], Generation]) -> Generation:
-        arrived = time.monotonic()
-        generation = await self.prepared(model_name, prepare)
-        generation.start(partial(self._metrics.meter, arrived))
-        return generation
+            attempt.abandoned.set()
+            self._turns.release(1)

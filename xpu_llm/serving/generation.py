@@ -1,14 +1,21 @@
 """Runs a request's choices on the engine."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
+from itertools import count
 from typing import Any, Protocol
 
-from xpu_llm.engine.messages import Update
+from xpu_llm.engine.messages import Token, Update
 from xpu_llm.engine.supervisor import Supervisor
+from xpu_llm.serving.backlog import Backlog, scored_bytes
 from xpu_llm.serving.choice import Choice, Delta
-from xpu_llm.serving.errors import ApiError
+from xpu_llm.serving.errors import ApiError, as_api_error
+from xpu_llm.serving.grammars import check_replies
+from xpu_llm.serving.reply_budget import Account
+
+_PARENTS = count()
 
 
 class Meter(Protocol):
@@ -17,6 +24,15 @@ class Meter(Protocol):
     def advance(self, choice: Choice, delta: Delta) -> None: ...
 
     def end(self, reason: str) -> None: ...
+
+
+@dataclass(frozen=True)
+class Oversight:
+    """What a server adds to a request, since it has other clients."""
+
+    meter: Callable[[], Meter]
+    account: Account
+    run_slowly: Callable[[Callable[[], None]], Awaitable[None]]
 
 
 def check_open(engine: Supervisor) -> None:
@@ -35,66 +51,159 @@ def queue_full(engine: Supervisor) -> ApiError:
 
 
 class Generation:
-    """The choices of one HTTP request."""
+    """The choices of one request. Read them with either `deltas` or `whole`."""
 
-    def __init__(self, engine: Supervisor, choices: list[Choice], choices_per_prompt: int) -> None:
+    def __init__(
+        self, engine: Supervisor, choices: list[Choice], choices_per_prompt: int, held_bytes: int = 0
+    ) -> None:
+        """`held_bytes`: what the choices hold beyond their place in the queue."""
         self.choices = choices
+        self.held_bytes = held_bytes
         self._engine = engine
         self._first_choices = choices[::choices_per_prompt]
-        self._deltas: asyncio.Queue[Delta | ApiError] = asyncio.Queue()
-        self._job_ids: list[int] = []
-        self._generated = 0
-        self._meters: list[Meter] = []
+        self._oversight: Oversight | None = None
+        self._meters: dict[int, Meter] = {}  # these two by choice
+        self._job_ids: dict[int, int] = {}
+        self._submitted = self._finished = 0
+        self._backlog = Backlog(self._count_unsent)
+        self._whole: list[Backlog] = []  # by choice, in place of the one above
+        self._checks: list[asyncio.Task[None]] = []
+        self._error: ApiError | None = None
+        self._has_news = asyncio.Event()
 
-    def start(self, meter: Callable[[], Meter] | None = None) -> None:
+    @property
+    def scored_prompts_bytes(self) -> int:
+        jobs = (choice.job for choice in self.choices if choice.job.scores_prompt)
+        return sum(scored_bytes(len(job.prompt), job.alternatives or 0) for job in jobs)
+
+    def start(self, oversight: Oversight | None = None) -> None:
         """Raises ApiError if the request cannot be taken now."""
-        jobs = self._engine.jobs
         check_open(self._engine)
-        if not jobs.has_room_for([choice.job for choice in self.choices]):
+        first = self.choices[:1] if oversight else self.choices
+        if not self._engine.jobs.has_room_for([choice.job for choice in first]):
             raise queue_full(self._engine)
-        self._meters = [meter() for _ in self.choices] if meter else []
-        self._job_ids = [jobs.add(choice.job, partial(self._receive, choice)) for choice in self.choices]
+        self._oversight = oversight
+        if oversight:
+            oversight.account.fail = self._give_up
+            parent = next(_PARENTS) if len(self.choices) > 1 else None
+            for choice in self.choices:
+                choice.job.parent = parent
+        self._submit_more()
 
     def close(self) -> None:
         """Ends whatever work is left."""
-        for job_id in self._job_ids:
-            self._engine.jobs.abort(job_id)
-        for meter in self._meters:
+        self._submitted = len(self.choices)
+        while self._job_ids:
+            self._engine.jobs.abort(self._job_ids.popitem()[1])
+        for meter in self._meters.values():
             meter.end("abort")
+        for check in self._checks:
+            check.cancel()
 
     async def deltas(self) -> AsyncGenerator[Delta]:
         """Raises ApiError if a choice fails."""
-        unfinished = len(self.choices)
-        while unfinished:
-            if isinstance(delta := await self._deltas.get(), ApiError):
-                raise delta
-            unfinished -= delta.finish_reason is not None
-            yield delta
+        while self._backlog or self._finished < len(self.choices) or self._error:
+            if self._backlog:
+                yield self._backlog.popleft()
+            else:
+                await self._news()
+
+    async def whole(self) -> list[Backlog]:
+        """Each choice's deltas. Raises ApiError if one fails."""
+        self._whole = [Backlog(self._count_unsent) for _ in self.choices]
+        while self._backlog:
+            self._deliver(self._backlog.popleft(), is_new=False)
+        while self._finished < len(self.choices) or self._error:
+            await self._news()
+        return self._whole
 
     def summary(self) -> str:
-        usage = self.usage(self._generated)
+        usage = self.usage(sum(choice.generated for choice in self.choices))
         return f"{usage['prompt_tokens']} tokens in, {usage['completion_tokens']} out."
+
+    async def _news(self) -> None:
+        if self._error is not None:
+            error, self._error = self._error, None  # or its traceback would refer back to this
+            raise error
+        self._has_news.clear()
+        await self._has_news.wait()
+
+    def _submit_more(self) -> None:
+        """Under oversight, further choices stay out of the queue, whose places are for other clients."""
+        jobs = self._engine.jobs
+        while self._submitted < len(self.choices):
+            choice = self.choices[self._submitted]
+            if self._oversight:
+                if self._job_ids and len(jobs) >= jobs.limits.max_num_seqs:
+                    return
+                self._meters[choice.index] = self._oversight.meter()
+            self._submitted += 1
+            self._job_ids[choice.index] = jobs.add(choice.job, partial(self._receive, choice))
 
     def _receive(self, choice: Choice, update: Update) -> None:
         """Runs as the update arrives, so that a stop string ends the work even if the client is slow."""
         if update.error is not None:
-            self._fail(choice, ApiError(update.error, status=503 if self._engine.refusal else 500))
-            return
+            return self._fail(ApiError(update.error, status=503 if self._engine.refusal else 500), choice)
         try:
-            if (delta := choice.apply(update)) is not None:
-                self._generated += len(delta.generated_ids)
-                self._deltas.put_nowait(delta)
-                if self._meters:
-                    self._meters[choice.index].advance(choice, delta)
+            self._apply(choice, update)
+            if (forced := choice.forced_tokens) and choice.index in self._job_ids:
+                self._engine.jobs.extend(update.request_id, forced)
+                tokens = [Token(id, None if choice.job.alternatives is None else 0.0) for id in forced]
+                self._apply(choice, Update(update.request_id, (), tokens, update.reused_tokens))
         except Exception as error:  # must not reach the loop that serves the other requests
-            self._fail(choice, ApiError(f"Decoding the reply failed: {error!r}", status=500))
-        if choice.finished:
+            return self._fail(ApiError(f"Decoding the reply failed: {error!r}", status=500), choice)
+        if choice.finished and self._job_ids.pop(choice.index, None) is not None:
             self._engine.jobs.abort(update.request_id)
+        self._submit_more()
 
-    def _fail(self, choice: Choice, error: ApiError) -> None:
-        self._deltas.put_nowait(error)
-        if self._meters:
-            self._meters[choice.index].end("error")
+    def _apply(self, choice: Choice, update: Update) -> None:
+        for delta in choice.apply(update):
+            if (meter := self._meters.get(choice.index)) and (delta.generated_ids or delta.finish_reason):
+                meter.advance(choice, delta)
+            if (
+                delta.finish_reason
+                and self._oversight
+                and (pairs := choice.answer.unchecked(delta.finish_reason))
+            ):
+                checking = self._oversight.run_slowly
+                self._checks.append(asyncio.create_task(self._deliver_if_valid(delta, checking, pairs)))
+            elif choice.index in self._job_ids:
+                self._deliver(delta)
+
+    async def _deliver_if_valid(
+        self, delta: Delta, run: Callable[[Callable[[], None]], Awaitable[None]], pairs: Sequence[Any]
+    ) -> None:
+        try:
+            await run(partial(check_replies, pairs))
+        except Exception as error:
+            self._fail(as_api_error(error))
+        else:
+            self._deliver(delta)
+
+    def _deliver(self, delta: Delta, is_new: bool = True) -> None:
+        self._finished += is_new and delta.finish_reason is not None
+        if self._whole:
+            self._whole[delta.index].merge(delta)
+        else:
+            self._backlog.append(delta)
+        if not self._whole or delta.finish_reason:
+            self._has_news.set()
+
+    def _count_unsent(self, size: int) -> None:
+        if self._oversight:
+            self._oversight.account.add_unsent(size)
+
+    def _fail(self, error: ApiError, choice: Choice | None = None) -> None:
+        if choice and (meter := self._meters.get(choice.index)):
+            meter.end("error")
+        self._error = self._error or error
+        self.close()
+        self._has_news.set()
+
+    def _give_up(self, error: ApiError) -> None:
+        self._fail(error)
+        for backlog in (self._backlog, *self._whole):
+            backlog.clear()
 
     def usage(self, completion_tokens: int) -> dict[str, Any]:
         prompt_tokens = sum(len(choice.job.prompt) for choice in self._first_choices)

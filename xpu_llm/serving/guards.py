@@ -1,47 +1,58 @@
-"""Checks that come before a request is parsed: the API key, and the body's size and depth."""
+"""Checks of a request's headers: the host that it names, and the API key."""
 
+import ipaddress
 import secrets
-from itertools import accumulate
+import socket
+from collections.abc import Collection
 
 from starlette.datastructures import Headers
-from starlette.requests import ClientDisconnect, Request
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
-from xpu_llm.serving.errors import ApiError, context_exceeded
+from xpu_llm.serving.errors import ApiError
 
-_LEAST_BODY_LIMIT_BYTES = 1 << 20
-_BODY_BYTES_PER_TOKEN = 32
-_MOST_DISCARDED_BYTES = 64 << 20
-_MAX_NESTING = 128
 _OPEN_PATHS = ("/health", "/live", "/metrics")
-_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
-_DEPTH_CHANGES = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")  # as signed bytes
+_MOST_HEADERS = 100
+# No web page can have these names. The last two are how containers reach the machine that they run on.
+_LOCAL_NAMES = ("localhost", "*.localhost", "host.docker.internal", "host.containers.internal")
+
+
+def host_names(listener: socket.socket, host: str, allowed: Collection[str] | None) -> frozenset[str]:
+    """The names under which the server answers, as it does under any IP address.
+
+    A web page can point its own name at 127.0.0.1 (DNS rebinding), and its requests then carry that name.
+    """
+    if allowed is None and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
+        return frozenset("*")
+    return frozenset(map(_name, (*_LOCAL_NAMES, socket.gethostname(), host, *(allowed or ()))))
 
 
 class Guards:
-    def __init__(self, app: ASGIApp, api_key: str | None, context: int) -> None:
+    def __init__(self, app: ASGIApp, hosts: frozenset[str], api_key: str | None) -> None:
         self._app = app
+        self._hosts = hosts
+        self._domains = tuple(host[1:] for host in hosts if host.startswith("*"))
         self._api_key = api_key
-        self._max_body_bytes = max(_LEAST_BODY_LIMIT_BYTES, _BODY_BYTES_PER_TOKEN * context)
-        self._context = context
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http":
-            return await self._app(scope, receive, send)
         try:
+            if len(scope["headers"]) > _MOST_HEADERS:
+                scope["headers"].clear()  # they would stay with the connection
+                raise ApiError(f"The request has more than {_MOST_HEADERS} headers.", status=431)
+            self._check_host(Headers(scope=scope).get("host", "localhost"))
             if scope["path"] not in _OPEN_PATHS:
                 self._check_key(Headers(scope=scope))
-            unread = [await self._read_body(Request(scope, receive))]
-            _check_nesting(unread[0])
         except ApiError as error:
-            return await error.response(scope["path"])(scope, receive, send)
-        except ClientDisconnect:
-            return None
+            return await error.response(scope)(scope, receive, send)
+        await self._app(scope, receive, send)
 
-        async def replay() -> Message:
-            return {"type": "http.request", "body": unread.pop()} if unread else await receive()
-
-        await self._app(scope, replay, send)
+    def _check_host(self, header: str) -> None:
+        if (name := _name(header)) in self._hosts or name.endswith(self._domains):
+            return
+        try:
+            ipaddress.ip_address(name)
+        except ValueError:
+            message = f"This server does not answer as {name!r}. To allow that name, use --allowed-hosts."
+            raise ApiError(message, status=403, code="host_not_allowed") from None
 
     def _check_key(self, headers: Headers) -> None:
         if self._api_key is None:
@@ -52,27 +63,8 @@ class Guards:
             message = "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'."
             raise ApiError(message, status=401, code="invalid_api_key")
 
-    async def _read_body(self, request: Request) -> bytes:
-        pieces, size = [], 0
-        announced = int(request.headers.get("content-length", 0))
-        # Within reason, read to the end even when it is too long: most clients see no reply before that.
-        most_read = self._max_body_bytes + _MOST_DISCARDED_BYTES
-        if announced <= most_read:
-            async for piece in request.stream():
-                if (size := size + len(piece)) <= self._max_body_bytes:
-                    pieces.append(piece)
-                elif size > most_read:
-                    break
-        if (size := max(size, announced)) > self._max_body_bytes:
-            detail = f"the request has {size} bytes, and more than {self._max_body_bytes} are not read"
-            raise context_exceeded(self._context, detail, "prompt")
-        return b"".join(pieces)
 
-
-def _check_nesting(body: bytes) -> None:
-    """Templates, schemas and parsers all recurse."""
-    structure = body.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE)
-    outside_strings = b"".join(structure.replace(b'""', b"").split(b'"')[::2])
-    depths = accumulate(memoryview(outside_strings.translate(_DEPTH_CHANGES)).cast("b"))
-    if max(depths, default=0) > _MAX_NESTING:
-        raise ApiError(f"The body is nested more than {_MAX_NESTING} levels deep.")
+def _name(host: str) -> str:
+    """Without its port."""
+    name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
+    return name.lower().rstrip(".")

@@ -6,8 +6,11 @@ import uuid
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from xpu_llm.serving.connections import connection_of
+
 _HEADER = b"x-request-id"
 _MOST_LOGGED_CHARACTERS = 200
+_MOST_OUTCOME_CHARACTERS = 1000
 
 _log = logging.getLogger(__name__)
 
@@ -17,15 +20,19 @@ def note_outcome(scope: Scope, outcome: str, failed: bool = False) -> None:
     scope["xpu_llm.outcome"] = outcome, failed
 
 
+def note_refusal(scope: Scope, reason: str) -> None:
+    """Unless the request was accepted, and its failure has been noted."""
+    if not scope.get("xpu_llm.outcome", ("", False))[1]:
+        note_outcome(scope, reason)
+
+
 class Identity:
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http":
-            return await self._app(scope, receive, send)
         given = next((value for name, value in scope["headers"] if name == _HEADER), None)
-        label, started, status = given or uuid.uuid4().hex.encode(), time.monotonic(), "no reply"
+        label, started, status = given or uuid.uuid4().hex.encode(), time.monotonic(), 0
 
         async def labelled(message: Message) -> None:
             nonlocal status
@@ -37,7 +44,8 @@ class Identity:
         try:
             await self._app(scope, receive, labelled)
         finally:
-            if given or scope["method"] != "GET":  # probes would drown the rest
+            connection_of(scope).idle_since = time.monotonic()
+            if given or scope["method"] != "GET" or status in range(400, 500):  # probes would drown the rest
                 outcome, failed = scope.get("xpu_llm.outcome", ("", False))
                 _log.log(
                     logging.WARNING if failed else logging.INFO,
@@ -45,11 +53,11 @@ class Identity:
                     _printable(label.decode("latin-1")),
                     scope["method"],
                     _printable(scope["path"]),
-                    status,
+                    status or "no reply",
                     time.monotonic() - started,
-                    outcome,
+                    _printable(outcome, _MOST_OUTCOME_CHARACTERS),
                 )
 
 
-def _printable(text: str) -> str:
-    return text[:_MOST_LOGGED_CHARACTERS].encode("unicode_escape").decode()
+def _printable(text: str, most: int = _MOST_LOGGED_CHARACTERS) -> str:
+    return text[:most].encode("unicode_escape").decode()

@@ -1,43 +1,60 @@
-"""The fields that ask for structured output, in OpenAI's spelling and both of vLLM's."""
+"""The fields that ask for structured output, as OpenAI, vLLM, llama-server and Ollama spell them."""
 
 import json
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator, model_validator
 
-from xpu_llm.serving.body import Body
-from xpu_llm.serving.grammars import choice_grammar, json_grammar, lark_grammar, regex_grammar
+from xpu_llm.serving.body import Body, Items, give, without_nulls
+from xpu_llm.serving.grammars import choice_grammar, regex_grammar, written_grammar
 
 Schema = dict[str, Any]
 
-
-class NamedSchema(Body):
-    content: Schema | None = Field(None, alias="schema")
+_WRAPPER_KEYS = {"name", "description", "strict", "schema"}
+_UNSUPPORTED = (
+    "structural_tag",
+    "whitespace_pattern",
+    "disable_any_whitespace",
+    "disable_additional_properties",
+)
+_ONLY_ONE = "give only one of response_format, grammar, json_schema, format and structured_outputs' kinds"
 
 
 class ResponseFormat(Body):
     type: Literal["text", "json_object", "json_schema"] = "text"
-    json_schema: NamedSchema | None = None
+    content: Schema | None = Field(None, alias="schema")
+    json_schema: Schema | None = None  # usually around the schema: {"name": ..., "schema": ...}
 
-    @model_validator(mode="after")
-    def _has_its_schema(self) -> "ResponseFormat":
-        if self.type == "json_schema" and self.json_schema is None:
-            raise ValueError('the type json_schema needs "json_schema": {"name": ..., "schema": ...}')
-        return self
-
-    @property
-    def answer_schema(self) -> Schema | None:
-        """None for free text."""
-        given = self.json_schema.content if self.type == "json_schema" and self.json_schema else None
-        return None if self.type == "text" else given or {"type": "object"}
+    @classmethod
+    def respelled(cls, values: dict[str, Any]) -> dict[str, Any]:
+        if isinstance(wrapper := values.get("json_schema"), dict):
+            is_bare = "schema" not in wrapper and wrapper.keys() - _WRAPPER_KEYS
+            give(values, "schema", wrapper if is_bare else wrapper.get("schema"), "json_schema")
+        if "schema" in values:
+            if values.setdefault("type", "json_schema") == "text":
+                raise ValueError("the type text takes no schema")
+        elif values.get("type") == "json_schema":
+            raise ValueError(
+                'the type json_schema needs a schema: "json_schema": {"name": ..., "schema": ...}'
+            )
+        return values
 
 
 class StructuredOutputs(Body):
     json_schema: Schema | None = Field(None, alias="json")
     json_object: bool = False
     regex: str | None = None
-    choice: Annotated[list[str], Field(min_length=1)] | None = None
+    choice: Annotated[Items[str], Field(min_length=1)] | None = None
     grammar: str | None = None
+
+    @classmethod
+    def respelled(cls, values: dict[str, Any]) -> dict[str, Any]:
+        give(values, "json", values.pop("json_schema", None), "json_schema")
+        if asked := [name for name in _UNSUPPORTED if values.get(name)]:
+            raise ValueError(f"this server does not support {', '.join(asked)}")
+        if values and values.keys().isdisjoint(("json", *cls.model_fields, *_UNSUPPORTED)):
+            raise ValueError("needs one of json, json_object, regex, choice and grammar")
+        return values
 
     @field_validator("json_schema", mode="before", json_schema_input_type=Schema | str)
     @classmethod
@@ -54,33 +71,44 @@ class StructuredOutputs(Body):
 
 
 class OutputFormat(Body):
-    response_format: ResponseFormat = ResponseFormat()
+    response_format: ResponseFormat = ResponseFormat.model_validate({})
     structured_outputs: StructuredOutputs = StructuredOutputs.model_validate({})
 
-    @model_validator(mode="before")
     @classmethod
-    def _from_older_names(cls, values: Any) -> Any:
-        if not isinstance(values, dict) or values.get("structured_outputs"):
-            return values
-        kinds = ("json", "regex", "choice", "grammar")
-        older = {kind: values[f"guided_{kind}"] for kind in kinds if values.get(f"guided_{kind}")}
-        return values | {"structured_outputs": older}
+    def respelled(cls, values: dict[str, Any]) -> dict[str, Any]:
+        others = [(kind, values.get(f"guided_{kind}")) for kind in ("json", "regex", "choice", "grammar")]
+        others += [("grammar", values.get("grammar")), ("json", values.get("json_schema"))]
+        ollama = values.get("format")
+        others.append(("json_object", True) if ollama == "json" else ("json", ollama))
+        if isinstance(given := values.get("structured_outputs", {}), dict):
+            values["structured_outputs"] = given = without_nulls(given)
+            for kind, value in others:
+                if value not in (None, "", []) and given.setdefault(kind, value) != value:
+                    raise ValueError(_ONLY_ONE)
+        return super().respelled(values)
 
     @model_validator(mode="after")
     def _only_one(self) -> "OutputFormat":
         if self.structured_outputs.count + (self.response_format.type != "text") > 1:
-            raise ValueError("give only one of response_format and the kinds of structured_outputs")
+            raise ValueError(_ONLY_ONE)
         return self
 
-    def output_grammar(self) -> str | None:
-        """Raises ApiError for one that cannot be enforced."""
-        if (schema := self.response_format.answer_schema) is not None:
-            return json_grammar(schema, "response_format")
-        asked, param = self.structured_outputs, "structured_outputs"
-        if asked.json_schema is not None or asked.json_object:
-            return json_grammar(asked.json_schema, param)
+    @property
+    def output_param(self) -> str:
+        return "structured_outputs" if self.structured_outputs.count else "response_format"
+
+    @property
+    def answer_schema(self) -> Schema | None:
+        """None unless the answer is to be JSON."""
+        if self.response_format.type != "text" or self.structured_outputs.json_object:
+            return self.response_format.content or {"type": "object"}
+        return self.structured_outputs.json_schema
+
+    def text_grammar(self) -> str | None:
+        """For the kinds other than JSON. Raises ApiError for one that cannot be enforced."""
+        asked, param = self.structured_outputs, self.output_param
         if asked.regex is not None:
             return regex_grammar(asked.regex, param)
         if asked.choice is not None:
             return choice_grammar(asked.choice, param)
-        return None if asked.grammar is None else lark_grammar(asked.grammar, param)
+        return None if asked.grammar is None else written_grammar(asked.grammar, param)

@@ -1,11 +1,12 @@
 """The bodies of the two OpenAI requests."""
 
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any
 
 from pydantic import Field, StrictInt, field_validator, model_validator
 
-from xpu_llm.serving.body import Body, Count
+from xpu_llm.serving.body import Body, Count, Items, ModelRequest, give
 from xpu_llm.serving.conversation import Conversation
+from xpu_llm.serving.foreign_fields import refuse_unsupported, under_our_names
 from xpu_llm.serving.output_format import OutputFormat
 from xpu_llm.spec.run import MAX_ALTERNATIVES, MAX_BIASES
 
@@ -34,41 +35,40 @@ class StreamOptions(Body):
     continuous_usage_stats: bool = False
 
 
-class GenerationRequest(SamplingFields, OutputFormat):
-    model: str | None = None
+class GenerationRequest(SamplingFields, OutputFormat, ModelRequest):
     max_tokens: Count | None = None
     min_tokens: Count = 0
-    logit_bias: Annotated[dict[int, Bias], Field(max_length=MAX_BIASES)] = {}
+    logit_bias: dict[int, Bias] = {}
     n: Annotated[StrictInt, Field(ge=1, le=MAX_CHOICES)] = 1
     seed: Annotated[StrictInt, Field(ge=-(1 << 63), lt=1 << 64)] | None = None
-    stop: Annotated[list[StopString], Field(max_length=256)] = []
-    stop_token_ids: Annotated[list[Count], Field(max_length=256)] = []
+    stop: Annotated[Items[StopString], Field(max_length=256)] = []
+    stop_token_ids: Annotated[Items[Count], Field(max_length=256)] = []
+    include_stop_str_in_output: bool = False
     ignore_eos: bool = False
     skip_special_tokens: bool = True
     return_token_ids: bool = False
+    cache_salt: Annotated[str, Field(min_length=1)] | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
 
-    # Ignoring these would return something other than what was asked for, without a word.
-    _UNSUPPORTED: ClassVar[tuple[str, ...]] = ("suffix", "use_beam_search")
+    @classmethod
+    def respelled(cls, values: dict[str, Any]) -> dict[str, Any]:
+        values = super().respelled(under_our_names(values))
+        refuse_unsupported(values, cls.model_fields)
+        return values
 
     @field_validator("stop", mode="before", json_schema_input_type=str | list[str])
     @classmethod
     def _listed(cls, stop: Any) -> Any:
         return [stop] if isinstance(stop, str) else stop
 
-    @model_validator(mode="before")
+    @field_validator("logit_bias", mode="before")
     @classmethod
-    def _reject_unsupported(cls, values: Any) -> Any:
-        if isinstance(values, dict):
-            asked = [name for name in cls._UNSUPPORTED if values.get(name)]
-            if values.get("best_of") not in (None, 1, values.get("n")):
-                asked.append("best_of")
-            if values.get("tool_choice") != "none":
-                asked += [n for n in ("tools", "functions") if values.get(n) and n not in cls.model_fields]
-            if asked:
-                raise ValueError(f"this server does not support {', '.join(asked)}")
-        return values
+    def _few(cls, biases: Any) -> Any:
+        """Before its entries are checked, since each wrong one makes an error."""
+        if isinstance(biases, dict) and len(biases) > MAX_BIASES:
+            raise ValueError(f"may have at most {MAX_BIASES} entries")
+        return biases
 
 
 class CompletionRequest(GenerationRequest):
@@ -96,12 +96,20 @@ class CompletionRequest(GenerationRequest):
 
 class ChatRequest(GenerationRequest, Conversation):
     max_tokens: Annotated[StrictInt, Field(ge=1)] | None = None
-    max_completion_tokens: Annotated[StrictInt, Field(ge=1)] | None = None
     logprobs: bool = False
     top_logprobs: Alternatives = 0
     parallel_tool_calls: bool = True
+    include_reasoning: bool = True
+    thinking_token_budget: Annotated[StrictInt, Field(ge=-1)] = -1  # -1: any number
 
-    _UNSUPPORTED = (*GenerationRequest._UNSUPPORTED, "echo")
+    @classmethod
+    def respelled(cls, values: dict[str, Any]) -> dict[str, Any]:
+        budgets = {name: values.get(name) for name in ("thinking_budget_tokens", "reasoning_budget_tokens")}
+        if isinstance(thinking := values.get("thinking"), dict):  # Anthropic's
+            budgets["thinking.budget_tokens"] = thinking.get("budget_tokens")
+        for name, budget in budgets.items():
+            give(values, "thinking_token_budget", budget, name)
+        return super().respelled(values)
 
     @model_validator(mode="after")
     def _logprobs_agree(self) -> "ChatRequest":

@@ -22,8 +22,14 @@ class Renderer(ABC):
     def __init__(self, generation: Generation) -> None:
         self.generation = generation
 
+    @property
+    def held_bytes(self) -> int:
+        """Beyond a request's place in the queue."""
+        return self.generation.held_bytes
+
     @abstractmethod
-    async def whole(self) -> Json: ...
+    async def whole(self) -> Json:
+        """For `json_pieces`."""
 
     @abstractmethod
     def chunks(self) -> AsyncGenerator[Json]: ...

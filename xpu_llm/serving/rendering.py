@@ -4,16 +4,23 @@ import time
 import uuid
 from abc import abstractmethod
 from collections import Counter
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 
+from xpu_llm.engine.messages import Token
+from xpu_llm.serving.backlog import Backlog
 from xpu_llm.serving.choice import Delta
 from xpu_llm.serving.errors import ApiError
 from xpu_llm.serving.generation import Generation
+from xpu_llm.serving.json_writing import Batches
 from xpu_llm.serving.parsing.parts import Arguments, Call, Content, Reasoning, merged
 from xpu_llm.serving.protocol import GenerationRequest
 from xpu_llm.serving.renderer import Json, Renderer, new_call_id
 from xpu_llm.serving.served_model import ServedModel
+
+_Columns = dict[
+    str, Callable[[list[tuple[Token, int]]], list[object]]
+]  # each makes a list from scored tokens
 
 
 class _ChoicesRenderer(Renderer):
@@ -27,6 +34,7 @@ class _ChoicesRenderer(Renderer):
         self._tokenizer = model.tokenizer
         self._stream_options = request.stream_options
         self._returns_token_ids = request.return_token_ids
+        self._has_logprobs = generation.choices[0].job.alternatives is not None
         self._calls: Counter[int] = Counter()  # so far, by choice
         self._envelope = {
             "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
@@ -35,14 +43,11 @@ class _ChoicesRenderer(Renderer):
         }
 
     async def whole(self) -> Json:
-        replies = [Delta(choice.index) for choice in self.generation.choices]
-        async with aclosing(self.generation.deltas()) as deltas:
-            async for delta in deltas:
-                replies[delta.index].extend(delta)
+        replies = await self.generation.whole()
         return self._envelope | {
             "object": self.whole_object,
-            "choices": [self._choice(reply, self._whole_text(reply), first=True) for reply in replies],
-            "usage": self.generation.usage(sum(len(reply.generated_ids) for reply in replies)),
+            "choices": (self._whole_choice(index, deltas) for index, deltas in enumerate(replies)),
+            "usage": self.generation.usage(sum(choice.generated for choice in self.generation.choices)),
         }
 
     async def chunks(self) -> AsyncGenerator[Json]:
@@ -55,7 +60,7 @@ class _ChoicesRenderer(Renderer):
                 first = delta.index not in started
                 started.add(delta.index)
                 generated += len(delta.generated_ids)
-                chunk = envelope | {"choices": [self._choice(delta, self._chunk_text(delta, first), first)]}
+                chunk = envelope | {"choices": [self._chunk_choice(delta, first)]}
                 if options.include_usage:
                     chunk["usage"] = (
                         self.generation.usage(generated) if options.continuous_usage_stats else None
@@ -67,9 +72,27 @@ class _ChoicesRenderer(Renderer):
     def error_chunks(self, error: ApiError) -> list[Json]:
         return [error.body()]
 
-    def _choice(self, delta: Delta, text: Json, first: bool) -> Json:
-        job = self.generation.choices[delta.index].job
-        logprobs = None if job.alternatives is None else self._logprobs(delta)
+    def _whole_choice(self, index: int, deltas: Backlog) -> Json:
+        """Its scores are rendered only while they are sent, a delta at a time."""
+        reply, parts = Delta(index), []
+        for delta in deltas:
+            parts += delta.parts
+            reply.generated_ids += delta.generated_ids
+            reply.finish_reason = delta.finish_reason
+        reply.parts = merged(parts)
+        columns = {
+            name: Batches(map(column, (delta.tokens for delta in deltas)))
+            for name, column in self._logprobs().items()
+        }
+        return self._choice(reply, self._whole_text(reply), columns, first=True)
+
+    def _chunk_choice(self, delta: Delta, first: bool) -> Json:
+        columns = self._logprobs() if self._has_logprobs else {}
+        logprobs = {name: column(delta.tokens) for name, column in columns.items()}
+        return self._choice(delta, self._chunk_text(delta, first), logprobs, first)
+
+    def _choice(self, delta: Delta, text: Json, logprobs: Json | None, first: bool) -> Json:
+        job, logprobs = self.generation.choices[delta.index].job, logprobs if self._has_logprobs else None
         reason = (
             "tool_calls"
             if delta.finish_reason == "stop" and self._calls[delta.index]
@@ -90,7 +113,7 @@ class _ChoicesRenderer(Renderer):
     def _chunk_text(self, delta: Delta, first: bool) -> Json: ...
 
     @abstractmethod
-    def _logprobs(self, delta: Delta) -> Json: ...
+    def _logprobs(self) -> _Columns: ...
 
 
 class CompletionRenderer(_ChoicesRenderer):
@@ -103,22 +126,22 @@ class CompletionRenderer(_ChoicesRenderer):
     def _chunk_text(self, delta: Delta, first: bool) -> Json:
         return {"text": delta.text}
 
-    def _logprobs(self, delta: Delta) -> Json:
+    def _logprobs(self) -> _Columns:
         text = self._tokenizer.token_text
-        top: list[dict[str, float] | None] = []
-        for token, _ in delta.tokens:
+
+        def top(token: Token) -> dict[str, float] | None:
             if token.logprob is None:  # nothing predicts a prompt's first token
-                top.append(None)
-                continue
+                return None
             values: dict[str, float] = {}
             for id, logprob in (*token.alternatives, (token.id, token.logprob)):
                 values.setdefault(text(id), logprob)
-            top.append(values)
+            return values
+
         return {
-            "tokens": [text(token.id) for token, _ in delta.tokens],
-            "token_logprobs": [token.logprob for token, _ in delta.tokens],
-            "top_logprobs": top,
-            "text_offset": [offset for _, offset in delta.tokens],
+            "tokens": lambda tokens: [text(token.id) for token, _ in tokens],
+            "token_logprobs": lambda tokens: [token.logprob for token, _ in tokens],
+            "top_logprobs": lambda tokens: [top(token) for token, _ in tokens],
+            "text_offset": lambda tokens: [offset for _, offset in tokens],
         }
 
 
@@ -159,15 +182,15 @@ class ChatRenderer(_ChoicesRenderer):
             message["tool_calls"] = [{"index": index, **call} for index, call in calls.items()]
         return message
 
-    def _logprobs(self, delta: Delta) -> Json:
+    def _logprobs(self) -> _Columns:
         def entry(id: int, logprob: float | None) -> Json:
             data = self._tokenizer.token_bytes(id)
             return {"token": self._tokenizer.token_text(id), "logprob": logprob, "bytes": list(data)}
 
         return {
-            "content": [
+            "content": lambda tokens: [
                 entry(token.id, token.logprob)
                 | {"top_logprobs": [entry(*pair) for pair in token.alternatives]}
-                for token, _ in delta.tokens
+                for token, _ in tokens
             ]
         }

@@ -1,15 +1,22 @@
 """Sends a reply while it is generated, and stops generating when the client leaves."""
 
 import asyncio
-import logging
+from abc import ABC, abstractmethod
+from collections.abc import Coroutine
 from contextlib import aclosing
+from typing import Any, TypeVar
 
-from starlette.responses import Response
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.requests import ClientDisconnect
+from starlette.types import Receive, Scope, Send
 
-from xpu_llm.serving.errors import ApiError, json_bytes, json_response
+from xpu_llm.serving.errors import ApiError, as_api_error
+from xpu_llm.serving.generation import Oversight
 from xpu_llm.serving.identity import note_outcome
+from xpu_llm.serving.json_writing import json_bytes, json_pieces
 from xpu_llm.serving.renderer import Json, Renderer
+from xpu_llm.serving.reply_budget import Account
+
+_Result = TypeVar("_Result")
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -17,57 +24,78 @@ _STREAM_HEADERS = [
     (b"x-accel-buffering", b"no"),  # or nginx holds the events back
 ]
 _KEEP_ALIVE_SECONDS = 1
-_SCOPE_KEY = "xpu_llm.replies"
+_PIECE_BYTES = 16 << 10
+_HELD_PER_BYTE = 8  # of JSON, while the objects that it was made from are still there
 
 
-class Reply(Response):
-    """To the framework it is sent at once. `SendsReplies` sends it when the framework has returned.
+async def until_the_client_leaves(work: Coroutine[Any, Any, _Result], receive: Receive) -> _Result:
+    async def disconnected() -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
 
-    The framework holds a request's body in three forms until then, which in a queue is most of the memory.
-    """
+    tasks: list[asyncio.Task[Any]] = [asyncio.create_task(work), asyncio.create_task(disconnected())]
+    try:
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        if not tasks[0].done():
+            raise ClientDisconnect
+        result: _Result = tasks[0].result()
+        return result
+    finally:
+        while tasks:  # emptied, since a task's exception refers to this frame
+            tasks.pop().cancel()
 
+
+class Reply(ABC):
+    held_bytes = 0  # from now until it is sent
+    known_bytes = 0  # of its tokens, as far as they are known to be held all at once
+
+    @abstractmethod
+    async def send(self, scope: Scope, receive: Receive, send: Send, oversight: Oversight) -> None:
+        """Raises ApiError only before anything is sent."""
+
+
+class JsonReply(Reply):
+    def __init__(self, value: Json, held_bytes: int = 0) -> None:
+        self._value, self.held_bytes = value, held_bytes
+
+    async def send(self, scope: Scope, receive: Receive, send: Send, oversight: Oversight) -> None:
+        await until_the_client_leaves(_send_json(self._value, send, oversight.account), receive)
+        note_outcome(scope, "")
+
+
+class GeneratedReply(Reply):
     def __init__(self, renderer: Renderer, stream: bool) -> None:
-        super().__init__()
-        self._renderer = renderer
-        self._stream = stream
+        self._renderer, self._stream = renderer, stream
+        self.held_bytes = renderer.held_bytes
+        self.known_bytes = 0 if stream else renderer.generation.scored_prompts_bytes
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        scope[_SCOPE_KEY].append(self)
-
-    async def send(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def disconnected() -> None:
-            while (await receive())["type"] != "http.disconnect":
-                pass
-
-        sending = asyncio.create_task(
-            self._send_events(scope, send) if self._stream else self._send_whole(scope, receive, send)
+    async def send(self, scope: Scope, receive: Receive, send: Send, oversight: Oversight) -> None:
+        generation, sending = (
+            self._renderer.generation,
+            self._send_events if self._stream else self._send_whole,
         )
-        watching = asyncio.create_task(disconnected())
-        note_outcome(scope, "The client left.")
         try:
-            await asyncio.wait([sending, watching], return_when=asyncio.FIRST_COMPLETED)
-            if sending.done():
-                sending.result()
+            generation.start(oversight)
+            await until_the_client_leaves(sending(scope, send, oversight.account), receive)
         finally:
-            self._renderer.generation.close()
-            sending.cancel()
-            watching.cancel()
+            generation.close()
 
-    async def _send_whole(self, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _send_whole(self, scope: Scope, send: Send, account: Account) -> None:
         try:
-            response = json_response(await self._renderer.whole())
-            note_outcome(scope, self._renderer.generation.summary())
+            whole = await self._renderer.whole()
         except Exception as error:
-            response = _noted(scope, error).response(scope["path"])
-        await response(scope, receive, send)
+            raise _noted(scope, error) from None
+        account.fail = None
+        await _send_json(whole, send, account)
+        note_outcome(scope, self._renderer.generation.summary())
 
-    async def _send_events(self, scope: Scope, send: Send) -> None:
+    async def _send_events(self, scope: Scope, send: Send, account: Account) -> None:
         quiet = True
 
         async def write(body: bytes) -> None:
             nonlocal quiet
             quiet = False
-            await send({"type": "http.response.body", "body": body, "more_body": True})
+            await _write(body, send, account)
 
         async def keep_alive() -> None:
             """With blank lines: some clients parse a comment as JSON."""
@@ -75,7 +103,7 @@ class Reply(Response):
             while True:
                 quiet = True
                 await asyncio.sleep(_KEEP_ALIVE_SECONDS)
-                if quiet:
+                if quiet and not account.connection.is_unread:
                     await write(b"\n\n")
 
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
@@ -89,6 +117,7 @@ class Reply(Response):
             await write(b"".join(map(self._event, self._renderer.error_chunks(_noted(scope, error)))))
         finally:
             keeping_alive.cancel()
+        account.fail = None
         await send({"type": "http.response.body", "body": self._renderer.ending})
 
     def _event(self, chunk: Json) -> bytes:
@@ -99,22 +128,31 @@ class Reply(Response):
         return name + b"data: " + line + b"\n\n"
 
 
-class SendsReplies:
-    def __init__(self, app: ASGIApp) -> None:
-        self._app = app
+async def _send_json(value: Json, send: Send, account: Account) -> None:
+    """A large one is encoded only as fast as it is read."""
+    pieces = json_pieces(value, _PIECE_BYTES)
+    piece, headers = next(pieces), [(b"content-type", b"application/json")]
+    if is_all := len(piece) < _PIECE_BYTES:
+        headers.append((b"content-length", b"%d" % len(piece)))
+    await send({"type": "http.response.start", "status": 200, "headers": headers})
+    while piece and not is_all:
+        await _write(piece, send, account)
+        await asyncio.sleep(0)
+        piece = next(pieces, b"")
+    await send({"type": "http.response.body", "body": piece})
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        replies: list[Reply] = []
-        inner = {**scope, _SCOPE_KEY: replies}
-        await self._app(inner, receive, send)
-        inner.clear()  # the framework leaves cycles in there, which only a full collection would free
-        for reply in replies:
-            await reply.send(scope, receive, send)
+
+async def _write(data: bytes, send: Send, account: Account) -> None:
+    for start in range(0, len(data), _PIECE_BYTES):
+        if must_wait := account.connection.is_unread:
+            account.set_writing(min(_HELD_PER_BYTE * len(data), len(data) + _HELD_PER_BYTE * _PIECE_BYTES))
+        piece = data[start : start + _PIECE_BYTES]
+        await send({"type": "http.response.body", "body": piece, "more_body": True})
+        if must_wait:
+            account.set_writing(0)
 
 
 def _noted(scope: Scope, error: Exception) -> ApiError:
-    if not isinstance(error, ApiError):
-        logging.getLogger(__name__).error("A reply failed", exc_info=error)
-        error = ApiError(f"The server failed: {error!r}", status=500)
-    note_outcome(scope, f"Failed: {error}", failed=True)
-    return error
+    known = as_api_error(error)
+    note_outcome(scope, f"Failed: {known}", failed=True)
+    return known

@@ -2,24 +2,30 @@
 
 import asyncio
 import contextlib
+import ctypes
 import logging
-import resource
 import signal
 import socket
 import threading
 from collections.abc import Callable, Generator
+from functools import partial
 from typing import Any
 
 import uvicorn
 from starlette.types import ASGIApp
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from xpu_llm.engine.messages import Failed
 from xpu_llm.engine.supervisor import Supervisor
+from xpu_llm.memory.reserves import SPARE_CONNECTIONS
+from xpu_llm.serving.connections import accept, allowed_connections
 from xpu_llm.spec.errors import InputError
+from xpu_llm.spec.run import Limits
 
 _FLUSH_SECONDS = 3  # for slow clients to take their last event
 # Longer than clients keep an idle connection, or a request can meet one that is just closing.
 _KEEP_ALIVE_SECONDS = 75
+_M_MMAP_THRESHOLD, _MAPPED_FROM_BYTES = -3, 128 << 10
 
 _log = logging.getLogger(__name__)
 
@@ -41,16 +47,32 @@ def bind(host: str, port: int) -> socket.socket:
 
 
 class _HttpServer(uvicorn.Server):
-    def __init__(self, app: ASGIApp) -> None:
+    """uvicorn would accept any number of connections, so it is handed them one by one."""
+
+    def __init__(self, app: ASGIApp, most_connections: int) -> None:
         super().__init__(
             uvicorn.Config(
                 app,
+                http=H11Protocol,
+                ws="none",
                 log_config=None,
                 log_level="warning",
                 lifespan="off",
                 timeout_keep_alive=_KEEP_ALIVE_SECONDS,
             )
         )
+        self._most_connections = most_connections
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup([])
+        (listener,) = sockets or []
+        http = partial(H11Protocol, self.config, self.server_state)
+        self._accepting = asyncio.create_task(accept(listener, http, self._most_connections))
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self._accepting.cancel()
+        await asyncio.wait([self._accepting])
+        await super().shutdown(sockets)
 
     @contextlib.contextmanager
     def capture_signals(self) -> Generator[None]:
@@ -60,7 +82,7 @@ class _HttpServer(uvicorn.Server):
 @contextlib.contextmanager
 def serving_meanwhile(app: ASGIApp, listener: socket.socket) -> Generator[None]:
     """Answers from another thread while this one is busy, as with a download."""
-    server = _HttpServer(app)
+    server = _HttpServer(app, allowed_connections(SPARE_CONNECTIONS))
     thread = threading.Thread(target=server.run, args=[[listener.dup()]], daemon=True)
     thread.start()
     try:
@@ -82,8 +104,8 @@ async def serve(
     signals: asyncio.Queue[None] = asyncio.Queue()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, None)
-    _allow_many_connections()
-    server = _HttpServer(app)
+    _return_large_blocks()
+    server = _HttpServer(app, _most_connections(engine.jobs.limits))
     http = asyncio.create_task(server.serve([listener]))
     running = asyncio.create_task(engine.run(on_loading, on_ready))
 
@@ -109,8 +131,14 @@ async def serve(
     return failure
 
 
-def _allow_many_connections() -> None:
-    """With the usual 1,024 files, a crowd of clients could leave none to start an engine process with."""
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(OSError, ValueError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+def _return_large_blocks() -> None:
+    """Left to itself, glibc raises this threshold after a large request, and keeps what later ones free."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, _MAPPED_FROM_BYTES)
+
+
+def _most_connections(limits: Limits) -> int:
+    places = limits.max_num_seqs + limits.max_queued_requests
+    if (most := allowed_connections(places + SPARE_CONNECTIONS)) < places:
+        _log.warning("The limit on open files (ulimit -n) allows %d connections. Further clients wait.", most)
+    return most

@@ -2,19 +2,28 @@
 
 from typing import Any
 
-from xpu_llm.serving.protocol import SamplingFields
+from pydantic import ConfigDict
+
+from xpu_llm.serving.body import ModelRequest, without_nulls
+from xpu_llm.serving.decoding import validated
+from xpu_llm.serving.errors import ApiError
+from xpu_llm.serving.protocol import ChatRequest, SamplingFields
 
 
-class AgentRequest(SamplingFields):
-    """Beyond the API's own, these are chat's extensions, and chat checks them."""
+class AgentRequest(SamplingFields, ModelRequest):
+    """What is not the API's own is chat's, which obeys it or refuses it."""
 
-    model: str | None = None
+    model_config = ConfigDict(extra="allow")
+
     stream: bool = False
-    seed: Any = None
-    ignore_eos: Any = None
-    structured_outputs: Any = None
     chat_template_kwargs: dict[str, Any] | None = None
 
-    def chat_fields(self) -> dict[str, Any]:
-        """Only those given, so that the model's own defaults stand for the rest."""
-        return {name: getattr(self, name) for name in self.model_fields_set & set(AgentRequest.model_fields)}
+    def as_chat(self, translated: dict[str, Any]) -> ChatRequest:
+        """Only the fields that were given, so that the model's own defaults stand for the rest."""
+        shared = {
+            name: getattr(self, name) for name in self.model_fields_set & set(AgentRequest.model_fields)
+        }
+        chat = validated(ChatRequest, (self.model_extra or {}) | shared | without_nulls(translated))
+        if chat.n > 1 or chat.logprobs or chat.return_token_ids:
+            raise ApiError("n, logprobs and return_token_ids need /v1/chat/completions or /v1/completions.")
+        return chat

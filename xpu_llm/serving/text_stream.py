@@ -24,6 +24,10 @@ class Detokenizer:
         self._stream = DecodeStream(context, skip_special_tokens=skip_special_tokens)
         self._unsent: list[int] = []
 
+    @property
+    def is_at_a_character(self) -> bool:
+        return not self._unsent
+
     def push(self, token: int) -> str:
         self._unsent.append(token)
         try:
@@ -44,7 +48,8 @@ class Detokenizer:
 
 
 class StopScanner:
-    def __init__(self, stops: Sequence[str]) -> None:
+    def __init__(self, stops: Sequence[str], includes_match: bool = False) -> None:
+        self._includes_match = includes_match
         self._stops = [stop for stop in stops if stop]
         self._held = ""
         self.match: str | None = None
@@ -61,13 +66,14 @@ class StopScanner:
         if matches := [(at + len(stop), at) for stop, at in found if at >= 0]:
             end, start = min(matches)
             self.match = text[start:end]
-            return text[:start]
+            return text[: end if self._includes_match else start]
         safe = next(at for at in range(len(text) + 1) if at == len(text) or self._may_start(text[at:]))
         self._held = text[safe:]
         return text[:safe]
 
     def flush(self) -> str:
-        return self._held
+        held, self._held = self._held, ""
+        return held
 
     def _may_start(self, text: str) -> bool:
         return any(stop.startswith(text) for stop in self._stops)

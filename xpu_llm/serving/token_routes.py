@@ -1,21 +1,32 @@
 """/tokenize and /detokenize, as vLLM has them."""
 
-from fastapi import FastAPI
+import sys
+from collections import Counter
+from typing import Any
+
 from pydantic import model_validator
-from starlette.responses import Response
+from starlette.datastructures import Headers
 
-from xpu_llm.serving.body import Body, Count
-from xpu_llm.serving.conversation import ChatMessage, Conversation
-from xpu_llm.serving.errors import json_response
+from xpu_llm.memory.reserves import max_body_bytes
+from xpu_llm.serving.body import Count, Items, ModelRequest
+from xpu_llm.serving.conversation import Conversation
+from xpu_llm.serving.errors import ApiError
 from xpu_llm.serving.gate import Gate
+from xpu_llm.serving.json_writing import Batches, in_batches
+from xpu_llm.serving.messages import ChatMessage
+from xpu_llm.serving.reply import JsonReply, Reply
 
 
-class TokenizeRequest(Conversation):
-    model: str | None = None
+class TokenizeRequest(Conversation, ModelRequest):
     prompt: str | None = None
-    messages: list[ChatMessage] = []
-    add_special_tokens: bool | None = None  # by default only to a prompt, since a template writes its own
+    messages: Items[ChatMessage] = []
     return_token_strs: bool = False
+
+    @classmethod
+    def respelled(cls, values: dict[str, Any]) -> dict[str, Any]:
+        if values.get("chat_template"):
+            raise ValueError("this server does not support chat_template")
+        return super().respelled({"add_special_tokens": "prompt" in values} | values)
 
     @model_validator(mode="after")
     def _has_one_text(self) -> "TokenizeRequest":
@@ -24,37 +35,32 @@ class TokenizeRequest(Conversation):
         return self
 
 
-class DetokenizeRequest(Body):
-    model: str | None = None
-    tokens: list[Count]
+class DetokenizeRequest(ModelRequest):
+    tokens: Items[Count]
 
 
-def add_routes(app: FastAPI, gate: Gate) -> None:
+def add_routes(gate: Gate) -> None:
     model, tokenizer = gate.model, gate.model.tokenizer
 
-    @app.post("/tokenize")
-    async def tokenize(request: TokenizeRequest) -> Response:
-        def work() -> Response:
-            text = model.style.template.text(request) if request.prompt is None else request.prompt
-            adds = (
-                request.prompt is not None
-                if request.add_special_tokens is None
-                else request.add_special_tokens
-            )
-            tokens = tokenizer.encode_any_length(text, adds)
-            pieces = list(map(tokenizer.backend.id_to_token, tokens)) if request.return_token_strs else None
-            return json_response(
-                {"count": len(tokens), "max_model_len": model.context, "tokens": tokens, "token_strs": pieces}
-            )
+    @gate.post("/tokenize", TokenizeRequest)
+    def tokenize(request: TokenizeRequest, headers: Headers) -> Reply:
+        text = model.style.template.text(request) if request.prompt is None else request.prompt
+        tokens = tokenizer.encode_any_length(text, request.add_special_tokens)
+        pieces = Batches(list(map(tokenizer.backend.id_to_token, batch)) for batch in in_batches(tokens))
+        reply = {
+            "count": len(tokens),
+            "max_model_len": model.context,
+            "tokens": Batches(in_batches(tokens)),
+            "token_strs": pieces if request.return_token_strs else None,
+        }
+        return JsonReply(reply, sys.getsizeof(tokens))
 
-        return await gate.prepared(request.model, work)
-
-    @app.post("/detokenize")
-    async def detokenize(request: DetokenizeRequest) -> Response:
-        def work() -> Response:
-            model.check_tokens(request.tokens, "tokens")
-            # The batch call releases the GIL.
-            (text,) = tokenizer.backend.decode_batch([request.tokens], skip_special_tokens=False)
-            return json_response({"prompt": text})
-
-        return await gate.prepared(request.model, work)
+    @gate.post("/detokenize", DetokenizeRequest)
+    def detokenize(request: DetokenizeRequest, headers: Headers) -> Reply:
+        model.check_tokens(request.tokens, "tokens")
+        size = sum(count * len(tokenizer.token_bytes(id)) for id, count in Counter(request.tokens).items())
+        if size > (most := max_body_bytes(model.engine.jobs.limits)):
+            raise ApiError(f"The tokens make {size} bytes of text, and the limit is {most}.", param="tokens")
+        # The batch call releases the GIL.
+        (text,) = tokenizer.backend.decode_batch([request.tokens], skip_special_tokens=False)
+        return JsonReply({"prompt": text}, sys.getsizeof(text) + size)

@@ -2,6 +2,7 @@
 
 import json
 import re
+from array import array
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,15 +10,19 @@ from typing import Any
 
 import tokenizers
 
+from xpu_llm.serving.control_tokens import ChatText, ControlTokens
 from xpu_llm.serving.errors import ApiError, context_exceeded
 from xpu_llm.serving.lean_loading import return_freed_memory
+from xpu_llm.serving.media import DROPPED
+from xpu_llm.serving.pacing import bounded_template, go_on
 from xpu_llm.serving.tokenizer_loading import load_pretrained
 from xpu_llm.spec.errors import InputError
 from xpu_llm.spec.source import ModelSource
 
 # Tokenizing takes some hundred bytes per character, so longer texts are first counted in pieces.
-_PIECE_CHARACTERS = 1 << 15
+_PIECE_CHARACTERS = 1 << 13
 _OVERLAP_CHARACTERS = 1 << 11
+_QUICK_PIECES = 8
 
 # Byte-level vocabularies write printable bytes as themselves and the others from U+0100 on.
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
@@ -51,35 +56,44 @@ class Tokenizer:
             json.loads(decoder.__getstate__())
         )
         self._added = {id: token.content for id, token in self.backend.get_added_tokens_decoder().items()}
+        templates = self.pretrained.chat_template or {}
+        self.templates: dict[str, str] = {"default": templates} if isinstance(templates, str) else templates
+        self.control_tokens = ControlTokens(self.backend, "".join(self.templates.values()))
         return_freed_memory()
 
-    def encode(self, text: str, add_special_tokens: bool, context: int) -> Prompt:
-        _check_characters(text)
-        if len(text) > _PIECE_CHARACTERS:
-            self._reject_if_far_too_long(text, context)
-        encoding = self._encode(text, add_special_tokens)
-        return Prompt(encoding.ids, text, [start for start, _ in encoding.offsets])
+    def encode(self, text: str | ChatText, add_special_tokens: bool, context: int) -> Prompt:
+        """In a plain string, a control token may be spelled out."""
+        chat = text if isinstance(text, ChatText) else ChatText(text, text)
+        _check_characters(chat.text)
+        self.reject_if_far_too_long(chat.text, context)
+        ids, starts = self.control_tokens.encode(chat.text, chat.masked)
+        before, after = self._around(add_special_tokens)
+        offsets = array("i", [0] * len(before) + starts + [0] * len(after))
+        return Prompt(before + ids + after, chat.text, offsets)
 
-    def encode_any_length(self, text: str, add_special_tokens: bool) -> list[int]:
+    def encode_any_length(self, text: str | ChatText, add_special_tokens: bool) -> "array[int]":
         """In bounded memory. Pieces overlap, so only a word longer than that can come out otherwise."""
-        _check_characters(text)
-        tokens: list[int] = []
-        for first in range(0, len(text), _PIECE_CHARACTERS):
+        chat = text if isinstance(text, ChatText) else ChatText(text, text)
+        _check_characters(chat.text)
+        before, after = self._around(add_special_tokens)
+        tokens, length = array("i", before), len(chat.text)
+        for first in range(0, length, _PIECE_CHARACTERS):
+            go_on(slowly=first >= _QUICK_PIECES * _PIECE_CHARACTERS)
             start, end = max(0, first - _OVERLAP_CHARACTERS), first + _PIECE_CHARACTERS
-            piece = self._encode(text[start : end + _OVERLAP_CHARACTERS], False)
-            places = (min(start + offset, len(text) - 1) for offset, _ in piece.offsets)
-            tokens += (token for token, at in zip(piece.ids, places, strict=True) if first <= at < end)
-        sample = self._encode("a", add_special_tokens)
-        own = [at for at, sequence in enumerate(sample.sequence_ids) if sequence is not None]
-        return [*sample.ids[: own[0]], *tokens, *sample.ids[own[-1] + 1 :]] if own else tokens
+            piece = slice(start, end + _OVERLAP_CHARACTERS)
+            ids, offsets = self.control_tokens.encode(chat.text[piece], chat.masked[piece])
+            places = (min(start + offset, length - 1) for offset in offsets)
+            tokens.extend(token for token, at in zip(ids, places, strict=True) if first <= at < end)
+        tokens.extend(after)
+        return tokens
 
     def encode_chat(
         self, messages: list[dict[str, Any]], add_generation_prompt: bool, context: int
     ) -> Prompt:
-        # The template writes the special tokens itself.
-        return self.encode(
-            self.render_chat(messages, add_generation_prompt=add_generation_prompt), False, context
-        )
+        """For messages of our own. A client's go through `ChatTemplate`."""
+        with bounded_template(seconds=1):
+            text = self.render_chat(messages, add_generation_prompt=add_generation_prompt)
+        return self.encode(text, False, context)
 
     def render_chat(self, messages: list[dict[str, Any]], /, **variables: Any) -> str:
         if not self.pretrained.chat_template:
@@ -89,7 +103,20 @@ class Tokenizer:
         try:
             return str(self.pretrained.apply_chat_template(messages, tokenize=False, **variables))
         except Exception as error:  # a template is a program, and may fail in any way
-            raise ApiError(f"The chat template rejected the messages: {error}", param="messages") from None
+            reason = str(error).partition("Final message to continue")[0]  # the prompt follows
+            raise ApiError(f"The chat template rejected the messages: {reason}", param="messages") from None
+
+    def reject_if_far_too_long(self, text: str, context: int) -> None:
+        tokens = 0
+        for start in range(0, len(text) if len(text) > _PIECE_CHARACTERS else 0, _PIECE_CHARACTERS):
+            go_on()
+            piece = text[start : start + _PIECE_CHARACTERS].encode(errors="replace").decode()
+            tokens += len(self.backend.encode_batch([piece], add_special_tokens=False)[0])
+            if tokens > 1.1 * context:  # each cut may add a token or two
+                read = min(len(text), start + _PIECE_CHARACTERS)
+                raise context_exceeded(
+                    context, f"the prompt has about {tokens * len(text) // read} tokens", "prompt"
+                )
 
     def added_token(self, text: str) -> int | None:
         token: int | None = self.backend.token_to_id(text)
@@ -119,22 +146,20 @@ class Tokenizer:
         except UnicodeDecodeError:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
 
-    def _encode(self, text: str, add_special_tokens: bool) -> tokenizers.Encoding:
-        # The batch call releases the GIL, and the single one does not.
-        return self.backend.encode_batch([text], add_special_tokens=add_special_tokens)[0]
-
-    def _reject_if_far_too_long(self, text: str, context: int) -> None:
-        tokens = 0
-        for start in range(0, len(text), _PIECE_CHARACTERS):
-            tokens += len(self._encode(text[start : start + _PIECE_CHARACTERS], False))
-            if tokens > 1.1 * context:  # each cut may add a token or two
-                read = min(len(text), start + _PIECE_CHARACTERS)
-                raise context_exceeded(
-                    context, f"the prompt has about {tokens * len(text) // read} tokens", "prompt"
-                )
+    def _around(self, add_special_tokens: bool) -> tuple[list[int], list[int]]:
+        """What the tokenizer puts before and after a text."""
+        if not add_special_tokens:
+            return [], []
+        sample = self.backend.encode("a")
+        own = [at for at, sequence in enumerate(sample.sequence_ids) if sequence is not None]
+        return (sample.ids[: own[0]], sample.ids[own[-1] + 1 :]) if own else (sample.ids, [])
 
 
 def _check_characters(text: str) -> None:
+    if DROPPED in text:
+        raise ApiError(
+            "The request is too large to keep the base64 in its text.", code="context_length_exceeded"
+        )
     try:
         text.encode()
     except UnicodeEncodeError as error:

@@ -1,12 +1,33 @@
 """Folds an agent's history, which comes in loose items or blocks, into the turns that chat templates take."""
 
+import json
 from dataclasses import dataclass, field
 
+from xpu_llm.serving.media import LEFT_OUT
 from xpu_llm.serving.renderer import Json
 
-# Refusing a tool's result would end the conversation, since the agent sends it again with every request.
-LEFT_OUT = "[Left out: an image or a file, which this model cannot read.]"
-TEXT_ONLY = "this server reads text only, and no images, audio or files"
+_OPAQUE_KEYS = frozenset(
+    ("type", "id", "call_id", "tool_use_id", "status", "caller", "cache_control", "citations", "signature")
+)
+
+
+def readable(value: object) -> object:
+    """What a model can use of an item that a vendor's own tool has left in a history."""
+    if isinstance(value, list):
+        return list(map(readable, value))
+    if not isinstance(value, dict):
+        return value
+    if value.get("type") == "base64" or "image_url" in value:
+        return LEFT_OUT
+    return {
+        key: readable(item)
+        for key, item in value.items()
+        if key not in _OPAQUE_KEYS and "encrypted" not in key and item not in (None, [])
+    }
+
+
+def as_text(value: object) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 @dataclass

@@ -2,12 +2,11 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, StrictInt, model_validator
+from pydantic import BeforeValidator, ConfigDict, Discriminator, Field, StrictInt, Tag, model_validator
 
-from xpu_llm.serving.body import Body
+from xpu_llm.serving.body import Body, Items
 from xpu_llm.serving.protocol import StopString
 from xpu_llm.serving.shared_fields import AgentRequest
-from xpu_llm.serving.transcript import TEXT_ONLY
 
 
 def _as_blocks(content: Any) -> Any:
@@ -31,45 +30,43 @@ class ToolUseBlock(Body):
     input: dict[str, Any] = Field(default_factory=dict)
 
 
-class ResultPart(Body):
-    """Of any type."""
+class Part(Body):
+    """Of any type: a part of a tool's result, a document, a search result, or one of Anthropic's own."""
+
+    model_config = ConfigDict(extra="allow")
 
     type: str
     text: str | None = None
-    tool_name: str | None = None  # of a tool that a search has found
+
+
+Parts = Annotated[Items[Part], BeforeValidator(_as_blocks, json_schema_input_type=str | list[Part])]
 
 
 class ToolResultBlock(Body):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: Annotated[
-        list[ResultPart], BeforeValidator(_as_blocks, json_schema_input_type=str | list[ResultPart])
-    ] = Field(default_factory=list)
+    content: Parts = Field(default_factory=list)
     is_error: bool = False
 
 
-class HostedBlock(Body):
-    """Left in a history that began at Anthropic, and of use only there."""
-
-    type: Literal["redacted_thinking", "server_tool_use", "web_search_tool_result", "web_fetch_tool_result"]
-
-
-def _readable(block: Any) -> Any:
-    if isinstance(block, dict) and block.get("type") in ("image", "document"):
-        raise ValueError(TEXT_ONLY)
-    return block
+def _kind(block: Any) -> str:
+    kind = block.get("type") if isinstance(block, dict) else getattr(block, "type", None)
+    return kind if kind in ("text", "thinking", "tool_use", "tool_result") else "other"
 
 
 Block = Annotated[
-    TextBlock | ThinkingBlock | ToolUseBlock | ToolResultBlock | HostedBlock,
-    Field(discriminator="type"),
-    BeforeValidator(_readable),
+    Annotated[TextBlock, Tag("text")]
+    | Annotated[ThinkingBlock, Tag("thinking")]
+    | Annotated[ToolUseBlock, Tag("tool_use")]
+    | Annotated[ToolResultBlock, Tag("tool_result")]
+    | Annotated[Part, Tag("other")],
+    Discriminator(_kind),
 ]
 
 
 class Message(Body):
     role: Literal["system", "user", "assistant"]
-    content: Annotated[list[Block], BeforeValidator(_as_blocks, json_schema_input_type=str | list[Block])]
+    content: Annotated[Items[Block], BeforeValidator(_as_blocks, json_schema_input_type=str | list[Block])]
 
 
 class ToolDefinition(Body):
@@ -77,6 +74,8 @@ class ToolDefinition(Body):
     name: str | None = None
     description: str | None = None
     input_schema: dict[str, Any] | None = None
+    input_examples: list[Any] | None = None
+    strict: bool = False
 
     @model_validator(mode="after")
     def _is_whole(self) -> "ToolDefinition":
@@ -93,6 +92,7 @@ class ToolUse(Body):
 
 class Thinking(Body):
     type: str = "disabled"
+    budget_tokens: Annotated[StrictInt, Field(ge=0)] | None = None
 
 
 class OutputFormat(Body):
@@ -102,17 +102,18 @@ class OutputFormat(Body):
 
 class OutputConfig(Body):
     format: OutputFormat | None = None
+    effort: str | None = None
 
 
 class MessagesRequest(AgentRequest):
-    messages: Annotated[list[Message], Field(min_length=1)]
+    messages: Annotated[Items[Message], Field(min_length=1)]
     system: Annotated[
-        list[TextBlock], BeforeValidator(_as_blocks, json_schema_input_type=str | list[TextBlock])
+        Items[TextBlock], BeforeValidator(_as_blocks, json_schema_input_type=str | list[TextBlock])
     ] = Field(default_factory=list)
     max_tokens: Annotated[StrictInt, Field(ge=1)] | None = None
-    stop_sequences: Annotated[list[StopString], Field(max_length=256)] = Field(default_factory=list)
-    tools: list[ToolDefinition] = Field(default_factory=list)
+    stop_sequences: Annotated[Items[StopString], Field(max_length=256)] = Field(default_factory=list)
+    tools: Items[ToolDefinition] = Field(default_factory=list)
     tool_choice: ToolUse = ToolUse()
-    thinking: Thinking = Thinking()
+    thinking: Thinking | None = None
     output_config: OutputConfig = OutputConfig()
     output_format: OutputFormat | None = None  # the older place of output_config.format

@@ -1,26 +1,24 @@
 """The routes of the Messages API."""
 
-from fastapi import FastAPI
-from starlette.responses import Response
+from starlette.datastructures import Headers
 
 from xpu_llm.serving.anthropic.protocol import MessagesRequest
 from xpu_llm.serving.anthropic.rendering import PATH, MessagesRenderer
 from xpu_llm.serving.anthropic.translation import chat_request
 from xpu_llm.serving.gate import Gate
-from xpu_llm.serving.reply import Reply
+from xpu_llm.serving.reply import GeneratedReply, JsonReply, Reply
 
 
-def add_routes(app: FastAPI, gate: Gate) -> None:
-    @app.post(PATH)
-    async def messages(request: MessagesRequest) -> Response:
-        generation = await gate.chat(chat_request(request), cut_to_fit=True)
-        name = request.model or gate.model.names[0]
-        return Reply(MessagesRenderer(generation, name, request.max_tokens), request.stream)
+def add_routes(gate: Gate) -> None:
+    model, template = gate.model, gate.model.style.template
 
-    @app.post(f"{PATH}/count_tokens")
-    async def count_tokens(request: MessagesRequest) -> dict[str, int]:
-        def count() -> int:
-            text = gate.model.style.template.text(chat_request(request))
-            return len(gate.model.tokenizer.encode_any_length(text, add_special_tokens=False))
+    @gate.post(PATH, MessagesRequest)
+    def messages(request: MessagesRequest, headers: Headers) -> Reply:
+        generation = model.chat(chat_request(request, template.default_variables))
+        name = request.model or model.names[0]
+        return GeneratedReply(MessagesRenderer(generation, name, request.max_tokens), request.stream)
 
-        return {"input_tokens": await gate.prepared(request.model, count)}
+    @gate.post(f"{PATH}/count_tokens", MessagesRequest)
+    def count_tokens(request: MessagesRequest, headers: Headers) -> Reply:
+        text = template.text(chat_request(request, template.default_variables))
+        return JsonReply({"input_tokens": len(model.tokenizer.encode_any_length(text, False))})

@@ -1,40 +1,48 @@
 """From a Messages request to a chat request."""
 
 import json
+from collections.abc import Container
 from typing import Any
 
+from xpu_llm.serving.anthropic.blocks import text_of, text_or_note
 from xpu_llm.serving.anthropic.protocol import (
     MessagesRequest,
-    ResultPart,
+    Part,
     TextBlock,
     ThinkingBlock,
+    ToolDefinition,
     ToolResultBlock,
     ToolUseBlock,
 )
 from xpu_llm.serving.errors import ApiError
+from xpu_llm.serving.history import joined
+from xpu_llm.serving.media import TEXT_ONLY
 from xpu_llm.serving.protocol import ChatRequest
-from xpu_llm.serving.transcript import LEFT_OUT, Transcript
+from xpu_llm.serving.transcript import Transcript, as_text
 
 Json = dict[str, Any]
 
 # Claude Code begins its system text with such a block. It differs each time, so no prefix could be reused.
 _BILLING_NOTE = "x-anthropic-billing-header:"
+_SWITCHES = frozenset(("enable_thinking", "think", "reasoning", "reasoning_effort"))  # chat's
 
 
-def chat_request(request: MessagesRequest) -> ChatRequest:
-    messages = _messages(request)
+def chat_request(request: MessagesRequest, default_variables: Container[str] = ()) -> ChatRequest:
+    """Thinking is off unless the request, or else the server's default variables, say otherwise."""
+    messages, thinking = _messages(request), request.thinking
     is_prefilled = messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]
-    thinks = {"enable_thinking": request.thinking.type != "disabled"}
+    is_set = "enable_thinking" in default_variables or not _SWITCHES.isdisjoint(request.model_extra or ())
     fields = {
         "messages": messages,
         "max_tokens": request.max_tokens,
-        "stop": request.stop_sequences,
+        "stop": request.stop_sequences or None,
         "continue_final_message": is_prefilled,
-        "chat_template_kwargs": thinks | (request.chat_template_kwargs or {}),
+        "thinking": thinking.model_dump() if thinking else None if is_set else {"type": "disabled"},
+        "reasoning_effort": request.output_config.effort,
     }
     if format := request.output_config.format or request.output_format:
-        fields["response_format"] = {"type": "json_schema", "json_schema": {"schema": format.json_schema}}
-    return ChatRequest.model_validate(request.chat_fields() | _tool_fields(request) | fields)
+        fields["response_format"] = {"type": "json_schema", "schema": format.json_schema}
+    return request.as_chat(_tool_fields(request) | fields)
 
 
 def _messages(request: MessagesRequest) -> list[Json]:
@@ -53,8 +61,10 @@ def _messages(request: MessagesRequest) -> list[Json]:
                 case ToolUseBlock():
                     transcript.call(block.id, block.name, json.dumps(block.input, ensure_ascii=False))
                 case ToolResultBlock():
-                    text = "\n".join(map(_result_text, block.content))
+                    text = "\n".join(text_or_note(part.model_dump()) for part in block.content)
                     transcript.result(block.tool_use_id, f"Error: {text}" if block.is_error else text)
+                case Part() if text := _text(block):
+                    transcript.say(message.role, text)
     messages = transcript.messages()
     last = messages[-1] if messages else {}
     if last.get("role") == "assistant" and not last["content"] and "tool_calls" not in last:
@@ -64,19 +74,26 @@ def _messages(request: MessagesRequest) -> list[Json]:
     return messages
 
 
-def _result_text(part: ResultPart) -> str:
-    if part.tool_name is not None:
-        return f"The tool {part.tool_name} is available."
-    return LEFT_OUT if part.text is None else part.text
+def _text(block: Part) -> str:
+    if (text := text_of(block.model_dump())) is None:
+        raise ApiError(f"messages: {TEXT_ONLY}, and a block is of the type {block.type!r}.", param="messages")
+    return text
+
+
+def _function(tool: ToolDefinition) -> Json:
+    examples = f"Examples of its input: {as_text(tool.input_examples)}" if tool.input_examples else ""
+    description = joined(tool.description or "", examples)
+    return {
+        "name": tool.name,
+        "description": description,
+        "parameters": tool.input_schema,
+        "strict": tool.strict,
+    }
 
 
 def _tool_fields(request: MessagesRequest) -> Json:
     choice = request.tool_choice
-    functions = [
-        {"name": tool.name, "description": tool.description, "parameters": tool.input_schema}
-        for tool in request.tools
-        if tool.type == "custom"
-    ]
+    functions = [_function(tool) for tool in request.tools if tool.type == "custom"]
     if not functions:
         if choice.type in ("any", "tool"):
             message = "tool_choice demands a call, but there is no tool with an input_schema."
@@ -86,5 +103,5 @@ def _tool_fields(request: MessagesRequest) -> Json:
     return {
         "tools": [{"type": "function", "function": function} for function in functions],
         "tool_choice": {"any": "required", "tool": named}.get(choice.type, choice.type),
-        "parallel_tool_calls": not choice.disable_parallel_tool_use,
+        "parallel_tool_calls": False if choice.disable_parallel_tool_use else None,
     }

@@ -11,6 +11,7 @@ from xpu_llm.serving.parsing.tool_format import Calls, ToolFormat
 from xpu_llm.serving.parsing.tools import Tool
 
 _START, _END = "<tool_call>", "</tool_call>"
+_NEWLINE = lark.literal("\n")
 
 
 class Hermes(ToolFormat):
@@ -24,14 +25,23 @@ class Hermes(ToolFormat):
                 yield from reply.skip_markup(_END)
 
     def grammar(self, tools: Sequence[Tool], several: bool, token_of: lark.TokenOf, embed: lark.Embed) -> str:
-        newline = lark.literal("\n")
         rules = [
-            f"start: {lark.repeated('tagged', newline, several)}",
-            f"tagged: {lark.marker(_START, token_of)} {newline} call {newline} {lark.marker(_END, token_of)}",
-            *lark.call_object_rules(tools, "arguments", embed),
+            f"start: {lark.repeated('tagged', _NEWLINE, several)}",
+            f"tagged: {lark.marker(_START, token_of)} body",
         ]
-        return "\n".join(rules)
+        return "\n".join([*rules, *_body_rules(tools, token_of, embed)])
+
+    def free_grammar(
+        self, tools: Sequence[Tool], token_of: lark.TokenOf, embed: lark.Embed, between: Sequence[int]
+    ) -> str:
+        rules = lark.text_or_calls({_START: "body"}, token_of, between)
+        return "\n".join([*rules, *_body_rules(tools, token_of, embed)])
 
     def written_calls(self, calls: Calls) -> str:
         objects = (dumps({"name": name, "arguments": arguments}) for name, arguments in calls)
         return "\n".join(f"{_START}\n{call}\n{_END}" for call in objects)
+
+
+def _body_rules(tools: Sequence[Tool], token_of: lark.TokenOf, embed: lark.Embed) -> list[str]:
+    body = f"body: {_NEWLINE} call {_NEWLINE} {lark.marker(_END, token_of)}"
+    return [body, *lark.call_object_rules(tools, "arguments", embed)]

@@ -1,7 +1,7 @@
 """Pieces of grammars in llguidance's Lark syntax."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from xpu_llm.serving.parsing.json_text import dumps
 from xpu_llm.serving.parsing.tools import Schema, Tool
@@ -17,6 +17,30 @@ def literal(text: str) -> str:
 def marker(text: str, token_of: TokenOf) -> str:
     token = token_of(text)
     return literal(text) if token is None else f"<[{token}]>"
+
+
+def text_without(*patterns: str) -> str:
+    """A terminal for any text in which none of the regexes matches."""
+    return f"/(?s:.*)/ & ~/(?s:.*)({'|'.join(patterns)})(?s:.*)/"
+
+
+def escaped(text: str) -> str:
+    """As a regex."""
+    return "".join(character if character.isalnum() else f"\\x{{{ord(character):x}}}" for character in text)
+
+
+def text_or_calls(bodies: Mapping[str, str], token_of: TokenOf, between: Sequence[int]) -> list[str]:
+    """The rule `start`: free text, in which each marker must be followed by its body.
+
+    `between` are special tokens that the text may have.
+    """
+    rules, pieces = ["TEXT: /(?s:.*)/"], [f"TEXT? <[{token}]>" for token in between]
+    for index, (opening, body) in enumerate(bodies.items()):
+        rules.append(f"opening_{index}[lazy]: TEXT {literal(opening)}")
+        pieces.append(f"opening_{index} {body}")
+        if token_of(opening) is not None:
+            pieces.append(f"TEXT? {marker(opening, token_of)} {body}")
+    return [f"start: ({' | '.join(pieces)})* TEXT?", *rules]
 
 
 def json_rule(name: str, schema: Schema, embed: Embed) -> str:

@@ -29,5 +29,15 @@ class LlamaJson(ToolFormat):
         tag = "" if token_of(_TAG) is None else f"{lark.marker(_TAG, token_of)}? "
         return "\n".join([f"start: {tag}{calls}", *lark.call_object_rules(tools, "parameters", embed)])
 
+    def free_grammar(
+        self, tools: Sequence[Tool], token_of: lark.TokenOf, embed: lark.Embed, between: Sequence[int]
+    ) -> str:
+        """No marker need come before a call, so a reply is either calls or text that names no tool."""
+        names = "|".join(lark.escaped(dumps(tool.name)[1:-1]) for tool in tools)
+        text = lark.text_without(rf"""["']name["']\s*:\s*["']({names})["']""", lark.escaped(_TAG))
+        calls = self.grammar(tools, True, token_of, embed).replace("start:", "calls:", 1)
+        thinking = "".join(f"(TEXT? <[{token}]>)? " for token in between)
+        return "\n".join([f"start: {thinking}(calls | TEXT?)", f"TEXT: {text}", calls])
+
     def written_calls(self, calls: Calls) -> str:
         return _SEPARATOR.join(dumps({"name": name, "parameters": arguments}) for name, arguments in calls)

@@ -31,16 +31,15 @@ class Mistral(ToolFormat):
                 yield from read_calls(reply, is_marked=True)
 
     def grammar(self, tools: Sequence[Tool], several: bool, token_of: lark.TokenOf, embed: lark.Embed) -> str:
-        start = lark.marker(_START, token_of)
-        if token_of(_ARGUMENTS) is None:  # the tokenizer tells which form the model has learnt
-            calls = lark.repeated("call", '", "', several)
-            rules = lark.call_object_rules(tools, "arguments", embed)
-            return "\n".join([f'start: {start} " "? "[" {calls} "]"', *rules])
+        repeats = "+" if several and token_of(_ARGUMENTS) is not None else ""
+        start = f"start: ({lark.marker(_START, token_of)} body){repeats}"
+        return "\n".join([start, *_body_rules(tools, several, token_of, embed)])
 
-        def head(name: str) -> str:
-            return f"{start} {lark.literal(name)} {lark.marker(_ARGUMENTS, token_of)}"
-
-        return "\n".join([f"start: call{'+' if several else ''}", *lark.call_rules(tools, head, "", embed)])
+    def free_grammar(
+        self, tools: Sequence[Tool], token_of: lark.TokenOf, embed: lark.Embed, between: Sequence[int]
+    ) -> str:
+        rules = lark.text_or_calls({_START: "body"}, token_of, between)
+        return "\n".join([*rules, *_body_rules(tools, True, token_of, embed)])
 
     def written_calls(self, calls: Calls) -> str:
         objects = [{"name": name, "arguments": arguments} for name, arguments in calls]
@@ -48,6 +47,17 @@ class Mistral(ToolFormat):
 
     def written_result(self, text: str) -> str:
         return f"[TOOL_RESULTS]{text}[/TOOL_RESULTS]"
+
+
+def _body_rules(tools: Sequence[Tool], several: bool, token_of: lark.TokenOf, embed: lark.Embed) -> list[str]:
+    if token_of(_ARGUMENTS) is None:  # the tokenizer tells which form the model has learnt
+        calls = lark.repeated("call", '", "', several)
+        return [f'body: " "? "[" {calls} "]"', *lark.call_object_rules(tools, "arguments", embed)]
+
+    def head(name: str) -> str:
+        return f"{lark.literal(name)} {lark.marker(_ARGUMENTS, token_of)}"
+
+    return ["body: call", *lark.call_rules(tools, head, "", embed)]
 
 
 def _read_named_call(reply: Reply, name: str) -> Waits[None]:

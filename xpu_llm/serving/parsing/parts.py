@@ -1,29 +1,30 @@
 """What a reply is made of."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
 from itertools import groupby
 
+import msgspec
 
-@dataclass(frozen=True)
-class Content:
+
+class _Part(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """Tagged, so that those which wait for their client can be held as bytes."""
+
+
+class Content(_Part, frozen=True, tag=0):
     text: str
 
 
-@dataclass(frozen=True)
-class Reasoning:
+class Reasoning(_Part, frozen=True, tag=1):
     text: str
 
 
-@dataclass(frozen=True)
-class Call:
+class Call(_Part, frozen=True, tag=2):
     """Opens a call. Its `Arguments` follow before anything else."""
 
     name: str
 
 
-@dataclass(frozen=True)
-class Arguments:
+class Arguments(_Part, frozen=True, tag=3):
     """A piece of the JSON text of the open call's arguments."""
 
     text: str

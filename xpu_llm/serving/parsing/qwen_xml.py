@@ -18,6 +18,7 @@ _START, _END = "<tool_call>", "</tool_call>"
 _FUNCTION, _FUNCTION_END = "<function=", "</function>"
 _PARAMETER, _PARAMETER_END = "<parameter=", "</parameter>"
 _NAME = re.compile(r"[^\n<>]*")
+_NEWLINE = lark.literal("\n")
 
 
 class QwenXml(ToolFormat):
@@ -42,19 +43,33 @@ class QwenXml(ToolFormat):
                 yield from reply.skip_markup(_END)
 
     def grammar(self, tools: Sequence[Tool], several: bool, token_of: lark.TokenOf, embed: lark.Embed) -> str:
-        newline, end = lark.literal("\n"), lark.literal(f"{_FUNCTION_END}\n")
-        heads = [lark.literal(f"\n{_FUNCTION}{tool.name}>\n") for tool in tools]
         rules = [
-            f"start: {lark.repeated('tagged', newline, several)}",
-            f"tagged: {lark.marker(_START, token_of)} call {end} {lark.marker(_END, token_of)}",
-            "call: " + " | ".join(f"{head} body_{index}" for index, head in enumerate(heads)),
+            f"start: {lark.repeated('tagged', _NEWLINE, several)}",
+            f"tagged: {lark.marker(_START, token_of)} body",
         ]
-        for index, tool in enumerate(tools):
-            rules += body_rules(f"body_{index}", tool, embed)
-        return "\n".join(rules)
+        return "\n".join([*rules, *_call_rules(tools, token_of, embed)])
+
+    def free_grammar(
+        self, tools: Sequence[Tool], token_of: lark.TokenOf, embed: lark.Embed, between: Sequence[int]
+    ) -> str:
+        end = token_of(_END)  # a model that leaves out the opening marker may still write this
+        tokens = between if end is None else [*between, end]
+        rules = lark.text_or_calls({_START: "body", _FUNCTION: "call"}, token_of, tokens)
+        return "\n".join([*rules, *_call_rules(tools, token_of, embed)])
 
     def written_calls(self, calls: Calls) -> str:
         return "\n".join(_written_call(name, arguments) for name, arguments in calls)
+
+
+def _call_rules(tools: Sequence[Tool], token_of: lark.TokenOf, embed: lark.Embed) -> list[str]:
+    """`body` is what follows the opening marker, and `call` what follows `<function=`."""
+    heads = [lark.literal(f"{tool.name}>\n") for tool in tools]
+    functions = " | ".join(f"{head} body_{index}" for index, head in enumerate(heads))
+    rules = [
+        f"body: {_NEWLINE} {lark.literal(_FUNCTION)} call {_NEWLINE} {lark.marker(_END, token_of)}",
+        f"call: ({functions}) {lark.literal(_FUNCTION_END)}",
+    ]
+    return rules + [rule for at, tool in enumerate(tools) for rule in body_rules(f"body_{at}", tool, embed)]
 
 
 def _written_call(name: str, arguments: dict[str, Any]) -> str:

@@ -27,7 +27,7 @@ class ReasoningFormat:
         if not ((yield from cursor.skip(self.start)) or is_open or (yield from cursor.sees(self.end))):
             return
         reply.claim()
-        cursor.tap = discard
+        cursor.tap, reply.is_thinking = discard, True
         yield from cursor.space()
         trailing_space: list[str] = []
 
@@ -38,6 +38,7 @@ class ReasoningFormat:
             trailing_space.append(text[len(words) :])
 
         yield from cursor.copy_until((self.end, *other_ends), think)
+        reply.is_thinking = False
         yield from cursor.skip(self.end)
         _, newline, indentation = (yield from cursor.space()).rpartition("\n")
         if newline:

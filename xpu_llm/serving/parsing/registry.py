@@ -7,11 +7,14 @@ from xpu_llm.serving.parsing.qwen_xml import QwenXml
 from xpu_llm.serving.parsing.reasoning import ReasoningFormat
 from xpu_llm.serving.parsing.tool_format import ToolFormat
 
+NO_PARSER = "none"
+
+# A template gets the first that reads its calls, so those that read the most come last.
 TOOL_FORMATS: dict[str, ToolFormat] = {
     "hermes": Hermes(),
-    "llama3_json": LlamaJson(),
     "mistral": Mistral(),
     **dict.fromkeys(("qwen3_coder", "qwen3_xml"), QwenXml()),
+    "llama3_json": LlamaJson(),
 }
 
 REASONING_FORMATS: dict[str, ReasoningFormat] = {

@@ -17,6 +17,7 @@ class Reply:
         self._doubtful: list[str] = []
         self._blank: list[str] | None = []  # the content since the last markup, while it is only whitespace
         self._has_markup = False
+        self.is_thinking = False
 
     def content_until(self, *markers: str) -> Waits[str | None]:
         """Passes content on, and stops before the marker that it returns."""

@@ -27,6 +27,10 @@ class ReplyParser:
         self._reply = Reply(tools)
         self._reader = _read(self._reply, tool_format, reasoning, starts_in_reasoning)
 
+    @property
+    def is_thinking(self) -> bool:
+        return self._reply.is_thinking
+
     def push(self, text: str) -> list[Part]:
         if self._passes_through:
             return [Content(text)] if text else []

@@ -29,6 +29,12 @@ class ToolFormat(ABC):
         """
 
     @abstractmethod
+    def free_grammar(
+        self, tools: Sequence[Tool], token_of: TokenOf, embed: Embed, between: Sequence[int]
+    ) -> str:
+        """One that allows any text, and the special tokens `between`, but no call that is not valid."""
+
+    @abstractmethod
     def written_calls(self, calls: Calls) -> str:
         """Earlier calls, as the model would write them."""
 

@@ -17,12 +17,20 @@ class Tool:
     name: str
     description: str = ""
     parameters: Schema = field(default_factory=dict)
+    strict: bool = False  # its arguments follow the schema even in a call that is not forced
+
+    @property
+    def definition(self) -> Schema:
+        """As templates take it."""
+        parameters = self.parameters or {"type": "object", "properties": {}}
+        function = {"name": self.name, "description": self.description, "parameters": parameters}
+        return {"type": "function", "function": function}
 
     @property
     def arguments_schema(self) -> Schema:
-        """Admits only objects and, where the schema leaves that open, no parameters but those it names."""
-        schema = {**(self.parameters or {}), "type": "object"}
-        properties, required = schema.get("properties", {}), schema.get("required", [])
+        """Admits only objects and, where the schema leaves that open, no parameters but those it lists."""
+        schema = {**(self.parameters or {"properties": {}}), "type": "object"}
+        properties, required = schema.get("properties"), schema.get("required", [])
         is_plain = (
             schema.keys() <= OBJECT_KEYWORDS
             and isinstance(properties, dict)

@@ -20,6 +20,9 @@ def body_rules(rule: str, tool: Tool, embed: lark.Embed) -> list[str]:
     Separate parameters cannot express a schema that ties them together; its arguments are one JSON object.
     """
     root = tool.arguments_schema
+    if root.keys() - ANNOTATIONS == {"type"}:
+        value = f"({lark.text_without(_TAGS)}) {lark.literal(_VALUE_END)}"
+        return [f"{rule}: {rule.upper()}*", f'{rule.upper()}: "<parameter=" /[\\w.-]+/ ">\\n" {value}']
     schema = _separable(root)
     if schema is None:
         return [f'{rule}: {rule}_json "\\n"', lark.json_rule(f"{rule}_json", root, embed)]

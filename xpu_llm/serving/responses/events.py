@@ -1,15 +1,19 @@
 """A response as it grows: its numbered events, and its state after each."""
 
-import json
 import time
 import uuid
 from itertools import count
 
-from xpu_llm.serving.errors import ApiError, json_bytes
+import msgspec
+
+from xpu_llm.serving.errors import ApiError
+from xpu_llm.serving.json_writing import json_bytes
 from xpu_llm.serving.parsing.parts import Call, Content, Part, Reasoning
 from xpu_llm.serving.renderer import Json
 from xpu_llm.serving.responses.items import CustomCall, FunctionCall, Message, OutputItem, Thought
 from xpu_llm.serving.responses.tools import Callee
+
+_SETTINGS_COPIES = 2  # one is in the event that is being sent
 
 
 class ResponseEvents:
@@ -17,7 +21,9 @@ class ResponseEvents:
         self._callees = callees
         self._items: list[OutputItem] = []
         self._numbers = count()
-        self._settings = json_bytes(settings)  # a fraction of their size as objects, which counts in a queue
+        # A fraction of their size as objects, which counts in a queue.
+        self._settings = {name: msgspec.Raw(json_bytes(value)) for name, value in settings.items()}
+        self.held_bytes = _SETTINGS_COPIES * sum(map(len, self._settings.values()))
         self._fields: Json = {
             "id": f"resp_{uuid.uuid4().hex}",
             "object": "response",
@@ -33,7 +39,7 @@ class ResponseEvents:
         }
 
     def response(self) -> Json:
-        return {**self._fields, **json.loads(self._settings), "output": [item.json() for item in self._items]}
+        return {**self._fields, **self._settings, "output": [item.json() for item in self._items]}
 
     def begin(self) -> list[Json]:
         return self._numbered([self._state("created"), self._state("in_progress")])

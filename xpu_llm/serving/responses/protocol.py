@@ -2,11 +2,20 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, StrictInt, field_validator, model_validator
+from pydantic import (
+    BeforeValidator,
+    ConfigDict,
+    Discriminator,
+    Field,
+    StrictInt,
+    Tag,
+    field_validator,
+    model_validator,
+)
 
-from xpu_llm.serving.body import Body
+from xpu_llm.serving.body import Body, Items
+from xpu_llm.serving.media import TEXT_ONLY
 from xpu_llm.serving.shared_fields import AgentRequest
-from xpu_llm.serving.transcript import TEXT_ONLY
 
 NAMED_TOOL_TYPES = ("function", "custom", "namespace")  # which the client runs
 _STATELESS = "this server stores nothing: send the whole history as input, and wait for the reply"
@@ -26,7 +35,7 @@ def _as_parts(content: Any) -> Any:
     return [{"text": content}] if isinstance(content, str) else content
 
 
-Parts = Annotated[list[Part], BeforeValidator(_as_parts, json_schema_input_type=str | list[Part])]
+Parts = Annotated[Items[Part], BeforeValidator(_as_parts, json_schema_input_type=str | list[Part])]
 
 
 class Tool(Body):
@@ -47,7 +56,7 @@ class Tool(Body):
 
 
 class ToolOrNamespace(Tool):
-    tools: list[Tool] | None = None
+    tools: Items[Tool] | None = None
 
 
 class MessageItem(Body):
@@ -80,32 +89,53 @@ class CallItem(Body):
 
 class ResultItem(Body):
     type: Literal["function_call_output", "custom_tool_call_output"]
-    call_id: str
+    call_id: str = ""
     output: Parts
 
 
 class ToolsItem(Body):
-    type: Literal["additional_tools"]
-    tools: list[ToolOrNamespace]
+    type: Literal["additional_tools", "tool_search_output"]
+    call_id: str | None = None
+    tools: Items[ToolOrNamespace]
 
 
-class HostedCallItem(Body):
-    """Left in a history that began at OpenAI. The message that follows it tells its outcome."""
+class OtherItem(Body):
+    """The call or the output of a tool that OpenAI defines, such as its shell, or a note of its own."""
 
-    type: Literal["web_search_call", "file_search_call", "code_interpreter_call", "image_generation_call"]
+    model_config = ConfigDict(extra="allow")
+
+    type: str
+    call_id: str | None = None
+
+
+_KINDS = {
+    **{kind: kind for kind in ("message", "reasoning")},
+    **dict.fromkeys(("function_call", "custom_tool_call"), "call"),
+    **dict.fromkeys(("function_call_output", "custom_tool_call_output"), "output"),
+    **dict.fromkeys(("additional_tools", "tool_search_output"), "tools"),
+}
 
 
 def _typed(item: Any) -> Any:
     if not isinstance(item, dict):
         return item
-    if item.get("type") == "item_reference":
+    if item.get("type") in ("item_reference", "compaction") or (item and item.keys() <= {"id"}):
         raise ValueError(_STATELESS)
     return item | {"type": item.get("type") or "message"}
 
 
+def _kind(item: Any) -> str:
+    return _KINDS.get(str(item.get("type") if isinstance(item, dict) else getattr(item, "type", "")), "other")
+
+
 Item = Annotated[
-    MessageItem | ReasoningItem | CallItem | ResultItem | ToolsItem | HostedCallItem,
-    Field(discriminator="type"),
+    Annotated[MessageItem, Tag("message")]
+    | Annotated[ReasoningItem, Tag("reasoning")]
+    | Annotated[CallItem, Tag("call")]
+    | Annotated[ResultItem, Tag("output")]
+    | Annotated[ToolsItem, Tag("tools")]
+    | Annotated[OtherItem, Tag("other")],
+    Discriminator(_kind),
     BeforeValidator(_typed),
 ]
 
@@ -119,19 +149,22 @@ class ToolName(Body):
 class ToolChoice(ToolName):
     type: Literal["auto", "none", "required", "function", "custom", "allowed_tools"]
     mode: Literal["auto", "required"] | None = None
-    tools: list[ToolName] | None = None
+    tools: Items[ToolName] | None = None
 
 
 class TextFormat(Body):
+    model_config = ConfigDict(extra="allow")  # chat reads the schema, wherever in here it is
+
     type: Literal["text", "json_object", "json_schema"] = "text"
     name: str | None = None
     description: str | None = None
-    json_schema: dict[str, Any] | None = Field(default=None, alias="schema")
+    content: dict[str, Any] | None = Field(default=None, alias="schema")
     strict: bool | None = None
 
 
 class TextSettings(Body):
     format: TextFormat = TextFormat()
+    verbosity: str | None = None
 
 
 class ReasoningSettings(Body):
@@ -139,10 +172,10 @@ class ReasoningSettings(Body):
 
 
 class ResponsesRequest(AgentRequest):
-    input: list[Item]
+    input: Items[Item]
     instructions: str | None = None
     max_output_tokens: Annotated[StrictInt, Field(ge=1)] | None = None
-    tools: list[ToolOrNamespace] = Field(default_factory=list)
+    tools: Items[ToolOrNamespace] = Field(default_factory=list)
     tool_choice: ToolChoice = ToolChoice(type="auto")
     parallel_tool_calls: bool = True
     text: TextSettings = TextSettings()
@@ -155,6 +188,7 @@ class ResponsesRequest(AgentRequest):
     prompt: Any = None
     background: Any = None
     top_logprobs: Any = None
+    include: Any = None
 
     @field_validator("input", mode="before", json_schema_input_type=str | list[Item])
     @classmethod
@@ -174,8 +208,8 @@ class ResponsesRequest(AgentRequest):
         if value:
             raise ValueError(_STATELESS)
 
-    @field_validator("top_logprobs")
+    @field_validator("top_logprobs", "include")
     @classmethod
     def _needs_no_logprobs(cls, value: Any) -> None:
-        if value:
+        if "message.output_text.logprobs" in value if isinstance(value, list) else value:
             raise ValueError("log-probabilities are given only by /v1/chat/completions and /v1/completions")

@@ -18,6 +18,10 @@ class ResponsesRenderer(Renderer):
         super().__init__(generation)
         self._events = events
 
+    @property
+    def held_bytes(self) -> int:
+        return super().held_bytes + self._events.held_bytes
+
     async def whole(self) -> Json:
         async for _ in self.chunks():
             pass

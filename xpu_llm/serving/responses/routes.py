@@ -1,12 +1,11 @@
 """The route of the Responses API."""
 
-from fastapi import FastAPI, Request
-from starlette.responses import Response
+from starlette.datastructures import Headers
 
 from xpu_llm.serving.errors import ApiError
 from xpu_llm.serving.gate import Gate
 from xpu_llm.serving.generation import Generation
-from xpu_llm.serving.reply import Reply
+from xpu_llm.serving.reply import GeneratedReply, Reply
 from xpu_llm.serving.responses.events import ResponseEvents
 from xpu_llm.serving.responses.protocol import ResponsesRequest
 from xpu_llm.serving.responses.rendering import RefusalRenderer, ResponsesRenderer
@@ -14,21 +13,19 @@ from xpu_llm.serving.responses.tools import Toolbox
 from xpu_llm.serving.responses.translation import chat_request, echoed_settings
 
 
-def add_routes(app: FastAPI, gate: Gate) -> None:
-    @app.post("/v1/responses")
-    async def responses(request: ResponsesRequest, http: Request) -> Response:
+def add_routes(gate: Gate) -> None:
+    model = gate.model
+
+    @gate.post("/v1/responses", ResponsesRequest)
+    def responses(request: ResponsesRequest, headers: Headers) -> Reply:
         toolbox = Toolbox(request)
         chat = chat_request(request, toolbox)
-        events = ResponseEvents(
-            request.model or gate.model.names[0], echoed_settings(request), toolbox.callees
-        )
+        events = ResponseEvents(request.model or model.names[0], echoed_settings(request), toolbox.callees)
         try:
-            generation = await gate.chat(chat, cut_to_fit=True)
+            return GeneratedReply(ResponsesRenderer(model.chat(chat), events), request.stream)
         except ApiError as error:
             # Codex, which sends this header, recognises a full context only in a failed stream.
-            if error.code != "context_length_exceeded" or not (
-                request.stream and "originator" in http.headers
-            ):
+            if error.code != "context_length_exceeded" or not (request.stream and "originator" in headers):
                 raise
-            return Reply(RefusalRenderer(Generation(gate.model.engine, [], 1), events, error), stream=True)
-        return Reply(ResponsesRenderer(generation, events), request.stream)
+            refusal = RefusalRenderer(Generation(model.engine, [], 1), events, error.with_traceback(None))
+            return GeneratedReply(refusal, stream=True)

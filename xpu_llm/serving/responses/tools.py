@@ -78,5 +78,6 @@ class Toolbox:
             parameters = _FREE_TEXT
             if grammar := (tool.format or {}).get("definition"):
                 description = f"{description or ''}\n\nThe input follows this grammar:\n{grammar}".lstrip()
-        self._functions[name] = {"name": name, "description": description, "parameters": parameters}
+        function = {"name": name, "description": description, "parameters": parameters}
+        self._functions[name] = function | {"strict": tool.strict}
         self.callees[name] = Callee(tool.name, namespace, tool.type == "custom")

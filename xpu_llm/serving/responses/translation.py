@@ -3,34 +3,36 @@
 from typing import Any
 
 from xpu_llm.serving.errors import ApiError
+from xpu_llm.serving.media import LEFT_OUT
 from xpu_llm.serving.protocol import ChatRequest
 from xpu_llm.serving.responses.protocol import (
     NAMED_TOOL_TYPES,
     CallItem,
     MessageItem,
+    OtherItem,
     Part,
     ReasoningItem,
     ResponsesRequest,
     ResultItem,
-    TextFormat,
+    ToolsItem,
 )
 from xpu_llm.serving.responses.tools import Toolbox, as_arguments, function_name
-from xpu_llm.serving.transcript import LEFT_OUT, Transcript
+from xpu_llm.serving.transcript import Transcript, as_text, readable
 
 Json = dict[str, Any]
 
 
 def chat_request(request: ResponsesRequest, toolbox: Toolbox) -> ChatRequest:
+    format = request.text.format.model_dump(exclude_unset=True, by_alias=True)
     fields = {
         "messages": _messages(request),
         "max_tokens": request.max_output_tokens,
         "parallel_tool_calls": request.parallel_tool_calls,
-        "response_format": _response_format(request.text.format),
+        "response_format": format or None,
         "reasoning_effort": request.reasoning.effort,
+        "verbosity": request.text.verbosity,
     }
-    return ChatRequest.model_validate(
-        request.chat_fields() | toolbox.chat_fields(request.tool_choice) | fields
-    )
+    return request.as_chat(toolbox.chat_fields(request.tool_choice) | fields)
 
 
 def echoed_settings(request: ResponsesRequest) -> Json:
@@ -60,6 +62,10 @@ def _messages(request: ResponsesRequest) -> list[Json]:
                 transcript.call(item.call_id, function_name(item.name, item.namespace), arguments)
             case ResultItem():
                 transcript.result(item.call_id, _text(item.output))
+            case ToolsItem() if item.call_id:
+                transcript.result(item.call_id, f"Found: {', '.join(str(tool.name) for tool in item.tools)}")
+            case OtherItem():
+                _add_other(item, transcript)
     if not (messages := transcript.messages()):
         raise ApiError("input: there is no message.", param="input")
     return messages
@@ -69,9 +75,17 @@ def _text(parts: list[Part]) -> str:
     return "\n".join(LEFT_OUT if part.words is None else part.words for part in parts)
 
 
-def _response_format(format: TextFormat) -> Json:
-    if format.type != "json_schema":
-        return {"type": format.type}
-    if format.json_schema is None:
-        raise ApiError("text.format: json_schema needs a schema.", param="text.format.schema")
-    return {"type": "json_schema", "json_schema": {"schema": format.json_schema}}
+def _add_other(item: OtherItem, transcript: Transcript) -> None:
+    """A call that the client has run is a call. What OpenAI has run itself, the model is told as text."""
+    fields = item.model_dump()
+    if item.type == "image_generation_call" and fields.get("result"):
+        fields["result"] = LEFT_OUT
+    rest = readable(fields)
+    if item.type.endswith("_output"):
+        transcript.result(item.call_id or str(fields.get("id", "")), as_text(rest))
+    elif item.call_id:
+        transcript.call(item.call_id, item.type.removesuffix("_call"), as_text(rest))
+    elif rest:
+        transcript.say(
+            "assistant" if item.type.endswith("_call") else "system", f"[{item.type}] {as_text(rest)}"
+        )
