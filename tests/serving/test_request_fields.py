@@ -107,10 +107,10 @@ def test_one_such_tool_among_several_works_and_its_calls_are_checked(server):
         listed = UNIQUE["properties"]["list"] | {"items": {"const": 1}, "minItems": items, "maxItems": 2}
         schema = UNIQUE | {"properties": {"list": listed}, "additionalProperties": False}
         tools = [tool("f", schema), tool("g", CITY)]
-        return {"tools": tools, "tool_choice": {"type": "function", "function": {"name": "f"}}}
+        bias = {token_of(server, "g"): -100, token_of(server, "]"): 100}
+        return {"tools": tools, "tool_choice": "required", "parallel_tool_calls": False, "logit_bias": bias}
 
-    bias = {"logit_bias": {token_of(server, "]"): 100}}
-    (called,) = message(server, **asking(1), **bias)["tool_calls"]
+    (called,) = message(server, **asking(1))["tool_calls"]
     assert json.loads(called["function"]["arguments"]) == {"list": [1]}
     assert "uniqueItems fails at $.list" in post(server, status=400, **asking(2))["error"]["message"]
     events = server.http.post(CHAT, json={"messages": ASKED, "stream": True, **asking(2)}).text
@@ -120,12 +120,12 @@ def test_one_such_tool_among_several_works_and_its_calls_are_checked(server):
 
 def test_a_lookahead_in_one_tool_does_not_keep_an_agent_from_the_others(server):
     odd = {"properties": {"path": {"type": "string", "pattern": r"^(?!\.\.)[a-z]$"}}, "required": ["path"]}
-    tools = [tool("open", odd | {"additionalProperties": False}), tool("weather", CITY)]
-    fields = {"tool_choice": "required", "parallel_tool_calls": False, "seed": 1}
-    (called,) = message(server, tools=tools, logit_bias={token_of(server, "open"): -100}, **fields)[
-        "tool_calls"
-    ]
-    jsonschema.validate(json.loads(called["function"]["arguments"]), CITY)
+    schemas = {"a": odd | {"additionalProperties": False}, "b": CITY}
+    fields = {"tools": [tool(*named) for named in schemas.items()], "tool_choice": "required", "seed": 1}
+    for name, schema in schemas.items():
+        bias = {token_of(server, name): 100}
+        (called,) = message(server, logit_bias=bias, parallel_tool_calls=False, **fields)["tool_calls"]
+        jsonschema.validate(json.loads(called["function"]["arguments"]), schema)
 
 
 def test_a_strict_tool_binds_under_auto(server):
