@@ -78,6 +78,10 @@ def scored_batch(prompts: int, tokens: int) -> dict:
     return {"prompt": batch, "echo": True, "logprobs": 20, "max_tokens": 1}
 
 
+def scored_batches(url: str):
+    return connections(url, [request_bytes("/v1/completions", scored_batch(32, 500))] * 2)
+
+
 def unread_replies(url: str, count: int = 4):
     body = ENDLESS | {"prompt": [1], "n": 16, "logprobs": 20, "stream": True}
     return connections(url, [request_bytes("/v1/completions", body)] * count)
@@ -99,3 +103,15 @@ def looping_chats(url: str, count: int = 50):
     """For a server with LOOPING_TEMPLATE."""
     body = {"messages": [{"role": "user", "content": LOOP_WORD}]}
     return connections(url, [request_bytes("/v1/chat/completions", body)] * count)
+
+
+CROWDS = [
+    idle,
+    stalled_uploads,
+    costly_bodies,
+    scored_batches,
+    unread_replies,
+    many_choices,
+    new_grammars,
+    looping_chats,
+]

@@ -1,8 +1,9 @@
 """Serves random configurations under the worst load that each admits, and sets the peak beside the plan.
 
 The load is a full batch of distinct full-length prompts, all sampling with top-p under a JSON schema, with
-a full queue behind it. The peak is the largest sum of Pss_Anon and Pss_Shmem over the server's processes,
-from its start on. On an NVIDIA card it is what the driver reports for them. Other flags go to the server.
+a full queue behind it and costly bodies beside it. The peak is the largest sum of Pss_Anon and Pss_Shmem over
+the server's processes, from its start on. On an NVIDIA card it is what the driver reports for them. Other
+flags go to the server.
 """
 
 import argparse
@@ -18,6 +19,7 @@ from contextlib import ExitStack, closing
 from http.client import HTTPConnection
 from pathlib import Path
 
+import heavy_clients
 import httpx
 from real_shapes import TOKENIZER, TOKENIZER_VOCABULARY, dummy_flags
 
@@ -106,6 +108,9 @@ def load(log: Path, context: int, sequences: int) -> None:
             waiting = queue.enter_context(closing(HTTPConnection(client.base_url.host, client.base_url.port)))
             content = json.dumps(body(-1 - seed, min(context, QUEUED_TOKENS_PER_REQUEST)) | {"stream": True})
             waiting.request("POST", "/v1/completions", content, {"Content-Type": "application/json"})
+        with heavy_clients.costly_bodies(ready[1]) as costly:
+            for connection in costly:
+                connection.recv(1)
         for reply in batch:
             reply.result().raise_for_status()
 

@@ -1,7 +1,7 @@
 """Serves mixed load on a small KV cache while the engine is killed or stopped, and checks every reply.
 
-Each request is first run alone on the quiet server; every later reply to it must be the same. Flags
-that this script does not know go to the server.
+Each request is first run alone on the quiet server; every later reply to it must be the same. Heavy
+clients come and go meanwhile. Flags that this script does not know go to the server.
 """
 
 import argparse
@@ -18,10 +18,14 @@ import sys
 import tempfile
 import time
 from collections import Counter
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractContextManager, ExitStack, asynccontextmanager
+from itertools import cycle
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
 
+import heavy_clients
 import httpx
 from memory_check import children, used_bytes
 
@@ -29,6 +33,9 @@ SERVER_FLAGS = shlex.split(
     "HuggingFaceTB/SmolLM2-135M-Instruct --load-in-low-bit sym_int4 --device cpu --max-model-len 1024 "
     "--num-gpu-blocks-override 80 --preemption-mode swap --swap-space 0.005 --step-timeout 3 --port 0"
 )
+SERVER_FLAGS += ["--chat-template", heavy_clients.LOOPING_TEMPLATE]
+CROWD_SECONDS = 4
+SHORT = "/v1/chat/completions", {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 4}
 DISTINCT_REQUESTS = 60
 LEAVING_SHARE = 0.15
 MOST_GROWTH_BYTES = 4 << 20
@@ -78,10 +85,20 @@ async def ask(client: httpx.AsyncClient, request: Request, stream: bool) -> dict
     return choices
 
 
+def is_engine(pid: int) -> bool:
+    """The server's other children check grammars, and end soon."""
+    try:
+        return b"xpu_llm.engine.worker" in Path(f"/proc/{pid}/cmdline").read_bytes()
+    except OSError:
+        return False
+
+
 class Soak:
     def __init__(self, client: httpx.AsyncClient, pid: int, seed: int) -> None:
-        self.counts: Counter[str] = Counter(whole=0, left=0, cut=0, changed=0, kills=0, hangs=0)
+        self.counts: Counter[str] = Counter(whole=0, left=0, cut=0, changed=0, kills=0, hangs=0, crowds=0)
         self.memory: list[int] = []
+        self.planned_bytes = self.quiet_samples = 0
+        self.waits: dict[str, tuple[float, float]] = {}  # beside each crowd, and after it
         self._client = client
         self._pid = pid
         self._random = random.Random(seed)
@@ -89,8 +106,15 @@ class Soak:
     async def run(self, seconds: float, users: int, fault_seconds: float) -> None:
         requests = [random_request(self._random) for _ in range(DISTINCT_REQUESTS)]
         cases = [(request, await ask(self._client, request, stream=False)) for request in requests]
-        end = time.monotonic() + seconds
-        others = [asyncio.create_task(self._disturb(fault_seconds)), asyncio.create_task(self._measure())]
+        metrics = (await self._client.get("/metrics")).text
+        self.planned_bytes = int(float(re.search(r"(?m)^xpu_llm:planned_memory_bytes.* (.*)", metrics)[1]))
+        others = [asyncio.create_task(self._measure())]
+        for crowd in heavy_clients.CROWDS:
+            async with self._crowd(crowd):
+                beside = await self._wait()
+            self.waits[crowd.__name__] = beside, await self._wait()
+        self.quiet_samples, end = len(self.memory), time.monotonic() + seconds
+        others += [asyncio.create_task(self._disturb(fault_seconds)), asyncio.create_task(self._burden())]
         await asyncio.gather(*(self._user(cases, end) for _ in range(users)))
         for task in others:
             if not task.cancel():
@@ -112,6 +136,25 @@ class Soak:
                 print(f"cut: {error!r}", flush=True)
                 await asyncio.sleep(1)
 
+    @asynccontextmanager
+    async def _crowd(self, crowd: Callable[[str], AbstractContextManager[Any]]) -> AsyncIterator[None]:
+        with ExitStack() as stack:
+            await asyncio.to_thread(stack.enter_context, crowd(str(self._client.base_url)))
+            yield
+            await asyncio.sleep(CROWD_SECONDS)
+
+    async def _wait(self) -> float:
+        """For a short request's whole reply."""
+        began = time.monotonic()
+        await ask(self._client, SHORT, stream=False)
+        return time.monotonic() - began
+
+    async def _burden(self) -> None:
+        for crowd in cycle(heavy_clients.CROWDS):
+            async with self._crowd(crowd):
+                self.counts["crowds"] += 1
+            await asyncio.sleep(2 * CROWD_SECONDS)
+
     async def _disturb(self, seconds: float) -> None:
         while True:
             await asyncio.sleep(seconds * self._random.uniform(0.5, 1.5))
@@ -119,13 +162,13 @@ class Soak:
             while (await self._client.get("/health")).status_code != 200:
                 await asyncio.sleep(0.2)
             kind, number = self._random.choice([("kills", signal.SIGKILL), ("hangs", signal.SIGSTOP)])
-            for engine in children(self._pid):
+            for engine in filter(is_engine, children(self._pid)):
                 os.kill(engine, number)
                 self.counts[kind] += 1
 
     async def _measure(self) -> None:
         while True:
-            await asyncio.sleep(1)
+            await asyncio.sleep(0.1)
             self.memory.append(used_bytes(self._pid))
 
 
@@ -160,11 +203,15 @@ def main() -> int:
     if recoveries := [float(seconds) for seconds in re.findall(r"back after ([\d.]+) seconds", log)]:
         median, longest = statistics.median(recoveries), max(recoveries)
         print(f"{len(recoveries)} recoveries, from detection: median {median:.1f} s, longest {longest:.1f} s")
-    length = max(1, len(result.memory) // 4)
-    peaks = [max(result.memory[quarter * length :][:length], default=0) for quarter in range(4)]
-    print("Peak memory by quarter, MiB:", ", ".join(f"{peak / (1 << 20):.1f}" for peak in peaks))
+    for crowd, (beside, after) in result.waits.items():
+        print(f"A short request takes {beside:.2f} s beside {crowd}, and {after:.2f} s after")
+    samples, peak = result.memory[result.quiet_samples :], max(result.memory)
+    length = len(samples) // 4
+    medians = [statistics.median(samples[quarter * length :][:length]) for quarter in range(4)]
+    print("Median memory by quarter, MiB:", ", ".join(f"{median / (1 << 20):.1f}" for median in medians))
+    print(f"Peak {peak >> 20} MiB, planned {result.planned_bytes >> 20}")
     faulty = result.counts["cut"] or result.counts["changed"] or "Traceback" in log
-    return 1 if faulty or peaks[-1] - peaks[0] > MOST_GROWTH_BYTES else 0
+    return 1 if faulty or peak > result.planned_bytes or medians[-1] - medians[1] > MOST_GROWTH_BYTES else 0
 
 
 if __name__ == "__main__":
