@@ -95,7 +95,7 @@ def test_schemathesis_finds_no_server_error(tmp_path):
     sizes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2, "num_hidden_layers": 1}
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama", "vocab_size": 49152} | sizes))
     flags = f"--load-format dummy --tokenizer {SMALL_MODEL} --max-model-len 256 --served-model-name m"
-    with serving(tmp_path, *flags.split(), "--enable-auto-tool-choice", command=SERVE) as server:
+    with serving(tmp_path, *flags.split(), command=SERVE) as server:
         # Without this, nearly every request would end at the model's name.
         document = server.http.get("/openapi.json").json()
         for schema in document["components"]["schemas"].values():

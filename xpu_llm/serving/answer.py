@@ -65,6 +65,8 @@ class Answer:
                 return
 
     def _released(self, parts: list[Part]) -> list[Part]:
+        if self._held is None and not self._reading.constraint.call_checks:
+            return parts
         released = []
         for part in parts:
             if (

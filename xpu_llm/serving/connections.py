@@ -9,6 +9,7 @@ import resource
 import socket
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any, cast
 
 from starlette.types import Scope
@@ -92,13 +93,18 @@ async def accept(listener: socket.socket, http: HttpProtocol, most: int) -> None
     connections: set[Connection] = set()
     listener.setblocking(False)
     listener.listen(socket.SOMAXCONN)
+    protocol = partial(Connection, http, connections, buffer)
     with listener:
         while True:
             try:
-                client, _ = await loop.sock_accept(listener)
+                clients = [(await loop.sock_accept(listener))[0]]
                 while len(connections) >= most:
                     await asyncio.sleep(0 if _close_one(connections) else _RETRY_SECONDS)
-                await loop.connect_accepted_socket(lambda: Connection(http, connections, buffer), client)
+                # All that wait, since a busy event loop comes back here only a few times a second.
+                with contextlib.suppress(OSError):
+                    while len(connections) + len(clients) < most:
+                        clients.append(listener.accept()[0])
+                await asyncio.gather(*(loop.connect_accepted_socket(protocol, one) for one in clients))
             except OSError as error:
                 _log.warning("A connection could not be accepted: %s.", error)
                 await asyncio.sleep(_GRACE_SECONDS)

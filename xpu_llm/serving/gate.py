@@ -1,10 +1,7 @@
 """The way in for every route that has a body: it is read, prepared on a thread, and answered."""
 
-import asyncio
-import contextvars
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
@@ -21,17 +18,14 @@ from xpu_llm.serving.generation import Oversight, check_open
 from xpu_llm.serving.identity import note_outcome
 from xpu_llm.serving.lean_loading import return_freed_memory
 from xpu_llm.serving.metrics import Metrics
-from xpu_llm.serving.pacing import ATTEMPT, Attempt, Interrupted
+from xpu_llm.serving.preparer import Preparer
 from xpu_llm.serving.reply import Reply, until_the_client_leaves
 from xpu_llm.serving.reply_budget import ReplyBudget
 from xpu_llm.serving.served_model import ServedModel
-from xpu_llm.serving.turns import Turns
 from xpu_llm.serving.uploads import SMALL_BODY_BYTES, Uploads
 
-_Result = TypeVar("_Result")
 _Request = TypeVar("_Request", bound=ModelRequest)
 _Prepare = Callable[[_Request, Headers], Reply]
-_SMALL, _LARGE, _SLOW = range(3)  # in which order work gets the thread
 _TRIMMED_FROM_BYTES = 128 << 10
 _JSON_TYPES = ("application/json", "+json")
 
@@ -46,8 +40,7 @@ class Gate:
         self._metrics = metrics
         self._uploads = Uploads(model.engine.jobs.limits)
         self._replies = ReplyBudget(model.engine.jobs.limits)
-        # Off the event loop, so that a long prompt stalls no stream; one thread, so that memory is bounded.
-        self._thread, self._turns = ThreadPoolExecutor(1, "preparing"), Turns(1)
+        self._preparer = Preparer()
 
     def post(self, path: str, kind: type[_Request]) -> Callable[[_Prepare[_Request]], None]:
         """Decorates a function that runs on the thread, perhaps twice for one request."""
@@ -67,7 +60,7 @@ class Gate:
         try:
             reply = await self._prepared(scope, receive)
             with self._replies.account(scope, reply.held_bytes, reply.known_bytes) as account:
-                await reply.send(scope, receive, send, Oversight(meter, account, self._slowly))
+                await reply.send(scope, receive, send, Oversight(meter, account, self._preparer.run_slowly))
         except ClientDisconnect:
             raise
         except Exception as error:
@@ -91,23 +84,5 @@ class Gate:
                 self.model.check_name(request.model)
                 return prepare(request, headers)
 
-            rank = _SMALL if len(body) <= SMALL_BODY_BYTES else _LARGE
-            return await until_the_client_leaves(self._quickly_or_else_slowly(work, rank), receive)
-
-    async def _quickly_or_else_slowly(self, work: Callable[[], _Result], rank: int) -> _Result:
-        with suppress(Interrupted):
-            return await self._in_turn(work, rank)
-        return await self._slowly(work)
-
-    async def _slowly(self, work: Callable[[], _Result]) -> _Result:
-        return await self._in_turn(work, _SLOW)
-
-    async def _in_turn(self, work: Callable[[], _Result], rank: int) -> _Result:
-        await self._turns.acquire(1, rank)
-        attempt, context = Attempt(is_hurried=rank != _SLOW), contextvars.Context()
-        context.run(ATTEMPT.set, attempt)
-        try:
-            return await asyncio.get_running_loop().run_in_executor(self._thread, context.run, work)
-        finally:
-            attempt.abandoned.set()
-            self._turns.release(1)
+            preparing = self._preparer.run(work, is_small=len(body) <= SMALL_BODY_BYTES)
+            return await until_the_client_leaves(preparing, receive)

@@ -60,6 +60,8 @@ class StopScanner:
 
     def push(self, text: str, may_stop: bool = True) -> str:
         """Returns the text that can no longer become part of a stop string."""
+        if not self._stops:
+            return text
         seen, text, self._held = len(self._held), self._held + text, ""
         found = ((stop, text.find(stop, max(0, seen - len(stop) + 1))) for stop in self._stops if may_stop)
         # The match that ends first wins, since that does not depend on how the text was cut.
