@@ -1,6 +1,6 @@
 """The memory of a tokenizer that transformers loads alone, which follows its files and not the vocabulary.
 
-That is any but a BPE tokenizer.json without code of its own. docs/memory.md has the measurements.
+That is any but a BPE tokenizer.json without code of its own. A test holds the factors to measured peaks.
 """
 
 import re
