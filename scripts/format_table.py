@@ -13,17 +13,17 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from xpu_llm.base.run import Limits
+from xpu_llm.checkpoint.model_config import read_model_spec
+from xpu_llm.checkpoint.source import ModelSource
 from xpu_llm.engine.core import Engine
-from xpu_llm.engine.messages import Job, Setup, Submit
 from xpu_llm.engine.runner import Runner
-from xpu_llm.engine.vitals import Vitals
+from xpu_llm.ipc.messages import Job, Setup, Submit
+from xpu_llm.ipc.worker_health import Vitals
 from xpu_llm.memory.table import weight_bytes_per_token
-from xpu_llm.spec.formats import FORMATS, RequestedPrecision
-from xpu_llm.spec.host import usable_cores
-from xpu_llm.spec.model_config import read_model_spec
-from xpu_llm.spec.run import Limits
+from xpu_llm.platforms.host import usable_cores
+from xpu_llm.quant.formats import FORMATS, RequestedPrecision
 from xpu_llm.spec.shards import shards
-from xpu_llm.spec.source import ModelSource
 
 CHUNK_TOKENS = 512
 SCORED = slice(CHUNK_TOKENS // 2, CHUNK_TOKENS - 1)

@@ -9,12 +9,12 @@ from collections import Counter
 from itertools import pairwise
 from typing import Any
 
-from xpu_llm.serving.parsing.parts import Arguments, Call, Content, Part, Reasoning, merged
-from xpu_llm.serving.parsing.reasoning import ReasoningFormat
-from xpu_llm.serving.parsing.registry import REASONING_FORMATS, TOOL_FORMATS
-from xpu_llm.serving.parsing.reply_parser import ReplyParser
-from xpu_llm.serving.parsing.tool_format import ToolFormat
-from xpu_llm.serving.parsing.tools import Tool
+from xpu_llm.frontend.parsing.parts import Arguments, Call, Content, Part, Reasoning, merged
+from xpu_llm.frontend.parsing.reasoning import ReasoningFormat
+from xpu_llm.frontend.parsing.registry import REASONING_FORMATS, TOOL_FORMATS
+from xpu_llm.frontend.parsing.reply_parser import ReplyParser
+from xpu_llm.frontend.parsing.tool_format import ToolFormat
+from xpu_llm.frontend.parsing.tools import Tool
 
 PROPERTIES = {
     "text": {"type": "string"},

@@ -23,7 +23,7 @@ import heavy_clients
 import httpx
 from real_shapes import TOKENIZER, TOKENIZER_VOCABULARY, dummy_flags
 
-from xpu_llm.spec.run import DEFAULT_QUEUED_REQUESTS, QUEUED_TOKENS_PER_REQUEST
+from xpu_llm.base.run import DEFAULT_QUEUED_REQUESTS, QUEUED_TOKENS_PER_REQUEST
 
 # Each model with the most prompt tokens that a run may take, to keep its time in bounds.
 MODELS = {"135M": 12288, "360M": 6144, "1.7B": 2048, "windowed": 4096, "experts": 4096, "hybrid": 4096}

@@ -11,15 +11,15 @@ from pathlib import Path
 from unittest.mock import patch
 
 from xpu_llm.backends.cpu import backend
+from xpu_llm.base.run import Limits
+from xpu_llm.checkpoint.model_config import read_model_spec
+from xpu_llm.checkpoint.source import ModelSource
 from xpu_llm.engine.core import Engine
-from xpu_llm.engine.messages import Job, Setup, Submit
 from xpu_llm.engine.runner import Runner
-from xpu_llm.engine.vitals import Vitals
-from xpu_llm.spec.formats import RequestedPrecision
-from xpu_llm.spec.host import usable_cores
-from xpu_llm.spec.model_config import read_model_spec
-from xpu_llm.spec.run import Limits
-from xpu_llm.spec.source import ModelSource
+from xpu_llm.ipc.messages import Job, Setup, Submit
+from xpu_llm.ipc.worker_health import Vitals
+from xpu_llm.platforms.host import usable_cores
+from xpu_llm.quant.formats import RequestedPrecision
 
 BLOCK_SIZE = 16
 STEP_TOKENS = 256

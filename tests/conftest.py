@@ -8,7 +8,7 @@ from hypothesis import settings
 
 from tests.support import SMALL_MODEL
 from tests.support.hub import stand_in_hub
-from xpu_llm.spec.source import ModelSource
+from xpu_llm.checkpoint.source import ModelSource
 
 if not (torch.xpu.is_available() or torch.cuda.is_available()):
     os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton

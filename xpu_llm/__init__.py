@@ -4,9 +4,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from xpu_llm.base.errors import InputError, RefusedError
     from xpu_llm.llm import LLM, SamplingParams
     from xpu_llm.optimize import optimize_model
-    from xpu_llm.spec.errors import InputError, RefusedError
 
 __all__ = ["LLM", "InputError", "RefusedError", "SamplingParams", "optimize_model"]
 

@@ -9,6 +9,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from xpu_llm.base.errors import InputError
+from xpu_llm.checkpoint.file_names import WEIGHTS_FILE
+from xpu_llm.checkpoint.saved_model import check_folder
+from xpu_llm.checkpoint.stamps import stamps_of, unchanged
 from xpu_llm.lowbit import saving
 from xpu_llm.lowbit.arguments import read_dtype, take_unsupported
 from xpu_llm.lowbit.convert import (
@@ -22,10 +26,6 @@ from xpu_llm.lowbit.convert import (
 from xpu_llm.lowbit.empty_init import parameters_on_meta, pretrained_without_weights
 from xpu_llm.lowbit.layers import LowBitLayer
 from xpu_llm.lowbit.methods import equip
-from xpu_llm.spec.errors import InputError
-from xpu_llm.spec.file_names import WEIGHTS_FILE
-from xpu_llm.spec.saved_model import check_folder
-from xpu_llm.spec.stamps import stamps_of, unchanged
 
 __all__ = ["load_low_bit", "low_memory_init", "optimize_model"]
 

@@ -8,17 +8,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from xpu_llm.backends.gpu.traits import GPU
 from xpu_llm.backends.triton.ops import Launch, TritonOps
 from xpu_llm.backends.triton.packing import levels_constant
 from xpu_llm.backends.triton.tiles import Tiles
+from xpu_llm.base.run import Limits
+from xpu_llm.checkpoint.model_config import read_model_spec
 from xpu_llm.engine.sampler import Sampler
 from xpu_llm.memory.buffer import Kind
 from xpu_llm.memory.table import buffers
 from xpu_llm.models.decoder import Decoder
-from xpu_llm.spec.backends import GPU
-from xpu_llm.spec.formats import FORMATS, RequestedPrecision, WeightFormat
-from xpu_llm.spec.model_config import read_model_spec
-from xpu_llm.spec.run import Limits
+from xpu_llm.quant.formats import FORMATS, RequestedPrecision, WeightFormat
 from xpu_llm.spec.shards import Portion, shards
 
 _COMMON = {"num_hidden_layers": 1, "max_position_embeddings": 32768, "torch_dtype": "bfloat16"}

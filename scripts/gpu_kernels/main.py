@@ -14,8 +14,8 @@ import venv
 from pathlib import Path
 
 from xpu_llm.backends.triton import tiles
-from xpu_llm.spec.format_names import NARROW_CACHE_NAMES
-from xpu_llm.spec.formats import FORMATS
+from xpu_llm.quant.format_names import NARROW_CACHE_NAMES
+from xpu_llm.quant.formats import FORMATS
 
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parents[1]

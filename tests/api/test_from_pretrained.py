@@ -15,8 +15,8 @@ from tests.support.checkpoints import edit_json, write_checkpoint
 from tests.support.lowbit import IDS, formats, logits, relative_error, round_like
 from xpu_llm import InputError, RefusedError
 from xpu_llm import transformers as ours
-from xpu_llm.spec.formats import FORMATS
-from xpu_llm.spec.sizes import GIB, MIB
+from xpu_llm.base.sizes import GIB, MIB
+from xpu_llm.quant.formats import FORMATS
 
 load = ours.AutoModelForCausalLM.from_pretrained
 load_floats = transformers.AutoModelForCausalLM.from_pretrained

@@ -27,8 +27,8 @@ from tests.support.quantized import (
 from tests.support.quantized_checks import typical_error
 from xpu_llm import InputError, RefusedError
 from xpu_llm import transformers as ours
+from xpu_llm.base.sizes import MIB
 from xpu_llm.lowbit.layers import LowBitLinear
-from xpu_llm.spec.sizes import MIB
 
 load = ours.AutoModelForCausalLM.from_pretrained
 load_floats = transformers.AutoModelForCausalLM.from_pretrained

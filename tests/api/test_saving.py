@@ -15,7 +15,7 @@ from tests.support.lowbit import formats, logits, relative_error
 from xpu_llm import InputError
 from xpu_llm.cli.main import main
 from xpu_llm.optimize import load_low_bit, low_memory_init
-from xpu_llm.spec.formats import FORMATS
+from xpu_llm.quant.formats import FORMATS
 from xpu_llm.transformers import AutoModelForCausalLM
 
 SAMPLES = Path(__file__).with_name("data")

@@ -52,7 +52,7 @@ def emulated_library(instruction_set):
     )
     if probe.returncode:
         (pytest.fail if os.environ.get("CI") else pytest.skip)("needs SIMDe: apt install libsimde-dev")
-    content = b"".join(path.read_bytes() for path in sorted([*SOURCES.iterdir(), *EMULATION.iterdir()]))
+    content = b"".join(path.read_bytes() for path in sorted([*SOURCES.rglob("*.*"), *EMULATION.iterdir()]))
     folder = REPOSITORY / "build/emulated" / hashlib.sha256(content).hexdigest()[:16]
     library = folder / f"libkernels_{instruction_set}.so"
     if not library.exists():

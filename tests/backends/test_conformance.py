@@ -21,7 +21,7 @@ from xpu_llm.backends.interface import BlockCopies
 from xpu_llm.memory.buffer import Buffer, Kind
 from xpu_llm.quant.bit_planes import pack_codes
 from xpu_llm.quant.codecs import codec, grouped_codec
-from xpu_llm.spec.formats import FORMATS
+from xpu_llm.quant.formats import FORMATS
 
 every_width = pytest.mark.parametrize("width", [1, 7, 64, 100])
 

@@ -24,7 +24,7 @@ from tests.support.ops import (
 from xpu_llm.backends.interface import NO_BLOCK
 from xpu_llm.backends.triton import tiles
 from xpu_llm.backends.triton.interpreted import InterpretedBackend
-from xpu_llm.spec.formats import FORMATS
+from xpu_llm.quant.formats import FORMATS
 from xpu_llm.spec.model import Experts, RecurrentState
 
 pytestmark = pytest.mark.skipif(not os.environ.get("TRITON_INTERPRET"), reason="this process compiles")

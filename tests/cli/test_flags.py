@@ -1,10 +1,10 @@
 import pytest
 
 from tests.support.plans import parse, planned
+from xpu_llm.base.errors import InputError
+from xpu_llm.base.sizes import parse_bytes
 from xpu_llm.cli import flags
-from xpu_llm.cli.wish import model_name
-from xpu_llm.spec.errors import InputError
-from xpu_llm.spec.sizes import parse_bytes
+from xpu_llm.launch.run_config import model_name
 
 
 def precision(words):

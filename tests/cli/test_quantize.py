@@ -18,21 +18,21 @@ from safetensors.torch import load_file, save_file
 from tests.support.checkpoints import add_tokenizer, edit_json, linked_copy, write_checkpoint
 from tests.support.engines import make_engine, run_jobs
 from tests.support.families import MODELS, write_model
+from xpu_llm.base.errors import InputError
+from xpu_llm.base.run import Limits
+from xpu_llm.base.sizes import GIB, parse_bytes
+from xpu_llm.checkpoint.model_config import read_model_spec
+from xpu_llm.checkpoint.save_folder import SaveOrder
+from xpu_llm.checkpoint.source import ModelSource
 from xpu_llm.cli.main import main
-from xpu_llm.cli.quantize_plan import plan_quantizing
-from xpu_llm.cli.quantize_text import Texts, read_text
-from xpu_llm.engine.messages import Job, Setup
-from xpu_llm.engine.quantizer import Quantizer
-from xpu_llm.engine.quantizer_task import Task
+from xpu_llm.frontend.tokenizer import Tokenizer
+from xpu_llm.ipc.messages import Job, Setup
 from xpu_llm.memory.budget import Budget
-from xpu_llm.serving.tokenizer import Tokenizer
-from xpu_llm.spec.errors import InputError
-from xpu_llm.spec.formats import RequestedPrecision
-from xpu_llm.spec.model_config import read_model_spec
-from xpu_llm.spec.run import Limits
-from xpu_llm.spec.save_folder import SaveOrder
-from xpu_llm.spec.sizes import GIB, parse_bytes
-from xpu_llm.spec.source import ModelSource
+from xpu_llm.quant.formats import RequestedPrecision
+from xpu_llm.quantizer.plan import plan_quantizing
+from xpu_llm.quantizer.quantizer import Quantizer
+from xpu_llm.quantizer.task import Task
+from xpu_llm.quantizer.text import Texts, read_text
 from xpu_llm.transformers import AutoModelForCausalLM
 
 MANUAL = "\n".join(topics.values())

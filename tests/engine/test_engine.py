@@ -8,9 +8,9 @@ from safetensors.torch import load_file, save_file
 from tests.support import slow
 from tests.support.checkpoints import write_checkpoint
 from tests.support.engines import ids, make_engine, run_jobs
-from xpu_llm.engine.messages import Job
+from xpu_llm.base.run import Sampling
 from xpu_llm.engine.sampler import Pick, uniforms
-from xpu_llm.spec.run import Sampling
+from xpu_llm.ipc.messages import Job
 
 
 def mixed_jobs():

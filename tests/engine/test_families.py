@@ -8,9 +8,9 @@ import torch
 from tests.support.engines import ids, make_engine, run_jobs
 from tests.support.families import write_model
 from tests.support.plans import SHAPES, write_config
-from xpu_llm.engine.messages import Job, Submit
-from xpu_llm.spec.errors import InputError
-from xpu_llm.spec.run import Sampling
+from xpu_llm.base.errors import InputError
+from xpu_llm.base.run import Sampling
+from xpu_llm.ipc.messages import Job, Submit
 from xpu_llm.transformers import AutoModelForCausalLM
 
 NAMES = ["mixtral", "gemma3 with vision", "phi4 with longrope", "qwen3_next", "qwen3_5 with vision"]

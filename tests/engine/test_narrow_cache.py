@@ -8,7 +8,7 @@ from tests.engine.test_families import jobs, replies
 from tests.support.engines import make_engine, run_jobs
 from tests.support.families import write_model
 from tests.support.plans import planned
-from xpu_llm.engine.messages import Job
+from xpu_llm.ipc.messages import Job
 
 
 @pytest.mark.parametrize(("name", "kv_dtype"), [("gemma3", "int8"), ("qwen3_5", "float8_e4m3fn")])

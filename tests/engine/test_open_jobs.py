@@ -3,8 +3,8 @@ from dataclasses import replace
 import pytest
 
 from tests.support.engines import LIMITS
-from xpu_llm.engine.messages import Failed, Job, Token, Update
-from xpu_llm.engine.open_jobs import OpenJobs
+from xpu_llm.ipc.messages import Failed, Job, Token, Update
+from xpu_llm.supervisor.open_requests import OpenJobs
 
 CRASH, KILL = Failed("crashed", 1), Failed("killed", 1, from_outside=True)
 

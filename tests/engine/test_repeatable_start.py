@@ -11,11 +11,11 @@ from tests.support.checkpoints import write_checkpoint
 STARTS = """
 import hashlib, os, sys
 import xpu_llm.backends.cpu.backend
-from xpu_llm.engine.messages import Setup
+from xpu_llm.ipc.messages import Setup
 from xpu_llm.engine.runner import Runner
-from xpu_llm.engine.vitals import Vitals
-from xpu_llm.spec.formats import RequestedPrecision
-from xpu_llm.spec.run import Limits
+from xpu_llm.ipc.worker_health import Vitals
+from xpu_llm.quant.formats import RequestedPrecision
+from xpu_llm.base.run import Limits
 
 precision, limits = RequestedPrecision(None).resolve("float32"), Limits(2, 2048, 64, 1, 16, 128)
 os.chdir(sys.argv[1])

@@ -6,9 +6,9 @@ import torch
 from tests.support.engines import ids, make_engine, run_jobs
 from tests.support.families import write_model
 from tests.support.threaded_ranks import make_split_engine
-from xpu_llm.engine.messages import Job
-from xpu_llm.spec.file_names import WEIGHTS_FILE
-from xpu_llm.spec.run import Split
+from xpu_llm.base.run import Split
+from xpu_llm.checkpoint.file_names import WEIGHTS_FILE
+from xpu_llm.ipc.messages import Job
 
 EVERY_TOKEN = Job([*range(300, -1, -1)], 6, alternatives=0, scores_prompt=True)
 FINEST = {"max_allocation_bytes": 1}  # the fewest rows that a slab can have, or one expert

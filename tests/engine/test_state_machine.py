@@ -10,14 +10,14 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from tests.support.engines import make_drafts_cheap
 from tests.support.ops import attention_spec
 from tests.support.simulation import BLOCK, SimulatedCaches, next_token
+from xpu_llm.base.run import Limits, Sampling
 from xpu_llm.engine.core import Engine
-from xpu_llm.engine.messages import Abort, Failed, Job, Setup, Token
-from xpu_llm.engine.open_jobs import OpenJobs
 from xpu_llm.engine.speculation.draft_model import DraftModel
-from xpu_llm.spec.caches import cache_of
+from xpu_llm.ipc.messages import Abort, Failed, Job, Setup, Token
+from xpu_llm.layers.caches import cache_of
 from xpu_llm.spec.model import RecurrentState
-from xpu_llm.spec.run import Limits, Sampling
 from xpu_llm.spec.speculation import Speculation
+from xpu_llm.supervisor.open_requests import OpenJobs
 
 CONTEXT = 8 * BLOCK
 POISON = 9

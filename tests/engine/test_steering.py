@@ -12,15 +12,21 @@ from msgspec.structs import replace
 from tests.support.engines import ids, make_engine, run_jobs
 from tests.support.families import write_model
 from tests.support.threaded_ranks import make_split_engine
+from xpu_llm.base.run import Sampling, Split
+from xpu_llm.base.sizes import GIB
+from xpu_llm.checkpoint.source import ModelSource
 from xpu_llm.engine import open_grammars
 from xpu_llm.engine.grammar import Grammar, grammar_tokenizer
 from xpu_llm.engine.grammar_trial import with_note
-from xpu_llm.engine.messages import Job, Submit
-from xpu_llm.serving.grammars import choice_grammar, json_grammar, lark_grammar, regex_grammar, vocabulary_of
-from xpu_llm.serving.tokenizer import Tokenizer
-from xpu_llm.spec.run import Sampling, Split
-from xpu_llm.spec.sizes import GIB
-from xpu_llm.spec.source import ModelSource
+from xpu_llm.frontend.structured_output.grammars import (
+    choice_grammar,
+    json_grammar,
+    lark_grammar,
+    regex_grammar,
+    vocabulary_of,
+)
+from xpu_llm.frontend.tokenizer import Tokenizer
+from xpu_llm.ipc.messages import Job, Submit
 
 VOCAB_SIZE = 49152
 ENDS = frozenset({0, 2})

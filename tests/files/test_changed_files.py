@@ -13,7 +13,7 @@ from tests.support.gguf_files import Type, convert
 from tests.support.servers import serving, wait_for
 from tests.support.starting import runner_for, setups_for
 from xpu_llm import InputError
-from xpu_llm.cli.first_files import FirstFiles
+from xpu_llm.launch.first_files import FirstFiles
 from xpu_llm.transformers import AutoModelForCausalLM, auto
 
 CHANGED = "was replaced or changed"

@@ -12,8 +12,8 @@ from tests.support.plans import parse
 from tests.support.servers import failed_start, serving
 from tests.support.starting import setups_for
 from xpu_llm import InputError
-from xpu_llm.cli.wish import tokenizer_source, weights_source
-from xpu_llm.serving.tokenizer_loading import load_pretrained
+from xpu_llm.frontend.tokenizer_loading import load_pretrained
+from xpu_llm.launch.run_config import tokenizer_source, weights_source
 from xpu_llm.transformers import AutoModelForCausalLM
 
 NAME = "team/model"
@@ -33,7 +33,7 @@ OPTIONAL = [
 
 @pytest.fixture(autouse=True)
 def published(folder, hub, monkeypatch):
-    monkeypatch.setattr("xpu_llm.spec.hub._SECONDS_IF_CACHED", 1)
+    monkeypatch.setattr("xpu_llm.checkpoint.hub._SECONDS_IF_CACHED", 1)
     edit_json(folder / "generation_config.json", eos_token_id=7)
     return hub.publish(NAME, folder)
 

@@ -11,9 +11,9 @@ from tests.support.gguf_files import Type, convert
 from tests.support.plans import parse
 from tests.support.starting import PROMPT, generated_tokens, served_tokens, setups_for
 from xpu_llm import LLM, InputError, SamplingParams
+from xpu_llm.checkpoint.source import ModelSource
 from xpu_llm.cli.main import main
-from xpu_llm.serving.tokenizer_loading import load_pretrained
-from xpu_llm.spec.source import ModelSource
+from xpu_llm.frontend.tokenizer_loading import load_pretrained
 from xpu_llm.transformers import AutoModelForCausalLM
 
 NAMED = [{"name": "default", "template": "D"}, {"name": "tool_use", "template": "T"}]

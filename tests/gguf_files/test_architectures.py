@@ -11,12 +11,12 @@ from tests.models.test_against_transformers import logprobs
 from tests.support.engines import run_jobs
 from tests.support.families import write_model
 from tests.support.gguf_files import Type, convert, engine_for, model_with, setup_for
-from xpu_llm.engine.messages import Job
-from xpu_llm.models.gguf_checkpoint import GgufCheckpoint
+from xpu_llm.checkpoint.gguf.config import gguf_config, read_gguf_spec
+from xpu_llm.checkpoint.gguf.reader import GgufCheckpoint
+from xpu_llm.checkpoint.stored_layout import conversions
+from xpu_llm.ipc.messages import Job
 from xpu_llm.models.loader import find_parts
 from xpu_llm.quant.codecs import codec
-from xpu_llm.spec.gguf_config import gguf_config, read_gguf_spec
-from xpu_llm.spec.stored_layout import conversions
 
 # Each with the changes that leave only what a file can say.
 CASES = {

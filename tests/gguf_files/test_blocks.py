@@ -5,8 +5,8 @@ import torch
 
 from tests.support.gguf_files import Type, quantized
 from xpu_llm.quant.codecs import codec
-from xpu_llm.quant.gguf_blocks import block_values, blocks_as
-from xpu_llm.spec.gguf_types import OTHER_TYPE_NAMES, TYPES
+from xpu_llm.quant.gguf.blocks import block_values, blocks_as
+from xpu_llm.quant.gguf.types import OTHER_TYPE_NAMES, TYPES
 
 VALUES = np.random.default_rng(0).normal(0, 0.05, (9, 768)).astype(np.float32)
 

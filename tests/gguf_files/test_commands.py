@@ -10,11 +10,11 @@ from tests.support.checkpoints import write_checkpoint
 from tests.support.gguf_files import Type, convert, engine_for, model_with, setup_for, tokenizer_settings
 from tests.support.servers import serving
 from xpu_llm import LLM, SamplingParams
+from xpu_llm.base.errors import InputError
+from xpu_llm.checkpoint.gguf.file import read_gguf
 from xpu_llm.cli.main import main
 from xpu_llm.engine.runner import Runner
-from xpu_llm.engine.vitals import Vitals
-from xpu_llm.spec.errors import InputError
-from xpu_llm.spec.gguf_file import read_gguf
+from xpu_llm.ipc.worker_health import Vitals
 from xpu_llm.spec.weights import model_weights
 
 SHAPE = {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 8}

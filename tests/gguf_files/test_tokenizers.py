@@ -8,11 +8,11 @@ from tokenizers import normalizers, pre_tokenizers
 from transformers.convert_slow_tokenizer import TikTokenConverter
 
 from tests.support.gguf_files import tokenizer_settings, write_file
-from xpu_llm.serving.defaults import read_defaults
-from xpu_llm.serving.gguf_tokenizer import write_tokenizer_files
-from xpu_llm.serving.tokenizer import Tokenizer
-from xpu_llm.spec.errors import InputError
-from xpu_llm.spec.source import ModelSource
+from xpu_llm.base.errors import InputError
+from xpu_llm.checkpoint.gguf.tokenizer import write_tokenizer_files
+from xpu_llm.checkpoint.source import ModelSource
+from xpu_llm.frontend.defaults import read_defaults
+from xpu_llm.frontend.tokenizer import Tokenizer
 
 TEXT = (
     "  I'M sure we'll pay 1234567.89 for   3\u00bd caf\u00e9s (cafe\u0301s)!\r\n\n"

@@ -16,13 +16,13 @@ from xpu_llm.backends.calls import Recorder
 from xpu_llm.backends.gpu.candidates import candidates, last_resort
 from xpu_llm.backends.gpu.compiled_ops import CompiledOps
 from xpu_llm.backends.gpu.memory import CardMemory
-from xpu_llm.backends.trials import size_of
+from xpu_llm.backends.selfcheck.trials import size_of
 from xpu_llm.backends.triton import tiles
+from xpu_llm.base.sizes import MIB, round_up
 from xpu_llm.engine.sampler import Sampler
 from xpu_llm.memory.buffer import Kind, Lifetime
 from xpu_llm.models.decoder import Decoder
 from xpu_llm.spec.shards import Portion
-from xpu_llm.spec.sizes import MIB, round_up
 
 
 def fakes(*values):

@@ -5,14 +5,14 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from tests.support.plans import CASE_E, SHAPES, planned, wish_for
+from xpu_llm.base.errors import InputError
+from xpu_llm.base.sizes import GIB, MIB
 from xpu_llm.memory import report, sizing
 from xpu_llm.memory.buffer import Kind
 from xpu_llm.memory.planner import smallest_plan
 from xpu_llm.memory.speed import tokens_per_second
 from xpu_llm.memory.suggestions import suggestions
 from xpu_llm.spec.devices import catalogue
-from xpu_llm.spec.errors import InputError
-from xpu_llm.spec.sizes import GIB, MIB
 
 SMOL, LLAMA = "SmolLM2-1.7B-Instruct", "Llama-3.1-8B-Instruct"
 

@@ -1,9 +1,9 @@
 from dataclasses import replace
 
 from tests.support.plans import planned
+from xpu_llm.base.sizes import GIB, MIB
 from xpu_llm.memory.budget import Budget
 from xpu_llm.memory.replanning import plan_restart
-from xpu_llm.spec.sizes import GIB, MIB
 
 
 def restart(first, available_bytes):

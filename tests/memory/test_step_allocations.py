@@ -12,8 +12,8 @@ from torch.utils._pytree import tree_leaves
 
 from tests.support.engines import make_engine, run_jobs
 from tests.support.families import write_model
-from xpu_llm.engine.messages import Job
-from xpu_llm.spec.run import Sampling
+from xpu_llm.base.run import Sampling
+from xpu_llm.ipc.messages import Job
 
 # The step's Python objects: its plan and its updates. The table has them under "open requests".
 PYTHON_OBJECT_BYTES = 512 << 10

@@ -12,19 +12,19 @@ import tokenizers
 import transformers
 
 from tests.support.plans import planned
+from xpu_llm.base.errors import InputError
+from xpu_llm.checkpoint.source import ModelSource
+from xpu_llm.frontend.tokenizer import Tokenizer
 from xpu_llm.memory import reserves
 from xpu_llm.memory.buffer import Lifetime
-from xpu_llm.serving.tokenizer import Tokenizer
-from xpu_llm.spec.errors import InputError
-from xpu_llm.spec.source import ModelSource
 
 # With what the server process has imported by then. It prints what it holds and its peak, in KiB.
 LOAD = """
 import random
 import sys
 from xpu_llm.cli import serve
-from xpu_llm.serving.tokenizer import Tokenizer
-from xpu_llm.spec.source import ModelSource
+from xpu_llm.frontend.tokenizer import Tokenizer
+from xpu_llm.checkpoint.source import ModelSource
 
 serve.keep_torch_out()
 tokenizer = Tokenizer(ModelSource(sys.argv[1]), None, False)

@@ -10,9 +10,9 @@ from tests.support.candidates import PRESENT_GPU
 from tests.support.checkpoints import write_checkpoint
 from tests.support.engines import ids, make_engine, run_jobs
 from tests.support.families import MODELS, write_model
-from xpu_llm.engine.messages import Job
+from xpu_llm.ipc.messages import Job
 from xpu_llm.quant.codecs import codec
-from xpu_llm.spec.formats import FORMATS, RequestedPrecision
+from xpu_llm.quant.formats import FORMATS, RequestedPrecision
 
 TRITON = PRESENT_GPU or "triton"
 every_family_and_backend = pytest.mark.parametrize(

@@ -4,8 +4,8 @@ from safetensors.torch import load_file, save_file
 
 from tests.support.checkpoints import write_checkpoint
 from tests.support.engines import make_engine, run_jobs
-from xpu_llm.engine.messages import Job
-from xpu_llm.spec.errors import InputError
+from xpu_llm.base.errors import InputError
+from xpu_llm.ipc.messages import Job
 
 UP = "model.layers.1.mlp.up_proj.weight"
 EMBEDDING = "model.embed_tokens.weight"

@@ -14,10 +14,10 @@ from tests.support.checkpoints import edit_json
 from tests.support.engines import make_engine, run_jobs
 from tests.support.families import write_model
 from tests.support.plans import spec_of, write_config
-from xpu_llm.engine.messages import Job
+from xpu_llm.base.errors import InputError
+from xpu_llm.ipc.messages import Job
 from xpu_llm.models.loader import find_parts
-from xpu_llm.spec.errors import InputError
-from xpu_llm.spec.formats import RequestedPrecision
+from xpu_llm.quant.formats import RequestedPrecision
 
 # Shape fields, and tensor names with their shapes where those are known. Each entry names its sources.
 PUBLISHED = json.loads((Path(__file__).parent / "data/published.json").read_text())

@@ -2,10 +2,10 @@
 
 import json
 
-from xpu_llm.serving.parsing.parts import Arguments, Call, merged
-from xpu_llm.serving.parsing.registry import REASONING_FORMATS, TOOL_FORMATS
-from xpu_llm.serving.parsing.reply_parser import ReplyParser
-from xpu_llm.serving.parsing.tools import Tool
+from xpu_llm.frontend.parsing.parts import Arguments, Call, merged
+from xpu_llm.frontend.parsing.registry import REASONING_FORMATS, TOOL_FORMATS
+from xpu_llm.frontend.parsing.reply_parser import ReplyParser
+from xpu_llm.frontend.parsing.tools import Tool
 
 FORMATS = ["hermes", "llama3_json", "mistral", "qwen3_coder"]
 TOOLS = [Tool("f", "", {"properties": {"text": {"type": "string"}, "n": {"type": "integer"}}}), Tool("g")]

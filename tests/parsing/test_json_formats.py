@@ -1,7 +1,7 @@
 import pytest
 
 from tests.parsing.replies import call, parse
-from xpu_llm.serving.parsing.parts import Content
+from xpu_llm.frontend.parsing.parts import Content
 
 F = '{"name": "f", "arguments": {"n": 1}}'
 G = '{"name": "g", "parameters": {}}'

@@ -1,8 +1,8 @@
 import pytest
 
 from tests.parsing.replies import call, only_calls, parse
-from xpu_llm.serving.parsing.parts import Content
-from xpu_llm.serving.parsing.tools import Tool
+from xpu_llm.frontend.parsing.parts import Content
+from xpu_llm.frontend.parsing.tools import Tool
 
 STRING, NULL = {"type": "string"}, {"type": "null"}
 BOTH = call("f", '{"text": "a", "n": 1}')

@@ -1,8 +1,8 @@
 import pytest
 
 from tests.parsing.replies import call, parse
-from xpu_llm.serving.parsing.parts import Content, Reasoning
-from xpu_llm.serving.parsing.registry import REASONING_FORMATS, TOOL_FORMATS
+from xpu_llm.frontend.parsing.parts import Content, Reasoning
+from xpu_llm.frontend.parsing.registry import REASONING_FORMATS, TOOL_FORMATS
 
 
 @pytest.mark.parametrize(

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 
 from scripts import fuzz_parsers
 from tests.parsing.replies import FORMATS, TOOLS, call, only_calls, parse, parse_pieces, parser_for
-from xpu_llm.serving.parsing.parts import Arguments, Call, Content, Reasoning, merged
-from xpu_llm.serving.parsing.registry import TOOL_FORMATS
-from xpu_llm.serving.parsing.tools import Tool
+from xpu_llm.frontend.parsing.parts import Arguments, Call, Content, Reasoning, merged
+from xpu_llm.frontend.parsing.registry import TOOL_FORMATS
+from xpu_llm.frontend.parsing.tools import Tool
 
 every_format = pytest.mark.parametrize("name", FORMATS)
 fragments = st.lists(st.sampled_from(fuzz_parsers.FRAGMENTS + fuzz_parsers.OTHER_FORMS), max_size=12)

@@ -13,10 +13,10 @@ from llguidance import LLMatcher, LLTokenizer
 from tokenizers import Tokenizer
 
 from tests.parsing.replies import FORMATS, only_calls, parse
-from xpu_llm.serving.parsing.parts import Call
-from xpu_llm.serving.parsing.registry import TOOL_FORMATS
-from xpu_llm.serving.parsing.tools import Tool
-from xpu_llm.serving.schemas import bounded_schema
+from xpu_llm.frontend.parsing.parts import Call
+from xpu_llm.frontend.parsing.registry import TOOL_FORMATS
+from xpu_llm.frontend.parsing.tools import Tool
+from xpu_llm.frontend.structured_output.schemas import bounded_schema
 
 POINT = {"type": "object", "properties": {"x": {"type": "integer"}}, "required": ["x"]}
 UNIT = {"type": "string", "enum": ["celsius", "a b\n", "5"]}

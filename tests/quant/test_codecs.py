@@ -5,7 +5,7 @@ import torch
 from bitsandbytes import functional as bnb
 
 from xpu_llm.quant.codecs import codec
-from xpu_llm.spec.formats import FORMATS, GROUP_SIZES
+from xpu_llm.quant.formats import FORMATS, GROUP_SIZES
 
 every_dtype = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 GGUF = {"sym_int4": "Q4_0", "asym_int4": "Q4_1", "sym_int5": "Q5_0", "asym_int5": "Q5_1", "sym_int8": "Q8_0"}

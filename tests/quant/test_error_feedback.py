@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from xpu_llm.quant.codecs import codec
-from xpu_llm.quant.error_feedback import ErrorFeedback, InputStatistics
-from xpu_llm.spec.formats import FORMATS, GROUP_SIZES, SYM_INT4
+from xpu_llm.quant.formats import FORMATS, GROUP_SIZES, SYM_INT4
+from xpu_llm.quantizer.error_feedback import ErrorFeedback, InputStatistics
 
 GROUPED = [format for format in FORMATS.values() if format.group_size]
 COLUMNS = 150  # the last group is short at every size

@@ -11,7 +11,7 @@ from tests.gpu.test_serving import GREEDY, SMALL_STEPS, assert_agrees
 from tests.support.cards import A770, B70, H100, StandIn
 from tests.support.plans import write_config
 from tests.support.servers import serving
-from xpu_llm.spec.sizes import GIB
+from xpu_llm.base.sizes import GIB
 
 slow = pytest.mark.slow
 

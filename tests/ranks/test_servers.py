@@ -14,7 +14,7 @@ from tests.support.faults import Faults
 from tests.support.plans import planned
 from tests.support.servers import failed_start, serving, wait_for
 from xpu_llm import LLM, SamplingParams
-from xpu_llm.spec.model_config import read_model_spec
+from xpu_llm.checkpoint.model_config import read_model_spec
 
 RAY = "--distributed-executor-backend ray"
 IN_FLOAT32 = "--dtype float32 --max-model-len 128 --max-num-seqs 8"

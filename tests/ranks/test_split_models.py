@@ -11,8 +11,8 @@ from tests.support import quick_only, slow
 from tests.support.engines import ids, make_engine, run_jobs
 from tests.support.families import MODELS, write_model
 from tests.support.threaded_ranks import make_split_engine
-from xpu_llm.engine.messages import Job, Submit
-from xpu_llm.spec.run import Sampling, Split
+from xpu_llm.base.run import Sampling, Split
+from xpu_llm.ipc.messages import Job, Submit
 
 # The small models have 6 heads over 2 KV heads, or 4 over 2 in a recurrent layer.
 SPLITS = [Split(2), Split(3), Split(4, 2)]

@@ -8,9 +8,9 @@ import torch
 import torch.distributed as dist
 
 from xpu_llm.backends.faults import is_link_lost
-from xpu_llm.backends.links.direct import Direct, connect_stage
-from xpu_llm.backends.links.transport import ThroughHost, host_group
-from xpu_llm.spec.run import Split
+from xpu_llm.base.run import Split
+from xpu_llm.distributed.direct import Direct, connect_stage
+from xpu_llm.distributed.transport import ThroughHost, host_group
 
 SPLIT = Split(3, 2)
 SLOT_BYTES = 8 << 20  # more than a socket buffers

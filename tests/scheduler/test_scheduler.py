@@ -1,10 +1,10 @@
 import pytest
 
 from tests.support.simulation import BLOCK, SimulatedCaches, next_token
+from xpu_llm.base.run import Limits
+from xpu_llm.layers.caches import PagedCache, StateCache
 from xpu_llm.scheduler.request import Request
 from xpu_llm.scheduler.scheduler import Scheduler, make_group
-from xpu_llm.spec.caches import PagedCache, StateCache
-from xpu_llm.spec.run import Limits
 
 
 class Simulation:

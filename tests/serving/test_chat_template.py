@@ -5,10 +5,10 @@ from functools import cache
 
 import pytest
 
-from xpu_llm.serving.chat_style import ChatStyle
-from xpu_llm.serving.conversation import Conversation
-from xpu_llm.serving.tokenizer import Tokenizer
-from xpu_llm.spec.source import ModelSource
+from xpu_llm.checkpoint.source import ModelSource
+from xpu_llm.frontend.chat.style import ChatStyle
+from xpu_llm.frontend.protocol.conversation import Conversation
+from xpu_llm.frontend.tokenizer import Tokenizer
 
 TOOLS = [{"type": "function", "function": {"name": "weather", "description": "Says if it rains."}}]
 CALL = {

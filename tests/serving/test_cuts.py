@@ -10,17 +10,17 @@ from hypothesis import strategies as st
 from openai.lib.streaming.chat import ChatCompletionStreamState
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
-from xpu_llm.engine.messages import Job, Token, Update
-from xpu_llm.serving.chat_style import ChatStyle
-from xpu_llm.serving.choice import Choice
-from xpu_llm.serving.constraints import Constraint
-from xpu_llm.serving.generation import Generation
+from xpu_llm.checkpoint.source import ModelSource
+from xpu_llm.frontend.chat.style import ChatStyle
+from xpu_llm.frontend.choice import Choice
+from xpu_llm.frontend.generation import Generation
+from xpu_llm.frontend.parsing.registry import TOOL_FORMATS
+from xpu_llm.frontend.protocol.requests import ChatRequest
+from xpu_llm.frontend.structured_output.constraints import Constraint
+from xpu_llm.frontend.tokenizer import Tokenizer
+from xpu_llm.ipc.messages import Job, Token, Update
 from xpu_llm.serving.json_writing import json_pieces
-from xpu_llm.serving.parsing.registry import TOOL_FORMATS
-from xpu_llm.serving.protocol import ChatRequest
-from xpu_llm.serving.rendering import ChatRenderer
-from xpu_llm.serving.tokenizer import Tokenizer
-from xpu_llm.spec.source import ModelSource
+from xpu_llm.serving.openai.rendering import ChatRenderer
 
 TOOLS = [
     {"function": {"name": "f", "parameters": {"type": "object", "properties": {"a": {"type": "string"}}}}}

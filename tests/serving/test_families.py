@@ -7,8 +7,8 @@ import pytest
 from tests.support.checkpoints import edit_json
 from tests.support.families import write_model
 from tests.support.servers import serving
-from xpu_llm.serving.defaults import read_defaults
-from xpu_llm.spec.source import ModelSource
+from xpu_llm.checkpoint.source import ModelSource
+from xpu_llm.frontend.defaults import read_defaults
 
 BODY = {
     "prompt": list(range(3, 103)),

@@ -17,15 +17,15 @@ from pydantic import BaseModel, Field, HttpUrl
 from tests.support import SMALL_MODEL
 from tests.support.servers import serving
 from xpu_llm.engine.grammar_trial import noted_bytes, parser_limits
-from xpu_llm.memory.reserves import GRAMMAR_BYTES
-from xpu_llm.serving.errors import ApiError
-from xpu_llm.serving.grammars import (
+from xpu_llm.frontend.errors import ApiError
+from xpu_llm.frontend.structured_output.grammars import (
     MAX_GRAMMAR_BYTES,
     choice_grammar,
     json_grammar,
     lark_grammar,
     regex_grammar,
 )
+from xpu_llm.memory.reserves import GRAMMAR_BYTES
 
 
 class Cat(BaseModel):

@@ -11,7 +11,7 @@ from scripts import heavy_clients
 from tests.serving.test_other_routes import figures
 from tests.support import SMALL_MODEL, quick_only
 from tests.support.servers import ENDLESS, SERVE, last_error, serving, wait_for
-from xpu_llm.spec.sizes import MIB
+from xpu_llm.base.sizes import MIB
 
 SHORT = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 4}
 

@@ -11,12 +11,12 @@ from hypothesis import strategies as st
 
 from tests.support.checkpoints import add_tokenizer
 from tests.support.templates import CALLS, ONE_SYSTEM_MESSAGE, THINKER, chatml, refusing
-from xpu_llm.serving.chat_style import ChatStyle
-from xpu_llm.serving.conversation import Conversation
-from xpu_llm.serving.errors import ApiError
-from xpu_llm.serving.tokenizer import Tokenizer
-from xpu_llm.spec.errors import InputError
-from xpu_llm.spec.source import ModelSource
+from xpu_llm.base.errors import InputError
+from xpu_llm.checkpoint.source import ModelSource
+from xpu_llm.frontend.chat.style import ChatStyle
+from xpu_llm.frontend.errors import ApiError
+from xpu_llm.frontend.protocol.conversation import Conversation
+from xpu_llm.frontend.tokenizer import Tokenizer
 
 TOOLS = [{"function": {"name": "weather", "description": "Rain?", "parameters": {"type": "object"}}}]
 HELLO = [{"role": "user", "content": "Hello"}]

@@ -18,8 +18,8 @@ from tests.support import DEFAULT_MODEL, REPOSITORY, SMALL_MODEL
 from tests.support.checkpoints import write_checkpoint
 from tests.support.plans import planned
 from tests.support.servers import ENDLESS, SERVE, last_error, serving, wait_for
-from xpu_llm.spec.model_config import read_model_spec
-from xpu_llm.spec.sizes import GIB, MIB
+from xpu_llm.base.sizes import GIB, MIB
+from xpu_llm.checkpoint.model_config import read_model_spec
 
 
 def test_a_client_that_leaves_frees_its_place_and_the_key_is_checked(tiny):

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from tests.support.servers import ENDLESS, last_error, serving
-from xpu_llm.spec.sizes import GIB, MIB
+from xpu_llm.base.sizes import GIB, MIB
 
 SERVE_UNDER_ROOT = """
 import pathlib, sys

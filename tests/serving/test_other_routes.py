@@ -15,7 +15,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from tests.support import PROSE, REPOSITORY
 from tests.support.plans import parse
 from tests.support.servers import ENDLESS, serving, wait_for
-from xpu_llm.serving.guards import host_names
+from xpu_llm.serving.http.guards import host_names
 
 HELLO = [{"role": "user", "content": "Hello"}]
 

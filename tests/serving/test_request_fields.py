@@ -12,7 +12,7 @@ from tests.serving.test_responses import CITY, call, saying
 from tests.support import PROSE, SMALL_MODEL
 from tests.support.servers import failed_start, serving
 from tests.support.templates import THINKER
-from xpu_llm.serving.media import LEFT_OUT
+from xpu_llm.frontend.protocol.media import LEFT_OUT
 
 CHAT = "/v1/chat/completions"
 ASKED = [{"role": "user", "content": "Name a city."}]

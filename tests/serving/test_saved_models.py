@@ -10,7 +10,7 @@ from tests.support.engines import make_engine, run_jobs
 from tests.support.lowbit import IDS, logits
 from tests.support.servers import serving
 from xpu_llm.cli.main import main
-from xpu_llm.engine.messages import Job
+from xpu_llm.ipc.messages import Job
 from xpu_llm.transformers import AutoModelForCausalLM
 
 REQUEST = {"prompt": [5, 6, 7], "seed": 1, "ignore_eos": True, "logprobs": 1}

@@ -4,15 +4,15 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from xpu_llm.engine.messages import Job, Token, Update
-from xpu_llm.serving.chat_style import ChatStyle
-from xpu_llm.serving.choice import Choice
-from xpu_llm.serving.constraints import Constraint
-from xpu_llm.serving.errors import ApiError
-from xpu_llm.serving.protocol import ChatRequest
-from xpu_llm.serving.text_stream import Detokenizer, StopScanner
-from xpu_llm.serving.tokenizer import Tokenizer
-from xpu_llm.spec.source import ModelSource
+from xpu_llm.checkpoint.source import ModelSource
+from xpu_llm.frontend.chat.style import ChatStyle
+from xpu_llm.frontend.choice import Choice
+from xpu_llm.frontend.errors import ApiError
+from xpu_llm.frontend.protocol.requests import ChatRequest
+from xpu_llm.frontend.structured_output.constraints import Constraint
+from xpu_llm.frontend.text_stream import Detokenizer, StopScanner
+from xpu_llm.frontend.tokenizer import Tokenizer
+from xpu_llm.ipc.messages import Job, Token, Update
 
 TEMPLATE = (
     "{% if messages[0].role == 'system' %}{{ raise_exception('No system role here') }}{% endif %}"

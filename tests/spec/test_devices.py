@@ -5,9 +5,9 @@ import pytest
 
 from tests.support import REPOSITORY
 from tests.support.plans import planned
+from xpu_llm.base.errors import InputError
+from xpu_llm.base.sizes import GIB, MIB
 from xpu_llm.spec.devices import Card, catalogue, find_card
-from xpu_llm.spec.errors import InputError
-from xpu_llm.spec.sizes import GIB, MIB
 
 VERSION_1 = Path(__file__).parent / "data/device-v1.json"
 

@@ -1,12 +1,12 @@
 import pytest
 
 from tests.support.plans import planned
-from xpu_llm.cli import device
-from xpu_llm.spec import hardware, torch_build
+from xpu_llm.base.errors import InputError
+from xpu_llm.base.sizes import GIB
+from xpu_llm.launch import device
+from xpu_llm.platforms import hardware, torch_build
+from xpu_llm.platforms.host import in_container
 from xpu_llm.spec.devices import Card
-from xpu_llm.spec.errors import InputError
-from xpu_llm.spec.host import in_container
-from xpu_llm.spec.sizes import GIB
 
 
 @pytest.fixture

@@ -2,8 +2,8 @@ import os
 
 import pytest
 
-from xpu_llm.spec.host import available_memory_bytes, out_of_memory_kills, usable_cores
-from xpu_llm.spec.sizes import GIB
+from xpu_llm.base.sizes import GIB
+from xpu_llm.platforms.host import available_memory_bytes, out_of_memory_kills, usable_cores
 
 MEMINFO = {"proc/meminfo": f"MemTotal: {16 << 20} kB\nMemAvailable: {8 << 20} kB\n"}
 VERSION_2 = {

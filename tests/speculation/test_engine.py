@@ -8,8 +8,8 @@ from transformers import AutoTokenizer
 
 from tests.support.engines import ids, make_engine, run_jobs
 from tests.support.families import write_model
-from xpu_llm.engine.messages import Job
-from xpu_llm.spec.run import Sampling
+from xpu_llm.base.run import Sampling
+from xpu_llm.ipc.messages import Job
 from xpu_llm.spec.speculation import Speculation
 
 SPECULATION = Speculation(most_drafts=6)

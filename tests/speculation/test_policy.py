@@ -8,11 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.engines import FixedCosts
+from xpu_llm.base.run import Sampling
 from xpu_llm.engine.speculation.costs import StepCosts
 from xpu_llm.engine.speculation.drafts import Draft, Forecast, Record
 from xpu_llm.engine.speculation.lookup import PromptLookup, longest_match
 from xpu_llm.scheduler.request import Request
-from xpu_llm.spec.run import Sampling
 from xpu_llm.spec.speculation import Speculation
 
 PASSAGE = list(range(100, 160))

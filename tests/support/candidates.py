@@ -10,9 +10,9 @@ from xpu_llm.backends.gpu.compiled_ops import CompiledOps
 from xpu_llm.backends.gpu.library_ops import FusedAttention, Ipex
 from xpu_llm.backends.gpu.memory import HostView
 from xpu_llm.backends.gpu.torch_ops import TorchOps
+from xpu_llm.backends.gpu.traits import GPU
 from xpu_llm.backends.triton.interpreted import InterpretedBackend
-from xpu_llm.spec.backends import GPU
-from xpu_llm.spec.torch_build import ipex_is_usable
+from xpu_llm.platforms.torch_build import ipex_is_usable
 
 PRESENT_GPU = next((kind for kind in ("xpu", "cuda") if getattr(torch, kind).is_available()), None)
 

@@ -5,7 +5,7 @@ import os
 from collections import Counter
 from pathlib import Path
 
-from xpu_llm.spec.sizes import GIB
+from xpu_llm.base.sizes import GIB
 
 
 def card(name, device_id=0, sub_group_sizes=(16, 32), integrated=False):

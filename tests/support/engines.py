@@ -5,20 +5,20 @@ from dataclasses import replace
 import torch
 from msgspec import structs
 
-from xpu_llm.cli.engine_setup import file_fields
+from xpu_llm.base.run import Limits
+from xpu_llm.base.sizes import GIB
+from xpu_llm.checkpoint.description import describe
+from xpu_llm.checkpoint.save_folder import SaveOrder
+from xpu_llm.checkpoint.source import ModelSource
 from xpu_llm.engine.core import Engine
-from xpu_llm.engine.messages import Setup, Submit, Update
 from xpu_llm.engine.runner import Runner
 from xpu_llm.engine.speculation.costs import StepCosts
 from xpu_llm.engine.speculation.draft_model import DraftModel
-from xpu_llm.engine.vitals import Vitals
-from xpu_llm.spec.description import describe
+from xpu_llm.ipc.messages import Setup, Submit, Update
+from xpu_llm.ipc.worker_health import Vitals
+from xpu_llm.launch.worker_configs import file_fields
+from xpu_llm.quant.formats import RequestedPrecision
 from xpu_llm.spec.devices import Card, CardUse
-from xpu_llm.spec.formats import RequestedPrecision
-from xpu_llm.spec.run import Limits
-from xpu_llm.spec.save_folder import SaveOrder
-from xpu_llm.spec.sizes import GIB
-from xpu_llm.spec.source import ModelSource
 
 LIMITS = Limits(
     threads=2,

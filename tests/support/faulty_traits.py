@@ -1,6 +1,6 @@
 """What the planner reads of the faulty backend. The server process imports it, so it has no torch."""
 
-from xpu_llm.spec.backends import CpuTraits
+from xpu_llm.backends.cpu.traits import CpuTraits
 
 
 class FaultyTraits(CpuTraits):

@@ -11,12 +11,12 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from tests.support.engines import LIMITS
+from xpu_llm.checkpoint.model_config import read_model_spec
 from xpu_llm.engine.core import Engine
-from xpu_llm.engine.messages import Setup
 from xpu_llm.engine.runner import Runner
-from xpu_llm.engine.vitals import Vitals
-from xpu_llm.spec.formats import RequestedPrecision
-from xpu_llm.spec.model_config import read_model_spec
+from xpu_llm.ipc.messages import Setup
+from xpu_llm.ipc.worker_health import Vitals
+from xpu_llm.quant.formats import RequestedPrecision
 
 Type = gguf.GGMLQuantizationType
 _ARCHITECTURES = {"mistral": "llama", "mixtral": "llama"}

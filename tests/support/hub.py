@@ -12,7 +12,7 @@ from urllib.parse import unquote
 import pytest
 from huggingface_hub import constants
 
-from xpu_llm.spec import hub as ours
+from xpu_llm.checkpoint import hub as ours
 
 HANG, CUT = "hang", "cut"
 

@@ -8,12 +8,12 @@ import torch
 
 from xpu_llm.backends.interface import NO_BLOCK, Batch, Matrix, SamplingRows, StateBatch
 from xpu_llm.backends.reference.backend import ReferenceBackend
+from xpu_llm.base.run import Limits, Sampling
+from xpu_llm.base.sizes import ceil_div, round_up
+from xpu_llm.layers.caches import scale_elements
 from xpu_llm.quant.codecs import codec
-from xpu_llm.spec.caches import scale_elements
-from xpu_llm.spec.formats import FORMATS, GROUP_SIZES
+from xpu_llm.quant.formats import FORMATS, GROUP_SIZES
 from xpu_llm.spec.model import Attention, Rope
-from xpu_llm.spec.run import Limits, Sampling
-from xpu_llm.spec.sizes import ceil_div, round_up
 from xpu_llm.spec.weights import EXPERT_ROW_MULTIPLE
 
 THREADS = 3  # so that tasks divide unevenly

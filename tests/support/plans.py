@@ -7,12 +7,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from tests.support import REPOSITORY
+from xpu_llm.base.sizes import GIB
+from xpu_llm.checkpoint.model_config import read_model_spec
 from xpu_llm.cli import flags
 from xpu_llm.cli.parser import Parser
-from xpu_llm.cli.wish import read_wish
+from xpu_llm.launch.run_config import read_wish
 from xpu_llm.memory.planner import plan
-from xpu_llm.spec.model_config import read_model_spec
-from xpu_llm.spec.sizes import GIB
 
 # The shape fields of each model's config.json on the Hugging Face hub.
 SHAPES = json.loads((REPOSITORY / "tests/memory/data/shapes.json").read_text())

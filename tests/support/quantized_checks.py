@@ -5,14 +5,14 @@ import random
 import torch
 
 from tests.support.engines import ids, make_engine, run_jobs
-from xpu_llm.engine.messages import Job
+from xpu_llm.checkpoint.model_config import read_model_spec
+from xpu_llm.checkpoint.opening import open_checkpoint
+from xpu_llm.checkpoint.quantized.reader import QuantizedTensor
+from xpu_llm.ipc.messages import Job
 from xpu_llm.models.loader import find_parts
-from xpu_llm.models.opening import open_checkpoint
-from xpu_llm.models.quantized_checkpoint import QuantizedTensor
 from xpu_llm.models.slabs import unpack_rows
 from xpu_llm.quant.codecs import codec
-from xpu_llm.spec.formats import RequestedPrecision
-from xpu_llm.spec.model_config import read_model_spec
+from xpu_llm.quant.formats import RequestedPrecision
 
 
 def assert_holds(folder, expected):

@@ -1,6 +1,6 @@
 """Runs step plans on caches whose slots hold the context that wrote them, and checks every read."""
 
-from xpu_llm.spec.caches import PagedCache
+from xpu_llm.layers.caches import PagedCache
 
 BLOCK = 4
 

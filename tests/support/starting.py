@@ -5,12 +5,12 @@ import torch
 from tests.support.engines import ids, run_jobs
 from tests.support.lowbit import IDS, logits
 from tests.support.plans import parse
-from xpu_llm.cli.engine_setup import first_setups
-from xpu_llm.cli.start import checked_plan
 from xpu_llm.engine.core import Engine
-from xpu_llm.engine.messages import Job
 from xpu_llm.engine.runner import Runner
-from xpu_llm.engine.vitals import Vitals
+from xpu_llm.ipc.messages import Job
+from xpu_llm.ipc.worker_health import Vitals
+from xpu_llm.launch.start import checked_plan
+from xpu_llm.launch.worker_configs import first_setups
 
 SMALL_RUN = "--device cpu --threads 1 --max-model-len 64 --max-num-seqs 1 --num-gpu-blocks-override 8"
 PROMPT = [5, 6, 7]

@@ -7,15 +7,15 @@ import torch
 import torch.distributed as dist
 
 from tests.support.engines import LIMITS
-from xpu_llm.backends.links.links import Links
-from xpu_llm.backends.links.transport import ThroughHost, host_group
+from xpu_llm.checkpoint.model_config import read_model_spec
+from xpu_llm.checkpoint.source import ModelSource
+from xpu_llm.distributed.communicator import Links
+from xpu_llm.distributed.transport import ThroughHost, host_group
 from xpu_llm.engine.core import Engine
-from xpu_llm.engine.messages import Setup
 from xpu_llm.engine.runner import Runner
-from xpu_llm.engine.vitals import Vitals
-from xpu_llm.spec.formats import RequestedPrecision
-from xpu_llm.spec.model_config import read_model_spec
-from xpu_llm.spec.source import ModelSource
+from xpu_llm.ipc.messages import Setup
+from xpu_llm.ipc.worker_health import Vitals
+from xpu_llm.quant.formats import RequestedPrecision
 
 
 class ThreadedRanks:

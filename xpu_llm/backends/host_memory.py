@@ -8,9 +8,9 @@ from ctypes import c_int64
 import torch
 from torch import Tensor
 
+from xpu_llm.base.sizes import MIB, round_up
 from xpu_llm.memory.buffer import Buffer
 from xpu_llm.spec.backends import BackendTraits
-from xpu_llm.spec.sizes import MIB, round_up
 
 _TOUCHED_AT_ONCE_BYTES = 256 * MIB
 

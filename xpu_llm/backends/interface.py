@@ -14,12 +14,12 @@ from typing import Self
 from torch import Tensor
 
 from xpu_llm.backends.vector_math import settle_vector_math
+from xpu_llm.base.errors import InputError
 from xpu_llm.memory.buffer import Buffer
 from xpu_llm.quant.codecs import codec
+from xpu_llm.quant.formats import WeightFormat
 from xpu_llm.spec.backends import BackendTraits
 from xpu_llm.spec.devices import CardUse
-from xpu_llm.spec.errors import InputError
-from xpu_llm.spec.formats import WeightFormat
 from xpu_llm.spec.model import Activation, Attention, Experts, RecurrentState
 
 

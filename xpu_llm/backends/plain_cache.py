@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from xpu_llm.backends.interface import BlockCopies
-from xpu_llm.spec.caches import scale_elements
+from xpu_llm.layers.caches import scale_elements
 
 _LEAST_SCALE = 1e-30
 

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from xpu_llm.backends.interface import Matrix
+from xpu_llm.quant.formats import WeightFormat
 from xpu_llm.spec.backends import BackendTraits
-from xpu_llm.spec.formats import WeightFormat
 
 
 class Standalone(ABC):

@@ -7,7 +7,7 @@ from typing import Any
 
 import httpx
 
-from xpu_llm.spec.errors import UserError
+from xpu_llm.base.errors import UserError
 
 _SILENCE_SECONDS = 1800  # a slow machine reads a long prompt for minutes
 

@@ -6,8 +6,8 @@ import mmap
 import time
 
 from xpu_llm.backends.cpu.library import Kernels, chosen_library
-from xpu_llm.spec.host import available_memory_bytes, usable_cores
-from xpu_llm.spec.sizes import GIB, MIB
+from xpu_llm.base.sizes import GIB, MIB
+from xpu_llm.platforms.host import available_memory_bytes, usable_cores
 
 _PASSES = 10
 

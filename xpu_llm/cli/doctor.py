@@ -15,25 +15,30 @@ from typing import Any
 
 import msgspec
 
+from xpu_llm.base.errors import InputError, RefusedError, UserError
+from xpu_llm.base.sizes import format_bytes
+from xpu_llm.checkpoint.gguf.config import gguf_config, read_gguf_layout
+from xpu_llm.checkpoint.gguf.file import is_gguf
+from xpu_llm.checkpoint.model_config import read_model_spec
 from xpu_llm.cli import flags
-from xpu_llm.cli.engine_setup import first_setups
 from xpu_llm.cli.parser import Parser
-from xpu_llm.cli.placement import Placement
-from xpu_llm.cli.wish import read_wish
-from xpu_llm.engine.messages import Examined
+from xpu_llm.ipc.messages import Examined
+from xpu_llm.launch.placement import Placement
+from xpu_llm.launch.run_config import read_wish
+from xpu_llm.launch.worker_configs import first_setups
 from xpu_llm.memory import report
 from xpu_llm.memory.planner import plan
+from xpu_llm.platforms.hardware import obstacles, pci_gpus
+from xpu_llm.platforms.host import available_memory_bytes, usable_cores
+from xpu_llm.platforms.present_gpus import VISIBILITY_VARIABLES, visible_cards
+from xpu_llm.platforms.torch_build import (
+    installed_versions,
+    ipex_is_usable,
+    nvidia_driver_version,
+    torch_build,
+)
 from xpu_llm.spec.devices import GPU_KINDS
-from xpu_llm.spec.errors import InputError, RefusedError, UserError
-from xpu_llm.spec.gguf_config import gguf_config, read_gguf_layout
-from xpu_llm.spec.gguf_file import is_gguf
-from xpu_llm.spec.hardware import obstacles, pci_gpus
-from xpu_llm.spec.host import available_memory_bytes, usable_cores
 from xpu_llm.spec.model import ModelSpec
-from xpu_llm.spec.model_config import read_model_spec
-from xpu_llm.spec.present_cards import VISIBILITY_VARIABLES, visible_cards
-from xpu_llm.spec.sizes import format_bytes
-from xpu_llm.spec.torch_build import installed_versions, ipex_is_usable, nvidia_driver_version, torch_build
 
 # One layer in the shapes of Llama 3's 8B, with Llama 2's vocabulary, so that any card holds it.
 _CONFIG = {

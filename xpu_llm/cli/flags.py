@@ -6,16 +6,16 @@ Flags whose feature does not exist are declared too. They get a plain answer.
 import argparse
 from collections.abc import Iterator
 
+from xpu_llm.base.errors import InputError
+from xpu_llm.base.run import DEFAULT_QUEUED_REQUESTS
+from xpu_llm.checkpoint.quantized.config import METHOD_ALIASES, METHODS
 from xpu_llm.cli.model_flags import add_file_flags, add_media_flags
 from xpu_llm.cli.parser import Parser, number, one_of, size, whole_number
 from xpu_llm.cli.parser_flags import add_parser_flags, parsers_without_effect
 from xpu_llm.cli.server_flags import add_server_flags
-from xpu_llm.cli.speculation import speculative_config
-from xpu_llm.spec.errors import InputError
-from xpu_llm.spec.format_names import FLOAT_NAMES, LOW_BIT_NAMES, NARROW_CACHE_NAMES, format_named
-from xpu_llm.spec.formats import FORMATS, GROUP_SIZES
-from xpu_llm.spec.quantization_config import METHOD_ALIASES, METHODS
-from xpu_llm.spec.run import DEFAULT_QUEUED_REQUESTS
+from xpu_llm.launch.speculation import speculative_config
+from xpu_llm.quant.format_names import FLOAT_NAMES, LOW_BIT_NAMES, NARROW_CACHE_NAMES, format_named
+from xpu_llm.quant.formats import FORMATS, GROUP_SIZES
 
 _KV_DTYPES = {"auto": None, **FLOAT_NAMES, **NARROW_CACHE_NAMES}
 _QUANTIZATIONS = {name: name for name in (*METHODS, "gguf", *LOW_BIT_NAMES)} | METHOD_ALIASES

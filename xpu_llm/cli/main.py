@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
-from xpu_llm.spec.errors import InputError, UserError
+from xpu_llm.base.errors import InputError, UserError
 
 _COMMANDS = {
     "serve": "serve a model through the OpenAI API",
@@ -16,6 +16,7 @@ _COMMANDS = {
     "doctor": "list devices and what is missing, and check the kernels on this machine",
     "bench": "measure any OpenAI-style server, alone or beside a peer",
 }
+_MODULES = {"chat": "chat.command"}
 _USAGE = "usage: xpu-llm COMMAND [flags]\n\n" + "\n".join(
     f"  {name:<10}{text}" for name, text in _COMMANDS.items()
 )
@@ -31,7 +32,7 @@ def main(words: Sequence[str] | None = None) -> int:
             return 0
         if command not in _COMMANDS:
             raise InputError(f"There is no command {command!r}.\n{_USAGE}" if command else _USAGE)
-        status: int = import_module(f"xpu_llm.cli.{command}").run(rest)
+        status: int = import_module(f"xpu_llm.cli.{_MODULES.get(command, command)}").run(rest)
         sys.stdout.flush()
     except UserError as error:
         print(error, file=sys.stderr)

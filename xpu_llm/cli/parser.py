@@ -8,8 +8,8 @@ import re
 from collections.abc import Callable, Collection, Container, Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
-from xpu_llm.spec.errors import InputError
-from xpu_llm.spec.sizes import MIB, parse_bytes
+from xpu_llm.base.errors import InputError
+from xpu_llm.base.sizes import MIB, parse_bytes
 
 
 class Parser(argparse.ArgumentParser):

@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Iterator
 
 from xpu_llm.cli.parser import Parser, json_object
-from xpu_llm.serving.parsing.registry import NO_PARSER, REASONING_FORMATS, TOOL_FORMATS
+from xpu_llm.frontend.parsing.registry import NO_PARSER, REASONING_FORMATS, TOOL_FORMATS
 
 _KNOWN = {"--tool-call-parser": tuple(TOOL_FORMATS), "--reasoning-parser": (*REASONING_FORMATS, NO_PARSER)}
 

@@ -7,19 +7,21 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from xpu_llm.cli import flags, plan_display, speculation
+from xpu_llm.backends.gpu.traits import GPU
+from xpu_llm.base.errors import InputError, RefusedError
+from xpu_llm.base.sizes import format_bytes
+from xpu_llm.checkpoint.description import describe
+from xpu_llm.checkpoint.gguf.file import is_gguf
+from xpu_llm.checkpoint.model_config import read_model_spec
+from xpu_llm.cli import flags, plan_display
 from xpu_llm.cli.parser import Parser
-from xpu_llm.cli.wish import model_name, read_wish, weights_source
+from xpu_llm.launch import speculation
+from xpu_llm.launch.run_config import model_name, read_wish, weights_source
 from xpu_llm.memory import report, sizing
 from xpu_llm.memory.plan import Plan, Wish
 from xpu_llm.memory.planner import plan
 from xpu_llm.memory.speed import tokens_per_second
 from xpu_llm.memory.suggestions import Suggestion, suggestions
-from xpu_llm.spec.description import describe
-from xpu_llm.spec.errors import InputError, RefusedError
-from xpu_llm.spec.gguf_file import is_gguf
-from xpu_llm.spec.model_config import read_model_spec
-from xpu_llm.spec.sizes import format_bytes
 
 _USUAL_CONTEXT = 8192  # for --users without --context
 
@@ -63,7 +65,7 @@ def _judge(parser: Parser, options: Namespace, wish: Wish, name: str) -> bool:
 def _find_cards(options: Namespace, wish: Wish, name: str) -> bool:
     context = wish.limits.max_model_len or min(_USUAL_CONTEXT, wish.model.context_length)
     wish = replace(wish, limits=replace(wish.limits, max_model_len=context))
-    found = sizing.options(wish)
+    found = sizing.options(wish, GPU)
     if found and options.html:
         first = plan(found[0].plan.wish)
         _write_page(options, first, name, _details(first, [], None))

@@ -5,12 +5,12 @@ import sys
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
 
+from xpu_llm.base.sizes import format_bytes
 from xpu_llm.memory import report
 from xpu_llm.memory.buffer import Kind
 from xpu_llm.memory.plan import Plan
 from xpu_llm.memory.sizing import Option
 from xpu_llm.memory.speed import tokens_per_second
-from xpu_llm.spec.sizes import format_bytes
 
 _BAR_CELLS = 64
 # A character as well as a colour, so that the bar can be read in a log.

@@ -10,29 +10,29 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from xpu_llm.cli.engine_setup import file_fields
+from xpu_llm.base.errors import InputError, RefusedError
+from xpu_llm.base.sizes import format_bytes
+from xpu_llm.checkpoint.description import describe
+from xpu_llm.checkpoint.file_names import WEIGHTS_FILE
+from xpu_llm.checkpoint.save_folder import SaveOrder, check_target
+from xpu_llm.checkpoint.source import ModelSource
 from xpu_llm.cli.model_flags import add_file_flags
 from xpu_llm.cli.parser import Parser, one_of, size, whole_number
-from xpu_llm.cli.quantize_plan import QuantizingPlan, plan_quantizing
 from xpu_llm.cli.quantize_process import run_quantizer
-from xpu_llm.cli.quantize_text import Sequences, Texts, read_text
-from xpu_llm.cli.sources import side_files, source_named, tokenizer_named
-from xpu_llm.cli.without_torch import keep_torch_out
-from xpu_llm.engine.messages import Failed, Setup
-from xpu_llm.engine.quantizer_task import Saved, Task
+from xpu_llm.frontend.tokenizer import Tokenizer
+from xpu_llm.ipc.messages import Failed, Setup
+from xpu_llm.launch.sources import side_files, source_named, tokenizer_named
+from xpu_llm.launch.without_torch import keep_torch_out
+from xpu_llm.launch.worker_configs import file_fields
 from xpu_llm.memory import report
 from xpu_llm.memory.budget import Budget
 from xpu_llm.memory.plain_tokenizer import plain_file_bytes
-from xpu_llm.serving.tokenizer import Tokenizer
-from xpu_llm.spec.description import describe
-from xpu_llm.spec.errors import InputError, RefusedError
-from xpu_llm.spec.file_names import WEIGHTS_FILE
-from xpu_llm.spec.format_names import format_named
-from xpu_llm.spec.formats import FORMATS, GROUP_SIZES, RequestedPrecision
-from xpu_llm.spec.host import available_memory_bytes, usable_cores
-from xpu_llm.spec.save_folder import SaveOrder, check_target
-from xpu_llm.spec.sizes import format_bytes
-from xpu_llm.spec.source import ModelSource
+from xpu_llm.platforms.host import available_memory_bytes, usable_cores
+from xpu_llm.quant.format_names import format_named
+from xpu_llm.quant.formats import FORMATS, GROUP_SIZES, RequestedPrecision
+from xpu_llm.quantizer.plan import QuantizingPlan, plan_quantizing
+from xpu_llm.quantizer.task import Saved, Task
+from xpu_llm.quantizer.text import Sequences, Texts, read_text
 
 _GROUPED = ", ".join(name for name, format in FORMATS.items() if format.group_size)
 

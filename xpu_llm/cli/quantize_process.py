@@ -11,11 +11,11 @@ import msgspec
 import rich.progress
 from rich.console import Console
 
-from xpu_llm.engine.messages import Failed
-from xpu_llm.engine.quantizer_task import FromQuantizer, Progress, Saved, Task
-from xpu_llm.spec.errors import RefusedError, UserError
-from xpu_llm.spec.host import out_of_memory_kills
-from xpu_llm.spec.sizes import MIB
+from xpu_llm.base.errors import RefusedError, UserError
+from xpu_llm.base.sizes import MIB
+from xpu_llm.ipc.messages import Failed
+from xpu_llm.platforms.host import out_of_memory_kills
+from xpu_llm.quantizer.task import FromQuantizer, Progress, Saved, Task
 
 _ENVIRONMENT = {
     "GOMP_SPINCOUNT": "3000",  # torch's threads and the kernels' take turns, so neither may spin for long
@@ -52,7 +52,7 @@ def _started() -> Iterator[subprocess.Popen[bytes]]:
     # It inherits the mask, so Ctrl-C reaches only this process, which then ends it in order.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
     with subprocess.Popen(
-        [sys.executable, "-P", "-m", "xpu_llm.engine.quantizer_process", str(os.getpid())],
+        [sys.executable, "-P", "-m", "xpu_llm.quantizer.process", str(os.getpid())],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         env=_ENVIRONMENT | os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},

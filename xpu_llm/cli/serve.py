@@ -6,15 +6,15 @@ from collections.abc import Sequence
 from contextlib import ExitStack, closing
 
 from xpu_llm.cli import flags
-from xpu_llm.cli.frontend import served_model
 from xpu_llm.cli.log import logging_to_stderr
 from xpu_llm.cli.parser import Parser
-from xpu_llm.cli.start import checked_plan, start_engine
 from xpu_llm.cli.startup_display import StartupDisplay
-from xpu_llm.cli.without_torch import keep_torch_out
-from xpu_llm.serving import server
+from xpu_llm.launch.frontend import served_model
+from xpu_llm.launch.start import checked_plan, start_engine
+from xpu_llm.launch.without_torch import keep_torch_out
 from xpu_llm.serving.app import create_app, create_starting_app
-from xpu_llm.serving.guards import host_names
+from xpu_llm.serving.http import server
+from xpu_llm.serving.http.guards import host_names
 
 
 def run(words: Sequence[str]) -> int:

@@ -8,7 +8,7 @@ from ipaddress import ip_address
 from rich.console import Console
 from rich.progress import Progress
 
-from xpu_llm.spec.host import in_container
+from xpu_llm.platforms.host import in_container
 
 
 class StartupDisplay:

@@ -1,1 +1,1 @@
-"""The engine process, and the client through which the server talks to it."""
+"""One rank's process: it schedules, runs and samples steps."""

@@ -8,9 +8,9 @@ from numpy.typing import NDArray
 
 from xpu_llm.backends.interface import NO_BLOCK, Batch, StateBatch
 from xpu_llm.engine.sampler import fill
+from xpu_llm.layers.caches import short_context
 from xpu_llm.models.decoder import Decoder
 from xpu_llm.scheduler.step_plan import Blocks, Row, StateBlocks
-from xpu_llm.spec.caches import short_context
 
 
 class BatchWriter:

@@ -9,16 +9,16 @@ from typing import Protocol
 from msgspec.structs import replace
 
 from xpu_llm.backends.interface import NO_TOKEN
-from xpu_llm.engine.messages import Counts, Job, Setup, Stats, Submit, Token, Update
 from xpu_llm.engine.open_grammars import OpenGrammars
 from xpu_llm.engine.sampler import Pick, Steering
 from xpu_llm.engine.speculation.drafts import Drafter
 from xpu_llm.engine.speculation.lookup import PromptLookup
 from xpu_llm.engine.speculation.speculator import Speculator
+from xpu_llm.ipc.messages import Counts, Job, Setup, Stats, Submit, Token, Update
+from xpu_llm.layers.caches import Cache
 from xpu_llm.scheduler.request import FinishReason, Request
 from xpu_llm.scheduler.scheduler import Scheduler, make_group
 from xpu_llm.scheduler.step_plan import Row, StepPlan
-from xpu_llm.spec.caches import Cache
 
 _NOT_FINITE = (
     "The model produced logits that are NaN or infinite. If the weights or the KV cache are float16, "

@@ -8,11 +8,11 @@ import msgspec
 from xpu_llm.backends.calls import Call, Recorder
 from xpu_llm.backends.gpu.backend import GpuBackend
 from xpu_llm.backends.interface import Backend
-from xpu_llm.backends.trials import distinct_trials, seconds_per_run
-from xpu_llm.engine.messages import Examined, Setup
+from xpu_llm.backends.selfcheck.trials import distinct_trials, seconds_per_run
 from xpu_llm.engine.runner import Runner
 from xpu_llm.engine.sampler import Sampler
-from xpu_llm.engine.vitals import Vitals
+from xpu_llm.ipc.messages import Examined, Setup
+from xpu_llm.ipc.worker_health import Vitals
 from xpu_llm.spec.findings import Finding
 
 

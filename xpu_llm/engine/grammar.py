@@ -10,9 +10,9 @@ from typing import Any
 import msgspec
 from llguidance import LLMatcher, LLTokenizer
 
+from xpu_llm.base.sizes import round_up
 from xpu_llm.engine.grammar_trial import brief, noted_bytes, parser_limits
-from xpu_llm.engine.messages import Job, Vocabulary
-from xpu_llm.spec.sizes import round_up
+from xpu_llm.ipc.messages import Job, Vocabulary
 
 # llguidance keeps each state that its lexer has met, and a string with a maxLength brings twenty for each
 # character. So a matcher that has gathered so many is built anew, and keeps only those on the reply's path.

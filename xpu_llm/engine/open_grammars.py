@@ -5,12 +5,12 @@ from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 
 from llguidance import LLTokenizer
 
+from xpu_llm.base.run import Limits
+from xpu_llm.base.sizes import format_bytes
 from xpu_llm.engine.grammar import Grammar, grammar_tokenizer
 from xpu_llm.engine.grammar_trial import noted_bytes, own_memory_bytes
-from xpu_llm.engine.messages import Job, Vocabulary
+from xpu_llm.ipc.messages import Job, Vocabulary
 from xpu_llm.memory.reserves import GRAMMAR_BYTES, SPARE_GRAMMAR_BYTES, grammar_allowance_bytes
-from xpu_llm.spec.run import Limits
-from xpu_llm.spec.sizes import format_bytes
 
 _WAIT_SECONDS = 0.005  # an arrival waits no longer
 

@@ -10,29 +10,29 @@ from pathlib import Path
 import torch
 
 from xpu_llm.backends.interface import Backend, create_backend
-from xpu_llm.backends.links.links import Links
+from xpu_llm.base.overrides import overridden
+from xpu_llm.base.run import Limits
+from xpu_llm.base.sizes import format_bytes
+from xpu_llm.checkpoint.model_config import read_model_spec
+from xpu_llm.checkpoint.opening import open_checkpoint
+from xpu_llm.checkpoint.save_folder import SaveOrder
+from xpu_llm.checkpoint.stamps import unchanged
+from xpu_llm.distributed.communicator import Links
 from xpu_llm.engine.batch_writer import BatchWriter
-from xpu_llm.engine.messages import Setup, Token
-from xpu_llm.engine.rehearsal import largest_step
+from xpu_llm.engine.profile_run import largest_step
 from xpu_llm.engine.sampler import Pick, Sampler
 from xpu_llm.engine.swap_space import SwapSpace
-from xpu_llm.engine.vitals import Vitals
+from xpu_llm.ipc.messages import Setup, Token
+from xpu_llm.ipc.worker_health import Vitals
+from xpu_llm.layers.caches import short_context
 from xpu_llm.memory.buffer import Kind, Lifetime
 from xpu_llm.memory.table import buffers
 from xpu_llm.models.decoder import Decoder
 from xpu_llm.models.loader import Part, load_parts, portion_parts
-from xpu_llm.models.opening import open_checkpoint
 from xpu_llm.models.saver import save_decoder
 from xpu_llm.scheduler.step_plan import StepPlan
 from xpu_llm.spec.backends import backend_traits
-from xpu_llm.spec.caches import short_context
-from xpu_llm.spec.model_config import read_model_spec
-from xpu_llm.spec.overrides import overridden
-from xpu_llm.spec.run import Limits
-from xpu_llm.spec.save_folder import SaveOrder
 from xpu_llm.spec.shards import Portion, shard_of
-from xpu_llm.spec.sizes import format_bytes
-from xpu_llm.spec.stamps import unchanged
 
 
 def save_model(

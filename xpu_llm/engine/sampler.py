@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from xpu_llm.backends.interface import Ops, SamplingRows, Scores
-from xpu_llm.engine.messages import Token
+from xpu_llm.base.run import Sampling
+from xpu_llm.ipc.messages import Token
 from xpu_llm.models.decoder import Decoder
-from xpu_llm.spec.run import Sampling
 
 _SETTINGS = ("temperature", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
 _HASHER, _NO_DRAW = blake2b(digest_size=3), bytes(3)

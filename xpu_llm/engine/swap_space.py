@@ -8,9 +8,9 @@ from torch import Tensor
 
 from xpu_llm.backends.interface import Backend, BlockCopies
 from xpu_llm.engine.sampler import fill
+from xpu_llm.layers.caches import Cache, PagedCache
 from xpu_llm.models.decoder import Decoder
 from xpu_llm.scheduler.step_plan import Copies, Swaps
-from xpu_llm.spec.caches import Cache, PagedCache
 
 _Pairs = list[tuple[Tensor, Tensor]]  # from which tensor to which
 _Copier = Callable[[Copies], None]

@@ -14,8 +14,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from xpu_llm.backends.faults import is_device_lost, is_link_lost, is_out_of_memory
-from xpu_llm.engine.channel import Channel
-from xpu_llm.engine.messages import (
+from xpu_llm.base.errors import RefusedError, UserError
+from xpu_llm.base.sizes import MIB
+from xpu_llm.ipc.channel import Channel
+from xpu_llm.ipc.messages import (
     Abort,
     Failed,
     Job,
@@ -30,9 +32,7 @@ from xpu_llm.engine.messages import (
     Update,
     Vocabulary,
 )
-from xpu_llm.engine.vitals import Vitals
-from xpu_llm.spec.errors import RefusedError, UserError
-from xpu_llm.spec.sizes import MIB
+from xpu_llm.ipc.worker_health import Vitals
 
 _LIBC = ctypes.CDLL(None)
 _PR_SET_PDEATHSIG = 1
@@ -60,11 +60,11 @@ def _return_freed_memory() -> None:
 def _serve(server: Channel, vitals: Vitals) -> None:
     gc.disable()  # collecting again and again while torch is imported takes a sixth of that time
     # Imported here, so that a broken torch is reported like any other failure.
+    from xpu_llm.distributed.rendezvous import Meeting
     from xpu_llm.engine.core import Engine
-    from xpu_llm.engine.meeting import Meeting
+    from xpu_llm.engine.distributed_runner import Team, follow
     from xpu_llm.engine.runner import Runner
     from xpu_llm.engine.speculation.draft_model import DraftModel
-    from xpu_llm.engine.team import Team, follow
 
     gc.freeze()
     gc.enable()

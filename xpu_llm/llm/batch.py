@@ -4,15 +4,15 @@ import asyncio
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from xpu_llm.engine.messages import Token
+from xpu_llm.base.errors import UserError
+from xpu_llm.frontend.choice import Choice, Delta
+from xpu_llm.frontend.errors import ApiError
+from xpu_llm.frontend.generation import Generation
+from xpu_llm.frontend.served_model import ServedModel
+from xpu_llm.frontend.tokenizer import Prompt, Tokenizer
+from xpu_llm.ipc.messages import Token
 from xpu_llm.llm.outputs import CompletionOutput, Logprob, RequestOutput
 from xpu_llm.llm.sampling_params import SamplingParams
-from xpu_llm.serving.choice import Choice, Delta
-from xpu_llm.serving.errors import ApiError
-from xpu_llm.serving.generation import Generation
-from xpu_llm.serving.served_model import ServedModel
-from xpu_llm.serving.tokenizer import Prompt, Tokenizer
-from xpu_llm.spec.errors import UserError
 
 _RETRY_SECONDS = 0.05  # when another thread's prompts fill the queue
 

@@ -9,10 +9,10 @@ from concurrent.futures import Future
 from contextlib import closing
 from typing import Any, TypeVar
 
-from xpu_llm.cli.frontend import served_model
-from xpu_llm.cli.start import CheckedPlan, start_engine
-from xpu_llm.serving.served_model import ServedModel
-from xpu_llm.spec.errors import InputError, RefusedError, UserError
+from xpu_llm.base.errors import InputError, RefusedError, UserError
+from xpu_llm.frontend.served_model import ServedModel
+from xpu_llm.launch.frontend import served_model
+from xpu_llm.launch.start import CheckedPlan, start_engine
 
 _Result = TypeVar("_Result")
 _ERRORS = {kind.exit_status: kind for kind in (InputError, RefusedError)}

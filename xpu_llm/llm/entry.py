@@ -14,17 +14,17 @@ from typing import Any, Self
 
 from tqdm.auto import tqdm
 
+from xpu_llm.base.errors import InputError
 from xpu_llm.cli.flags import add_run_flags
 from xpu_llm.cli.parser import Parser
-from xpu_llm.cli.start import checked_plan
+from xpu_llm.frontend.errors import ApiError
+from xpu_llm.frontend.protocol.conversation import Conversation
+from xpu_llm.frontend.tokenizer import Prompt
+from xpu_llm.launch.start import checked_plan
 from xpu_llm.llm.batch import Order, run_orders
 from xpu_llm.llm.engine_thread import EngineThread
 from xpu_llm.llm.outputs import RequestOutput
 from xpu_llm.llm.sampling_params import SamplingParams, request_for, validated
-from xpu_llm.serving.conversation import Conversation
-from xpu_llm.serving.errors import ApiError
-from xpu_llm.serving.tokenizer import Prompt
-from xpu_llm.spec.errors import InputError
 
 _Params = SamplingParams | Sequence[SamplingParams] | None
 

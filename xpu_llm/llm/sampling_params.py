@@ -5,8 +5,8 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from xpu_llm.serving.protocol import CompletionRequest
-from xpu_llm.spec.errors import InputError
+from xpu_llm.base.errors import InputError
+from xpu_llm.frontend.protocol.requests import CompletionRequest
 
 _Request = TypeVar("_Request", bound=BaseModel)
 

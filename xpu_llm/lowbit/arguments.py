@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
+from xpu_llm.base.errors import InputError
+from xpu_llm.quant.format_names import FLOAT_NAMES
 from xpu_llm.spec.devices import GPU_KINDS
-from xpu_llm.spec.errors import InputError
-from xpu_llm.spec.format_names import FLOAT_NAMES
 
 # With the value that asks for nothing, and what to do instead.
 _REFUSED: dict[str, tuple[object, str]] = {

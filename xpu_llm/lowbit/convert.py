@@ -10,12 +10,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
+from xpu_llm.base.errors import InputError
 from xpu_llm.lowbit.layers import LowBitEmbedding, LowBitLayer, LowBitLinear
 from xpu_llm.lowbit.weight import LowBitWeight
 from xpu_llm.quant.codecs import codec
-from xpu_llm.spec.errors import InputError
-from xpu_llm.spec.format_names import format_named
-from xpu_llm.spec.formats import GROUP_SIZES, WeightFormat, vocabulary_format
+from xpu_llm.quant.format_names import format_named
+from xpu_llm.quant.formats import GROUP_SIZES, WeightFormat, vocabulary_format
 
 _NOTABLE_SHARE = 0.25
 

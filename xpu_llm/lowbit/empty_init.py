@@ -7,9 +7,9 @@ from typing import Any
 
 from torch import nn
 
+from xpu_llm.base.config_file import Fields
+from xpu_llm.checkpoint.file_names import GENERATION_CONFIG_FILE
 from xpu_llm.lowbit.locating import find_file, hub_arguments
-from xpu_llm.spec.config_file import Fields
-from xpu_llm.spec.file_names import GENERATION_CONFIG_FILE
 
 
 @contextmanager

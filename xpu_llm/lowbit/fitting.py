@@ -7,16 +7,16 @@ from dataclasses import replace
 import torch
 from torch import nn
 
-from xpu_llm.backends.probe import describe
+from xpu_llm.backends.cpu.traits import CPU
+from xpu_llm.base.errors import RefusedError
+from xpu_llm.base.sizes import format_bytes
 from xpu_llm.lowbit.convert import Recipe, choose_targets, remaining_parameters
 from xpu_llm.lowbit.weight import HOST, Conversion, LowBitWeight, kernels_for, outcome
 from xpu_llm.memory.budget import Budget
-from xpu_llm.spec.backends import CPU
-from xpu_llm.spec.errors import RefusedError
-from xpu_llm.spec.formats import FORMATS, WeightFormat
-from xpu_llm.spec.host import available_memory_bytes
-from xpu_llm.spec.present_cards import reported_card
-from xpu_llm.spec.sizes import format_bytes
+from xpu_llm.platforms.host import available_memory_bytes
+from xpu_llm.platforms.present_gpus import reported_card
+from xpu_llm.platforms.probe import describe
+from xpu_llm.quant.formats import FORMATS, WeightFormat
 
 _SUGGESTED_FORMATS = ("sym_int8", "sym_int5", "sym_int4", "nf3")
 

@@ -10,9 +10,9 @@ from torch import Tensor
 from transformers import DynamicCache
 from transformers.modeling_outputs import BaseModelOutputWithPast
 
+from xpu_llm.base.errors import InputError
 from xpu_llm.lowbit.layers import never_compiled
 from xpu_llm.lowbit.native_layers import NativeLayers, runs_natively
-from xpu_llm.spec.errors import InputError
 
 _CACHE_NAMES = ("cache", "past_key_values")  # transformers has renamed it
 # These need transformers' own cache, or what lies between the layers.

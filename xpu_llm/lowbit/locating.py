@@ -5,12 +5,17 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from xpu_llm.spec.config_file import Fields
-from xpu_llm.spec.file_names import ADAPTER_CONFIG_FILE, CONFIG_FILE, GENERATION_CONFIG_FILE, is_tokenizer
-from xpu_llm.spec.hub import Hub, HubError
-from xpu_llm.spec.save_folder import model_files
-from xpu_llm.spec.source import ModelSource, adapter_error
-from xpu_llm.spec.stamps import stamps_of, unchanged
+from xpu_llm.base.config_file import Fields
+from xpu_llm.checkpoint.file_names import (
+    ADAPTER_CONFIG_FILE,
+    CONFIG_FILE,
+    GENERATION_CONFIG_FILE,
+    is_tokenizer,
+)
+from xpu_llm.checkpoint.hub import Hub, HubError
+from xpu_llm.checkpoint.save_folder import model_files
+from xpu_llm.checkpoint.source import ModelSource, adapter_error
+from xpu_llm.checkpoint.stamps import stamps_of, unchanged
 
 _HUB_ARGUMENTS = (
     "cache_dir",

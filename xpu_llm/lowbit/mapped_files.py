@@ -7,7 +7,7 @@ from pathlib import Path
 
 from torch import Tensor
 
-from xpu_llm.spec.sizes import round_up
+from xpu_llm.base.sizes import round_up
 
 _madvise = ctypes.CDLL(None).madvise
 _madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int

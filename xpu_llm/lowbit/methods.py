@@ -4,6 +4,7 @@ import os
 from typing import Any
 
 from xpu_llm.backends.vector_math import settle_vector_math
+from xpu_llm.base.errors import InputError
 from xpu_llm.lowbit import fitting, saving
 from xpu_llm.lowbit.convert import head_of
 from xpu_llm.lowbit.host_embedding import keep_embeddings_on_host
@@ -11,7 +12,6 @@ from xpu_llm.lowbit.layers import LowBitEmbedding, LowBitLayer
 from xpu_llm.lowbit.mixins import mix_into
 from xpu_llm.lowbit.native_layers import is_known_decoder
 from xpu_llm.lowbit.weight import Conversion
-from xpu_llm.spec.errors import InputError
 
 
 class _Saving:

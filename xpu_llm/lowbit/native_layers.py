@@ -11,13 +11,13 @@ import torch
 from torch import Tensor, nn
 
 from xpu_llm.backends.cpu.standalone import backend_on_torch_threads, in_float32
+from xpu_llm.backends.cpu.traits import CPU
 from xpu_llm.backends.interface import Batch
+from xpu_llm.base.run import Limits
+from xpu_llm.base.sizes import ceil_div
 from xpu_llm.lowbit.layers import LowBitLinear
-from xpu_llm.spec.backends import CPU
-from xpu_llm.spec.formats import SYM_INT8
+from xpu_llm.quant.formats import SYM_INT8
 from xpu_llm.spec.model import Attention, Rope
-from xpu_llm.spec.run import Limits
-from xpu_llm.spec.sizes import ceil_div
 
 _STEP_TOKENS = 256
 _BLOCK = 16  # a tile of the kernels' cache, so that blocks can be copied and read as such

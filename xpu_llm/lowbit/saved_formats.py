@@ -6,10 +6,10 @@ from typing import NoReturn
 import torch
 from torch import Tensor, nn
 
+from xpu_llm.base.errors import InputError
 from xpu_llm.lowbit.convert import head_of
 from xpu_llm.lowbit.layers import LowBitEmbedding, LowBitLayer, LowBitLinear
-from xpu_llm.spec.errors import InputError
-from xpu_llm.spec.formats import WeightFormat, vocabulary_format
+from xpu_llm.quant.formats import WeightFormat, vocabulary_format
 
 
 def saved_formats(model: nn.Module, layers: Mapping[str, LowBitLayer]) -> dict[str, WeightFormat]:

@@ -4,13 +4,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from xpu_llm.serving.gguf_tokenizer import write_tokenizer_files
-from xpu_llm.spec.chat_templates import read_chat_templates
-from xpu_llm.spec.errors import InputError
-from xpu_llm.spec.file_names import is_tokenizer
-from xpu_llm.spec.hub import Hub
-from xpu_llm.spec.save_folder import copy_files, is_same_file, model_files
-from xpu_llm.spec.source import ModelSource, readable_by_transformers
+from xpu_llm.base.errors import InputError
+from xpu_llm.checkpoint.chat_templates import read_chat_templates
+from xpu_llm.checkpoint.file_names import is_tokenizer
+from xpu_llm.checkpoint.gguf.tokenizer import write_tokenizer_files
+from xpu_llm.checkpoint.hub import Hub
+from xpu_llm.checkpoint.save_folder import copy_files, is_same_file, model_files
+from xpu_llm.checkpoint.source import ModelSource, readable_by_transformers
 
 
 def write_tokenizer(model: Any, staging: Path, target: Path) -> None:

@@ -3,7 +3,6 @@
 import copy
 import os
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,20 +11,20 @@ import torch
 from safetensors import safe_open
 from torch import Tensor, nn
 
-from xpu_llm.backends.interface import Matrix
+from xpu_llm.base.errors import InputError
+from xpu_llm.checkpoint import saved_file
+from xpu_llm.checkpoint.file_names import WEIGHTS_FILE
+from xpu_llm.checkpoint.reader import SafetensorsCheckpoint
+from xpu_llm.checkpoint.save_folder import saving_into
+from xpu_llm.checkpoint.saved_model import describe_model
 from xpu_llm.lowbit import fitting
 from xpu_llm.lowbit.convert import head_of, is_embedding, is_linear, replace_layer, weight_rows
 from xpu_llm.lowbit.layers import LowBitLayer, LowBitLinear
 from xpu_llm.lowbit.saved_formats import regrouped, saved_formats
 from xpu_llm.lowbit.saved_tokenizer import write_tokenizer
 from xpu_llm.lowbit.weight import LowBitWeight
-from xpu_llm.models import saved_file
-from xpu_llm.models.checkpoint import SafetensorsCheckpoint
-from xpu_llm.spec.errors import InputError
-from xpu_llm.spec.file_names import WEIGHTS_FILE
-from xpu_llm.spec.formats import StoredFormats, WeightFormat
-from xpu_llm.spec.save_folder import saving_into
-from xpu_llm.spec.saved_model import describe_model
+from xpu_llm.quant.formats import StoredFormats, WeightFormat
+from xpu_llm.quant.strips import strips
 
 # Buffers that a model computes itself are saved too if small: `.half()` rounds rotary frequencies.
 _SMALL_BUFFER_BYTES = 1 << 16
@@ -107,7 +106,7 @@ def load(model: nn.Module, path: Path) -> nn.Module:
         layer = model.get_submodule(name.rpartition(".")[0])
         if isinstance(layer, nn.Embedding) and not is_embedding(layer):  # it computes more, as Gemma's does
             layer.weight = nn.Parameter(torch.empty(layer.weight.shape, dtype=dtype))
-            for rows in saved_file.strips(range(layer.num_embeddings), layer.embedding_dim):
+            for rows in strips(range(layer.num_embeddings), layer.embedding_dim):
                 layer.weight.data[rows] = readers[name].read(rows)
             continue
         if source not in weights:
@@ -119,10 +118,11 @@ def load(model: nn.Module, path: Path) -> nn.Module:
 
 
 def _matrix_entry(packed: LowBitWeight, format: WeightFormat) -> saved_file.Entry:
-    def unpack(matrix: Matrix, rows: slice) -> Tensor:
-        return regrouped(packed.encoded(rows), packed.format, format, packed.columns)
-
-    return saved_file.matrix_entry(replace(packed.matrix, format=format), range(packed.rows), unpack)
+    pieces = (
+        regrouped(packed.encoded(rows), packed.format, format, packed.columns)
+        for rows in strips(range(packed.rows), packed.columns)
+    )
+    return saved_file.low_bit_entry(saved_file.Encoding(format, packed.columns), packed.rows, pieces)
 
 
 def _joined(path: str, name: str) -> str:

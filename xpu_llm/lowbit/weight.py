@@ -9,11 +9,11 @@ from torch import Tensor, nn
 
 from xpu_llm.backends.interface import Matrix
 from xpu_llm.backends.standalone import Standalone
-from xpu_llm.models.saved_file import strips
+from xpu_llm.base.errors import InputError
 from xpu_llm.quant.codecs import codec
+from xpu_llm.quant.formats import WeightFormat
+from xpu_llm.quant.strips import strips
 from xpu_llm.spec.devices import GPU_KINDS
-from xpu_llm.spec.errors import InputError
-from xpu_llm.spec.formats import WeightFormat
 
 HOST = torch.device("cpu")
 Conversion = Callable[[Tensor], Tensor]  # what Module.to, half and the like apply to each tensor

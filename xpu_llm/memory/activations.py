@@ -5,14 +5,14 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
 
+from xpu_llm.base.run import MAX_ALTERNATIVES, MAX_BIASES, Limits
+from xpu_llm.base.sizes import DTYPE_BYTES, MIB, ceil_div
+from xpu_llm.layers.caches import PagedCache, caches, short_context
 from xpu_llm.memory.buffer import Buffer, Flow, Kind, Place
+from xpu_llm.quant.formats import Precision, WeightFormat
 from xpu_llm.spec.backends import BackendTraits
-from xpu_llm.spec.caches import PagedCache, caches, short_context
-from xpu_llm.spec.formats import Precision, WeightFormat
 from xpu_llm.spec.model import Attention, Experts, ModelSpec, RecurrentState
-from xpu_llm.spec.run import MAX_ALTERNATIVES, MAX_BIASES, Limits
 from xpu_llm.spec.shards import Shard
-from xpu_llm.spec.sizes import DTYPE_BYTES, MIB, ceil_div
 from xpu_llm.spec.weights import layer_weights
 
 _EXCHANGED_BYTES = 2 * MIB  # at a time

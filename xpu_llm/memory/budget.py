@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, replace
 
+from xpu_llm.platforms.rank_resources import Seat
 from xpu_llm.spec.devices import Card
-from xpu_llm.spec.seats import Seat
 
 DEFAULT_UTILIZATION = 0.9
 _SHARE_OF_HOST = 0.9

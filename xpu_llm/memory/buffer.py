@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from enum import StrEnum
 
-from xpu_llm.spec.sizes import DTYPE_BYTES
+from xpu_llm.base.sizes import DTYPE_BYTES
 from xpu_llm.spec.weights import layer_buffer_name
 
 

@@ -6,10 +6,10 @@ That is any but a BPE tokenizer.json without code of its own. A test holds the f
 import re
 from contextlib import suppress
 
+from xpu_llm.base.config_file import Fields
+from xpu_llm.base.errors import InputError
+from xpu_llm.checkpoint.source import ModelSource
 from xpu_llm.memory.buffer import Buffer, Kind, Lifetime, Place
-from xpu_llm.spec.config_file import Fields
-from xpu_llm.spec.errors import InputError
-from xpu_llm.spec.source import ModelSource
 
 _HELD_PER_BYTE, _LOADING_PER_BYTE = 34, 16
 _JSON_PER_SENTENCEPIECE_BYTE = 4  # its files hold no merges

@@ -4,15 +4,15 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from xpu_llm.base.run import Limits, RequestedLimits
 from xpu_llm.memory import plain_tokenizer, reserves
 from xpu_llm.memory.budget import Budget
 from xpu_llm.memory.buffer import Buffer, Place
 from xpu_llm.memory.table import buffers, draft_buffers, kv_bytes_per_token
 from xpu_llm.memory.usage import Usage, usage
+from xpu_llm.quant.formats import Precision, RequestedPrecision
 from xpu_llm.spec.backends import DRIVER_RESERVE, BackendTraits
-from xpu_llm.spec.formats import Precision, RequestedPrecision
 from xpu_llm.spec.model import ModelSpec
-from xpu_llm.spec.run import Limits, RequestedLimits
 from xpu_llm.spec.shards import Shard, shards
 from xpu_llm.spec.speculation import DraftSpec
 

@@ -4,13 +4,13 @@ from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import replace
 
+from xpu_llm.base.errors import InputError
+from xpu_llm.base.run import Limits
+from xpu_llm.base.sizes import GIB, ceil_div
 from xpu_llm.memory.buffer import Kind
 from xpu_llm.memory.plan import Plan, Wish
 from xpu_llm.memory.table import cache_buffers
-from xpu_llm.spec.errors import InputError
-from xpu_llm.spec.run import Limits
 from xpu_llm.spec.shards import shards
-from xpu_llm.spec.sizes import GIB, ceil_div
 
 # Tokens per step and requests at once: a GPU's default, the CPU's, then what they may shrink to.
 GPU_STEP_TOKENS = 2048

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
+from xpu_llm.base.sizes import format_bytes
+from xpu_llm.checkpoint.stored_layout import conversions
 from xpu_llm.memory.buffer import Kind
 from xpu_llm.memory.plan import Plan
 from xpu_llm.memory.speed import tokens_per_second
 from xpu_llm.memory.suggestions import Suggestion
 from xpu_llm.memory.table import DRAFT_PREFIX
 from xpu_llm.memory.usage import Usage
-from xpu_llm.spec.sizes import format_bytes
-from xpu_llm.spec.stored_layout import conversions
 from xpu_llm.spec.support import engine_gaps
 
 _JSON_KEYS = {

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 
+from xpu_llm.base.run import Limits
+from xpu_llm.base.sizes import MIB
+from xpu_llm.layers.caches import caches
 from xpu_llm.memory.buffer import Buffer, Kind, Lifetime, Place
+from xpu_llm.platforms.torch_build import torch_build
 from xpu_llm.spec.backends import GRAPHS_RESERVE, BackendTraits
-from xpu_llm.spec.caches import caches
 from xpu_llm.spec.model import ModelSpec
-from xpu_llm.spec.run import Limits
-from xpu_llm.spec.sizes import MIB
-from xpu_llm.spec.torch_build import torch_build
 
 _ENGINE_PROCESS_BYTES = 149 * MIB
 _GPU_BUILD_OF_TORCH_BYTES = 140 * MIB

@@ -4,12 +4,12 @@ from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from xpu_llm.base.run import RequestedLimits, Split
 from xpu_llm.memory.plan import Plan, Wish
 from xpu_llm.memory.planner import GPU_STEP_TOKENS, largest, smallest_plan
-from xpu_llm.spec.backends import GPU
+from xpu_llm.quant.formats import FLOAT_DTYPES, SYM_INT4, SYM_INT8
+from xpu_llm.spec.backends import BackendTraits
 from xpu_llm.spec.devices import catalogue
-from xpu_llm.spec.formats import FLOAT_DTYPES, SYM_INT4, SYM_INT8
-from xpu_llm.spec.run import RequestedLimits, Split
 
 _CARD_COUNTS = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16)
 _MOST_USERS = 4096
@@ -44,7 +44,7 @@ def in_each_format(wish: Wish) -> list[Wish]:
     return [replace(wish, precision=replace(wish.precision, low_bit=name)) for name in names]
 
 
-def options(wish: Wish) -> list[Option]:
+def options(wish: Wish, gpu_traits: BackendTraits) -> list[Option]:
     """For each card and format the fewest cards that do; the least memory in all comes first."""
     # Nobody should buy a card that fits only because the planner starved its steps.
     tokens = wish.limits.max_num_batched_tokens or max(GPU_STEP_TOKENS, wish.limits.users or 1)
@@ -55,7 +55,9 @@ def options(wish: Wish) -> list[Option]:
         splits = [wish.limits.split] if wish.limits.split.ranks > 1 else [Split(count) for count in counts]
         for name, card in catalogue().items():
             on_card = replace(
-                formatted, traits=GPU, budget=replace(wish.budget, available_bytes=None, card=card, cards=())
+                formatted,
+                traits=gpu_traits,
+                budget=replace(wish.budget, available_bytes=None, card=card, cards=()),
             )
             plans = [
                 smallest_plan(replace(on_card, limits=replace(wish.limits, split=split))) for split in splits

@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any
 
+from xpu_llm.base.run import Split
+from xpu_llm.base.sizes import DTYPE_BYTES, GIB, MIB, ceil_div
 from xpu_llm.memory.buffer import Kind
 from xpu_llm.memory.plan import Plan, Wish
 from xpu_llm.memory.planner import smallest_plan
-from xpu_llm.spec.format_names import NARROW_CACHE_NAMES
-from xpu_llm.spec.formats import SYM_INT4, SYM_INT8
-from xpu_llm.spec.run import Split
-from xpu_llm.spec.sizes import DTYPE_BYTES, GIB, MIB, ceil_div
+from xpu_llm.quant.format_names import NARROW_CACHE_NAMES
+from xpu_llm.quant.formats import SYM_INT4, SYM_INT8
 
 _MOST_UTILIZATION_PERCENT = 95
 _MOST_CARDS = 64

@@ -4,20 +4,19 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import lru_cache
 
+from xpu_llm.base.run import Limits, Split
+from xpu_llm.base.sizes import DTYPE_BYTES, GIB
+from xpu_llm.layers.caches import cache_of, scale_elements
 from xpu_llm.memory import activations, reserves
 from xpu_llm.memory.buffer import Buffer, Kind, Lifetime, Place
+from xpu_llm.quant.formats import Precision
+from xpu_llm.quant.strips import LOAD_SLICE_ELEMENTS
 from xpu_llm.spec.backends import BackendTraits
-from xpu_llm.spec.caches import cache_of, scale_elements
-from xpu_llm.spec.formats import Precision
 from xpu_llm.spec.model import Attention, ModelSpec
-from xpu_llm.spec.run import Limits, Split
 from xpu_llm.spec.shards import Shard, shards
-from xpu_llm.spec.sizes import DTYPE_BYTES, GIB
 from xpu_llm.spec.speculation import DraftSpec
 from xpu_llm.spec.weights import Weight, end_weights, layer_weights
 
-# The loader converts so many weights at a time: few enough to stay in the processor's cache.
-LOAD_SLICE_ELEMENTS = 1 << 18
 DRAFT_PREFIX = "draft."
 _TENSORS_PER_QUANTIZED_MATRIX = 3  # codes, scales and zero points
 _MOST_DEFAULT_SWAP_BYTES = 4 * GIB

@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from xpu_llm.base.sizes import round_up
 from xpu_llm.memory.buffer import Buffer, Flow, Kind, Lifetime, Place
 from xpu_llm.spec.backends import BackendTraits
-from xpu_llm.spec.sizes import round_up
 
 # Planned as if cut by blocks where a card caps one allocation. An op needs the others whole.
 _DIVISIBLE = (Kind.KV_CACHE, Kind.STATE)

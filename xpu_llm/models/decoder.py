@@ -8,12 +8,12 @@ from dataclasses import replace
 from torch import Tensor
 
 from xpu_llm.backends.interface import Batch, Ops, StateBatch
-from xpu_llm.backends.links.links import Links
+from xpu_llm.base.run import Limits
+from xpu_llm.distributed.communicator import Links
+from xpu_llm.layers.caches import Cache, PagedCache, StateCache, cache_of, caches
 from xpu_llm.models.rope import fill_rope_table
 from xpu_llm.models.slabs import Slab, bind_slabs
-from xpu_llm.spec.caches import Cache, PagedCache, StateCache, cache_of, caches
 from xpu_llm.spec.model import Attention, Experts, RecurrentState
-from xpu_llm.spec.run import Limits
 from xpu_llm.spec.shards import Portion
 from xpu_llm.spec.weights import Weight, layer_buffer_name, portion_weights
 

@@ -7,18 +7,18 @@ from itertools import product
 from torch import Tensor
 
 from xpu_llm.backends.interface import Backend
-from xpu_llm.models.checkpoint import Checkpoint, FileTensor, StoredTensor
-from xpu_llm.models.column_slice import ColumnSlice
+from xpu_llm.base.sizes import ceil_div
+from xpu_llm.checkpoint.column_slice import ColumnSlice
+from xpu_llm.checkpoint.names import Source, sources
+from xpu_llm.checkpoint.reader import Checkpoint, FileTensor, StoredTensor
 from xpu_llm.models.decoder import Decoder
-from xpu_llm.models.names import Source, sources
-from xpu_llm.models.saved_file import strips
 from xpu_llm.models.slabs import pack_rows
+from xpu_llm.quant.formats import Precision
+from xpu_llm.quant.strips import strips
 from xpu_llm.spec.families import FAMILIES
-from xpu_llm.spec.formats import Precision
 from xpu_llm.spec.model import Experts, ModelSpec
 from xpu_llm.spec.modules import PREFIXES
 from xpu_llm.spec.shards import Portion
-from xpu_llm.spec.sizes import ceil_div
 from xpu_llm.spec.weights import Weight, model_weights, portion_weights, rows_before
 
 

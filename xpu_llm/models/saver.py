@@ -11,17 +11,18 @@ import torch
 from torch import Tensor
 
 from xpu_llm.backends.interface import Backend
+from xpu_llm.checkpoint.file_names import CONFIG_FILE, WEIGHTS_FILE
+from xpu_llm.checkpoint.names import Source, sources
+from xpu_llm.checkpoint.save_folder import SaveOrder, copy_files, saving_into
+from xpu_llm.checkpoint.saved_file import Encoding, Entry, low_bit_entry, write_weights
+from xpu_llm.checkpoint.saved_model import describe_precision
+from xpu_llm.checkpoint.stamps import Stamp, unchanged
 from xpu_llm.models.decoder import Decoder
 from xpu_llm.models.loader import Part
-from xpu_llm.models.names import Source, sources
-from xpu_llm.models.saved_file import Encoding, Entry, strips, write_weights
 from xpu_llm.models.slabs import unpack_rows
-from xpu_llm.spec.file_names import CONFIG_FILE, WEIGHTS_FILE
-from xpu_llm.spec.formats import Precision
+from xpu_llm.quant.formats import Precision
+from xpu_llm.quant.strips import strips
 from xpu_llm.spec.modules import Prefix
-from xpu_llm.spec.save_folder import SaveOrder, copy_files, saving_into
-from xpu_llm.spec.saved_model import describe_precision
-from xpu_llm.spec.stamps import Stamp, unchanged
 
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
@@ -63,8 +64,8 @@ def save_decoder(
         if (format := part.weight.format) is None or _is_plain(part):
             entries[name] = Entry(dtype, source.shape, (rows.to(dtype) for rows in _as_stored(part)))
         else:
-            shape = source.shape[0], format.row_bytes(columns := part.weight.columns)
-            entries[name] = Entry(torch.uint8, shape, unpacked(pairs), Encoding(format, columns))
+            encoding = Encoding(format, part.weight.columns)
+            entries[name] = low_bit_entry(encoding, source.shape[0], unpacked(pairs))
     config = _text_config(config) | {
         "dtype": str(dtype).removeprefix("torch."),
         "tie_word_embeddings": model.tied_head,

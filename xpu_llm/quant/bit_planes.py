@@ -7,7 +7,7 @@ w bits, code j lies in byte j % 4w, at bit w * (j // 4w). For 4 and 8 bits that 
 import torch
 from torch import Tensor
 
-from xpu_llm.spec.formats import BLOCK_COLUMNS, plane_widths
+from xpu_llm.quant.formats import BLOCK_COLUMNS, plane_widths
 
 
 def pack_codes(codes: Tensor, bits: int) -> Tensor:

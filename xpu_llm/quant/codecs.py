@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from xpu_llm.quant.bit_planes import pack_codes, unpack_codes
-from xpu_llm.spec.formats import WeightFormat
+from xpu_llm.quant.formats import WeightFormat
 
 
 class Codec(ABC):

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from xpu_llm.quant.bit_planes import pack_codes
 from xpu_llm.quant.codecs import grouped_codec
-from xpu_llm.spec.formats import WeightFormat
+from xpu_llm.quant.formats import WeightFormat
 
 
 @dataclass(frozen=True)

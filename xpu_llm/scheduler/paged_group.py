@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
+from xpu_llm.base.run import Limits
+from xpu_llm.base.sizes import ceil_div
+from xpu_llm.layers.caches import PagedCache
 from xpu_llm.scheduler.cache_group import CacheGroup
 from xpu_llm.scheduler.request import Request
 from xpu_llm.scheduler.step_plan import BlockTable
-from xpu_llm.spec.caches import PagedCache
-from xpu_llm.spec.run import Limits
-from xpu_llm.spec.sizes import ceil_div
 
 
 @dataclass(slots=True)

@@ -15,14 +15,14 @@ from operator import attrgetter
 
 from msgspec.structs import replace
 
+from xpu_llm.base.run import Limits
+from xpu_llm.base.sizes import ceil_div
+from xpu_llm.layers.caches import Cache, PagedCache
 from xpu_llm.scheduler.cache_group import CacheGroup
 from xpu_llm.scheduler.paged_group import PagedGroup
 from xpu_llm.scheduler.request import FinishReason, Request
 from xpu_llm.scheduler.state_group import StateGroup
 from xpu_llm.scheduler.step_plan import Blocks, Row, StepPlan
-from xpu_llm.spec.caches import Cache, PagedCache
-from xpu_llm.spec.run import Limits
-from xpu_llm.spec.sizes import ceil_div
 
 _NOTHING = range(0)
 

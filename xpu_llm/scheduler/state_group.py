@@ -6,11 +6,11 @@ shortly before its prompt ends, where it parts from an earlier request, and wher
 
 from dataclasses import dataclass, field
 
+from xpu_llm.base.run import Limits
+from xpu_llm.layers.caches import StateCache
 from xpu_llm.scheduler.cache_group import CacheGroup
 from xpu_llm.scheduler.request import Request
 from xpu_llm.scheduler.step_plan import StateBlocks
-from xpu_llm.spec.caches import StateCache
-from xpu_llm.spec.run import Limits
 
 # A chat template ends a prompt with tokens, such as the start of a thought, that the next turn leaves out.
 _TEMPLATE_TOKENS = 8

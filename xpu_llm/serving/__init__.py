@@ -1,1 +1,1 @@
-"""The OpenAI-style HTTP server. No torch."""
+"""The HTTP server."""

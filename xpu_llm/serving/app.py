@@ -13,21 +13,22 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from xpu_llm.frontend.errors import ApiError, as_api_error
+from xpu_llm.frontend.generation import check_open
+from xpu_llm.frontend.protocol.requests import ChatRequest, CompletionRequest
+from xpu_llm.frontend.served_model import ServedModel
 from xpu_llm.serving import token_routes
 from xpu_llm.serving.anthropic import routes as anthropic_routes
-from xpu_llm.serving.errors import ApiError, as_api_error
 from xpu_llm.serving.gate import Gate
-from xpu_llm.serving.generation import check_open
-from xpu_llm.serving.guards import Guards
-from xpu_llm.serving.identity import Identity
+from xpu_llm.serving.http.errors import error_response
+from xpu_llm.serving.http.guards import Guards
+from xpu_llm.serving.http.identity import Identity
 from xpu_llm.serving.json_writing import json_bytes
 from xpu_llm.serving.metrics import Metrics
-from xpu_llm.serving.protocol import ChatRequest, CompletionRequest
+from xpu_llm.serving.openai.rendering import ChatRenderer, CompletionRenderer
 from xpu_llm.serving.renderer import Json
-from xpu_llm.serving.rendering import ChatRenderer, CompletionRenderer
 from xpu_llm.serving.reply import GeneratedReply, Reply
 from xpu_llm.serving.responses import routes as responses_routes
-from xpu_llm.serving.served_model import ServedModel
 
 _OK = {"status": "ok"}
 
@@ -37,7 +38,7 @@ def create_starting_app(hosts: frozenset[str]) -> ASGIApp:
 
     async def app(scope: Scope, receive: Receive, send: Send) -> None:
         starting = ApiError("The model is downloading or loading.", status=503)
-        response = JSONResponse(_OK) if scope["path"] == "/live" else starting.response(scope)
+        response = JSONResponse(_OK) if scope["path"] == "/live" else error_response(starting, scope)
         await response(scope, receive, send)
 
     return Identity(Guards(app, hosts, api_key=None))
@@ -138,8 +139,8 @@ def _description(app: FastAPI, gate: Gate) -> Json:
 
 async def _error_response(request: Request, error: Exception) -> Response:
     if not isinstance(error, HTTPException):
-        return as_api_error(error).response(request.scope)
+        return error_response(as_api_error(error), request.scope)
     message = f"{error.detail}: {request.method} {request.scope['path']}"
-    response = ApiError(message, status=error.status_code).response(request.scope)
+    response = error_response(ApiError(message, status=error.status_code), request.scope)
     response.headers.update(error.headers or {})
     return response

@@ -6,8 +6,8 @@ from typing import TypeVar
 
 from pydantic import ValidationError
 
-from xpu_llm.serving.body import Body
-from xpu_llm.serving.errors import ApiError, context_exceeded
+from xpu_llm.frontend.errors import ApiError, context_exceeded
+from xpu_llm.frontend.protocol.body import Body
 
 _Request = TypeVar("_Request", bound=Body)
 

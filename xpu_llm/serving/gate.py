@@ -11,18 +11,19 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from xpu_llm.serving.body import ModelRequest
+from xpu_llm.frontend.errors import ApiError, as_api_error
+from xpu_llm.frontend.generation import Oversight, check_open
+from xpu_llm.frontend.lean_loading import return_freed_memory
+from xpu_llm.frontend.protocol.body import ModelRequest
+from xpu_llm.frontend.served_model import ServedModel
 from xpu_llm.serving.decoding import NOT_JSON, decoded
-from xpu_llm.serving.errors import ApiError, as_api_error
-from xpu_llm.serving.generation import Oversight, check_open
-from xpu_llm.serving.identity import note_outcome
-from xpu_llm.serving.lean_loading import return_freed_memory
+from xpu_llm.serving.http.errors import error_response
+from xpu_llm.serving.http.identity import note_outcome
+from xpu_llm.serving.http.uploads import SMALL_BODY_BYTES, Uploads
 from xpu_llm.serving.metrics import Metrics
 from xpu_llm.serving.preparer import Preparer
 from xpu_llm.serving.reply import Reply, until_the_client_leaves
 from xpu_llm.serving.reply_budget import ReplyBudget
-from xpu_llm.serving.served_model import ServedModel
-from xpu_llm.serving.uploads import SMALL_BODY_BYTES, Uploads
 
 _Request = TypeVar("_Request", bound=ModelRequest)
 _Prepare = Callable[[_Request, Headers], Reply]
@@ -60,11 +61,13 @@ class Gate:
         try:
             reply = await self._prepared(scope, receive)
             with self._replies.account(scope, reply.held_bytes, reply.known_bytes) as account:
-                await reply.send(scope, receive, send, Oversight(meter, account, self._preparer.run_slowly))
+                await reply.send(
+                    scope, receive, send, account, Oversight(meter, account, self._preparer.run_slowly)
+                )
         except ClientDisconnect:
             raise
         except Exception as error:
-            return as_api_error(error).response(scope)
+            return error_response(as_api_error(error), scope)
         return None
 
     async def _prepared(self, scope: Scope, receive: Receive) -> Reply:

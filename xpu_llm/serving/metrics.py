@@ -9,9 +9,9 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.metrics_core import Metric
 from prometheus_client.registry import Collector
 
-from xpu_llm.serving.choice import Choice, Delta
-from xpu_llm.serving.generation import Meter
-from xpu_llm.serving.served_model import ServedModel
+from xpu_llm.frontend.choice import Choice, Delta
+from xpu_llm.frontend.generation import Meter
+from xpu_llm.frontend.served_model import ServedModel
 
 _LABELS = ("model_name", "engine")
 _SECONDS = [step * 10.0**power for power in range(-3, 4) for step in (1, 2.5, 5, 7.5)]

@@ -10,7 +10,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
 
-from xpu_llm.serving.pacing import ATTEMPT, Attempt, Interrupted
+from xpu_llm.frontend.pacing import ATTEMPT, Attempt, Interrupted
 
 _Result = TypeVar("_Result")
 _SMALL, _LARGE, _SLOW = range(3)  # in which order work gets the thread

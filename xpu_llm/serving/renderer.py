@@ -5,8 +5,8 @@ from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator
 from typing import Any
 
-from xpu_llm.serving.errors import ApiError
-from xpu_llm.serving.generation import Generation
+from xpu_llm.frontend.errors import ApiError
+from xpu_llm.frontend.generation import Generation
 
 Json = dict[str, Any]
 

@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from xpu_llm.serving.errors import ApiError, as_api_error
-from xpu_llm.serving.generation import Oversight
-from xpu_llm.serving.identity import note_outcome
+from xpu_llm.frontend.errors import ApiError, as_api_error
+from xpu_llm.frontend.generation import Oversight
+from xpu_llm.serving.http.identity import note_outcome
 from xpu_llm.serving.json_writing import json_bytes, json_pieces
 from xpu_llm.serving.renderer import Json, Renderer
 from xpu_llm.serving.reply_budget import Account
@@ -50,7 +50,9 @@ class Reply(ABC):
     known_bytes = 0  # of its tokens, as far as they are known to be held all at once
 
     @abstractmethod
-    async def send(self, scope: Scope, receive: Receive, send: Send, oversight: Oversight) -> None:
+    async def send(
+        self, scope: Scope, receive: Receive, send: Send, account: Account, oversight: Oversight
+    ) -> None:
         """Raises ApiError only before anything is sent."""
 
 
@@ -58,8 +60,10 @@ class JsonReply(Reply):
     def __init__(self, value: Json, held_bytes: int = 0) -> None:
         self._value, self.held_bytes = value, held_bytes
 
-    async def send(self, scope: Scope, receive: Receive, send: Send, oversight: Oversight) -> None:
-        await until_the_client_leaves(_send_json(self._value, send, oversight.account), receive)
+    async def send(
+        self, scope: Scope, receive: Receive, send: Send, account: Account, oversight: Oversight
+    ) -> None:
+        await until_the_client_leaves(_send_json(self._value, send, account), receive)
         note_outcome(scope, "")
 
 
@@ -69,14 +73,16 @@ class GeneratedReply(Reply):
         self.held_bytes = renderer.held_bytes
         self.known_bytes = 0 if stream else renderer.generation.scored_prompts_bytes
 
-    async def send(self, scope: Scope, receive: Receive, send: Send, oversight: Oversight) -> None:
+    async def send(
+        self, scope: Scope, receive: Receive, send: Send, account: Account, oversight: Oversight
+    ) -> None:
         generation, sending = (
             self._renderer.generation,
             self._send_events if self._stream else self._send_whole,
         )
         try:
             generation.start(oversight)
-            await until_the_client_leaves(sending(scope, send, oversight.account), receive)
+            await until_the_client_leaves(sending(scope, send, account), receive)
         finally:
             generation.close()
 

@@ -5,11 +5,11 @@ from contextlib import contextmanager
 
 from starlette.types import Scope
 
+from xpu_llm.base.run import Limits
+from xpu_llm.base.sizes import format_bytes
+from xpu_llm.frontend.errors import ApiError
 from xpu_llm.memory.reserves import replies_bytes
-from xpu_llm.serving.connections import Connection, connection_of
-from xpu_llm.serving.errors import ApiError
-from xpu_llm.spec.run import Limits
-from xpu_llm.spec.sizes import format_bytes
+from xpu_llm.serving.http.connections import Connection, connection_of
 
 _OWN_BYTES = 6 << 10  # within a request's place in the queue, so a small one never depends on others
 _HEADER_COPIES = 3

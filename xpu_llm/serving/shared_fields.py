@@ -4,10 +4,10 @@ from typing import Any
 
 from pydantic import ConfigDict
 
-from xpu_llm.serving.body import ModelRequest, without_nulls
+from xpu_llm.frontend.errors import ApiError
+from xpu_llm.frontend.protocol.body import ModelRequest, without_nulls
+from xpu_llm.frontend.protocol.requests import ChatRequest, SamplingFields
 from xpu_llm.serving.decoding import validated
-from xpu_llm.serving.errors import ApiError
-from xpu_llm.serving.protocol import ChatRequest, SamplingFields
 
 
 class AgentRequest(SamplingFields, ModelRequest):

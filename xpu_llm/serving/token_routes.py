@@ -7,13 +7,13 @@ from typing import Any
 from pydantic import model_validator
 from starlette.datastructures import Headers
 
+from xpu_llm.frontend.errors import ApiError
+from xpu_llm.frontend.protocol.body import Count, Items, ModelRequest
+from xpu_llm.frontend.protocol.conversation import Conversation
+from xpu_llm.frontend.protocol.messages import ChatMessage
 from xpu_llm.memory.reserves import max_body_bytes
-from xpu_llm.serving.body import Count, Items, ModelRequest
-from xpu_llm.serving.conversation import Conversation
-from xpu_llm.serving.errors import ApiError
 from xpu_llm.serving.gate import Gate
 from xpu_llm.serving.json_writing import Batches, in_batches
-from xpu_llm.serving.messages import ChatMessage
 from xpu_llm.serving.reply import JsonReply, Reply
 
 

@@ -3,7 +3,7 @@
 import json
 from dataclasses import dataclass, field
 
-from xpu_llm.serving.media import LEFT_OUT
+from xpu_llm.frontend.protocol.media import LEFT_OUT
 from xpu_llm.serving.renderer import Json
 
 _OPAQUE_KEYS = frozenset(

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from xpu_llm.spec.config_file import Fields
-from xpu_llm.spec.errors import InputError
+from xpu_llm.base.config_file import Fields
+from xpu_llm.base.errors import InputError
 from xpu_llm.spec.model import Attention, Dense, Experts, Layer, RecurrentState
 from xpu_llm.spec.rope_config import read_local_rope
 

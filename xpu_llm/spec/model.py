@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
-from xpu_llm.spec.formats import StoredFormats
-from xpu_llm.spec.schemes import Scheme
+from xpu_llm.quant.formats import StoredFormats
+from xpu_llm.quant.schemes import Scheme
 
 Activation = Literal["silu", "gelu_tanh", "sigmoid"]
 

@@ -2,8 +2,8 @@
 
 import math
 
-from xpu_llm.spec.config_file import Fields
-from xpu_llm.spec.errors import InputError
+from xpu_llm.base.config_file import Fields
+from xpu_llm.base.errors import InputError
 from xpu_llm.spec.model import (
     LinearScaling,
     Llama3Scaling,

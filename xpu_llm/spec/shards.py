@@ -4,11 +4,11 @@ from collections import defaultdict
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 
-from xpu_llm.spec.cuts import LayerCut, cut_layer, share
-from xpu_llm.spec.errors import InputError
-from xpu_llm.spec.formats import Precision
+from xpu_llm.base.errors import InputError
+from xpu_llm.base.run import Split
+from xpu_llm.layers.cuts import LayerCut, cut_layer, share
+from xpu_llm.quant.formats import Precision
 from xpu_llm.spec.model import Experts, Layer, ModelSpec
-from xpu_llm.spec.run import Split
 
 
 @dataclass(frozen=True)

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, replace
 
-from xpu_llm.spec.formats import Precision
+from xpu_llm.base.run import Limits, Split
+from xpu_llm.quant.formats import Precision
 from xpu_llm.spec.model import ModelSpec
-from xpu_llm.spec.run import Limits, Split
 
 
 @dataclass(frozen=True)

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from xpu_llm.spec.formats import FORMATS, Precision, WeightFormat
+from xpu_llm.base.sizes import ceil_div, round_up
+from xpu_llm.quant.formats import FORMATS, Precision, WeightFormat
 from xpu_llm.spec.model import Attention, Dense, Experts, Layer, ModelSpec, RecurrentState
 from xpu_llm.spec.shards import Portion
-from xpu_llm.spec.sizes import ceil_div, round_up
 
 EXPERT_ROW_MULTIPLE = 32  # so that each expert starts where a panel of the CPU's layout does
 _SLAB_ROW_MULTIPLE = EXPERT_ROW_MULTIPLE

@@ -12,6 +12,12 @@ import torch
 import transformers
 from torch import nn
 
+from xpu_llm.base.config_file import Fields
+from xpu_llm.base.errors import InputError
+from xpu_llm.checkpoint import saved_model
+from xpu_llm.checkpoint.file_names import WEIGHTS_FILE
+from xpu_llm.checkpoint.reader import SafetensorsCheckpoint
+from xpu_llm.checkpoint.source import ModelSource, cannot_be_hub_id, readable_by_transformers
 from xpu_llm.lowbit import fitting, saving
 from xpu_llm.lowbit.arguments import read_device, take_unsupported
 from xpu_llm.lowbit.convert import (
@@ -31,14 +37,8 @@ from xpu_llm.lowbit.layers import LowBitLayer
 from xpu_llm.lowbit.locating import find_file, hub_arguments, located
 from xpu_llm.lowbit.mapped_files import MappedFiles
 from xpu_llm.lowbit.methods import equip
-from xpu_llm.models.checkpoint import SafetensorsCheckpoint
-from xpu_llm.spec import saved_model
-from xpu_llm.spec.config_file import Fields
-from xpu_llm.spec.errors import InputError
-from xpu_llm.spec.file_names import WEIGHTS_FILE
-from xpu_llm.spec.format_names import format_named
-from xpu_llm.spec.formats import FLOAT_DTYPES
-from xpu_llm.spec.source import ModelSource, cannot_be_hub_id, readable_by_transformers
+from xpu_llm.quant.format_names import format_named
+from xpu_llm.quant.formats import FLOAT_DTYPES
 from xpu_llm.transformers import gguf_models, other_tools
 from xpu_llm.transformers.configs import (
     CODE_ARGUMENTS,

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 import transformers
 
+from xpu_llm.base.config_file import Fields
+from xpu_llm.checkpoint import saved_model
+from xpu_llm.checkpoint.model_config import quantization_config
 from xpu_llm.lowbit.arguments import read_dtype
 from xpu_llm.lowbit.empty_init import parameters_on_meta
 from xpu_llm.lowbit.locating import find_file, hub_arguments
-from xpu_llm.spec import saved_model
-from xpu_llm.spec.config_file import Fields
-from xpu_llm.spec.model_config import quantization_config
 
 Location = str | os.PathLike[str]
 CODE_ARGUMENTS = ("trust_remote_code", "code_revision")

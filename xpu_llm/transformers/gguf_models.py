@@ -8,16 +8,16 @@ from typing import Any
 
 import transformers
 
+from xpu_llm.base.config_file import Fields
+from xpu_llm.base.errors import InputError
+from xpu_llm.checkpoint.gguf.config import gguf_config, read_gguf_spec
+from xpu_llm.checkpoint.gguf.file import read_gguf
+from xpu_llm.checkpoint.gguf.reader import GgufCheckpoint
+from xpu_llm.checkpoint.gguf.tokenizer import write_tokenizer_files
+from xpu_llm.checkpoint.gguf.vocabulary import generation_config
+from xpu_llm.checkpoint.source import ModelSource
 from xpu_llm.lowbit.convert import Recipe, choose_targets, warn_of_surprises
 from xpu_llm.lowbit.locating import find_file, hub_arguments
-from xpu_llm.models.gguf_checkpoint import GgufCheckpoint
-from xpu_llm.serving.gguf_tokenizer import write_tokenizer_files
-from xpu_llm.serving.gguf_vocabulary import generation_config
-from xpu_llm.spec.config_file import Fields
-from xpu_llm.spec.errors import InputError
-from xpu_llm.spec.gguf_config import gguf_config, read_gguf_spec
-from xpu_llm.spec.gguf_file import read_gguf
-from xpu_llm.spec.source import ModelSource
 from xpu_llm.transformers.checkpoint_names import CheckpointNames
 from xpu_llm.transformers.configs import Location, empty_model, read_config, take_dtype
 from xpu_llm.transformers.placement import find_tensors, place_tensors

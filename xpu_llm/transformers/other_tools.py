@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from safetensors import safe_open
 
+from xpu_llm.base.config_file import Fields
+from xpu_llm.base.errors import InputError
+from xpu_llm.checkpoint.quantized.config import METHODS, read_quantization
+from xpu_llm.checkpoint.quantized.reader import QuantizedCheckpoint
+from xpu_llm.checkpoint.reader import PACKED_SUFFIXES
+from xpu_llm.checkpoint.source import ModelSource
 from xpu_llm.lowbit.empty_init import read_generation_config
 from xpu_llm.lowbit.locating import find_file, hub_arguments
-from xpu_llm.models.checkpoint import PACKED_SUFFIXES
-from xpu_llm.models.quantized_checkpoint import QuantizedCheckpoint
-from xpu_llm.spec.config_file import Fields
-from xpu_llm.spec.errors import InputError
-from xpu_llm.spec.quantization_config import METHODS, read_quantization
-from xpu_llm.spec.source import ModelSource
 from xpu_llm.transformers.checkpoint_names import CheckpointNames
 from xpu_llm.transformers.configs import (
     Location,

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import nn
 
+from xpu_llm.backends.cpu.traits import CPU
+from xpu_llm.base.errors import InputError
+from xpu_llm.checkpoint.reader import Checkpoint, StoredTensor
 from xpu_llm.lowbit.convert import is_conv1d, is_embedding, is_linear
-from xpu_llm.models.checkpoint import Checkpoint, StoredTensor
-from xpu_llm.spec.backends import CPU
-from xpu_llm.spec.errors import InputError
-from xpu_llm.spec.formats import WeightFormat
-from xpu_llm.spec.schemes import Scheme
+from xpu_llm.quant.formats import WeightFormat
+from xpu_llm.quant.schemes import Scheme
 from xpu_llm.transformers.checkpoint_names import CheckpointNames, Place
 
 

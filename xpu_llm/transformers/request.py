@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
+from xpu_llm.base.config_file import Fields
+from xpu_llm.base.errors import InputError
+from xpu_llm.checkpoint.quantized.config import METHOD_ALIASES
 from xpu_llm.lowbit.arguments import read_dtype
-from xpu_llm.spec.config_file import Fields
-from xpu_llm.spec.errors import InputError
-from xpu_llm.spec.format_names import format_named
-from xpu_llm.spec.quantization_config import METHOD_ALIASES
-from xpu_llm.spec.schemes import Scheme
+from xpu_llm.quant.format_names import format_named
+from xpu_llm.quant.schemes import Scheme
 
 _BITSANDBYTES = "bitsandbytes"
 _FOUR_BIT_TYPES = ("nf4", "fp4")

@@ -4,9 +4,9 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
+from xpu_llm.base.errors import RefusedError
 from xpu_llm.lowbit.convert import Recipe
-from xpu_llm.spec.errors import RefusedError
-from xpu_llm.spec.formats import FLOAT_DTYPES
+from xpu_llm.quant.formats import FLOAT_DTYPES
 
 # A round ends early where the copy is less sure than this: a wrong guess wastes those after it.
 _LEAST_CONFIDENCE = 0.4

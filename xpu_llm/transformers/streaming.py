@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from xpu_llm.base.errors import InputError
 from xpu_llm.lowbit import fitting
 from xpu_llm.lowbit.convert import correct_tying, head_of, replace_layer
 from xpu_llm.lowbit.locating import hub_arguments
 from xpu_llm.lowbit.weight import LowBitWeight
-from xpu_llm.models.saved_file import strips
-from xpu_llm.spec.errors import InputError
-from xpu_llm.spec.schemes import Scheme
+from xpu_llm.quant.schemes import Scheme
+from xpu_llm.quant.strips import strips
 from xpu_llm.transformers.configs import CODE_ARGUMENTS
 from xpu_llm.transformers.placement import Found, Placement
 

@@ -12,12 +12,12 @@ from torch import Tensor
 
 from xpu_llm.backends.cpu import abi, packing
 from xpu_llm.backends.cpu.library import Kernels, chosen_library
+from xpu_llm.backends.cpu.traits import CPU
 from xpu_llm.backends.host_memory import allocate_on_host
 from xpu_llm.backends.interface import Backend, Batch, BlockCopies, Matrix, SamplingRows, Scores, StateBatch
+from xpu_llm.layers.caches import scale_elements
 from xpu_llm.memory.buffer import Buffer
-from xpu_llm.spec.backends import CPU
-from xpu_llm.spec.caches import scale_elements
-from xpu_llm.spec.formats import SYM_INT4, SYM_INT8, WeightFormat
+from xpu_llm.quant.formats import SYM_INT4, SYM_INT8, WeightFormat
 from xpu_llm.spec.model import Activation, Attention, Experts, RecurrentState
 
 

@@ -7,7 +7,7 @@ from importlib.metadata import distributions
 from pathlib import Path
 
 from xpu_llm.backends.cpu.abi import SIGNATURES
-from xpu_llm.spec.errors import InputError, UserError
+from xpu_llm.base.errors import InputError, UserError
 
 INSTRUCTION_SETS = ("amx", "avx512_vnni", "avx_vnni", "avx2", "neon", "portable")  # the fastest first
 INSTRUCTION_SET_VARIABLE = "XPU_LLM_CPU_ISA"

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from xpu_llm.backends.cpu import abi
+from xpu_llm.backends.cpu.traits import CPU
 from xpu_llm.backends.interface import Matrix
+from xpu_llm.base.sizes import ceil_div
 from xpu_llm.quant.codecs import grouped_codec
-from xpu_llm.spec.backends import CPU
-from xpu_llm.spec.formats import WeightFormat
-from xpu_llm.spec.sizes import ceil_div
+from xpu_llm.quant.formats import WeightFormat
 
 _PANEL = CPU.panel_rows
 

@@ -15,11 +15,11 @@ from torch import Tensor
 from xpu_llm.backends.cpu import abi, packing
 from xpu_llm.backends.cpu.backend import CpuBackend
 from xpu_llm.backends.cpu.library import Kernels, chosen_library
+from xpu_llm.backends.cpu.traits import CPU
 from xpu_llm.backends.host_memory import allocate_on_host
 from xpu_llm.backends.interface import Matrix
 from xpu_llm.backends.standalone import Standalone
 from xpu_llm.memory.buffer import Buffer, Kind
-from xpu_llm.spec.backends import CPU
 
 _library = cache(chosen_library)
 

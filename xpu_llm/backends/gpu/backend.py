@@ -13,18 +13,18 @@ from xpu_llm.backends.calls import Call, Recorder
 from xpu_llm.backends.gpu.candidates import Candidate, candidates, last_resort
 from xpu_llm.backends.gpu.library_ops import INT4_ZERO_POINT
 from xpu_llm.backends.gpu.memory import CardMemory
-from xpu_llm.backends.gpu.remembered import Remembered
 from xpu_llm.backends.gpu.replay import Replay
-from xpu_llm.backends.gpu.self_check import SelfCheck
+from xpu_llm.backends.gpu.traits import GPU
 from xpu_llm.backends.interface import Backend, BlockCopies, Matrix
 from xpu_llm.backends.plain_cache import copy_plain_blocks
-from xpu_llm.backends.trials import distinct_trials
+from xpu_llm.backends.selfcheck.autotune_cache import Remembered
+from xpu_llm.backends.selfcheck.self_check import SelfCheck
+from xpu_llm.backends.selfcheck.trials import distinct_trials
 from xpu_llm.backends.triton import packing, tiles
+from xpu_llm.base.errors import UserError
 from xpu_llm.memory.buffer import Buffer
-from xpu_llm.spec.backends import GPU
+from xpu_llm.platforms.torch_build import installed_versions, nvidia_driver_version
 from xpu_llm.spec.devices import CardUse
-from xpu_llm.spec.errors import UserError
-from xpu_llm.spec.torch_build import installed_versions, nvidia_driver_version
 
 _GRAPH_TYPES = {"xpu": "XPUGraph", "cuda": "CUDAGraph"}
 

@@ -11,9 +11,9 @@ from xpu_llm.backends.gpu.library_ops import FusedAttention, Ipex, OneDnnInt4
 from xpu_llm.backends.gpu.memory import HostView
 from xpu_llm.backends.gpu.torch_ops import TorchOps
 from xpu_llm.backends.interface import Ops
-from xpu_llm.backends.trials import PROMPTS, Size
+from xpu_llm.backends.selfcheck.trials import PROMPTS, Size
 from xpu_llm.backends.triton.tiles import Tiles
-from xpu_llm.spec.torch_build import ipex_is_usable
+from xpu_llm.platforms.torch_build import ipex_is_usable
 
 _log = logging.getLogger(__name__)
 

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from xpu_llm.backends.gpu.traits import GPU
 from xpu_llm.backends.host_memory import allocate_on_host
+from xpu_llm.base.sizes import round_up
 from xpu_llm.memory.buffer import Buffer, Flow, Place
-from xpu_llm.spec.backends import GPU
-from xpu_llm.spec.sizes import round_up
 
 # Large and seldom used, so they lie behind the other inputs, and cross only when a step asks for them.
 _OCCASIONAL = ("sampling.history", "sampling.bias_tokens", "sampling.bias_values", "sampling.mask")

@@ -10,8 +10,8 @@ from typing import Any
 from xpu_llm.backends.calls import Call
 from xpu_llm.backends.faults import is_device_lost
 from xpu_llm.backends.gpu.memory import CardMemory
-from xpu_llm.backends.gpu.self_check import SelfCheck
-from xpu_llm.backends.trials import PROMPTS
+from xpu_llm.backends.selfcheck.self_check import SelfCheck
+from xpu_llm.backends.selfcheck.trials import PROMPTS
 
 _BUCKETS = tuple(1 << power for power in range(PROMPTS.least.bit_length()))
 _CALLS_PER_EVENT = 16

@@ -13,13 +13,13 @@ from xpu_llm.backends.gpu.backend import remembered_for, tiles_for
 from xpu_llm.backends.gpu.candidates import Candidate, candidates, last_resort
 from xpu_llm.backends.gpu.library_ops import INT4_ZERO_POINT
 from xpu_llm.backends.gpu.memory import HostView
-from xpu_llm.backends.gpu.self_check import SelfCheck
+from xpu_llm.backends.gpu.traits import GPU
 from xpu_llm.backends.interface import Matrix, Ops
+from xpu_llm.backends.selfcheck.self_check import SelfCheck
+from xpu_llm.backends.selfcheck.trials import Trial, size_of
 from xpu_llm.backends.standalone import Standalone
-from xpu_llm.backends.trials import Trial, size_of
 from xpu_llm.backends.triton import packing
-from xpu_llm.spec.backends import GPU
-from xpu_llm.spec.formats import WeightFormat
+from xpu_llm.quant.formats import WeightFormat
 
 _MOST_OF_AN_INTEL_CARD = 0.95
 

@@ -26,7 +26,7 @@ from xpu_llm.backends.interface import (
     StateBatch,
 )
 from xpu_llm.backends.triton.packing import planes
-from xpu_llm.spec.formats import WeightFormat, plane_widths
+from xpu_llm.quant.formats import WeightFormat, plane_widths
 from xpu_llm.spec.model import Activation, Attention, Experts, RecurrentState
 
 _SLICE_ELEMENTS = 1 << 21

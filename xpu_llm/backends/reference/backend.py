@@ -21,9 +21,9 @@ from xpu_llm.backends.interface import (
 )
 from xpu_llm.backends.reference.recurrent import delta_step, scan
 from xpu_llm.backends.reference.sampling import sample_row
+from xpu_llm.backends.reference.traits import REFERENCE
 from xpu_llm.memory.buffer import Buffer
 from xpu_llm.quant.codecs import codec
-from xpu_llm.spec.backends import REFERENCE
 from xpu_llm.spec.model import Activation, Attention, Experts, RecurrentState
 
 

@@ -12,8 +12,8 @@ from xpu_llm.backends.plain_cache import copy_plain_blocks
 from xpu_llm.backends.triton import packing
 from xpu_llm.backends.triton.ops import Launch, TritonOps
 from xpu_llm.backends.triton.tiles import INTERPRETER, Tiles
+from xpu_llm.backends.triton.traits import INTERPRETED
 from xpu_llm.memory.buffer import Buffer
-from xpu_llm.spec.backends import INTERPRETED
 
 
 class InterpretedBackend(TritonOps, Backend):

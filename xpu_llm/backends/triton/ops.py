@@ -12,10 +12,10 @@ from xpu_llm.backends.plain_cache import float8_as_bytes
 from xpu_llm.backends.triton import packing
 from xpu_llm.backends.triton.kernels import attention, experts, recurrent, rowwise, sampling, weights
 from xpu_llm.backends.triton.tiles import AttentionTile, Product, Tiles
-from xpu_llm.spec.backends import TritonTraits
-from xpu_llm.spec.formats import WeightFormat
+from xpu_llm.backends.triton.traits import TritonTraits
+from xpu_llm.base.sizes import ceil_div, round_up
+from xpu_llm.quant.formats import WeightFormat
 from xpu_llm.spec.model import Activation, Attention, Experts, RecurrentState
-from xpu_llm.spec.sizes import ceil_div, round_up
 
 _LEAST_DOT_SIZE = 16
 _MOST_PROGRAMS_ACROSS = 65535  # CUDA's bound on a grid's second and third axes

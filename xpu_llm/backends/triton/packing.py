@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 from xpu_llm.backends.interface import Matrix
+from xpu_llm.base.sizes import ceil_div
 from xpu_llm.quant.bit_planes import join_bits, pack_codes, split_bits, unpack_codes
 from xpu_llm.quant.codecs import grouped_codec
-from xpu_llm.spec.formats import WeightFormat, plane_widths
-from xpu_llm.spec.sizes import ceil_div
+from xpu_llm.quant.formats import WeightFormat, plane_widths
 
 
 class Planes(NamedTuple):

@@ -6,10 +6,10 @@ from bisect import bisect
 from collections.abc import Sequence
 
 from xpu_llm.engine.core import StepRunner
-from xpu_llm.engine.messages import Setup, Token
 from xpu_llm.engine.sampler import Pick
 from xpu_llm.engine.speculation.costs import StepCosts
 from xpu_llm.engine.speculation.drafts import Draft, Forecast
+from xpu_llm.ipc.messages import Setup, Token
 from xpu_llm.scheduler.request import Request
 from xpu_llm.scheduler.scheduler import make_group, shared_prefix
 from xpu_llm.scheduler.step_plan import Row, StepPlan, Swaps

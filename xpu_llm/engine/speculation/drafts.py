@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Protocol
 
+from xpu_llm.base.run import Sampling
 from xpu_llm.engine.speculation.costs import StepCosts
 from xpu_llm.scheduler.request import Request
-from xpu_llm.spec.run import Sampling
 
 _PRIOR_GUESSES = 8
 _MEMORY = 0.99  # per step, so that a drafter that has been given up on gets another try

@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 
-from xpu_llm.engine.messages import Counts, Job
 from xpu_llm.engine.speculation.costs import StepCosts
 from xpu_llm.engine.speculation.drafts import Draft, Drafter, Forecast, Record
+from xpu_llm.ipc.messages import Counts, Job
 from xpu_llm.scheduler.scheduler import Scheduler
 from xpu_llm.scheduler.step_plan import StepPlan
 

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from xpu_llm.serving.history import joined
-from xpu_llm.serving.media import LEFT_OUT
+from xpu_llm.frontend.chat.history import joined
+from xpu_llm.frontend.protocol.media import LEFT_OUT
 from xpu_llm.serving.transcript import as_text, readable
 
 _MEDIA = ("image", "container_upload")

@@ -4,8 +4,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, ConfigDict, Discriminator, Field, StrictInt, Tag, model_validator
 
-from xpu_llm.serving.body import Body, Items
-from xpu_llm.serving.protocol import StopString
+from xpu_llm.frontend.protocol.body import Body, Items
+from xpu_llm.frontend.protocol.requests import StopString
 from xpu_llm.serving.shared_fields import AgentRequest
 
 

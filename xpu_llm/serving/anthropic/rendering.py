@@ -6,9 +6,10 @@ from contextlib import aclosing
 
 from pydantic_core import from_json
 
-from xpu_llm.serving.errors import ApiError
-from xpu_llm.serving.generation import Generation
-from xpu_llm.serving.parsing.parts import Arguments, Call, Content, Part, Reasoning
+from xpu_llm.frontend.errors import ApiError
+from xpu_llm.frontend.generation import Generation
+from xpu_llm.frontend.parsing.parts import Arguments, Call, Content, Part, Reasoning
+from xpu_llm.serving.http.errors import error_body
 from xpu_llm.serving.renderer import Json, Renderer, new_call_id
 
 PATH = "/v1/messages"
@@ -95,7 +96,7 @@ class MessagesRenderer(Renderer):
         yield {"type": "message_stop"}
 
     def error_chunks(self, error: ApiError) -> list[Json]:
-        return [error.body(PATH)]
+        return [error_body(error, PATH)]
 
     def _add(self, part: Part) -> list[Json]:
         if isinstance(part, Call):

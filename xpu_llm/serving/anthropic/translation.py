@@ -4,6 +4,10 @@ import json
 from collections.abc import Container
 from typing import Any
 
+from xpu_llm.frontend.chat.history import joined
+from xpu_llm.frontend.errors import ApiError
+from xpu_llm.frontend.protocol.media import TEXT_ONLY
+from xpu_llm.frontend.protocol.requests import ChatRequest
 from xpu_llm.serving.anthropic.blocks import text_of, text_or_note
 from xpu_llm.serving.anthropic.protocol import (
     MessagesRequest,
@@ -14,10 +18,6 @@ from xpu_llm.serving.anthropic.protocol import (
     ToolResultBlock,
     ToolUseBlock,
 )
-from xpu_llm.serving.errors import ApiError
-from xpu_llm.serving.history import joined
-from xpu_llm.serving.media import TEXT_ONLY
-from xpu_llm.serving.protocol import ChatRequest
 from xpu_llm.serving.transcript import Transcript, as_text
 
 Json = dict[str, Any]

@@ -6,9 +6,10 @@ from itertools import count
 
 import msgspec
 
-from xpu_llm.serving.errors import ApiError
+from xpu_llm.frontend.errors import ApiError
+from xpu_llm.frontend.parsing.parts import Call, Content, Part, Reasoning
+from xpu_llm.serving.http.errors import error_body
 from xpu_llm.serving.json_writing import json_bytes
-from xpu_llm.serving.parsing.parts import Call, Content, Part, Reasoning
 from xpu_llm.serving.renderer import Json
 from xpu_llm.serving.responses.items import CustomCall, FunctionCall, Message, OutputItem, Thought
 from xpu_llm.serving.responses.tools import Callee
@@ -71,7 +72,7 @@ class ResponseEvents:
         """OpenAI's client raises at the first event's `error`. Codex reads the second."""
         cause = {"code": error.code or "server_error", "message": str(error)}
         self._fields |= {"status": "failed", "error": cause}
-        event = {"type": "error", **cause, "param": error.param, "error": error.body()["error"]}
+        event = {"type": "error", **cause, "param": error.param, "error": error_body(error)["error"]}
         return self._numbered([event, self._state("failed")])
 
     def _open(self, item: OutputItem) -> list[Json]:
@@ -80,7 +81,10 @@ class ResponseEvents:
         return closing + item.open()
 
     def _state(self, kind: str) -> Json:
-        return {"type": f"response.{kind}", "response": self.response()}
+        return {
+            "type": f"response.{kind}",
+            "response": self.response(),
+        }
 
     def _numbered(self, events: list[Json]) -> list[Json]:
         return [event | {"sequence_number": next(self._numbers)} for event in events]

@@ -13,8 +13,8 @@ from pydantic import (
     model_validator,
 )
 
-from xpu_llm.serving.body import Body, Items
-from xpu_llm.serving.media import TEXT_ONLY
+from xpu_llm.frontend.protocol.body import Body, Items
+from xpu_llm.frontend.protocol.media import TEXT_ONLY
 from xpu_llm.serving.shared_fields import AgentRequest
 
 NAMED_TOOL_TYPES = ("function", "custom", "namespace")  # which the client runs

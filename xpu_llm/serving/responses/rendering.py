@@ -3,9 +3,9 @@
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
-from xpu_llm.serving.errors import ApiError
-from xpu_llm.serving.generation import Generation
-from xpu_llm.serving.parsing.parts import Reasoning
+from xpu_llm.frontend.errors import ApiError
+from xpu_llm.frontend.generation import Generation
+from xpu_llm.frontend.parsing.parts import Reasoning
 from xpu_llm.serving.renderer import Json, Renderer
 from xpu_llm.serving.responses.events import ResponseEvents
 

@@ -2,9 +2,9 @@
 
 from starlette.datastructures import Headers
 
-from xpu_llm.serving.errors import ApiError
+from xpu_llm.frontend.errors import ApiError
+from xpu_llm.frontend.generation import Generation
 from xpu_llm.serving.gate import Gate
-from xpu_llm.serving.generation import Generation
 from xpu_llm.serving.reply import GeneratedReply, Reply
 from xpu_llm.serving.responses.events import ResponseEvents
 from xpu_llm.serving.responses.protocol import ResponsesRequest

@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from xpu_llm.serving.errors import ApiError
+from xpu_llm.frontend.errors import ApiError
 from xpu_llm.serving.responses.protocol import ResponsesRequest, Tool, ToolChoice, ToolsItem
 
 Json = dict[str, Any]

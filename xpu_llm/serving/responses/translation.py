@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from xpu_llm.serving.errors import ApiError
-from xpu_llm.serving.media import LEFT_OUT
-from xpu_llm.serving.protocol import ChatRequest
+from xpu_llm.frontend.errors import ApiError
+from xpu_llm.frontend.protocol.media import LEFT_OUT
+from xpu_llm.frontend.protocol.requests import ChatRequest
 from xpu_llm.serving.responses.protocol import (
     NAMED_TOOL_TYPES,
     CallItem,

@@ -2,11 +2,11 @@
 #include "linear.h"
 
 #include "pool.h"
-#include "tile_float.h"
-#include "tile_float8.h"
-#include "tile_integer.h"
+#include "tiles/float.h"
+#include "tiles/float8.h"
+#include "tiles/integer.h"
 #if defined(XL_ISA_AMX)
-#include "tile_amx.h"
+#include "tiles/amx.h"
 #endif
 
 namespace xl {

@@ -1,5 +1,5 @@
 // Vectors of the widest kind that this build may use. Kernels are written once against these;
-// the isa_*.h files supply what the compiler's vector operators cannot express.
+// the files in isa/ supply what the compiler's vector operators cannot express.
 #pragma once
 
 #include <algorithm>
@@ -53,13 +53,13 @@ XL_INLINE Ints splat(int32_t value) { return value - Ints{}; }
 }  // namespace xl
 
 #if defined(XL_ISA_AVX512_VNNI) || defined(XL_ISA_AMX)
-#include "isa_avx512.h"
+#include "isa/avx512.h"
 #elif defined(XL_ISA_AVX2) || defined(XL_ISA_AVX_VNNI)
-#include "isa_avx2.h"
+#include "isa/avx2.h"
 #elif defined(XL_ISA_NEON)
-#include "isa_neon.h"
+#include "isa/neon.h"
 #else
-#include "isa_portable.h"
+#include "isa/portable.h"
 #endif
 
 namespace xl {

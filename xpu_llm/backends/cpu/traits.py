@@ -1,0 +1,44 @@
+"""What the planner knows of the CPU backend. No torch."""
+
+from xpu_llm.base.run import Limits
+from xpu_llm.base.sizes import ceil_div, round_up
+from xpu_llm.quant.formats import WeightFormat
+from xpu_llm.spec.backends import BackendTraits
+from xpu_llm.spec.model import Attention, Experts
+
+
+class CpuTraits(BackendTraits):
+    """The sizes of csrc/layout.h. Each op checks its scratch against the library's own figure."""
+
+    implementation = "xpu_llm.backends.cpu.backend:CpuBackend"
+    panel_rows = 32
+
+    def matrix_bytes(self, format: WeightFormat, rows: int, columns: int) -> int:
+        return format.matrix_bytes(round_up(rows, self.panel_rows), columns)
+
+    def cache_slots(self, tokens: int) -> int:
+        return round_up(tokens, 16)
+
+    def linear_scratch_bytes(self, format: WeightFormat, tokens: int, columns: int) -> int:
+        # Per 32 activations: their codes, a scale and an offset.
+        return tokens * ceil_div(columns, 32) * 40 if format.group_size else 0
+
+    def attention_scratch_bytes(self, attention: Attention, limits: Limits) -> int:
+        # Per thread 48 queries with their outputs and 128 keys with their values; then a task index.
+        per_thread = 2 * (48 + 128) * round_up(attention.head_dim, 16) * 4
+        return limits.threads * per_thread + (limits.sequences_per_step + 1) * 4
+
+    def experts_scratch_bytes(self, experts: Experts, hidden: int, tokens: int, element_bytes: int) -> int:
+        # Per pair of a token and an expert: its routing, three rows of floats and a rounded row.
+        pairs, rounded = tokens * experts.active, ceil_div(max(hidden, experts.width), 32) * 40
+        return pairs * (24 + 4 * (hidden + 3 * experts.width) + rounded) + 4 * experts.count + 8 * 64
+
+    def sample_scratch_bytes(self, vocab_size: int, limits: Limits) -> int:
+        # Per thread a weight and a count for each token.
+        return limits.threads * round_up(vocab_size, 16) * 8
+
+    def temporary_bytes(self, widest_activation: int, head_dim: int, limits: Limits) -> int:
+        return 0
+
+
+CPU = CpuTraits()

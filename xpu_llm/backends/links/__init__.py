@@ -1,1 +1,0 @@
-"""How the ranks of a split model exchange activations."""

@@ -1,0 +1,1 @@
+"""Tries kernels on the user's device, and chooses among the correct ones."""

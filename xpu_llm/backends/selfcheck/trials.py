@@ -1,0 +1,360 @@
+"""Tries an op on a model's real buffers, and compares some of its rows with the reference on the host.
+
+A trial overwrites activations and the cache, so it must come before any request. It allocates nothing
+on the device.
+"""
+
+import math
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from ctypes import c_int64
+from dataclasses import dataclass, replace
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from xpu_llm.backends.calls import Call
+from xpu_llm.backends.interface import NO_BLOCK, Backend, Batch, Matrix, SamplingRows, StateBatch
+from xpu_llm.backends.reference.backend import ReferenceBackend
+from xpu_llm.base.sizes import ceil_div
+
+Run = Callable[[Call], None]  # returns when the op has ended
+_Unpack = Callable[[Matrix, slice], Tensor]
+_Pairs = list[tuple[Tensor, Tensor]]  # observed and expected, a row per probe
+
+
+@dataclass(frozen=True)
+class Size:
+    """A range of row counts for which one candidate is chosen, and the count at which it is tried."""
+
+    least: int
+    tried: int
+
+
+SIZES = (Size(1, 1), Size(2, 2), Size(3, 16), Size(33, 128), Size(257, 2048))
+PROMPTS = SIZES[-1]  # the others occur in decoding too
+
+# Relative to a row's length. 16-bit floats and 8-bit activations stay below half of the first.
+_TOLERANCE = 0.02
+_TIGHT_TOLERANCES = {"gather_rows": 0.0, "gather_columns": 0.0, "sample": 0.0, "log_probabilities": 1e-4}
+# Where 1 would hide the op: logits would be far below the cap, and experts would add little to the sum.
+_DEVIATIONS = {("soft_cap", "logits"): 30, ("experts", "out"): 1e-3}
+_PATTERN_ELEMENTS = 1 << 20
+_STRIP_ROWS = 48
+_CONTEXT = 256
+_TIMING_SECONDS = 0.03
+_SAMPLINGS = (
+    {"temperature": 0.8, "top_k": 40, "top_p": 0.9, "min_p": 0.01, "repetition_penalty": 1.3},
+    {"temperature": 0, "top_k": 0, "top_p": 1, "min_p": 0, "repetition_penalty": 1},
+    {"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0, "repetition_penalty": 1},
+)
+_REFERENCE = ReferenceBackend(1, c_int64())
+
+
+class _Borrowing(ReferenceBackend):
+    """Reads weights where a backend keeps them, a strip at a time."""
+
+    def __init__(self, unpack: _Unpack, progress: c_int64) -> None:
+        super().__init__(1, progress)
+        self._unpack = unpack
+
+    def unpack(self, matrix: Matrix, rows: slice = slice(None)) -> Tensor:
+        return self._unpack(matrix, rows)
+
+
+def size_of(rows: int) -> Size:
+    return next(size for size in reversed(SIZES) if rows >= size.least)
+
+
+def distinct_trials(backend: Backend, calls: Sequence[Call]) -> Iterator["Trial"]:
+    """One for each kind of call at each size that it can have. Stores come before the attention on them."""
+    seen = set()
+    for call in calls:
+        for size in SIZES:
+            if size.least <= call.capacity and (call.label, size) not in seen:
+                seen.add((call.label, size))
+                cache = call.operands.get("cache")
+                on_cache = {c.op: c for c in calls if cache is not None and c.operands.get("cache") is cache}
+                yield Trial(backend.unpack, backend.progress, call, size, on_cache)
+
+
+def seconds_per_run(run: Callable[[int], None]) -> float:
+    """`run(n)` does the work n times and waits for its end, so that waiting weighs little."""
+    repeats = 1
+    while True:
+        start = time.perf_counter()
+        run(repeats)
+        if (seconds := time.perf_counter() - start) > _TIMING_SECONDS / 4:
+            return seconds / repeats
+        repeats *= 4
+
+
+class Trial:
+    def __init__(
+        self, unpack: _Unpack, progress: c_int64, call: Call, size: Size, on_cache: Mapping[str, Call]
+    ) -> None:
+        self.call, self.size = call, size
+        self.rows = min(size.tried, call.capacity)
+        self._borrowing = _Borrowing(unpack, progress)
+        self._on_cache = on_cache
+        self._probes = sorted({0, self.rows // 2, self.rows - 1})
+        self._random = torch.Generator()
+
+    def fault(self, run: Run, run_trusted: Run) -> str | None:
+        """What is wrong with the way that `run` computes the call. It leaves inputs on which to time it.
+
+        Storing and attending can only be observed together, so `run_trusted` does the other of the two.
+        """
+        self._random.manual_seed(0)
+        self.call.count[0] = self.rows
+        if self._on_cache:
+            pairs = self._attention(
+                lambda call: (run if call is self.call else run_trusted)(call), run_trusted
+            )
+        else:
+            pairs = getattr(self, f"_{self.call.op}", self._rowwise)(run, self.call.operands)
+        for observed, expected in pairs:
+            observed, expected = (rows.float().reshape(len(rows), -1) for rows in (observed, expected))
+            errors = (observed - expected).norm(dim=1) / expected.norm(dim=1).clamp(min=1e-12)
+            if not (error := float(errors.nan_to_num(math.inf).max())) <= self._tolerance:
+                return f"its result is off by {error:.2%}"
+        return None
+
+    @property
+    def _tolerance(self) -> float:
+        return _TIGHT_TOLERANCES.get(self.call.op, _TOLERANCE)
+
+    def _rowwise(self, run: Run, operands: dict[str, Any]) -> _Pairs:
+        names = [name for name in ("out", "x", "gate", "up", "logits", "scores") if name in operands]
+        for name in names:  # the result is in the first
+            self._fill(operands[name], _DEVIATIONS.get((self.call.op, name), 1))
+        if "scores" in operands:  # so that the host expands few experts
+            operands["scores"][0, operands["spec"].first_held] = 4  # and at least one
+            for probe in self._probes[1:]:
+                operands["scores"][probe] = operands["scores"][0]
+        small = {name: _on_host(value) for name, value in operands.items() if name in ("weight", "indices")}
+        small |= {name: self._probed(operands[name]) for name in names}
+        Call(self.call.op, operands | small | {"count": self._probe_count}).run(self._borrowing)
+        run(self.call)
+        return [(self._probed(operands[names[0]]), small[names[0]])]
+
+    def _gather_rows(self, run: Run, operands: dict[str, Any]) -> _Pairs:
+        self._fill(operands["out"])
+        self._fill(operands["x"])
+        operands["indices"][: self.rows] = indices = torch.arange(self.rows).flip(0)
+        run(self.call)
+        return [(self._probed(operands["out"]), _rows(operands["x"], indices[self._probes].tolist()))]
+
+    def _embed(self, run: Run, operands: dict[str, Any]) -> _Pairs:
+        table, token_ids = operands["table"], operands["token_ids"]
+        self._fill(operands["out"])
+        rows = torch.randint(table.rows, (self.rows,), generator=self._random)
+        rows[self._probes[1:-1]] = table.rows  # a token of another slab
+        token_ids[: self.rows] = operands["first"] + rows
+        expected = self._probed(operands["out"])
+        for out, row in zip(expected, rows[self._probes].tolist(), strict=True):
+            if row < table.rows:
+                strip = self._strip(table, slice(row, row + 1))
+                _REFERENCE.embed(_ints([1]), _ints([0]), strip, out[None], operands["scale"])
+        run(self.call)
+        return [(self._probed(operands["out"]), expected)]
+
+    def _linear(self, run: Run, operands: dict[str, Any]) -> _Pairs:
+        weight, bias = operands["weight"], operands["bias"]
+        self._fill(operands["x"])
+        self._fill(operands["out"], 0.1)
+        x, expected = self._probed(operands["x"]), self._probed(operands["out"])
+        run(self.call)
+        observed, pairs = self._probed(operands["out"]), []
+        for first in {0, weight.rows // 2, max(0, weight.rows - _STRIP_ROWS)}:
+            rows = slice(first, first + _STRIP_ROWS)
+            small: dict[str, Any] = {
+                "x": x,
+                "weight": self._strip(weight, rows),
+                "out": expected[:, rows].clone(),
+            }
+            small |= {"count": self._probe_count, "bias": None if bias is None else _on_host(bias[rows])}
+            Call("linear", operands | small).run(_REFERENCE)
+            pairs.append((observed[:, rows], small["out"]))
+        return pairs
+
+    def _sample(self, run: Run, operands: dict[str, Any]) -> _Pairs:
+        rows, logits = operands["rows"], operands["logits"]
+        self._fill(logits, 6)  # so peaked that rounding does not move a draw
+        for row in range(self.rows):
+            for name, value in _SAMPLINGS[row % len(_SAMPLINGS)].items():
+                getattr(rows, name)[row] = value
+        rows.uniform.uniform_(generator=self._random)
+        rows.history[: self.rows, :3] = self._probed(logits)[0].argmax()
+        rows.history_length.fill_(min(3, rows.history.shape[1]))
+        for name, value in (
+            ("presence_penalty", 2),
+            ("frequency_penalty", 2),
+            ("prompt_length", 1),
+            ("given_token", -1),
+        ):
+            getattr(rows, name).fill_(value)
+        self._steer(rows, logits)
+        small = replace(rows, **{name: values[self._probes] for name, values in vars(rows).items()})
+        expected = _ints(self._probes)
+        _REFERENCE.sample(self._probe_count, self._probed(logits), small, operands["scratch"], expected)
+        run(self.call)
+        return [(operands["out"][self._probes] + 1, expected + 1)]
+
+    def _steer(self, rows: SamplingRows, logits: Tensor) -> None:
+        """In two probes a bias lifts two tokens above all others, and the mask takes the better one."""
+        rows.bias_count.zero_()
+        rows.has_mask.zero_()
+        for row in self._probes[:2]:
+            tokens = torch.randperm(logits.shape[1], generator=self._random)[:3]
+            rows.bias_count[row] = len(tokens)
+            rows.bias_tokens[row, : len(tokens)] = tokens
+            rows.bias_values[row, : len(tokens)] = torch.tensor([100.0, 70, -100])[: len(tokens)]
+            rows.has_mask[row] = 1
+            rows.mask[row] = -1
+            word, bit = divmod(int(tokens[0]), 32)
+            rows.mask[row, word] = ~(_ints([1]) << bit)[0]
+
+    def _log_probabilities(self, run: Run, operands: dict[str, Any]) -> _Pairs:
+        """Scores the tokens that the trial of `sample` has left, on logits of its own."""
+        scores, logits = operands["scores"], operands["logits"]
+        self._fill(logits, 2 + len(self._probes) + math.log(self.rows))
+        scores.alternatives.fill_(wanted := min(3, logits.shape[1]))
+        run(self.call)
+        small = replace(scores, **{name: values[self._probes] for name, values in vars(scores).items()})
+        tokens = operands["tokens"][self._probes]
+        _REFERENCE.log_probabilities(self._probe_count, self._probed(logits), tokens, small)
+
+        def values(of: Any, rows: Any) -> Tensor:
+            return torch.cat([of.chosen[rows, None], of.top_values[rows, :wanted]], dim=1) - 1
+
+        top_tokens = scores.top_tokens[self._probes, :wanted], small.top_tokens[:, :wanted]
+        return [(values(scores, self._probes), values(small, slice(None))), top_tokens]
+
+    def _attention(self, run: Run, run_trusted: Run) -> _Pairs:
+        """All sequences of the step are the ends of one text, in the same blocks."""
+        store, attend = self._on_cache["rope_store"], self._on_cache["attention"]
+        batch, spec, size, qkv, cache, _, out = attend.operands.values()
+        cos_sin = store.operands["cos_sin"]
+        context = min(_CONTEXT, len(qkv), len(cos_sin), cache.shape[2] // size * size)
+        text = torch.randn(context, spec.qkv_width, generator=self._random)
+        queries, keys = text[:, : spec.query_width], text[:, spec.query_width :][:, : spec.kv_width]
+        # Each token attends to itself noticeably, so that a key that was not stored shows.
+        own_keys = keys.view(context, spec.kv_heads, 1, -1)
+        queries.view(context, spec.kv_heads, -1, spec.head_dim).add_(own_keys, alpha=4 * spec.head_dim**-0.5)
+        text = text.to(qkv.dtype)
+
+        lengths = self._lengths(context, len(batch.block_tables))
+        store_batch = store.operands["batch"]  # its positions may be others
+        _write_batch(store_batch, [context], context, size)
+        qkv[:context].copy_(torch.cat([text[: context - max(lengths)], -text[context - max(lengths) :]]))
+        run_trusted(store)
+        _write_batch(store_batch, lengths, context, size)
+        _write_batch(batch, lengths, context, size)
+        ends = list(accumulate(lengths))
+        for length, end in zip(lengths, ends, strict=True):
+            qkv[end - length : end].copy_(text[-length:])
+        self._fill(out)
+        run(store)
+        run(attend)
+
+        whole = Batch(**{name: tensor.clone() for name, tensor in vars(batch).items()})
+        _write_batch(whole, [context], context, size)
+        host_cache = torch.zeros(
+            2, spec.kv_heads, ceil_div(context, size) * size, cache.shape[3], dtype=cache.dtype
+        )
+        rotated, expected = text.float(), torch.empty(context, spec.query_width)
+        _REFERENCE.rope_store(whole, spec, _on_host(cos_sin[:context]), rotated, host_cache)
+        _REFERENCE.attention(whole, spec, size, rotated, host_cache, torch.empty(0), expected)
+        observed = _rows(out, [0, lengths[0] // 2, ends[0] - 1, ends[-1] - 1])
+        return [(observed, expected[[-lengths[0], lengths[0] // 2 - lengths[0], -1, -1]])]
+
+    def _convolve(self, run: Run, operands: dict[str, Any]) -> _Pairs:
+        return self._recurrent(run, operands, ("x",), "tails")
+
+    def _delta_rule(self, run: Run, operands: dict[str, Any]) -> _Pairs:
+        return self._recurrent(run, operands, ("qkv", "rates"), "states")
+
+    def _recurrent(self, run: Run, operands: dict[str, Any], inputs: Sequence[str], states: str) -> _Pairs:
+        """Each sequence reads its tokens twice, the first one going on from a snapshot if there is room."""
+        batch, out, blocks = operands["batch"], operands["out"], len(operands[states])
+        lengths = self._lengths(min(_CONTEXT, self.rows), len(batch.sources))
+        ends, own = list(accumulate(lengths)), list(range(len(lengths)))
+        for name in inputs:
+            self._fill(operands[name])
+        spare = blocks - 1 if blocks > len(lengths) else NO_BLOCK
+        for sources, snapshot in (([NO_BLOCK] * len(own), spare), ([max(spare, 0), *own[1:]], NO_BLOCK)):
+            self._fill(out)
+            _write_states(batch, ends, sources)
+            batch.snapshots[ends[0] - 1] = snapshot
+            run(self.call)
+
+        pairs = []
+        for tokens in (slice(ends[0]), slice(ends[-1] - lengths[-1], ends[-1])):
+            small = {name: _on_host(operands[name][tokens]) for name in (*inputs, "out")}
+            small |= {name: _on_host(value) for name, value in operands.items() if name == "decay"}
+            alone = StateBatch(**{name: tensor.clone() for name, tensor in vars(batch).items()})
+            reference = Call(
+                self.call.op,
+                operands | small | {"batch": alone, states: torch.zeros(1, *operands[states].shape[1:])},
+            )
+            for source in (NO_BLOCK, 0):
+                _write_states(alone, [len(small["out"])], [source])
+                reference.run(self._borrowing)
+            pairs.append((_on_host(out[tokens]), small["out"]))
+        return pairs
+
+    def _lengths(self, context: int, most_sequences: int) -> list[int]:
+        """Prompts and a decoding sequence, or decoding sequences and the shortest prompt."""
+        if self.size is PROMPTS:
+            return ([context] * max(1, (self.rows - 1) // context) + [1])[:most_sequences]
+        first = min(2, self.rows, context)
+        return ([first] + [1] * (self.rows - first))[:most_sequences]
+
+    @property
+    def _probe_count(self) -> Tensor:
+        return _ints([len(self._probes)])
+
+    def _probed(self, tensor: Tensor) -> Tensor:
+        return _rows(tensor, self._probes)
+
+    def _fill(self, tensor: Tensor, deviation: float = 1) -> None:
+        height = min(self.rows, _PATTERN_ELEMENTS // tensor.shape[1] | 3, 61)
+        pattern = (deviation * torch.randn(height, tensor.shape[1], generator=self._random)).to(tensor.dtype)
+        for rows in tensor[: self.rows].split(height):
+            rows.copy_(pattern[: len(rows)])
+
+    def _strip(self, matrix: Matrix, rows: slice) -> Matrix:
+        encoded = self._borrowing.unpack(matrix, rows)
+        return replace(matrix, storage=encoded.flatten(), rows=len(encoded))
+
+
+def _write_batch(batch: Batch, lengths: Sequence[int], context: int, block_size: int) -> None:
+    blocks = torch.arange(ceil_div(context, block_size)).flip(0)
+    positions = torch.cat([torch.arange(context - length, context) for length in lengths])
+    batch.token_count[0], batch.sequence_count[0] = len(positions), len(lengths)
+    batch.positions[: len(positions)] = positions
+    batch.slots[: len(positions)] = blocks[positions // block_size] * block_size + positions % block_size
+    batch.query_starts[: len(lengths) + 1] = _ints([0, *accumulate(lengths)])
+    batch.block_tables[: len(lengths), : len(blocks)] = blocks
+
+
+def _write_states(batch: StateBatch, ends: Sequence[int], sources: Sequence[int]) -> None:
+    batch.token_count[0], batch.sequence_count[0] = ends[-1], len(ends)
+    batch.query_starts[: len(ends) + 1] = _ints([0, *ends])
+    batch.sources[: len(ends)], batch.targets[: len(ends)] = _ints(sources), _ints(range(len(ends)))
+    batch.snapshots.fill_(NO_BLOCK)
+
+
+def _ints(values: Sequence[int]) -> Tensor:
+    return torch.tensor(values, dtype=torch.int32)
+
+
+def _on_host(tensor: Tensor) -> Tensor:
+    return tensor.to("cpu", copy=True).float()
+
+
+def _rows(tensor: Tensor, rows: Sequence[int]) -> Tensor:
+    return torch.stack([_on_host(tensor[row]) for row in rows])

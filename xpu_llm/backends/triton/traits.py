@@ -1,0 +1,43 @@
+"""What the planner knows of the Triton kernels. No torch."""
+
+from types import MappingProxyType
+
+from xpu_llm.base.run import Limits
+from xpu_llm.base.sizes import MIB
+from xpu_llm.spec.backends import BackendTraits
+from xpu_llm.spec.model import Attention, Experts
+
+
+class TritonTraits(BackendTraits):
+    """The scratch of the kernels in backends/triton."""
+
+    context_parts = 16
+
+    def attention_scratch_bytes(self, attention: Attention, limits: Limits) -> int:
+        # Each part of each decoding query's context has an output, a maximum and a sum.
+        queries = limits.sequences_per_step * attention.query_heads
+        return queries * self.context_parts * (attention.head_dim + 2) * 4
+
+    def experts_scratch_bytes(self, experts: Experts, hidden: int, tokens: int, element_bytes: int) -> int:
+        # Per pair of a token and an expert: its routing, its activated row and its result.
+        per_pair = 12 + element_bytes * (experts.width + hidden)
+        return tokens * experts.active * per_pair + 4 * (experts.count + 1) + 5 * 64
+
+    def sample_scratch_bytes(self, vocab_size: int, limits: Limits) -> int:
+        # For each row and token: its penalties, its bias and whether it is masked.
+        return limits.logit_rows * vocab_size * 4
+
+
+class InterpretedTraits(TritonTraits):
+    implementation = "xpu_llm.backends.triton.interpreted:InterpretedBackend"
+    environment = MappingProxyType({"TRITON_INTERPRET": "1"})
+
+    def device_reserves(self, limits: Limits) -> dict[str, int]:
+        return {"Triton": 64 * MIB}
+
+    def temporary_bytes(self, widest_activation: int, head_dim: int, limits: Limits) -> int:
+        # The interpreter holds a tile's values, addresses and masks as arrays.
+        return 128 * MIB
+
+
+INTERPRETED = InterpretedTraits()

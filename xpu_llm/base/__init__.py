@@ -1,0 +1,1 @@
+"""Errors, sizes, JSON files and the limits of a run."""

@@ -1,0 +1,1 @@
+"""Safetensors that other tools have quantized."""

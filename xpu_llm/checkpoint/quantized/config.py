@@ -1,0 +1,42 @@
+"""Reads from `quantization_config` how a ready-quantized checkpoint stores each module."""
+
+from collections.abc import Callable
+
+from xpu_llm.base.config_file import Fields
+from xpu_llm.base.errors import InputError
+from xpu_llm.checkpoint import saved_model
+from xpu_llm.checkpoint.quantized.methods import (
+    AutoRound,
+    Awq,
+    BitsAndBytes,
+    CompressedTensors,
+    Fp8,
+    Gptq,
+    Ours,
+    Quantization,
+)
+
+METHODS: dict[str, Callable[[Fields], Quantization]] = {
+    kind.method: kind for kind in (Gptq, Awq, AutoRound, Fp8, BitsAndBytes, CompressedTensors)
+}
+# As other tools and their versions have called them.
+METHOD_ALIASES = {
+    "gptq_marlin": "gptq",
+    "awq_marlin": "awq",
+    "intel/auto-round": "auto-round",
+    "auto_round": "auto-round",
+    "fbgemm_fp8": "fp8",
+    "compressed_tensors": "compressed-tensors",
+}
+
+
+def read_quantization(config: Fields) -> Quantization:
+    older_bitsandbytes = "load_in_4bit" in config or "load_in_8bit" in config
+    method = config.text("quant_method", "bitsandbytes" if older_bitsandbytes else None).lower()
+    if saved_model.is_ours(config):
+        return Ours(config)
+    if (kind := METHODS.get(METHOD_ALIASES.get(method, method))) is None:
+        raise InputError(
+            f"{config.origin}: quant_method {method!r} is not supported. Known: {', '.join(METHODS)}."
+        )
+    return kind(config)

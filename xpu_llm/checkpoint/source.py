@@ -1,0 +1,232 @@
+"""Finds a model's files, in a folder or on the Hugging Face hub."""
+
+import json
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from xpu_llm.base.config_file import Fields
+from xpu_llm.base.errors import InputError
+from xpu_llm.checkpoint.file_names import (
+    ADAPTER_CONFIG_FILE,
+    CONFIG_FILE,
+    SHARD_INDEX_FILE,
+    TEMPLATE_FOLDER,
+    TOKENIZER_FILES,
+    WEIGHTS_FILE,
+)
+from xpu_llm.checkpoint.gguf.file import is_gguf
+from xpu_llm.checkpoint.hub import Hub, HubError, Repository
+from xpu_llm.checkpoint.saved_model import check_folder
+from xpu_llm.checkpoint.stamps import Stamp, changed, stamp_of
+
+_NAMING_GGUF = "Name a GGUF file by its path, or on the hub as owner/repository/file.gguf."
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    """It notes each file when it first finds it, and raises if it later finds another in its place."""
+
+    name: str  # a folder, a hub id or a GGUF file
+    revision: str | None = None
+    load_format: str | None = None
+    overrides: Mapping[str, Any] = field(default_factory=dict)  # of its config
+    hub: Hub = field(default_factory=Hub, kw_only=True)
+    stamps: dict[str, Stamp] = field(default_factory=dict, init=False)  # by absolute path
+
+    def gguf_file(self) -> Path | None:
+        """The model's file if it is GGUF, after downloading it if need be."""
+        path = Path(self.name).expanduser()
+        if path.is_dir():
+            is_other = self.load_format == "safetensors" or (path / CONFIG_FILE).exists()
+            found = _only_gguf_file(path) if self.load_format == "gguf" or not is_other else None
+        elif not (is_gguf(path) or path.suffix.lower() == ".gguf"):
+            found = None
+        elif self.load_format == "safetensors":
+            raise InputError(f"--load-format safetensors contradicts {self.name}, which is a GGUF file.")
+        else:
+            found = path if path.exists() else self._download_gguf_file(path)
+        if found is None and self.load_format == "gguf":
+            raise InputError(f"--load-format gguf needs a GGUF file, and {self.name} is none. {_NAMING_GGUF}")
+        return found and self._noted(found)
+
+    def tokenizer_gguf_file(self) -> Path | None:
+        """A folder may have a GGUF file beside a tokenizer of its own."""
+        is_own = self.load_format != "gguf" and Path(self.name, "tokenizer.json").expanduser().is_file()
+        return None if is_own else self.gguf_file()
+
+    def _download_gguf_file(self, path: Path) -> Path:
+        if self.name.startswith(("/", ".", "~")) or len(path.parts) < 3 or Path(path.parts[0]).is_dir():
+            raise InputError(f"The file {path} does not exist.")
+        owner, repository, filename = path.as_posix().split("/", 2)
+        source = ModelSource(f"{owner}/{repository}", self.revision, hub=self.hub)
+        return source._whole_model([filename])[0]
+
+    def config_file(self) -> Path:
+        """What describes the model: its config.json, or its GGUF file."""
+        path = self.gguf_file()
+        # The hub is asked only later, if the run fits.
+        if Path(self.name).expanduser().is_dir() or not (path or self._has(CONFIG_FILE)):
+            self.reject_adapter()
+        return path or self.require(CONFIG_FILE)
+
+    def reject_adapter(self) -> None:
+        is_one_file = not Path(self.name).expanduser().is_dir() and self.gguf_file()
+        if not is_one_file and self._has(ADAPTER_CONFIG_FILE):
+            raise adapter_error(self.name)
+
+    def config(self) -> Fields:
+        """config.json with the overrides."""
+        return Fields.read(self.require(CONFIG_FILE)).overridden(self.overrides)
+
+    @property
+    def folder(self) -> Path | None:
+        """None for a hub id."""
+        path = Path(self.name).expanduser()
+        if path.is_dir():
+            return path
+        if path.exists():
+            raise InputError(f"{path} is a file. Give the model's folder, which holds config.json.")
+        if cannot_be_hub_id(self.name):
+            raise InputError(f"The folder {path} does not exist.")
+        return None
+
+    @property
+    def repository(self) -> Repository | None:
+        """None for a folder."""
+        return None if self.folder else self.hub.repository(self.name, self.revision)
+
+    def find(self, filename: str) -> Path | None:
+        """The file's local path, after downloading it if need be."""
+        if repository := self.repository:
+            return (path := repository.find(filename)) and self._noted(path)
+        path = self._path(filename)
+        return self._noted(path) if os.path.lexists(path) or str(path.absolute()) in self.stamps else None
+
+    def require(self, filename: str) -> Path:
+        if (path := self.find(filename)) is None:
+            if (folder := self.folder) is not None:
+                check_folder(folder)
+            hint = f" {_NAMING_GGUF}" if filename == CONFIG_FILE and "gguf" in self.name.lower() else ""
+            raise self.lacks(filename, hint)
+        return path
+
+    def lacks(self, what: str, hint: str = "") -> InputError:
+        if (repository := self.repository) is None:
+            return InputError(f"{self.name} has no {what}.{hint}")
+        if repository.outage is not None:
+            return HubError(f"Cannot get {what} of {self.name}: it is not cached, and {repository.outage}.")
+        if repository.commit is None:
+            return HubError(
+                f"Cannot get {self.name}: it is not a folder, and the hub has no {what} for it. "
+                f"Check the spelling.{hint}"
+            )
+        return HubError(f"{self.name} has no {what}.{hint}")
+
+    def tokenizer_files(self) -> dict[str, Path]:
+        """Those that it has, by name."""
+        self._has(TOKENIZER_FILES[0])  # settles the commit that is listed
+        if repository := self.repository:
+            templates = repository.files_in(TEMPLATE_FOLDER)
+        else:
+            templates = [f"{TEMPLATE_FOLDER}/{path.name}" for path in self._path(TEMPLATE_FOLDER).glob("*")]
+        names = [name for name in sorted(templates) if name.endswith(".jinja") and "/." not in name]
+        return {name: path for name in (*names, *TOKENIZER_FILES) if (path := self.find(name))}
+
+    def weight_names(self) -> list[str]:
+        """Without downloading them."""
+        if self._has(WEIGHTS_FILE):
+            return [WEIGHTS_FILE]
+        names = set()
+        if (index := self.find(SHARD_INDEX_FILE)) is not None:
+            shards = Fields.read(index).section("weight_map")
+            names = {shards.text(tensor) for tensor in shards.values}
+        if not names and (folder := self.folder) is not None:
+            names = {path.name for path in folder.glob("[!.]*.safetensors")}
+        return sorted(names)
+
+    def weight_files(self) -> list[Path]:
+        if not (names := self.weight_names()):
+            raise self.lacks(f"{WEIGHTS_FILE} or {SHARD_INDEX_FILE}", " Only safetensors weights are read.")
+        return self._whole_model(names)
+
+    def is_here(self, filename: str) -> bool:
+        """Or else on the hub."""
+        return self.repository is None or self._path(filename).is_file()
+
+    def read(self, filename: str, start: int, count: int) -> bytes | None:
+        """A part of a file, without downloading the rest. None if that cannot be had."""
+        if (repository := self.repository) and not self.is_here(filename):
+            return None if repository.outage else repository.read(filename, start, count)
+        path = self._path(filename)
+        with suppress(OSError, OverflowError), path.open("rb") as file:
+            if str(path.absolute()) not in self.stamps:
+                self._noted(path)
+            return os.pread(file.fileno(), count, start)
+        return None
+
+    def _whole_model(self, names: list[str]) -> list[Path]:
+        paths = list(map(self.require, names))
+        if repository := self.repository:
+            repository.keep()
+        return paths
+
+    def _has(self, filename: str) -> bool:
+        return (
+            repository.has(filename)
+            if (repository := self.repository)
+            else os.path.lexists(self._path(filename))
+        )
+
+    def _path(self, filename: str) -> Path:
+        repository = self.repository
+        return (repository.snapshot if repository else Path(self.name).expanduser()) / filename
+
+    def _noted(self, path: Path) -> Path:
+        if self.stamps.setdefault(str(path.absolute()), stamp := stamp_of(path)) != stamp:
+            raise changed(path)
+        return path
+
+
+def adapter_error(name: object) -> InputError:
+    return InputError(
+        f"{name} holds {ADAPTER_CONFIG_FILE}, and adapters are not applied yet, so the base model would "
+        "answer. Merge the adapter into it with PEFT's merge_and_unload, or use a folder without that file."
+    )
+
+
+def _only_gguf_file(folder: Path) -> Path | None:
+    """A vision tower's file does not count, nor the hidden ones that macOS leaves on other systems' disks."""
+    names = sorted(path.name for path in folder.glob("[!.]*.[gG][gG][uU][fF]"))
+    if len(models := [name for name in names if "mmproj" not in name.lower()] or names) > 1:
+        raise InputError(f"{folder} holds several GGUF files. Name one of them: {', '.join(models)}.")
+    return folder / models[0] if models else None
+
+
+def cannot_be_hub_id(name: str) -> bool:
+    return name.startswith(("/", ".", "~")) or name.count("/") > 1
+
+
+@contextmanager
+def readable_by_transformers(name: str) -> Iterator[str]:
+    """It rejects a byte order mark, which Windows editors add, so it gets a view with copies without one."""
+    folder, encodings = Path(name).expanduser(), {}
+    for path in (*folder.glob("*.json"), *folder.glob("*.jinja")):
+        with suppress(OSError), path.open("rb") as file:
+            if (encoding := json.detect_encoding(file.read(4))) != "utf-8":
+                encodings[path] = encoding
+    if not encodings:
+        yield str(folder) if name.startswith("~") else name
+        return
+    from tempfile import TemporaryDirectory  # slow, and a plan does not need it
+
+    with TemporaryDirectory() as view:
+        for path in folder.iterdir():
+            if path in encodings:
+                Path(view, path.name).write_text(path.read_text(encodings[path]), "utf-8")
+            else:
+                Path(view, path.name).symlink_to(path.absolute())
+        yield view

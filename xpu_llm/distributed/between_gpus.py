@@ -1,0 +1,131 @@
+"""The cards' own collectives, if they prove right. Desktop boards often lack the transfers that they need."""
+
+import logging
+import os
+from collections.abc import Iterator
+from importlib import import_module
+from importlib.metadata import PackageNotFoundError, version
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch._C._distributed_c10d import PrefixStore, Store
+
+from xpu_llm.backends.faults import is_device_lost
+from xpu_llm.base.run import Split
+from xpu_llm.distributed.transport import LONGEST_WAIT, Transport
+
+_LIBRARIES = ("ccl", "xccl", "nccl")  # the preferred first
+_PERIOD = 7  # small, so that sums are exact in 16 bits; and prime, so that a shifted block shows
+
+_log = logging.getLogger(__name__)
+
+
+class BetweenCards(Transport):
+    def __init__(self, name: str, store: Store, split: Split, rank: int) -> None:
+        self.name = name
+        if name == "ccl":
+            import_module("oneccl_bindings_for_pytorch")  # registers itself
+        own_store = PrefixStore(name, store)
+        dist.init_process_group(
+            name, store=own_store, rank=rank, world_size=split.ranks, timeout=LONGEST_WAIT
+        )
+        stages = [
+            dist.new_group(list(split.ranks_of(stage)), LONGEST_WAIT) for stage in range(split.pipeline)
+        ]
+        self._stage = stages[rank // split.tensor]
+
+    def sum(self, values: Tensor) -> None:
+        dist.all_reduce(values, group=self._stage)
+
+    def send(self, values: Tensor, rank: int) -> None:
+        dist.send(values, rank)
+
+    def receive(self, values: Tensor, rank: int) -> None:
+        dist.recv(values, rank)
+
+
+def checked_transport(
+    kind: str, store: Store, host_group: Any, split: Split, rank: int, rows: Tensor
+) -> Transport | None:
+    """The first library that every rank has and that carries known values in `rows` unharmed."""
+
+    def all_agree(verdict: bool) -> bool:
+        host_group.allreduce([objections := torch.tensor([int(not verdict)])]).wait()
+        return not objections
+
+    installed = list(_installed(kind))
+    shared = [name for name in _LIBRARIES if all_agree(name in installed)]
+    if not shared and rank == 0:
+        _log.warning("Warning: this build of torch has no collectives for %s.", kind)
+    for name in shared:
+        transport = None
+        try:
+            fault = _fault(transport := BetweenCards(name, store, split, rank), split, rank, rows)
+        except (RuntimeError, ImportError, OSError) as error:
+            if is_device_lost(error):
+                raise
+            fault = f"{type(error).__name__}: {str(error).strip().partition(os.linesep)[0]}"
+        if fault is not None:
+            _log.warning("Warning: %s failed its check on rank %d: %s.", name, rank, fault)
+        if all_agree(fault is None):
+            return transport
+        if dist.is_initialized():
+            dist.destroy_process_group()
+    return None
+
+
+def _installed(kind: str) -> Iterator[str]:
+    if kind == "cuda":
+        yield from ["nccl"] * dist.is_nccl_available()
+        return
+    yield from ["xccl"] * dist.is_xccl_available()
+    try:  # the bindings are built against one release of torch
+        yield from ["ccl"] * (version("oneccl_bind_pt").split(".")[:2] == version("torch").split(".")[:2])
+    except PackageNotFoundError:
+        return
+
+
+def _fault(transport: Transport, split: Split, rank: int, rows: Tensor) -> str | None:
+    """At a decoding step's size and at the largest, since libraries choose their algorithm by size.
+
+    It goes on after a wrong result: the other ranks are waiting in the next transfer.
+    """
+    stage, faults = split.ranks_of(rank // split.tensor), []
+    for values in (rows[:1], rows):
+        if split.tensor > 1:
+            _fill(values, _pattern(values, rank))
+            transport.sum(values)
+            faults += ["its sums are wrong"] * _differs(
+                values, sum(_pattern(values, other) for other in stage)
+            )
+        for source, target in _routes(split):
+            if rank == source:
+                _fill(values, _pattern(values, source))
+                transport.send(values, target)
+            elif rank == target:
+                transport.receive(values.zero_(), source)
+                faults += ["it changes what it carries"] * _differs(values, _pattern(values, source))
+    return next(iter(faults), None)
+
+
+def _routes(split: Split) -> Iterator[tuple[int, int]]:
+    """From each stage to the next, and to the rank that gathers the logits."""
+    yield from ((rank, rank + split.tensor) for rank in range(split.ranks - split.tensor))
+    yield from ((rank, split.sampling_rank) for rank in range(split.sampling_rank + 1, split.ranks))
+
+
+def _pattern(values: Tensor, rank: int) -> Tensor:
+    """A few rows, to be repeated."""
+    places = torch.arange(_PERIOD)[:, None] + torch.arange(values.shape[1])
+    return ((places * (rank % (_PERIOD - 1) + 1) + rank) % _PERIOD - 2).to(values.dtype)
+
+
+def _fill(values: Tensor, pattern: Tensor) -> None:
+    for rows in values.split(_PERIOD):
+        rows.copy_(pattern[: len(rows)])
+
+
+def _differs(values: Tensor, pattern: Any) -> bool:
+    return not all(torch.equal(rows.cpu(), pattern[: len(rows)]) for rows in values.split(_PERIOD))

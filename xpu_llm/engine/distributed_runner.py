@@ -1,0 +1,98 @@
+"""Several ranks as one runner. Rank 0 sends each step's plan to the others, and all run their part of it."""
+
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+from typing import NoReturn
+
+from xpu_llm.distributed.rendezvous import Meeting
+from xpu_llm.engine.runner import Runner
+from xpu_llm.engine.sampler import Pick
+from xpu_llm.ipc.channel import Channel
+from xpu_llm.ipc.messages import Message, Ping, Setup, Token, frame
+from xpu_llm.ipc.worker_health import Vitals
+from xpu_llm.scheduler.step_plan import StepPlan
+
+
+class Loaded(Message):
+    rank: int
+    swap_blocks: list[int]  # by cache
+
+
+class RunStep(Message):
+    plan: StepPlan
+    chosen: dict[int, list[int]]
+    picks: list[Pick]
+
+
+class Sampled(Message):
+    tokens: list[Token]
+
+
+class Team:
+    def __init__(self, setup: Setup, runner: Runner, vitals: Vitals, meeting: Meeting) -> None:
+        """Waits until every rank has loaded."""
+        self.caches, self.short_context = dict(runner.caches), runner.short_context
+        self._runner, self._vitals, self._split = runner, vitals, setup.limits.split
+        self._followers: dict[int, Channel] = {}
+        with vitals.waiting():
+            for connection in meeting.followers():
+                channel = Channel(connection, Loaded | Sampled | Ping)
+                loaded = channel.receive()
+                assert isinstance(loaded, Loaded)
+                self._followers[loaded.rank] = channel
+                for cache, blocks in zip(runner.caches, loaded.swap_blocks, strict=True):
+                    self.caches[cache] = min(self.caches[cache], blocks)
+        # Or the last stage, unable to send many scores, would block the stage before it and so this rank.
+        self._reader = ThreadPoolExecutor(1, "tokens")
+        self._newest_requests: deque[int] = deque(maxlen=self._split.pipeline)
+
+    def start(
+        self, plan: StepPlan, chosen: Mapping[int, Sequence[int]], picks: Sequence[Pick]
+    ) -> Callable[[], list[Token]]:
+        """In a pipeline it runs this rank's stage at once, and the function waits for the last stage."""
+        needed = {row.request_id: list(chosen[row.request_id]) for row in plan.rows if not row.token_ids}
+        self._tell(RunStep(plan, needed, list(picks)))
+        wait = self._runner.start(plan, chosen, picks)
+        self._newest_requests.append(plan.newest_request)
+        self._vitals.newest_request.value = max(self._newest_requests)
+        if self._split.pipeline == 1:
+            return wait
+        sampled = self._reader.submit(self._followers[self._split.sampling_rank].receive)
+        wait()
+        return partial(self._tokens, sampled)
+
+    def call_the_roll(self) -> None:
+        """While no step runs. It returns only if every rank is alive."""
+        self._tell(Ping())
+        with self._vitals.waiting():
+            for channel in self._followers.values():
+                channel.receive()
+
+    def _tell(self, message: Message) -> None:
+        framed = frame(message)
+        with self._vitals.waiting():
+            for channel in self._followers.values():
+                channel.send(framed)
+
+    def _tokens(self, sampled: Future[Message]) -> list[Token]:
+        with self._vitals.waiting():
+            message = sampled.result()
+        assert isinstance(message, Sampled)
+        return message.tokens
+
+
+def follow(setup: Setup, runner: Runner, vitals: Vitals, meeting: Meeting) -> NoReturn:
+    with vitals.waiting():
+        leader = Channel(meeting.leader(), RunStep | Ping)
+        leader.send(Loaded(setup.rank, list(runner.caches.values())))
+    while True:
+        with vitals.waiting():
+            message = leader.receive()
+        if not isinstance(message, RunStep):
+            leader.send(message)
+            continue
+        tokens = runner.start(message.plan, message.chosen, message.picks)()
+        if setup.rank == setup.limits.split.sampling_rank:
+            leader.send(Sampled(tokens))

@@ -1,0 +1,37 @@
+"""The largest step that a run admits, for measuring its memory before any request does."""
+
+from collections.abc import Sequence
+
+from xpu_llm.base.run import MAX_ALTERNATIVES, Limits, Sampling
+from xpu_llm.engine.sampler import Pick, Steering
+from xpu_llm.layers.caches import Cache, PagedCache
+from xpu_llm.scheduler.step_plan import Blocks, Row, StateBlocks, StepPlan, Swaps
+
+
+def largest_step(limits: Limits, caches: Sequence[Cache]) -> tuple[StepPlan, list[Pick]]:
+    """Prompts that end at the full context, all in the same blocks, and a full slice of costly picks."""
+
+    def blocks(cache: Cache, row: int) -> Blocks:
+        if isinstance(cache, PagedCache):
+            return tuple(index % cache.blocks for index in range(limits.blocks_per_request))
+        return StateBlocks(row, row)
+
+    context = limits.max_model_len
+    tokens = min(limits.max_num_batched_tokens, limits.sequences_per_step * context)
+    lengths = [min(context, tokens - first) for first in range(0, tokens, context)]
+    rows = tuple(
+        Row(
+            -1,
+            context - length,
+            context,
+            (0,) * length,
+            tuple(blocks(c, row) for c in caches),
+            range(0),
+            True,
+        )
+        for row, length in enumerate(lengths)
+    )
+    sampling = Sampling(temperature=1.0, top_k=50, top_p=0.9, repetition_penalty=1.1)
+    steering = Steering([0] * context, bias={0: 1}, barred=frozenset([0]))
+    pick = Pick(0, MAX_ALTERNATIVES, None, sampling, context, steering)
+    return StepPlan(rows, (Swaps(),) * len(caches)), [pick] * limits.logit_rows

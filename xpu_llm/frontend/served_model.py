@@ -1,0 +1,179 @@
+"""Checks a request against the model, and turns it into jobs."""
+
+import sys
+from array import array
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from hashlib import sha256
+from random import Random
+
+from msgspec import structs
+
+from xpu_llm.base.run import Sampling
+from xpu_llm.frontend.chat.style import ChatStyle, Reading
+from xpu_llm.frontend.choice import Choice
+from xpu_llm.frontend.defaults import GenerationDefaults
+from xpu_llm.frontend.errors import ApiError, context_exceeded
+from xpu_llm.frontend.generation import Generation
+from xpu_llm.frontend.protocol.conversation import Conversation
+from xpu_llm.frontend.protocol.requests import (
+    MAX_CHOICES,
+    ChatRequest,
+    CompletionRequest,
+    GenerationRequest,
+    SamplingFields,
+)
+from xpu_llm.frontend.structured_output.constraints import Constraint, answer_constraint
+from xpu_llm.frontend.tokenizer import Prompt, Tokenizer
+from xpu_llm.ipc.messages import Job
+from xpu_llm.spec.devices import Card
+from xpu_llm.supervisor.supervisor import Supervisor
+
+_COMPLETION_TOKENS = 16  # OpenAI's default for /v1/completions
+_LONG_TOKEN_CHARACTERS = 8
+_CHOICE_BYTES = 4 << 10  # with its parser and detokenizer
+
+
+@dataclass(frozen=True)
+class ServedModel:
+    names: list[str]
+    vocab_size: int
+    weight_bytes_per_token: int
+    kv_bytes_per_token: int
+    card: Card | None
+    planned_bytes: Mapping[str, int]  # on the "host" and, with a card, on the "device"
+    tokenizer: Tokenizer
+    style: ChatStyle
+    defaults: GenerationDefaults
+    engine: Supervisor
+    seeds: Random  # for requests that bring none
+
+    @property
+    def context(self) -> int:
+        """A restart with less memory may shorten it."""
+        return self.engine.jobs.limits.max_model_len
+
+    def check_name(self, name: str | None) -> None:
+        if name and name not in self.names:
+            message = f"The model {name!r} does not exist. This server has {self.names[0]!r}."
+            raise ApiError(message, status=404, param="model", code="model_not_found")
+
+    def completion(self, request: CompletionRequest) -> Generation:
+        if len(request.prompt) * request.n > MAX_CHOICES:
+            raise ApiError(f"Prompts times n must be at most {MAX_CHOICES}.", param="prompt")
+        choices: list[Choice] = []
+        reading, held_bytes = Reading(answer_constraint(request)), 0
+        for index, given in enumerate(request.prompt):
+            if isinstance(given, str):
+                prompt = self.tokenizer.encode(given, request.add_special_tokens, self.context)
+            else:
+                prompt = Prompt(given)
+            max_tokens = self._max_tokens(prompt, request.max_tokens, _COMPLETION_TOKENS, "prompt")
+            jobs = self._jobs(request, prompt, max_tokens, request.logprobs, reading)
+            echoed = replace(prompt, token_ids=jobs[0].prompt) if request.echo else None
+            held_bytes += _deep_bytes([jobs[0].prompt if index else (), vars(echoed) if echoed else ()])
+            for job in jobs:
+                job.scores_prompt = request.echo and request.logprobs is not None
+                choices.append(Choice(len(choices), job, request, self.tokenizer, reading, echoed))
+        return self._generation(request, reading, choices, held_bytes)
+
+    def chat_prompt(self, conversation: Conversation) -> Prompt:
+        return self._chat_prompt(conversation)[0]
+
+    def chat(self, request: ChatRequest) -> Generation:
+        constraint = self.style.constraint(request)
+        prompt, masked = self._chat_prompt(request)
+        default = self.defaults.max_tokens or self.context
+        max_tokens = self._max_tokens(prompt, request.max_tokens, default, "messages")
+        reading = self.style.reading(request, constraint, masked)
+        jobs = self._jobs(
+            request, prompt, max_tokens, request.top_logprobs if request.logprobs else None, reading
+        )
+        choices = [Choice(index, job, request, self.tokenizer, reading) for index, job in enumerate(jobs)]
+        return self._generation(request, reading, choices)
+
+    def continuation(self, request: CompletionRequest, prompt: Prompt, scores_prompt: bool) -> Generation:
+        """For a caller in this process: the text is the reply's alone, and may fill the context."""
+        max_tokens = self._max_tokens(prompt, request.max_tokens, self.context, "prompt")
+        jobs = self._jobs(request, prompt, max_tokens, request.logprobs, reading := Reading(Constraint()))
+        jobs[0].scores_prompt = scores_prompt
+        choices = [Choice(index, job, request, self.tokenizer, reading) for index, job in enumerate(jobs)]
+        return Generation(self.engine, choices, request.n)
+
+    def check_tokens(self, tokens: Iterable[int], param: str) -> None:
+        if (stray := next((token for token in tokens if not 0 <= token < self.vocab_size), None)) is not None:
+            raise ApiError(
+                f"Token id {stray} in {param} is outside the vocabulary, 0 to {self.vocab_size - 1}.",
+                param=param,
+            )
+
+    def _chat_prompt(self, conversation: Conversation) -> tuple[Prompt, str]:
+        """And its masked text. Rendering makes several copies, so what cannot fit is refused before."""
+        for message in conversation.messages:
+            if len(message.content) > _LONG_TOKEN_CHARACTERS * self.context:
+                self.tokenizer.reject_if_far_too_long(message.content, self.context)
+        text = self.style.template.text(conversation)
+        return self.tokenizer.encode(text, conversation.add_special_tokens, self.context), text.masked
+
+    def _generation(
+        self, request: GenerationRequest, reading: Reading, choices: list[Choice], held_bytes: int = 0
+    ) -> Generation:
+        kept = request.stop, request.stop_token_ids, [vars(tool) for tool in reading.tools]
+        held_bytes += _deep_bytes([kept, reading.constraint.answer_check]) + _CHOICE_BYTES * (
+            len(choices) - 1
+        )
+        return Generation(self.engine, choices, request.n, held_bytes)
+
+    def _max_tokens(self, prompt: Prompt, asked: int | None, default: int, param: str) -> int:
+        """What is asked for is a cap: agents send the same with a prompt of any length."""
+        length = len(prompt.token_ids)
+        if length == 0:
+            raise ApiError("The prompt is empty.", param=param)
+        if length + (asked != 0) > self.context:
+            detail = f"the prompt has {length} tokens, which leaves none to reply"
+            raise context_exceeded(self.context, detail, param)
+        room = min(self.context - length, self.defaults.most_tokens or self.context)
+        return min(default if asked is None else asked, room)
+
+    def _jobs(
+        self,
+        request: GenerationRequest,
+        prompt: Prompt,
+        max_tokens: int,
+        alternatives: int | None,
+        reading: Reading,
+    ) -> list[Job]:
+        self.check_tokens(prompt.token_ids, "prompt")
+        self.check_tokens(request.stop_token_ids, "stop_token_ids")
+        self.check_tokens(request.logit_bias, "logit_bias")
+        if request.min_tokens > max_tokens:
+            message = f"min_tokens is {request.min_tokens}, but the reply may have only {max_tokens} tokens."
+            raise ApiError(message, param="min_tokens")
+        stop_tokens = frozenset(request.stop_token_ids)
+        if not request.ignore_eos:
+            stop_tokens |= self.defaults.end_tokens | {t for t in [self.tokenizer.end_token] if t is not None}
+        given = request.model_dump(include=set(SamplingFields.model_fields), exclude_unset=True)
+        settings = self.defaults.sampling | given
+        settings["top_k"] = max(settings["top_k"], 0)
+        seed = self.seeds.getrandbits(64) if request.seed is None else request.seed
+        samplings = (Sampling(**settings, seed=(seed + index) % (1 << 64)) for index in range(request.n))
+        token_ids = array("i", prompt.token_ids)  # a tenth of a list's size, which counts in a long queue
+        salt = request.cache_salt
+        job = Job(
+            token_ids,
+            max_tokens,
+            stop_tokens=stop_tokens,
+            alternatives=alternatives,
+            logit_bias=request.logit_bias,
+            min_tokens=request.min_tokens,
+            grammar=reading.constraint.grammar,
+            grammar_after=reading.grammar_after,
+            cache_salt=sha256(salt.encode(errors="surrogatepass")).digest() if salt else b"",
+        )
+        return [structs.replace(job, sampling=sampling) for sampling in samplings]
+
+
+def _deep_bytes(value: object) -> int:
+    if isinstance(value, dict):
+        return sys.getsizeof(value) + sum(map(_deep_bytes, [*value, *value.values()]))
+    return sys.getsizeof(value) + (sum(map(_deep_bytes, value)) if isinstance(value, list | tuple) else 0)

@@ -1,0 +1,174 @@
+"""What the server and the engine process say to each other, and how it is framed."""
+
+import struct
+from array import array
+from collections.abc import Sequence
+from operator import add
+
+import msgspec
+from msgspec.structs import astuple
+
+from xpu_llm.base.run import Limits, Sampling
+from xpu_llm.checkpoint.save_folder import SaveOrder
+from xpu_llm.checkpoint.stamps import Stamp
+from xpu_llm.quant.formats import Precision
+from xpu_llm.scheduler.request import FinishReason
+from xpu_llm.spec.devices import CardUse
+from xpu_llm.spec.findings import Finding
+from xpu_llm.spec.speculation import Speculation
+
+FRAME_HEADER = struct.Struct("<I")  # the length of the message that follows
+
+
+class Message(msgspec.Struct, tag=True, array_like=True):
+    pass
+
+
+class Setup(Message):
+    """The first message. From it the engine derives the same buffer table as the planner did."""
+
+    config_path: str
+    weight_paths: list[str] | None  # None: random weights
+    backend: str
+    precision: Precision
+    limits: Limits
+    reuse_prefixes: bool = True
+    overlap: bool = False
+    card_use: CardUse | None = None
+    environment: dict[str, str] = msgspec.field(default_factory=dict)  # added for the process
+    overrides: str = "{}"  # of the config, as JSON
+    stamps: dict[str, Stamp] = {}  # of its files when the run began
+    save: SaveOrder | None = None  # once the weights are loaded
+    rank: int = 0
+    address: str = "127.0.0.1"  # on which it listens for the other ranks
+    links_through_host: bool = False  # without trying the cards' own collectives
+    speculation: Speculation | None = None
+    draft: "Setup | None" = None  # of the model that drafts; without one, drafts are looked up
+
+
+class Vocabulary(Message):
+    """For grammars. An engine gets it when it is ready, before any job."""
+
+    tokens: bytes  # each one's bytes in a MessagePack list, which takes a fifth of a Python list's memory
+    special_tokens: list[int]  # they are no text, and only `<[id]>` matches them
+
+
+class Job(msgspec.Struct, array_like=True):
+    """One reply to generate. The sender has checked that it fits the context and the vocabulary."""
+
+    prompt: Sequence[int]
+    max_tokens: int
+    sampling: Sampling = Sampling()
+    stop_tokens: frozenset[int] = frozenset()
+    alternatives: int | None = None  # top log-probabilities per token; None: no scores at all
+    scores_prompt: bool = False
+    logit_bias: dict[int, float] = {}  # at most MAX_BIASES entries
+    min_tokens: int = 0  # no stop token is sampled before the reply has so many
+    grammar: str | None = None  # from serving/grammars.py; the reply stops when it is complete
+    grammar_after: int | None = None  # the grammar binds only after this token; until then nothing stops it
+    cache_salt: bytes = b""  # jobs share a prefix only if theirs are equal
+    parent: int | None = None  # the same for the choices of one request, which then make way for others
+
+
+class Submit(Message):
+    request_id: int
+    job: Job
+    # What an earlier engine process has delivered already.
+    reply: Sequence[int] = ()
+    scored: int = 0
+
+
+class Abort(Message):
+    request_id: int
+
+
+class Ping(Message):
+    """Makes an idle engine show progress."""
+
+
+class Listening(Message):
+    """From rank 0, by way of the server, to the others."""
+
+    address: str
+    port: int
+
+
+class Loading(Message):
+    share: float
+
+
+class Ready(Message):
+    description: str
+
+
+class Examined(Message):
+    description: str
+    findings: list[Finding]
+
+
+class Failed(Message):
+    reason: str
+    exit_status: int
+    from_outside: bool = False  # someone killed or stopped the process
+    is_consequence: bool = False  # it lost its link to another rank
+
+
+class Token(msgspec.Struct, array_like=True, gc=False):
+    id: int
+    logprob: float | None = None
+    alternatives: Sequence[tuple[int, float]] = ()
+
+
+class Update(msgspec.Struct, array_like=True, gc=False):
+    """A step's result for one request, with at most one new token. The last has a reason or an error."""
+
+    request_id: int
+    scored: Sequence[Token] = ()  # the next prompt tokens, from the second one on
+    generated: Sequence[Token] = ()
+    reused_tokens: int = 0  # this and `queued_seconds` come with the first update
+    finish_reason: FinishReason | None = None
+    error: str | None = None
+    queued_seconds: float = 0.0  # from its submission to its first step
+
+
+class Counts(msgspec.Struct, array_like=True, frozen=True):
+    """What only goes up."""
+
+    preemptions: int = 0
+    drafts: int = 0  # rows with drafted tokens
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+
+    def __add__(self, other: "Counts") -> "Counts":
+        return Counts(*map(add, astuple(self), astuple(other)))
+
+
+class Stats(msgspec.Struct, array_like=True, frozen=True):
+    running: int = 0
+    waiting: int = 0
+    cache_usage: float = 0.0  # the share of the fullest cache that running requests hold
+    counts: Counts = Counts()
+    card_peak_bytes: int | None = None  # of the allocator on the first rank's card
+
+
+class Step(Message):
+    updates: list[Update]
+    stats: Stats = Stats()
+
+
+ToEngine = Setup | Vocabulary | Submit | Abort | Ping | Listening
+FromEngine = Loading | Ready | Failed | Step | Listening
+
+
+def _to_plain(value: "array[int] | range") -> list[int]:
+    return [value.start, value.stop] if isinstance(value, range) else value.tolist()
+
+
+def from_plain(kind: type, value: list[int]) -> range:
+    assert kind is range
+    return range(*value)
+
+
+def frame(message: Message) -> bytes:
+    body = msgspec.msgpack.encode(message, enc_hook=_to_plain)
+    return FRAME_HEADER.pack(len(body)) + body

@@ -1,0 +1,1 @@
+"""From settings to a plan and a loading engine."""

@@ -1,0 +1,109 @@
+"""From a plan to what each rank's process is told."""
+
+import json
+import logging
+import os
+from argparse import Namespace
+from collections.abc import Sequence
+from typing import Any
+
+from msgspec.structs import replace
+
+from xpu_llm.base.errors import InputError, RefusedError
+from xpu_llm.checkpoint.description import overrides_for
+from xpu_llm.checkpoint.gguf.file import is_gguf
+from xpu_llm.checkpoint.source import ModelSource
+from xpu_llm.ipc.messages import Setup
+from xpu_llm.launch.device import backend_name
+from xpu_llm.launch.first_files import FirstFiles
+from xpu_llm.launch.placement import Placement
+from xpu_llm.launch.run_config import model_name, weights_source
+from xpu_llm.launch.speculation import draft_source, in_effect
+from xpu_llm.memory import report
+from xpu_llm.memory.plan import Plan
+from xpu_llm.memory.replanning import plan_restart
+from xpu_llm.spec.devices import CardUse
+from xpu_llm.spec.model import ModelSpec
+
+_COLLECTIVES_VARIABLE = "XPU_LLM_COLLECTIVES"
+
+_log = logging.getLogger(__name__)
+
+
+def first_setups(options: Namespace, planned: Plan, placement: Placement) -> list[Setup]:
+    """Downloads what is missing."""
+    if (collectives := os.environ.get(_COLLECTIVES_VARIABLE, "").lower()) not in ("", "auto", "gloo"):
+        raise InputError(f"{_COLLECTIVES_VARIABLE} must be auto or gloo, not {collectives!r}.")
+    model, is_dummy = planned.wish.model, options.load_format == "dummy"
+    files, speculative = file_fields(weights_source(options), model, is_dummy), in_effect(options, model)
+    first, *others = (
+        Setup(
+            **files,
+            backend=backend_name(options, planned.wish.budget.card),
+            precision=planned.precision,
+            limits=planned.limits,
+            reuse_prefixes=options.enable_prefix_caching,
+            overlap=options.async_scheduling
+            and rank == 0
+            and planned.limits.split.pipeline == 1
+            and not speculative,
+            card_use=_card_use(options, planned, rank),
+            environment={
+                **planned.wish.traits.environment,
+                **placement.environment(planned.wish.budget, rank),
+            },
+            rank=rank,
+            links_through_host=collectives == "gloo",
+        )
+        for rank in range(planned.limits.split.ranks)
+    )
+    if speculative:
+        if (source := draft_source(options, model)) and (draft := planned.wish.draft):
+            files, limits = file_fields(source, draft.model, is_dummy), draft.limits(planned.limits)
+            first.draft = replace(first, **files, precision=draft.precision, limits=limits)
+        first.speculation = speculative.speculation
+    return [first, *others]
+
+
+def restart_setups(
+    options: Namespace, setups: Sequence[Setup], first: Plan, placement: Placement, files: FirstFiles
+) -> list[Setup]:
+    name, stamps = model_name(options), files.stamps_now(setups[0].stamps)
+    planned = plan_restart(first, placement.later_budget(first.wish.budget))
+    if not (planned.fits or options.allow_overcommit):
+        raise RefusedError(f"Out of memory: too little is free now. {report.verdict(planned, name)}")
+    if planned.limits != first.limits:
+        lines = report.verdict(planned, name), report.capacity(planned)
+        _log.warning("Less memory is free now, so the run is planned again. %s %s", *lines)
+    again = [
+        replace(setup, stamps=stamps, limits=planned.limits, card_use=_card_use(options, planned, setup.rank))
+        for setup in setups
+    ]
+    if (small := again[0].draft) and (draft := planned.wish.draft):
+        limits, stamps = draft.limits(planned.limits), files.stamps_now(small.stamps)
+        again[0].draft = replace(small, stamps=stamps, limits=limits, card_use=again[0].card_use)
+    return again
+
+
+def file_fields(source: ModelSource, model: ModelSpec, is_dummy: bool = False) -> dict[str, Any]:
+    """Those of a Setup that say what to load."""
+    config = source.config_file()
+    files = [] if is_dummy else [config] if is_gguf(config) else source.weight_files()
+    config_path, *weight_paths = paths = [str(path.absolute()) for path in (config, *files)]
+    return {
+        "config_path": config_path,
+        "weight_paths": weight_paths or None,
+        "overrides": json.dumps(overrides_for(source, model)),
+        "stamps": {path: source.stamps[path] for path in paths},
+    }
+
+
+def _card_use(options: Namespace, planned: Plan, rank: int) -> CardUse | None:
+    budget = planned.wish.budget.of_rank(rank, planned.limits.split.ranks)
+    if budget.card is None:
+        return None
+    used_bytes = planned.host.peak_bytes if budget.is_one_memory else planned.of_rank(rank).peak_bytes
+    planned_bytes, spare_bytes = planned.allocator_bytes(rank), max(0, budget.device_bytes - used_bytes)
+    return CardUse(
+        budget.card, planned_bytes, planned_bytes + spare_bytes, not options.enforce_eager, rank=rank
+    )

@@ -1,0 +1,152 @@
+"""Weight formats by name and size, and the choice of formats for one run."""
+
+from dataclasses import dataclass, replace
+
+from xpu_llm.base.errors import InputError
+from xpu_llm.base.sizes import ceil_div
+from xpu_llm.quant import levels
+
+SCALE_BYTES = 2
+FLOAT_DTYPES = ("float32", "bfloat16", "float16")
+OUR_METHOD = "xpu_llm"
+GROUP_SIZES = (32, 64, 128)
+BLOCK_COLUMNS = 32  # codes are packed so many at a time
+
+
+@dataclass(frozen=True)
+class WeightFormat:
+    """With a `group_size`, each group of columns has a scale, and perhaps an offset, beside its codes."""
+
+    name: str
+    bits: int
+    group_size: int | None = None
+    group_bytes: int = SCALE_BYTES
+    # A code is an integer, unless it picks one of `levels` or is a float with `exponent_bits`.
+    has_minimum: bool = False
+    levels: tuple[float, ...] = ()
+    exponent_bits: int = 0
+
+    @property
+    def is_integer(self) -> bool:
+        return self.group_size is not None and not (self.levels or self.exponent_bits)
+
+    def in_groups_of(self, size: int | None) -> "WeightFormat":
+        return replace(self, group_size=size) if size and self.group_size else self
+
+    def row_bytes(self, columns: int) -> int:
+        return self.matrix_bytes(1, columns)
+
+    def matrix_bytes(self, rows: int, columns: int) -> int:
+        if self.group_size is None:
+            return rows * columns * self.bits // 8
+        return (
+            rows * ceil_div(columns, self.group_size) * (self.group_size * self.bits // 8 + self.group_bytes)
+        )
+
+
+def plane_widths(bits: int) -> tuple[int, ...]:
+    """A code whose width does not divide a byte is stored as its low bits and its high bits."""
+    low = 1 << bits.bit_length() - 1
+    return (low,) if low == bits else (low, bits - low)
+
+
+SYM_INT4 = WeightFormat("sym_int4", 4, 32)
+SYM_INT8 = WeightFormat("sym_int8", 8, 32)
+FORMATS = {
+    format.name: format
+    for format in (
+        SYM_INT4,
+        WeightFormat("asym_int4", 4, 32, 2 * SCALE_BYTES, has_minimum=True),
+        WeightFormat("sym_int5", 5, 32),
+        WeightFormat("asym_int5", 5, 32, 2 * SCALE_BYTES, has_minimum=True),
+        SYM_INT8,
+        WeightFormat("nf3", 3, 64, levels=levels.NF3),
+        WeightFormat("nf4", 4, 64, levels=levels.NF4),
+        WeightFormat("fp4", 4, 64, levels=levels.FP4),
+        WeightFormat("fp6", 6, 64, exponent_bits=2),
+        WeightFormat("fp8_e5m2", 8, 64, exponent_bits=5),
+        WeightFormat("fp8_e4m3", 8, 64, exponent_bits=4),
+        WeightFormat("float16", 16),
+        WeightFormat("bfloat16", 16),
+        WeightFormat("float32", 32),
+    )
+}
+
+
+def vocabulary_format(layers: WeightFormat) -> WeightFormat:
+    """Errors in the head reach the logits undamped, so it keeps 8 bits."""
+    return layers if layers.group_size is None else SYM_INT8
+
+
+@dataclass(frozen=True)
+class Precision:
+    layers: WeightFormat
+    vocabulary: WeightFormat  # of the embedding, and of the output head unless that has its own
+    dtype: str  # of the matrices that stay in floats, and of a GPU's activations
+    kv_dtype: str
+    head: WeightFormat | None = None
+    method: str | None = None  # by which another tool quantized the checkpoint
+
+    @property
+    def name(self) -> str:
+        return self.method or self.layers.name
+
+
+@dataclass(frozen=True)
+class StoredFormats:
+    """Of a checkpoint that is quantized already."""
+
+    layers: WeightFormat  # the commonest; each layer has its own schemes
+    head: WeightFormat | None = None  # None: floats, or another tool's tied head
+    method: str = OUR_METHOD
+    embedding: WeightFormat | None = None  # of another tool's; None: floats
+    converted: tuple[str, ...] = ()  # the head and the embedding, as `Scheme.conversion` words it
+    has_float_head: bool = False  # of its own, beside a low-bit embedding
+    also_called: tuple[str, ...] = ()  # by --quantization
+
+    @property
+    def is_ours(self) -> bool:
+        return self.method == OUR_METHOD
+
+    @property
+    def name(self) -> str:
+        return self.layers.name if self.is_ours else self.method
+
+
+@dataclass(frozen=True)
+class RequestedPrecision:
+    """What the user asked for; None is left to `resolve`."""
+
+    low_bit: str | None = None
+    dtype: str | None = None
+    kv_dtype: str | None = None
+    group_size: int | None = None
+    # For keys and values float16 has three more bits of precision than bfloat16, at the same size.
+    low_bit_dtype: str = "float16"
+
+    def resolve(self, checkpoint_dtype: str, stored: StoredFormats | None = None) -> Precision:
+        dtype = self.dtype or checkpoint_dtype
+        if stored is None:
+            return self._around(FORMATS[self.low_bit or dtype].in_groups_of(self.group_size))
+        name, size = stored.name, stored.layers.group_size
+        # ipex-llm's command lines name asym_int4 for any GPTQ or AWQ checkpoint.
+        is_ipex_name = self.low_bit == "asym_int4" and name in ("gptq", "awq") and stored.layers.bits == 4
+        if not (self.low_bit in (None, name) or is_ipex_name) or self.group_size not in (None, size):
+            raise InputError(
+                f"This checkpoint is already quantized ({name}). "
+                "Leave out --load-in-low-bit and --group-size, or use its float original."
+            )
+        if not stored.is_ours:
+            vocabulary = stored.embedding or FORMATS[dtype]
+            head = stored.head or (FORMATS[dtype] if stored.has_float_head else None)
+            return Precision(stored.layers, vocabulary, dtype, self.kv_dtype or dtype, head, name)
+        usual = self._around(stored.layers)
+        if stored.head is None:
+            return replace(usual, vocabulary=FORMATS[usual.dtype])
+        return usual if stored.head == usual.vocabulary else replace(usual, head=stored.head)
+
+    def _around(self, layers: WeightFormat) -> Precision:
+        if layers.group_size is None:
+            return Precision(layers, layers, layers.name, self.kv_dtype or self.dtype or layers.name)
+        dtype = self.dtype or self.low_bit_dtype
+        return Precision(layers, vocabulary_format(layers), dtype, self.kv_dtype or dtype)

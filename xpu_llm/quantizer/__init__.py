@@ -1,0 +1,1 @@
+"""`xpu-llm quantize`: rounding, calibrating and measuring."""

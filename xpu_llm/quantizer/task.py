@@ -1,0 +1,28 @@
+"""What `xpu-llm quantize` and its process say to each other, as lines of JSON."""
+
+import msgspec
+
+from xpu_llm.checkpoint.save_folder import SaveOrder
+from xpu_llm.ipc.messages import Failed, Message, Setup
+
+
+class Task(msgspec.Struct):
+    """Sequences that are shorter than the setup's context are openings, which the model continues."""
+
+    setup: Setup
+    save: SaveOrder
+    calibration: list[list[int]]  # none: the weights are only rounded
+    held_out: list[list[int]]
+
+
+class Progress(Message):
+    stage: str
+    share: float
+
+
+class Saved(Message):
+    divergence: float
+    rounded_divergence: float  # before any calibration
+
+
+FromQuantizer = Progress | Saved | Failed

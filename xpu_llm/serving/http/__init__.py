@@ -1,0 +1,1 @@
+"""Connections, uploads and headers."""

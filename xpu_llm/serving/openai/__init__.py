@@ -1,0 +1,1 @@
+"""OpenAI's Completions and Chat Completions APIs."""

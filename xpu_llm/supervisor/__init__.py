@@ -1,0 +1,1 @@
+"""Starts the workers, watches them and restarts them, from the server process."""

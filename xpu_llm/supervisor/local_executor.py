@@ -1,0 +1,91 @@
+"""Ranks as children of this process."""
+
+import asyncio
+import contextlib
+import os
+import socket
+import subprocess
+import sys
+import time
+from collections import deque
+
+from xpu_llm.ipc.messages import FRAME_HEADER, Setup, frame
+from xpu_llm.ipc.worker_health import Vitals, create_vitals_file
+from xpu_llm.platforms.host import out_of_memory_kills
+from xpu_llm.supervisor.executor import Executor, Rank, Status
+
+_EXIT_WAIT_SECONDS = 10  # a process that is stuck in a driver may never go
+_KILL_MEMORY_SECONDS = 10  # a process takes a while to die
+
+
+class LocalExecutor(Executor):
+    def start(self, setup: Setup) -> Rank:
+        return LocalRank(setup)
+
+
+class LocalRank(Rank):
+    def __init__(self, setup: Setup) -> None:
+        self._writer: asyncio.StreamWriter | None = None
+        self._kill_counts = deque([(time.monotonic(), out_of_memory_kills())])
+        with contextlib.ExitStack() as theirs:
+            vitals_file = create_vitals_file()
+            theirs.callback(os.close, vitals_file)
+            self._vitals = Vitals(vitals_file)
+            self._socket, their_socket = socket.socketpair()
+            files = [theirs.enter_context(their_socket).fileno(), vitals_file]
+            # A new interpreter, not a fork or multiprocessing: it must not rerun the user's script.
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "xpu_llm.engine.worker", *map(str, (os.getpid(), *files))],
+                stdin=subprocess.DEVNULL,
+                pass_fds=files,
+                env=os.environ | setup.environment | {"PYTHONPATH": os.pathsep.join(sys.path)},
+            )
+            self._socket.sendall(frame(setup))
+
+    async def open(self) -> None:
+        self._reader, self._writer = await asyncio.open_unix_connection(sock=self._socket)
+
+    def send(self, frame: bytes) -> None:
+        if self._writer is not None and not self._writer.is_closing():
+            self._writer.write(frame)
+
+    @property
+    def has_unsent(self) -> bool:
+        return self._writer is None or self._writer.transport.get_write_buffer_size() > 0
+
+    async def receive(self) -> bytes:
+        try:
+            (length,) = FRAME_HEADER.unpack(await self._reader.readexactly(FRAME_HEADER.size))
+            return await self._reader.readexactly(length)
+        except asyncio.IncompleteReadError:
+            raise ConnectionResetError from None
+
+    async def status(self) -> Status:
+        vitals, exit_status, counts = self._vitals, self._process.poll(), self._kill_counts
+        counts.append((now := time.monotonic(), out_of_memory_kills()))
+        while counts[1][0] < now - _KILL_MEMORY_SECONDS:
+            counts.popleft()
+        return Status(
+            vitals.progress.value,
+            vitals.newest_request.value,
+            bool(vitals.is_waiting.value),
+            bool(vitals.checks_links.value),
+            exit_status is None and self._is_stopped(),
+            exit_status,
+            was_out_of_memory=counts[-1][1] > counts[0][1],
+        )
+
+    def hang_up(self) -> None:
+        if self._writer is not None:
+            self._writer.transport.abort()
+
+    def kill(self) -> None:
+        self._process.kill()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(_EXIT_WAIT_SECONDS)
+
+    def _is_stopped(self) -> bool:
+        try:
+            return bool(os.waitid(os.P_PID, self._process.pid, os.WSTOPPED | os.WNOHANG | os.WNOWAIT))
+        except ChildProcessError:  # it has just ended
+            return False
