@@ -18,12 +18,12 @@ from xpu_llm.checkpoint.model_config import read_model_spec
 from xpu_llm.checkpoint.source import ModelSource
 from xpu_llm.engine.core import Engine
 from xpu_llm.engine.runner import Runner
-from xpu_llm.ipc.messages import Job, Setup, Submit
-from xpu_llm.ipc.worker_health import Vitals
+from xpu_llm.ipc.messages import EngineRequest, Submit, WorkerConfig
+from xpu_llm.ipc.worker_health import WorkerHealth
 from xpu_llm.memory.table import weight_bytes_per_token
 from xpu_llm.platforms.host import usable_cores
 from xpu_llm.quant.formats import FORMATS, RequestedPrecision
-from xpu_llm.spec.shards import shards
+from xpu_llm.spec.shards import shard_shapes
 
 CHUNK_TOKENS = 512
 SCORED = slice(CHUNK_TOKENS // 2, CHUNK_TOKENS - 1)
@@ -35,26 +35,28 @@ class Loaded:
         model = read_model_spec(config := source.require("config.json"))
         limits = Limits(usable_cores(), CHUNK_TOKENS, CHUNK_TOKENS, CHUNK_TOKENS, 16, CHUNK_TOKENS // 16)
         precision = RequestedPrecision(format, group_size=group_size).resolve(model.dtype)
-        setup = Setup(str(config), list(map(str, source.weight_files())), "cpu", precision, limits, False)
-        self._runner = Runner(setup, Vitals())
-        self._engine = Engine(setup, self._runner)
+        worker_config = WorkerConfig(
+            str(config), list(map(str, source.weight_files())), "cpu", precision, limits, False
+        )
+        self._runner = Runner(worker_config, WorkerHealth())
+        self._engine = Engine(worker_config, self._runner)
         self.bits = 8 * precision.layers.row_bytes(1024) / 1024
         self.bytes_per_token = weight_bytes_per_token(
-            model, precision, *shards(model, precision, limits.split)
+            model, precision, *shard_shapes(model, precision, limits.parallel)
         )
 
     def log_probabilities(self, chunk: list[int]) -> Tensor:
         # A chunk is one step and one slice of logits, so the buffer then holds them all.
-        self._run(Job(chunk, 0, alternatives=0, scores_prompt=True))
+        self._run(EngineRequest(chunk, 0, top_logprobs=0, scores_prompt=True))
         return self._runner.sampler.logits[SCORED].log_softmax(1)
 
     def tokens_per_second(self, prompt: list[int]) -> float:
-        first, *_, last = self._run(Job(prompt, 1 + REPLY_TOKENS))
+        first, *_, last = self._run(EngineRequest(prompt, 1 + REPLY_TOKENS))
         return REPLY_TOKENS / (last - first)
 
-    def _run(self, job: Job) -> list[float]:
+    def _run(self, request: EngineRequest) -> list[float]:
         """When each step ended."""
-        self._engine.submit(Submit(0, job))
+        self._engine.submit(Submit(0, request))
         ends = []
         while self._engine.busy:
             self._engine.launch()

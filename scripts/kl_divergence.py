@@ -20,8 +20,8 @@ from xpu_llm.checkpoint.model_config import read_model_spec
 from xpu_llm.checkpoint.source import ModelSource
 from xpu_llm.engine.core import Engine
 from xpu_llm.engine.runner import Runner
-from xpu_llm.ipc.messages import Job, Setup, Submit
-from xpu_llm.ipc.worker_health import Vitals
+from xpu_llm.ipc.messages import EngineRequest, Submit, WorkerConfig
+from xpu_llm.ipc.worker_health import WorkerHealth
 from xpu_llm.platforms.host import usable_cores
 from xpu_llm.quant.formats import RequestedPrecision
 
@@ -65,12 +65,12 @@ def our_chunks(
     config = source.require("config.json")
     limits = Limits(usable_cores(), CHUNK_TOKENS, CHUNK_TOKENS, CHUNK_TOKENS, 16, CHUNK_TOKENS // 16)
     precision = RequestedPrecision(format, None, kv_dtype).resolve("float32", read_model_spec(config).stored)
-    setup = Setup(str(config), list(map(str, source.weight_files())), "cpu", precision, limits)
-    runner = Runner(setup, Vitals())
-    engine = Engine(setup, runner)
+    worker_config = WorkerConfig(str(config), list(map(str, source.weight_files())), "cpu", precision, limits)
+    runner = Runner(worker_config, WorkerHealth())
+    engine = Engine(worker_config, runner)
     for tokens in chunks:
         # A chunk is one step and one slice of logits, so the buffer then holds them all.
-        engine.submit(Submit(0, Job(tokens, 0, alternatives=0, scores_prompt=True)))
+        engine.submit(Submit(0, EngineRequest(tokens, 0, top_logprobs=0, scores_prompt=True)))
         engine.launch()
         engine.collect()
         yield runner.sampler.logits[SCORED].log_softmax(1)

@@ -2,7 +2,7 @@
 
 The load is a full batch of distinct full-length prompts, all sampling with top-p under a JSON schema, with
 a full queue behind it and costly bodies beside it. The peak is the largest sum of Pss_Anon and Pss_Shmem over
-the server's processes, from its start on. On an NVIDIA card it is what the driver reports for them. Other
+the server's processes, from its start on. On an NVIDIA GPU it is what the driver reports for them. Other
 flags go to the server.
 """
 
@@ -73,7 +73,7 @@ def used_bytes(pid: int) -> int:
         return 0
 
 
-def card_bytes(pid: int) -> int:
+def gpu_bytes(pid: int) -> int:
     query = ["nvidia-smi", "--query-compute-apps=pid,used_memory", "--format=csv,noheader,nounits"]
     lines = subprocess.run(query, capture_output=True, text=True, check=True).stdout.splitlines()
     mebibytes = dict(map(int, line.split(",")) for line in lines)
@@ -115,7 +115,7 @@ def load(log: Path, context: int, sequences: int) -> None:
             reply.result().raise_for_status()
 
 
-def measure(flags: list[str], on_card: bool) -> tuple[dict, int, int]:
+def measure(flags: list[str], on_gpu: bool) -> tuple[dict, int, int]:
     """The plan, and the peaks of the device and of the host."""
     command = [sys.executable, "-m", "xpu_llm.serve", *flags, "--port", "0", "--disable-log-requests"]
     planning = [
@@ -127,7 +127,7 @@ def measure(flags: list[str], on_card: bool) -> tuple[dict, int, int]:
         "--json",
     ]
     plan = json.loads(subprocess.run(planning, stdout=subprocess.PIPE, check=True).stdout)
-    card = host = 0
+    gpu = host = 0
     with tempfile.NamedTemporaryFile() as log, subprocess.Popen(command, stdout=log) as server:
         try:
             loading = ThreadPoolExecutor(1).submit(
@@ -138,11 +138,11 @@ def measure(flags: list[str], on_card: bool) -> tuple[dict, int, int]:
                     Path(log.name).unlink()  # ends the thread that waits for it
                     raise SystemExit(f"The server ended with status {server.returncode}.")
                 host = max(host, used_bytes(server.pid))
-                card = max(card, card_bytes(server.pid)) if on_card else 0
+                gpu = max(gpu, gpu_bytes(server.pid)) if on_gpu else 0
                 time.sleep(0.02)
             loading.result()
             host = max(host, used_bytes(server.pid))
-            return plan, card if on_card else host, host
+            return plan, gpu if on_gpu else host, host
         finally:
             server.kill()
 

@@ -16,8 +16,8 @@ from xpu_llm.checkpoint.model_config import read_model_spec
 from xpu_llm.checkpoint.source import ModelSource
 from xpu_llm.engine.core import Engine
 from xpu_llm.engine.runner import Runner
-from xpu_llm.ipc.messages import Job, Setup, Submit
-from xpu_llm.ipc.worker_health import Vitals
+from xpu_llm.ipc.messages import EngineRequest, Submit, WorkerConfig
+from xpu_llm.ipc.worker_health import WorkerHealth
 from xpu_llm.platforms.host import usable_cores
 from xpu_llm.quant.formats import RequestedPrecision
 
@@ -51,8 +51,10 @@ def timed_engine(options: argparse.Namespace, seconds: Counter[str]) -> Engine:
     with tempfile.TemporaryDirectory() as folder, patch.object(backend, "_Recording", record):
         (path := Path(folder) / "config.json").write_text(json.dumps(config))
         model = read_model_spec(path)
-        setup = Setup(str(path), None, "cpu", precision.resolve(model.dtype, model.stored), limits)
-        return Engine(setup, Runner(setup, Vitals()))
+        worker_config = WorkerConfig(
+            str(path), None, "cpu", precision.resolve(model.dtype, model.stored), limits
+        )
+        return Engine(worker_config, Runner(worker_config, WorkerHealth()))
 
 
 def anonymous_mebibytes() -> int:
@@ -73,16 +75,16 @@ def main() -> None:
     engine = timed_engine(options, seconds := Counter())
     for user in range(options.users):
         prompt = random.Random(user).choices(range(1000, 32000), k=options.input_tokens)
-        engine.submit(Submit(user, Job(prompt, options.output_tokens)))
+        engine.submit(Submit(user, EngineRequest(prompt, options.output_tokens)))
     answered, finished = set(), set()
     for phase, done in (("Until each has a token", answered), ("After that", finished)):
         seconds.clear()
         start = time.perf_counter()
         while len(done) < options.users:
             engine.launch()
-            for update in engine.collect():
-                answered.update([update.request_id] if update.generated else [])
-                finished.update([update.request_id] if update.finish_reason else [])
+            for output in engine.collect():
+                answered.update([output.request_id] if output.generated else [])
+                finished.update([output.request_id] if output.finish_reason else [])
         total = time.perf_counter() - start
         seconds["Python"] = total - seconds.total()
         parts = (f"{part} {spent:.3f} s ({spent / total:.1%})" for part, spent in seconds.most_common())

@@ -13,7 +13,7 @@ from xpu_llm.checkpoint.source import ModelSource
 if not (torch.xpu.is_available() or torch.cuda.is_available()):
     os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton
 
-# A shell starts background jobs with SIGINT ignored, and the tests of Ctrl-C would then never end.
+# A shell starts background requests with SIGINT ignored, and the tests of Ctrl-C would then never end.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

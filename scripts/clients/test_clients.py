@@ -70,13 +70,13 @@ def test_lm_eval_scores_as_its_transformers_backend(server, tmp_path):
         words += " --log_samples --batch_size 4 --device cpu"
         run("lm_eval", "--model", model, "--model_args", settings, *words.split(), cwd=tmp_path)
         (results,) = (tmp_path / model).rglob("results*.json")
-        picks, texts = (
+        logits_requests, texts = (
             [json.loads(line)["filtered_resps"] for line in path.read_text().splitlines()]
             for path in sorted((tmp_path / model).rglob("samples*"))
         )
         return (
             json.loads(results.read_text())["results"],
-            [float(score) for pick in picks for score, _ in pick],
+            [float(score) for logits_request in logits_requests for score, _ in logits_request],
             texts,
         )
 

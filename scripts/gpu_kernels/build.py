@@ -21,7 +21,7 @@ from triton.compiler import ASTSource
 
 from xpu_llm.backends.triton.options import compiler_options
 
-INTEL_CARDS = {
+INTEL_GPUS = {
     "acm-g10": {"sub_group_sizes": [8, 16, 32], "has_fp64": False, "has_bfloat16_conversions": False},
     "pvc": {"sub_group_sizes": [16, 32], "has_fp64": True, "has_bfloat16_conversions": True},
 }
@@ -56,8 +56,8 @@ def build_for_nvidia(entry: dict[str, Any], target: str, stem: Path) -> tuple[in
 
 
 def build_for_intel(entry: dict[str, Any], target: str, stem: Path) -> tuple[int, str]:
-    card = INTEL_CARDS[target] | {"has_subgroup_matrix_multiply_accumulate": True}
-    compiled = compile_kernel(entry, GPUTarget("xpu", card, entry["threads_per_warp"]))
+    gpu = INTEL_GPUS[target] | {"has_subgroup_matrix_multiply_accumulate": True}
+    compiled = compile_kernel(entry, GPUTarget("xpu", gpu, entry["threads_per_warp"]))
     command = ["ocloc", "compile", "-spirv_input", "-file", "kernel.spv", "-device", target]
     command += ["-options", compiled.metadata.build_flags] if compiled.metadata.build_flags else []
     command += ["-out_dir", stem.parent, "-output", stem.name]
@@ -96,9 +96,9 @@ def label(entry: dict[str, Any]) -> str:
 def main() -> int:
     target, folder = sys.argv[1], Path(sys.argv[2]).resolve()
     folder.mkdir(parents=True, exist_ok=True)
-    build = build_for_intel if target in INTEL_CARDS else build_for_nvidia
-    if target in INTEL_CARDS:
-        # The compiler would build a SYCL helper, which needs oneAPI, only to ask for the card's name.
+    build = build_for_intel if target in INTEL_GPUS else build_for_nvidia
+    if target in INTEL_GPUS:
+        # The compiler would build a SYCL helper, which needs oneAPI, only to ask for the GPU's name.
         helper = SimpleNamespace(parse_device_arch=lambda architecture: "")
         compiler = triton.backends.backends["intel"].compiler
         compiler.__init__.__globals__["compile_module_from_src"] = lambda *source: helper

@@ -19,7 +19,7 @@ from xpu_llm.memory.buffer import Kind
 from xpu_llm.memory.table import buffers
 from xpu_llm.models.decoder import Decoder
 from xpu_llm.quant.formats import FORMATS, RequestedPrecision, WeightFormat
-from xpu_llm.spec.shards import Portion, shards
+from xpu_llm.spec.shards import ModelShard, shard_shapes
 
 _COMMON = {"num_hidden_layers": 1, "max_position_embeddings": 32768, "torch_dtype": "bfloat16"}
 # The published shapes, with a layer of each kind.
@@ -86,7 +86,7 @@ def needed_kernels(tiles: Tiles, name: str, format: str, kv_dtype: str | None = 
         print(json.dumps(_COMMON | MODELS[name]), file=file, flush=True)
         model = read_model_spec(Path(file.name))
     precision = RequestedPrecision(format, kv_dtype=kv_dtype).resolve(model.dtype)
-    (shard,) = shards(model, precision, LIMITS.split)
+    (shard,) = shard_shapes(model, precision, LIMITS.parallel)
     table = [b for b in buffers(model, precision, shard, LIMITS, GPU) if b.kind is not Kind.RESERVE]
     backend = Listener(tiles)
     tensors = {
@@ -94,7 +94,7 @@ def needed_kernels(tiles: Tiles, name: str, format: str, kv_dtype: str | None = 
         for entry in table
         for b in entry.each()
     }
-    decoder = Decoder(Portion(model, precision), LIMITS, backend, tensors)
+    decoder = Decoder(ModelShard(model, precision), LIMITS, backend, tensors)
     for backend.tokens in (1, tiles.batch.tokens, LIMITS.max_num_batched_tokens):
         decoder.run_layers()
         Sampler(decoder, backend).run_ops()

@@ -147,7 +147,7 @@ def test_a_model_outlives_its_files_can_be_copied_and_is_freed_at_once(llama, tm
 )
 def test_what_cannot_be_done_is_an_error_that_names_it(llama, arguments, message):
     if arguments.get("device_map") == "xpu" and torch.xpu.is_available():
-        pytest.skip("there is such a card")
+        pytest.skip("there is such a GPU")
     with pytest.raises(InputError, match=message):
         load(llama, load_in_4bit=True, **arguments)
 

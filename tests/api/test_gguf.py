@@ -119,7 +119,7 @@ def test_other_families(tmp_path, monkeypatch, name, changes):
     tensors = convert(tmp_path, path := tmp_path / "model.gguf", lambda name: Type.Q8_0)
     model, floats = load(path, dtype="float32"), model_with(tmp_path, tensors, tmp_path / "floats")
     assert len(formats(model)) > 8
-    # Products in floats, since a random hybrid magnifies the kernels' rounding of activations.
+    # Matmuls in floats, since a random hybrid magnifies the kernels' rounding of activations.
     monkeypatch.setattr(LowBitLinear, "forward", lambda self, x: linear(x, self.weight, self.bias))
     assert relative_error(logits(model), logits(floats)) < 1e-4
 

@@ -120,22 +120,22 @@ def test_bad_input_is_named(llm):
 
 def test_an_interrupt_ends_the_work_and_leaves_the_engine_usable(llm):
     def interrupt():
-        wait_for(lambda: llm._model.engine.jobs)
+        wait_for(lambda: llm._model.engine.requests)
         signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 
     threading.Thread(target=interrupt).start()
     with pytest.raises(KeyboardInterrupt):
         llm.generate(["a"] * 500, ENDLESS)
     assert llm.generate("a", GREEDY)[0].outputs[0].text
-    assert not llm._model.engine.jobs
+    assert not llm._model.engine.requests
 
 
 def test_a_killed_engine_changes_no_reply_and_a_deleted_one_ends(llama, small_model):
     others = engines()
     llm = LLM(llama, tokenizer=small_model, load_in_low_bit="nf4", device="cpu")
-    params, jobs = SamplingParams(seed=1, max_tokens=None, ignore_eos=True), llm._model.engine.jobs
+    params, requests = SamplingParams(seed=1, max_tokens=None, ignore_eos=True), llm._model.engine.requests
     (first,), quiet = engines() - others, llm.generate([[5, 6]] * 40, params)
-    threading.Thread(target=lambda: wait_for(lambda: jobs) and first.kill()).start()
+    threading.Thread(target=lambda: wait_for(lambda: requests) and first.kill()).start()
     assert [r.outputs for r in llm.generate([[5, 6]] * 40, params)] == [r.outputs for r in quiet]
     assert len(quiet[0].outputs[0].token_ids) == 510
     assert len(engines() - others - {first}) == 1

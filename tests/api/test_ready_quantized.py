@@ -169,11 +169,13 @@ def test_floats_under_a_quantized_config_are_named(source, tmp_path):
 
 def test_shards_settings_and_the_generation_config_arrive_from_the_hubs_cache(gptq, tmp_path):
     expected, tensors = logits(load(gptq, dtype="bfloat16")), load_file(gptq / "model.safetensors")
-    shards = {name: f"part{index % 2}.safetensors" for index, name in enumerate(tensors)}
-    for shard in set(shards.values()):
-        save_file({name: tensor for name, tensor in tensors.items() if shards[name] == shard}, gptq / shard)
+    shard_shapes = {name: f"part{index % 2}.safetensors" for index, name in enumerate(tensors)}
+    for shard in set(shard_shapes.values()):
+        save_file(
+            {name: tensor for name, tensor in tensors.items() if shard_shapes[name] == shard}, gptq / shard
+        )
     (gptq / "model.safetensors").unlink()
-    (gptq / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
+    (gptq / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shard_shapes}))
     (gptq / "generation_config.json").write_text('{"do_sample": true, "top_k": 7}')
     (snapshots := tmp_path / "cache/models--owner--name/snapshots").mkdir(parents=True)
     (snapshots / (revision := "a" * 40)).symlink_to(gptq)
@@ -293,7 +295,7 @@ def test_the_memory_check_counts_what_is_then_held(gptq, monkeypatch):
         load(gptq)
 
 
-MOVE_TO_CARD = """
+MOVE_TO_GPU = """
 import sys, torch
 from tests.support.lowbit import IDS, logits, relative_error
 from xpu_llm.transformers import AutoModelForCausalLM
@@ -305,10 +307,10 @@ assert torch.equal(logits(model.to("cpu"), ids), expected)
 
 
 @pytest.mark.slow
-def test_reordered_columns_move_to_a_stand_in_card_and_back(source, tmp_path):
+def test_reordered_columns_move_to_a_stand_in_gpu_and_back(source, tmp_path):
     build_mixed(source, folder := tmp_path / "built", ACT_ORDER)
     env = StandIn(tmp_path, A770, kind="xpu").env
-    subprocess.run([sys.executable, "-c", MOVE_TO_CARD, folder], env=env, cwd=REPOSITORY, check=True)
+    subprocess.run([sys.executable, "-c", MOVE_TO_GPU, folder], env=env, cwd=REPOSITORY, check=True)
 
 
 LOAD_WITHOUT_TOOLS = """

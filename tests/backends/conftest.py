@@ -37,7 +37,7 @@ CPU_VARIANTS = [
 ]
 REGISTERED = entry_points(group="xpu_llm.backends").names
 OTHERS = sorted(name for name in REGISTERED - {"cpu"} if not backend_traits(name).on_gpu)
-# A card's candidates: on the card if there is one, and those that can on the CPU too.
+# A GPU's candidates: on the GPU if there is one, and those that can on the CPU too.
 CANDIDATES = [
     f"{name}_on_{place}" for place in ("cpu", PRESENT_GPU) if place for name in candidate_names(place)
 ]

@@ -26,7 +26,7 @@ from xpu_llm.backends.cpu.library import INSTRUCTION_SET_VARIABLE, library_path,
 from xpu_llm.backends.interface import NO_BLOCK
 from xpu_llm.base.errors import InputError
 from xpu_llm.quant.formats import SYM_INT4
-from xpu_llm.spec.model import Experts, RecurrentState
+from xpu_llm.spec.model import GatedDeltaNet, MoE
 
 
 @every_format
@@ -61,14 +61,14 @@ def test_attention_is_the_same_however_it_is_cut_and_paged(cpu, spec, dtype):
 
 
 def test_experts_are_the_same_in_any_batch(cpu):
-    spec, x, scores = Experts(4, 4, 3, 40), torch.randn(99, 72), torch.randn(99, 4)
+    spec, x, scores = MoE(4, 4, 3, 40), torch.randn(99, 72), torch.randn(99, 4)
     together = experts(cpu, spec, SYM_INT4, x, scores)
     for rows in (slice(50, 51), slice(3, 10)):
         assert torch.equal(experts(cpu, spec, SYM_INT4, x[rows], scores[rows])[:-2], together[rows])
 
 
 def test_a_state_is_the_same_however_its_tokens_are_cut(cpu):
-    sequences = RecurrentSequences(cpu, RecurrentState(1, 2, 20, 70, 4), [30])
+    sequences = RecurrentSequences(cpu, GatedDeltaNet(1, 2, 20, 70, 4), [30])
     whole = sequences.step((0, 0, 30, NO_BLOCK, 0))[1]
     for start, end in itertools.pairwise([0, 1, 3, 20, 21, 30]):
         assert torch.equal(

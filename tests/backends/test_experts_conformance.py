@@ -6,7 +6,7 @@ from torch.testing import assert_close
 
 from tests.support.ops import REFERENCE, every_format, experts
 from xpu_llm.quant.formats import FORMATS, SYM_INT4
-from xpu_llm.spec.model import Experts
+from xpu_llm.spec.model import MoE
 
 FLOAT32 = FORMATS["float32"]
 
@@ -14,9 +14,9 @@ FLOAT32 = FORMATS["float32"]
 @pytest.mark.parametrize(
     ("spec", "activation"),
     [
-        (Experts(5, 5, 2, 37, shared_width=1), "silu"),
-        (Experts(19, 19, 7, 16, renormalizes=False), "gelu_tanh"),
-        (Experts(1, 1, 1, 3), "silu"),
+        (MoE(5, 5, 2, 37, shared_width=1), "silu"),
+        (MoE(19, 19, 7, 16, renormalizes=False), "gelu_tanh"),
+        (MoE(1, 1, 1, 3), "silu"),
     ],
 )
 def test_any_routing(backend, spec, activation):
@@ -27,7 +27,7 @@ def test_any_routing(backend, spec, activation):
 
 @every_format
 def test_every_format(backend, format):
-    spec = Experts(3, 3, 2, 40)
+    spec = MoE(3, 3, 2, 40)
     for tokens in (1, 20):
         x, scores = torch.randn(tokens, 72), torch.randn(tokens, 3)
         ours, theirs = (experts(b, spec, format, x, scores)[:tokens] - 1 for b in (backend, REFERENCE))
@@ -39,7 +39,7 @@ def test_every_format(backend, format):
 def test_scores_that_are_not_numbers_spoil_their_token_only(backend, poisoned):
     scores = torch.randn(3, 6)
     scores[1, poisoned] = torch.nan
-    out = experts(backend, Experts(6, 6, 2, 32), SYM_INT4, torch.randn(3, 64), scores)
+    out = experts(backend, MoE(6, 6, 2, 32), SYM_INT4, torch.randn(3, 64), scores)
     assert out[:3].isfinite().any(dim=1).tolist() == [True, False, True]
 
 
@@ -47,7 +47,7 @@ def test_scores_that_are_not_numbers_spoil_their_token_only(backend, poisoned):
 def test_only_the_held_experts_add(backend, tokens):
     x, scores = torch.randn(tokens, 40), torch.randn(tokens, 7)
     for first, held in ((0, 3), (3, 1), (4, 3)):
-        spec = Experts(7, held, 2, 24, first_held=first)
+        spec = MoE(7, held, 2, 24, first_held=first)
         ours, theirs = (experts(b, spec, FLOAT32, x, scores) for b in (backend, REFERENCE))
         assert_close(ours, theirs)
         is_chosen = torch.isin(scores.topk(2).indices, torch.tensor(spec.held_range)).any(1)

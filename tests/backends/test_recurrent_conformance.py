@@ -5,12 +5,12 @@ from torch.testing import assert_close
 
 from tests.support.ops import REFERENCE, RecurrentSequences
 from xpu_llm.backends.interface import NO_BLOCK
-from xpu_llm.spec.model import RecurrentState
+from xpu_llm.spec.model import GatedDeltaNet
 
 
 @pytest.mark.parametrize(
     "spec",
-    [RecurrentState(1, 2, 128, 128, 4), RecurrentState(2, 2, 5, 71, 2), RecurrentState(1, 3, 24, 8, 6)],
+    [GatedDeltaNet(1, 2, 128, 128, 4), GatedDeltaNet(2, 2, 5, 71, 2), GatedDeltaNet(1, 3, 24, 8, 6)],
 )
 def test_sequences_in_pieces_and_from_snapshots(backend, spec):
     ours, theirs = (RecurrentSequences(b, spec, [45, 6]) for b in (backend, REFERENCE))

@@ -5,7 +5,7 @@ from torch.testing import assert_close
 
 from tests.support import slow
 from tests.support.ops import REFERENCE, ints, sample
-from xpu_llm.backends.interface import NO_TOKEN, Scores
+from xpu_llm.backends.interface import NO_TOKEN, Logprobs
 
 DRAWS = 200
 EVENLY = (torch.arange(DRAWS) + 0.5) / DRAWS
@@ -123,7 +123,7 @@ def test_logits_that_are_not_finite_give_no_token(backend, temperature):
 
 def test_log_probabilities(backend):
     logits, tokens = 5 * torch.randn(5, 1003), ints(7, 1002, 0, 3, NO_TOKEN)
-    scores = Scores(ints(20, 0, 3, -1, 2), torch.ones(5), torch.full((5, 20), -1).int(), torch.ones(5, 20))
+    scores = Logprobs(ints(20, 0, 3, -1, 2), torch.ones(5), torch.full((5, 20), -1).int(), torch.ones(5, 20))
     backend.log_probabilities(ints(5), logits, tokens, scores)
     expected = logits.log_softmax(1)
     for row, wanted in enumerate((20, 0, 3)):

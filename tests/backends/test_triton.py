@@ -25,7 +25,7 @@ from xpu_llm.backends.interface import NO_BLOCK
 from xpu_llm.backends.triton import tiles
 from xpu_llm.backends.triton.interpreted import InterpretedBackend
 from xpu_llm.quant.formats import FORMATS
-from xpu_llm.spec.model import Experts, RecurrentState
+from xpu_llm.spec.model import GatedDeltaNet, MoE
 
 pytestmark = pytest.mark.skipif(not os.environ.get("TRITON_INTERPRET"), reason="this process compiles")
 
@@ -60,7 +60,7 @@ def test_attention_over_parts_of_the_context(gpu):
 
 
 def test_experts(gpu):
-    spec = Experts(3, 3, 2, 20)
+    spec = MoE(3, 3, 2, 20)
     for tokens in (1, 3, *[70] * gpu.tiles.matrix_unit):
         x, scores = torch.randn(tokens, 36), torch.randn(tokens, 3)
         ours, theirs = (experts(b, spec, FORMATS["sym_int4"], x, scores) for b in (gpu, REFERENCE))
@@ -68,7 +68,7 @@ def test_experts(gpu):
 
 
 def test_recurrent_state_across_tiles(gpu):
-    ours, theirs = (RecurrentSequences(b, RecurrentState(1, 1, 100, 20, 4), [20]) for b in (gpu, REFERENCE))
+    ours, theirs = (RecurrentSequences(b, GatedDeltaNet(1, 1, 100, 20, 4), [20]) for b in (gpu, REFERENCE))
     for piece in ((0, 0, 18, NO_BLOCK, 0), (0, 18, 19, 0, 0), (0, 19, 20, 0, 1)):
         assert_close(ours.step(piece), theirs.step(piece))
 

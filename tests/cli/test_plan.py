@@ -75,7 +75,7 @@ def test_the_printed_command_serves_the_printed_plan(small_model, capsys):
             assert re.search(pattern, output)[0] in server.log
 
 
-def test_users_without_a_device_lists_cards(plan):
+def test_users_without_a_device_lists_gpus(plan):
     status, output = plan(QWEN, "--users 16 --context 8192")
     assert (status, "1 x arc-pro-b60" in output, "estimates" in output) == (0, True, True)
     for option in json.loads(plan(QWEN, "--users 16 --context 8192 --json")[1])["options"][:3]:

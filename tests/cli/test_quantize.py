@@ -16,7 +16,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from tests.support.checkpoints import add_tokenizer, edit_json, linked_copy, write_checkpoint
-from tests.support.engines import make_engine, run_jobs
+from tests.support.engines import make_engine, run_requests
 from tests.support.families import MODELS, write_model
 from xpu_llm.base.errors import InputError
 from xpu_llm.base.run import Limits
@@ -26,7 +26,7 @@ from xpu_llm.checkpoint.save_folder import SaveOrder
 from xpu_llm.checkpoint.source import ModelSource
 from xpu_llm.cli.main import main
 from xpu_llm.frontend.tokenizer import Tokenizer
-from xpu_llm.ipc.messages import Job, Setup
+from xpu_llm.ipc.messages import EngineRequest, WorkerConfig
 from xpu_llm.memory.budget import Budget
 from xpu_llm.quant.formats import RequestedPrecision
 from xpu_llm.quantizer.plan import plan_quantizing
@@ -64,19 +64,21 @@ def quantizer(folder, target, format="sym_int4", group_size=None, calibrates=Tru
     precision = RequestedPrecision(format, group_size=group_size).resolve("float32")
     weights = list(map(str, ModelSource(str(folder)).weight_files()))
     limits = Limits(1, LENGTH, LENGTH, 8, 16, 32)
-    setup = Setup(str(folder / "config.json"), weights, "cpu", precision, limits, reuse_prefixes=False)
+    config = WorkerConfig(
+        str(folder / "config.json"), weights, "cpu", precision, limits, reuse_prefixes=False
+    )
     # Few distinct tokens, since inputs that spread evenly over all directions leave nothing to gain.
     tokens = torch.randint(3, 15, (28, LENGTH), generator=torch.Generator().manual_seed(0)).tolist()
     calibration = [*tokens[4:], [5], [6, 7]] if calibrates else []
     return Quantizer(
-        Task(setup, SaveOrder(str(target), {}), calibration, tokens[:4]), lambda *_: None
+        Task(config, SaveOrder(str(target), {}), calibration, tokens[:4]), lambda *_: None
     ), tokens[:4]
 
 
 def served_log_probabilities(folder, sequences):
     engine, found = make_engine(folder, None, threads=1, max_num_seqs=256, reuse_prefixes=False), []
     for tokens in sequences:
-        run_jobs(engine, [Job([*tokens, 0], 0, alternatives=0, scores_prompt=True)])
+        run_requests(engine, [EngineRequest([*tokens, 0], 0, top_logprobs=0, scores_prompt=True)])
         found.append(engine._runner.sampler.logits[: len(tokens)].log_softmax(1))
     return torch.stack(found)
 
@@ -190,7 +192,7 @@ def test_ctrl_c_ends_both_processes_and_keeps_the_earlier_model(tiny, tmp_path):
         stderr=subprocess.PIPE,
         text=True,
         process_group=0,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background job ignores it
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background request ignores it
     ) as process:
         next(line for line in process.stderr if line.startswith("Sampling"))
         (child,) = psutil.Process(process.pid).children()

@@ -7,10 +7,10 @@ from safetensors.torch import load_file, save_file
 
 from tests.support import slow
 from tests.support.checkpoints import write_checkpoint
-from tests.support.engines import ids, make_engine, run_jobs
+from tests.support.engines import ids, make_engine, run_requests
 from xpu_llm.base.run import Sampling
-from xpu_llm.engine.sampler import Pick, uniforms
-from xpu_llm.ipc.messages import Job
+from xpu_llm.engine.sampler import LogitsRequest, uniforms
+from xpu_llm.ipc.messages import EngineRequest
 
 
 def mixed_jobs():
@@ -23,11 +23,11 @@ def mixed_jobs():
         Sampling(temperature=1.2, repetition_penalty=1.2, frequency_penalty=0.5, seed=3),
     ]
     return [
-        Job(
+        EngineRequest(
             shared + generator.choices(range(100, 9000), k=own),
             48,
             sampling,
-            alternatives=3,
+            top_logprobs=3,
             scores_prompt=own == 60,
         )
         for own, sampling in zip((1, 45, 20, 60), samplings, strict=True)
@@ -41,7 +41,7 @@ def content(results):
 @pytest.fixture(scope="module")
 def alone(small_model):
     engine = make_engine(small_model, "sym_int4", reuse_prefixes=False)
-    return content(run_jobs(engine, [job])[0] for job in mixed_jobs())
+    return content(run_requests(engine, [request])[0] for request in mixed_jobs())
 
 
 @pytest.mark.parametrize(
@@ -53,12 +53,12 @@ def alone(small_model):
     ids=["batched", "chunked"],
 )
 def test_tokens_and_scores_are_the_same_as_alone(small_model, alone, limits):
-    assert content(run_jobs(make_engine(small_model, "sym_int4", **limits), mixed_jobs())) == alone
+    assert content(run_requests(make_engine(small_model, "sym_int4", **limits), mixed_jobs())) == alone
 
 
 def test_they_are_the_same_from_a_reused_prefix(small_model, alone):
     engine = make_engine(small_model, "sym_int4")
-    together, again = run_jobs(engine, mixed_jobs()), run_jobs(engine, mixed_jobs())
+    together, again = run_requests(engine, mixed_jobs()), run_requests(engine, mixed_jobs())
     assert [result.reused_tokens for result in together] == [0, 64, 64, 0]
     assert [result.reused_tokens for result in again] == [64, 112, 80, 0]
     assert content(together) == content(again) == alone
@@ -76,15 +76,15 @@ def test_they_are_the_same_from_a_reused_prefix(small_model, alone):
 )
 def test_they_are_the_same_after_preemption(small_model, alone, settings):
     engine = make_engine(small_model, "sym_int4", **{"kv_blocks": 14} | settings)
-    assert content(run_jobs(engine, mixed_jobs())) == alone
+    assert content(run_requests(engine, mixed_jobs())) == alone
     assert engine.scheduler.preemptions > 0
 
 
 def test_a_stop_token_ends_the_reply(tmp_path):
     write_checkpoint(tmp_path)
     engine = make_engine(tmp_path)
-    tokens = ids(run_jobs(engine, [Job([1, 2], 8)])[0].generated)
-    (result,) = run_jobs(engine, [Job([1, 2], 8, stop_tokens=frozenset([tokens[3]]))])
+    tokens = ids(run_requests(engine, [EngineRequest([1, 2], 8)])[0].generated)
+    (result,) = run_requests(engine, [EngineRequest([1, 2], 8, stop_tokens=frozenset([tokens[3]]))])
     assert (ids(result.generated), result.finish_reason) == (tokens[: tokens.index(tokens[3]) + 1], "stop")
 
 
@@ -94,16 +94,18 @@ def test_nan_fails_its_own_request_and_no_other(tmp_path, format):
     tensors = {name: tensor.clone() for name, tensor in load_file(tmp_path / "model.safetensors").items()}
     tensors["model.embed_tokens.weight"][200] = torch.nan
     save_file(tensors, tmp_path / "model.safetensors")
-    engine, healthy = make_engine(tmp_path, format, kv_blocks=2), Job([1, 2, 3], 5, alternatives=0)
-    expected = run_jobs(engine, [healthy])
-    failed, *others = run_jobs(engine, [Job([200] * 12, 3), healthy, healthy])
+    engine, healthy = make_engine(tmp_path, format, kv_blocks=2), EngineRequest([1, 2, 3], 5, top_logprobs=0)
+    expected = run_requests(engine, [healthy])
+    failed, *others = run_requests(engine, [EngineRequest([200] * 12, 3), healthy, healthy])
     assert "NaN" in failed.error
     assert content(others) == 2 * content(expected)
 
 
 def test_draws_are_uniform_and_differ_by_seed_and_position():
     settings = [Sampling(temperature=1, seed=seed) for seed in range(100)]
-    draws = torch.tensor(uniforms([Pick(0, None, None, each, at) for each in settings for at in range(100)]))
+    draws = torch.tensor(
+        uniforms([LogitsRequest(0, None, None, each, at) for each in settings for at in range(100)])
+    )
     assert draws[307] == int.from_bytes(blake2b(b"3 7", digest_size=3).digest()) / (1 << 24)  # as released
     assert draws.histc(10, 0, 1).sub(1000).abs().max() < 120
     assert len(draws.unique()) > 9980

@@ -5,18 +5,18 @@ import random
 import pytest
 import torch
 
-from tests.support.engines import ids, make_engine, run_jobs
+from tests.support.engines import ids, make_engine, run_requests
 from tests.support.families import write_model
 from tests.support.plans import SHAPES, write_config
 from xpu_llm.base.errors import InputError
 from xpu_llm.base.run import Sampling
-from xpu_llm.ipc.messages import Job, Submit
+from xpu_llm.ipc.messages import EngineRequest, Submit
 from xpu_llm.transformers import AutoModelForCausalLM
 
 NAMES = ["mixtral", "gemma3 with vision", "phi4 with longrope", "qwen3_next", "qwen3_5 with vision"]
 
 
-def jobs():
+def requests():
     generator = random.Random(0)
     shared = generator.choices(range(301), k=70)
     prompts = [
@@ -24,20 +24,21 @@ def jobs():
         for length, own in ((9, 1), (70, 45), (70, 3), (40, 60))
     ]
     return [
-        Job(p, 60, Sampling(temperature=1.0, seed=seed), alternatives=1) for seed, p in enumerate(prompts)
+        EngineRequest(p, 60, Sampling(temperature=1.0, seed=seed), top_logprobs=1)
+        for seed, p in enumerate(prompts)
     ]
 
 
 def replies(engine, batch):
-    return [result.generated for result in run_jobs(engine, batch)]
+    return [result.generated for result in run_requests(engine, batch)]
 
 
 @pytest.fixture(scope="module", params=NAMES)
 def model(request, tmp_path_factory):
-    """Its folder, and the replies that each job gets alone."""
+    """Its folder, and the replies that each request gets alone."""
     write_model(folder := tmp_path_factory.mktemp("family"), request.param, dtype=torch.bfloat16)
     engine = make_engine(folder, "sym_int4", reuse_prefixes=False)
-    return folder, [replies(engine, [job])[0] for job in jobs()]
+    return folder, [replies(engine, [engine_request])[0] for engine_request in requests()]
 
 
 @pytest.mark.parametrize(
@@ -59,19 +60,19 @@ def model(request, tmp_path_factory):
 def test_replies_are_the_same_in_a_crowded_cache(model, settings):
     folder, alone = model
     engine = make_engine(folder, "sym_int4", **{"kv_blocks": 14, "max_model_len": 176} | settings)
-    assert replies(engine, jobs()) == replies(engine, jobs()) == alone
+    assert replies(engine, requests()) == replies(engine, requests()) == alone
     assert engine.scheduler.preemptions > 0
 
 
 def test_a_next_turn_rereads_less_than_a_block_and_gets_the_same_reply(model):
     folder, alone = model
     engine = make_engine(folder, "sym_int4")
-    run_jobs(engine, jobs())
+    run_requests(engine, requests())
     turns = [
-        Job([*job.prompt, *ids(reply), 5, 6], 4, alternatives=1)
-        for job, reply in zip(jobs(), alone, strict=True)
+        EngineRequest([*request.prompt, *ids(reply), 5, 6], 4, top_logprobs=1)
+        for request, reply in zip(requests(), alone, strict=True)
     ]
-    results = run_jobs(engine, turns)
+    results = run_requests(engine, turns)
     assert [result.reused_tokens for result in results] == [
         (len(turn.prompt) - 3) // 16 * 16 for turn in turns
     ]
@@ -83,7 +84,7 @@ def test_a_next_turn_rereads_less_than_a_block_and_gets_the_same_reply(model):
 def test_a_saved_model_gives_the_same_replies(model, tmp_path):
     folder, alone = model
     make_engine(folder, "sym_int4", save_path=tmp_path)
-    assert replies(make_engine(tmp_path, None), jobs()) == alone
+    assert replies(make_engine(tmp_path, None), requests()) == alone
 
 
 @pytest.mark.parametrize("name", ["phi3", "gemma3 with vision", "qwen3_5 with vision"])
@@ -93,7 +94,7 @@ def test_the_api_opens_what_the_engine_saved(tmp_path, name):
         make_engine(tmp_path / "source", "sym_int8", save_path=tmp_path / "saved"),
         list(range(1, 50)),
     )
-    (result,) = run_jobs(engine, [Job(prompt, 0, alternatives=0, scores_prompt=True)])
+    (result,) = run_requests(engine, [EngineRequest(prompt, 0, top_logprobs=0, scores_prompt=True)])
     with torch.no_grad():
         logits = AutoModelForCausalLM.load_low_bit(tmp_path / "saved")(torch.tensor([prompt])).logits[0]
     theirs = logits[:-1].log_softmax(1)[range(48), prompt[1:]]
@@ -111,8 +112,8 @@ def test_a_window_serves_a_context_many_times_its_cache(tmp_path):
     write_model(tmp_path, "mistral")
     engine = make_engine(tmp_path, max_num_seqs=1, max_num_batched_tokens=16)
     assert engine._runner.decoder.tensors["layers.0.kv_cache"].shape[2] == 80  # a window of 33, and a step
-    job = Job([n % 301 for n in range(480)], 32, alternatives=0)
-    assert replies(engine, [job]) == replies(make_engine(tmp_path), [job])
+    request = EngineRequest([n % 301 for n in range(480)], 32, top_logprobs=0)
+    assert replies(engine, [request]) == replies(make_engine(tmp_path), [request])
 
 
 def test_random_weights_spread_greedy_tokens_over_the_experts(tmp_path):
@@ -122,7 +123,7 @@ def test_random_weights_spread_greedy_tokens_over_the_experts(tmp_path):
         SHAPES["Qwen3-235B-A22B-FP8"] | sizes | {"quantization_config": None, "num_attention_heads": 4},
     )
     engine, used = make_engine(tmp_path, "sym_int4", dummy=True), set()
-    engine.submit(Submit(0, Job(list(range(32)), 64)))
+    engine.submit(Submit(0, EngineRequest(list(range(32)), 64)))
     while engine.busy:
         engine.launch()
         engine.collect()

@@ -4,11 +4,11 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
-from tests.engine.test_families import jobs, replies
-from tests.support.engines import make_engine, run_jobs
+from tests.engine.test_families import replies, requests
+from tests.support.engines import make_engine, run_requests
 from tests.support.families import write_model
 from tests.support.plans import planned
-from xpu_llm.ipc.messages import Job
+from xpu_llm.ipc.messages import EngineRequest
 
 
 @pytest.mark.parametrize(("name", "kv_dtype"), [("gemma3", "int8"), ("qwen3_5", "float8_e4m3fn")])
@@ -19,7 +19,7 @@ def test_replies_are_the_same_when_chunked_and_swapped(tmp_path, name, kv_dtype,
     crowded = make_engine(
         tmp_path, kv_dtype=kv_dtype, swaps=True, max_model_len=176, max_num_batched_tokens=13, **blocks
     )
-    assert replies(crowded, jobs()) == [replies(alone, [job])[0] for job in jobs()]
+    assert replies(crowded, requests()) == [replies(alone, [request])[0] for request in requests()]
     assert crowded.scheduler.preemptions > 0
 
 
@@ -29,7 +29,7 @@ def test_a_real_models_distributions_hardly_move(small_model):
 
     def log_probabilities(kv_dtype):
         engine = make_engine(small_model, kv_dtype=kv_dtype, max_num_seqs=128)
-        run_jobs(engine, [Job(tokens, 0, alternatives=0, scores_prompt=True)])
+        run_requests(engine, [EngineRequest(tokens, 0, top_logprobs=0, scores_prompt=True)])
         return engine._runner.sampler.logits[: len(tokens) - 1].log_softmax(1)
 
     exact = log_probabilities("float32")

@@ -3,45 +3,47 @@ from dataclasses import replace
 import pytest
 
 from tests.support.engines import LIMITS
-from xpu_llm.ipc.messages import Failed, Job, Token, Update
-from xpu_llm.supervisor.open_requests import OpenJobs
+from xpu_llm.ipc.messages import EngineOutput, EngineRequest, Failed, Token
+from xpu_llm.supervisor.open_requests import OpenRequests
 
 CRASH, KILL = Failed("crashed", 1), Failed("killed", 1, from_outside=True)
 
 
 class Ledger:
-    """Jobs are known by their prompt's one token."""
+    """Requests are known by their prompt's one token."""
 
     def __init__(self, count):
-        self.jobs, self.errors = OpenJobs(LIMITS), {}
+        self.requests, self.errors = OpenRequests(LIMITS), {}
         for index in range(count):
-            self.jobs.add(Job([index], 100), lambda update, index=index: self._note(index, update))
+            self.requests.add(
+                EngineRequest([index], 100), lambda output, index=index: self._note(index, output)
+            )
         self._restart()
 
     @property
     def submitted(self):
-        return [message.job.prompt[0] for message in self._sent]
+        return [message.request.prompt[0] for message in self._sent]
 
     def generate(self, tokens):
         for message in list(self._sent):
-            ended = len(message.reply) + tokens >= message.job.max_tokens
+            ended = len(message.reply) + tokens >= message.request.max_tokens
             self._sent = [] if ended else self._sent
-            self.jobs.deliver(
-                Update(message.request_id, [], [Token(1)] * tokens, 0, "length" if ended else None)
+            self.requests.deliver(
+                EngineOutput(message.request_id, [], [Token(1)] * tokens, 0, "length" if ended else None)
             )
 
     def lose(self, failure, running=None):
-        self.jobs.engine_lost(failure, self._sent[:running][-1].request_id)
+        self.requests.engine_lost(failure, self._sent[:running][-1].request_id)
         self._restart()
 
     def _restart(self):
         self._sent = []
-        self.jobs.engine_ready(lambda message: self._sent.append(message), LIMITS)
+        self.requests.engine_ready(lambda message: self._sent.append(message), LIMITS)
 
-    def _note(self, index, update):
-        assert update.finish_reason is None
-        if update.error:
-            self.errors[index] = update.error
+    def _note(self, index, output):
+        assert output.finish_reason is None
+        if output.error:
+            self.errors[index] = output.error
 
 
 def test_suspects_run_alone_in_turn_until_one_fails():
@@ -78,20 +80,20 @@ def test_how_many_failures_a_lone_job_survives(failure, tokens_between, survived
 
 
 def test_the_queue_is_bounded_in_tokens_too():
-    jobs = OpenJobs(replace(LIMITS, max_model_len=4096, max_num_seqs=1, max_queued_requests=8))
-    long = Job([1] * 4000, 1)
-    assert jobs.has_room_for([long] * 50)
+    requests = OpenRequests(replace(LIMITS, max_model_len=4096, max_num_seqs=1, max_queued_requests=8))
+    long = EngineRequest([1] * 4000, 1)
+    assert requests.has_room_for([long] * 50)
     for _ in range(3):
-        assert jobs.has_room_for([long])
-        jobs.add(long, print)
-    assert not jobs.has_room_for([long])
-    assert jobs.has_room_for([Job([1], 1)] * 6)
-    assert not jobs.has_room_for([Job([1], 1)] * 7)
+        assert requests.has_room_for([long])
+        requests.add(long, print)
+    assert not requests.has_room_for([long])
+    assert requests.has_room_for([EngineRequest([1], 1)] * 6)
+    assert not requests.has_room_for([EngineRequest([1], 1)] * 7)
 
 
 def test_grammars_and_biases_count_in_the_queue():
-    jobs = OpenJobs(replace(LIMITS, max_model_len=4096, max_num_seqs=1, max_queued_requests=8))
-    jobs.add(Job([0], 1), print)
-    assert jobs.has_room_for([Job([0], 1, grammar=" " * 2000, logit_bias={1: 1})] * 8)
-    assert not jobs.has_room_for([Job([0], 1, grammar=" " * 50_000)])
-    assert not jobs.has_room_for([Job([0], 1, logit_bias=dict.fromkeys(range(100), 1))] * 8)
+    requests = OpenRequests(replace(LIMITS, max_model_len=4096, max_num_seqs=1, max_queued_requests=8))
+    requests.add(EngineRequest([0], 1), print)
+    assert requests.has_room_for([EngineRequest([0], 1, grammar=" " * 2000, logit_bias={1: 1})] * 8)
+    assert not requests.has_room_for([EngineRequest([0], 1, grammar=" " * 50_000)])
+    assert not requests.has_room_for([EngineRequest([0], 1, logit_bias=dict.fromkeys(range(100), 1))] * 8)

@@ -11,7 +11,7 @@ from tests.support.checkpoints import write_checkpoint
 STARTS = """
 import hashlib, os, sys
 import xpu_llm.backends.cpu.backend
-from xpu_llm.ipc.messages import Setup
+from xpu_llm.ipc.messages import WorkerConfig
 from xpu_llm.engine.runner import Runner
 from xpu_llm.ipc.worker_health import Vitals
 from xpu_llm.quant.formats import RequestedPrecision
@@ -19,7 +19,7 @@ from xpu_llm.base.run import Limits
 
 precision, limits = RequestedPrecision(None).resolve("float32"), Limits(2, 2048, 64, 1, 16, 128)
 os.chdir(sys.argv[1])
-setup = Setup("config.json", ["model.safetensors"], "cpu", precision, limits, False)
+setup = WorkerConfig("config.json", ["model.safetensors"], "cpu", precision, limits, False)
 for _ in range(200):
     if not (child := os.fork()):
         (table,) = Runner(setup, Vitals()).decoder._rope_tables.values()

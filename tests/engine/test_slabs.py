@@ -1,21 +1,21 @@
-"""Where a card caps an allocation, matrices are cut into slabs. Replies and saved models stay the same."""
+"""Where a GPU caps an allocation, matrices are cut into slabs. Replies and saved models stay the same."""
 
 import pytest
 import torch
 
-from tests.support.engines import ids, make_engine, run_jobs
+from tests.support.engines import ids, make_engine, run_requests
 from tests.support.families import write_model
 from tests.support.threaded_ranks import make_split_engine
-from xpu_llm.base.run import Split
+from xpu_llm.base.run import ParallelConfig
 from xpu_llm.checkpoint.file_names import WEIGHTS_FILE
-from xpu_llm.ipc.messages import Job
+from xpu_llm.ipc.messages import EngineRequest
 
-EVERY_TOKEN = Job([*range(300, -1, -1)], 6, alternatives=0, scores_prompt=True)
+EVERY_TOKEN = EngineRequest([*range(300, -1, -1)], 6, top_logprobs=0, scores_prompt=True)
 FINEST = {"max_allocation_bytes": 1}  # the fewest rows that a slab can have, or one expert
 
 
 def assert_same_reply(cut, whole):
-    (ours,), (expected,) = run_jobs(cut, [EVERY_TOKEN]), run_jobs(whole, [EVERY_TOKEN])
+    (ours,), (expected,) = run_requests(cut, [EVERY_TOKEN]), run_requests(whole, [EVERY_TOKEN])
     assert ids(ours.generated) == ids(expected.generated)
     assert [t.logprob for t in ours.scored] == pytest.approx([t.logprob for t in expected.scored], abs=1e-3)
 
@@ -43,7 +43,7 @@ def test_slabs_of_several_experts_stay_under_the_cap(tmp_path):
 
 def test_ranks_cut_their_own_parts(tmp_path):
     write_model(tmp_path, "qwen2_moe")
-    assert_same_reply(make_split_engine(tmp_path, Split(tensor=2), **FINEST), make_engine(tmp_path))
+    assert_same_reply(make_split_engine(tmp_path, ParallelConfig(tensor=2), **FINEST), make_engine(tmp_path))
 
 
 def test_a_model_saved_from_slabs_has_the_same_bytes(tmp_path):

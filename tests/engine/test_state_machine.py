@@ -1,4 +1,4 @@
-"""The job ledger, the engine and the scheduler together, over a runner that checks every plan."""
+"""The request ledger, the engine and the scheduler together, over a runner that checks every plan."""
 
 from collections import deque
 from dataclasses import replace
@@ -13,30 +13,35 @@ from tests.support.simulation import BLOCK, SimulatedCaches, next_token
 from xpu_llm.base.run import Limits, Sampling
 from xpu_llm.engine.core import Engine
 from xpu_llm.engine.speculation.draft_model import DraftModel
-from xpu_llm.ipc.messages import Abort, Failed, Job, Setup, Token
+from xpu_llm.ipc.messages import Abort, EngineRequest, Failed, Token, WorkerConfig
 from xpu_llm.layers.caches import cache_of
-from xpu_llm.spec.model import RecurrentState
+from xpu_llm.spec.model import GatedDeltaNet
 from xpu_llm.spec.speculation import Speculation
-from xpu_llm.supervisor.open_requests import OpenJobs
+from xpu_llm.supervisor.open_requests import OpenRequests
 
 CONTEXT = 8 * BLOCK
 POISON = 9
 STOP = 4
 WITH_HISTORY = Sampling(presence_penalty=1)
-MIXERS = [*(attention_spec(1, 1, 2, window) for window in (None, 2, 5, 8)), RecurrentState(1, 1, 1, 1, 2)]
+MIXERS = [*(attention_spec(1, 1, 2, window) for window in (None, 2, 5, 8)), GatedDeltaNet(1, 1, 1, 1, 2)]
 
 
 class SimulatedDraftRunner:
-    """It guesses wrong where the context's length is a multiple of three."""
+    """It draft tokens wrong where the context's length is a multiple of three."""
 
     def __init__(self, limits, mixers):
         self.caches = dict.fromkeys((cache_of(mixer, limits) for mixer in mixers), 0)
         self._cache = SimulatedCaches(limits, self.caches)
 
-    def start(self, plan, chosen, picks):
+    def start(self, plan, chosen, logits_requests):
         contexts = self._cache.run(plan, chosen)
-        assert all(len(contexts[pick.step_row]) == pick.position for pick in picks)
-        return lambda: [Token(next_token(contexts[p.step_row]) + (p.position % 3 == 0), 0.0) for p in picks]
+        assert all(
+            len(contexts[logits_request.step_row]) == logits_request.position
+            for logits_request in logits_requests
+        )
+        return lambda: [
+            Token(next_token(contexts[p.step_row]) + (p.position % 3 == 0), 0.0) for p in logits_requests
+        ]
 
 
 class CrashError(Exception):
@@ -50,7 +55,7 @@ class SimulatedRunner:
         self.newest_request = 0
         self._cache = SimulatedCaches(limits, self.caches)
 
-    def start(self, plan, chosen, picks):
+    def start(self, plan, chosen, logits_requests):
         self.newest_request = plan.newest_request
         contexts = self._cache.run(plan, chosen)
         if any(POISON in context for context in contexts):
@@ -61,47 +66,50 @@ class SimulatedRunner:
                 next_token(contexts[p.step_row]) if p.given_token is None else p.given_token,
                 len(contexts[p.step_row]),
             )
-            for p in picks
+            for p in logits_requests
         ]
-        for pick in picks:
-            if pick.given_token is None:
-                assert tuple(pick.steering.history[: pick.position]) == contexts[pick.step_row]
+        for logits_request in logits_requests:
+            if logits_request.given_token is None:
+                assert (
+                    tuple(logits_request.adjustments.history[: logits_request.position])
+                    == contexts[logits_request.step_row]
+                )
         return lambda: tokens
 
 
-def expected(job):
-    tokens = list(job.prompt)
-    scored = [Token(token, at) for at, token in enumerate(tokens) if at and job.scores_prompt]
+def expected(request):
+    tokens = list(request.prompt)
+    scored = [Token(token, at) for at, token in enumerate(tokens) if at and request.scores_prompt]
     generated = []
-    while len(generated) < job.max_tokens:
+    while len(generated) < request.max_tokens:
         generated.append(Token(next_token(tokens), len(tokens)))
         tokens.append(generated[-1].id)
-        if tokens[-1] in job.stop_tokens:
+        if tokens[-1] in request.stop_tokens:
             return scored, generated, "stop"
     return scored, generated, "length"
 
 
 class Client:
-    def __init__(self, jobs, job, leaves_after):
-        self.job, self.scored, self.generated, self.end, self.left = job, [], [], None, False
-        self._jobs, self._leaves_after = jobs, leaves_after
-        self.id = jobs.add(job, self._receive)
+    def __init__(self, requests, request, leaves_after):
+        self.request, self.scored, self.generated, self.end, self.left = request, [], [], None, False
+        self._requests, self._leaves_after = requests, leaves_after
+        self.id = requests.add(request, self._receive)
 
     def leave(self):
         self.left = self.end is None
-        self._jobs.abort(self.id)
+        self._requests.abort(self.id)
 
-    def _receive(self, update):
-        assert (self.end, self.left) == (None, False), "an update came after the end"
-        self.scored += update.scored
-        self.generated += update.generated
-        self.end = update.finish_reason or update.error
+    def _receive(self, output):
+        assert (self.end, self.left) == (None, False), "an output came after the end"
+        self.scored += output.scored
+        self.generated += output.generated
+        self.end = output.finish_reason or output.error
         if len(self.generated) == self._leaves_after:  # as at a stop string
             self.leave()
 
 
-jobs = st.builds(
-    lambda shared, own, **rest: Job([0] * shared + own, sampling=WITH_HISTORY, **rest),
+requests = st.builds(
+    lambda shared, own, **rest: EngineRequest([0] * shared + own, sampling=WITH_HISTORY, **rest),
     shared=st.integers(0, 12),
     own=st.lists(st.integers(0, 1), min_size=1, max_size=6),
     max_tokens=st.sampled_from([14, 14, 9, 5, 1, 0]),
@@ -112,7 +120,7 @@ jobs = st.builds(
 
 
 class Server(RuleBasedStateMachine):
-    """Messages wait in both directions, so aborts and crashes meet updates that are under way."""
+    """Messages wait in both directions, so aborts and crashes meet outputs that are under way."""
 
     @initialize(
         blocks=st.integers(8, 11),
@@ -131,7 +139,7 @@ class Server(RuleBasedStateMachine):
     ):
         self.mixers, self.short_context = mixers, short_context
         self.drafter = None if MIXERS[-1] in mixers else drafter
-        self.setup = Setup(
+        self.config = WorkerConfig(
             "",
             None,
             "",
@@ -141,24 +149,26 @@ class Server(RuleBasedStateMachine):
             overlap,
             speculation=self.drafter and Speculation(most_drafts=5),
         )
-        self.swap_blocks, self.clients, self.jobs = swap_blocks, [], OpenJobs(self.setup.limits)
+        self.swap_blocks, self.clients, self.requests = swap_blocks, [], OpenRequests(self.config.limits)
         self.kills, self.shrunk = 0, False
         self.restart(CONTEXT)
 
-    @rule(batch=st.lists(jobs, min_size=1, max_size=4), leaves_after=st.none() | st.integers(1, 14))
+    @rule(batch=st.lists(requests, min_size=1, max_size=4), leaves_after=st.none() | st.integers(1, 14))
     def arrive(self, batch, leaves_after):
-        self.clients += [Client(self.jobs, job, leaves_after) for job in batch]
+        self.clients += [Client(self.requests, request, leaves_after) for request in batch]
 
     @precondition(lambda self: self.clients)
     @rule(index=st.integers(0, 99))
     def arrive_again(self, index):
         """The same request under the same name: to the server they are two."""
-        self.clients.append(Client(self.jobs, self.clients[index % len(self.clients)].job, None))
+        self.clients.append(Client(self.requests, self.clients[index % len(self.clients)].request, None))
 
     @precondition(lambda self: len(self.clients) > 3)
     @rule(length=st.integers(0, 9))
     def arrive_poisoned(self, length):
-        self.clients.append(Client(self.jobs, Job([0] * length + [POISON], 3, WITH_HISTORY), None))
+        self.clients.append(
+            Client(self.requests, EngineRequest([0] * length + [POISON], 3, WITH_HISTORY), None)
+        )
 
     @precondition(lambda self: self.clients)
     @rule(index=st.integers(0, 99))
@@ -206,13 +216,13 @@ class Server(RuleBasedStateMachine):
             assert len(swapped) == len(set(swapped)) == self.swap_blocks - group.swap_pool.free_count
 
     def teardown(self):
-        if not hasattr(self, "jobs"):
+        if not hasattr(self, "requests"):
             return
         for _ in range(20_000):
-            if not (self.jobs or self.to_engine):
+            if not (self.requests or self.to_engine):
                 break
             self.run(1, delivers=True)
-        assert not self.jobs, "a request starves"
+        assert not self.requests, "a request starves"
         assert not self.engine.busy
         if self.drafter in MIXERS:
             assert all(group.pool.held_share == 0 for group in self.engine._speculator._drafter._groups)
@@ -221,15 +231,15 @@ class Server(RuleBasedStateMachine):
             self.check(client)
 
     def check(self, client):
-        scored, generated, reason = expected(client.job)
+        scored, generated, reason = expected(client.request)
         assert client.scored == scored[: len(client.scored)]
         assert client.generated == generated[: len(client.generated)]
         if client.left:
             return
         if client.end is not None and "out of memory" in client.end:
             assert self.shrunk
-            assert len(client.job.prompt) + len(generated) > 20
-        elif POISON in client.job.prompt:
+            assert len(client.request.prompt) + len(generated) > 20
+        elif POISON in client.request.prompt:
             assert "ran alone" in client.end
         elif "ran alone" in client.end:
             assert "killed" in client.end, "it was blamed for another's crash"
@@ -238,23 +248,23 @@ class Server(RuleBasedStateMachine):
 
     def deliver(self):
         while self.to_server:
-            self.jobs.deliver(self.to_server.popleft())
+            self.requests.deliver(self.to_server.popleft())
 
     def lose(self, from_outside, context=CONTEXT):
         failure = Failed("killed" if from_outside else "crashed", 1, from_outside)
-        self.jobs.engine_lost(failure, self.runner.newest_request)
+        self.requests.engine_lost(failure, self.runner.newest_request)
         self.restart(context)
 
     def restart(self, context):
-        limits = replace(self.setup.limits, max_model_len=context)
+        limits = replace(self.config.limits, max_model_len=context)
         self.to_engine, self.to_server = deque(), deque()
         self.runner = SimulatedRunner(limits, self.mixers, self.swap_blocks, self.short_context)
         drafter = None
         if self.drafter in MIXERS:
-            drafter = DraftModel(self.setup, SimulatedDraftRunner(limits, [self.drafter]), vocab_size=5)
-        self.engine = Engine(self.setup, self.runner, drafter)
+            drafter = DraftModel(self.config, SimulatedDraftRunner(limits, [self.drafter]), vocab_size=5)
+        self.engine = Engine(self.config, self.runner, drafter)
         make_drafts_cheap(self.engine)
-        self.jobs.engine_ready(self.to_engine.append, limits)
+        self.requests.engine_ready(self.to_engine.append, limits)
 
 
 TestServer = Server.TestCase

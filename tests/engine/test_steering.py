@@ -9,10 +9,10 @@ import pytest
 from llguidance import LLMatcher
 from msgspec.structs import replace
 
-from tests.support.engines import ids, make_engine, run_jobs
+from tests.support.engines import ids, make_engine, run_requests
 from tests.support.families import write_model
 from tests.support.threaded_ranks import make_split_engine
-from xpu_llm.base.run import Sampling, Split
+from xpu_llm.base.run import ParallelConfig, Sampling
 from xpu_llm.base.sizes import GIB
 from xpu_llm.checkpoint.source import ModelSource
 from xpu_llm.engine import open_grammars
@@ -26,7 +26,7 @@ from xpu_llm.frontend.structured_output.grammars import (
     vocabulary_of,
 )
 from xpu_llm.frontend.tokenizer import Tokenizer
-from xpu_llm.ipc.messages import Job, Submit
+from xpu_llm.ipc.messages import EngineRequest, Submit
 
 VOCAB_SIZE = 49152
 ENDS = frozenset({0, 2})
@@ -75,10 +75,12 @@ def hot(seed):
 def mixed_jobs():
     person, phone = json_grammar(PERSON, ""), regex_grammar(PHONE, "")
     return [
-        Job(PROMPT, 120, hot(1), ENDS, grammar=person, alternatives=1),
-        Job(PROMPT[::-1], 60, hot(2), ENDS, grammar=phone),
-        Job(PROMPT[3:], 40, hot(3), ENDS, logit_bias={2: 100, 500: 8}, min_tokens=30),
-        Job(PROMPT[5:], 120, Sampling(1.5, top_p=0.9, repetition_penalty=1.3, seed=4), grammar=person),
+        EngineRequest(PROMPT, 120, hot(1), ENDS, grammar=person, top_logprobs=1),
+        EngineRequest(PROMPT[::-1], 60, hot(2), ENDS, grammar=phone),
+        EngineRequest(PROMPT[3:], 40, hot(3), ENDS, logit_bias={2: 100, 500: 8}, min_tokens=30),
+        EngineRequest(
+            PROMPT[5:], 120, Sampling(1.5, top_p=0.9, repetition_penalty=1.3, seed=4), grammar=person
+        ),
     ]
 
 
@@ -88,7 +90,7 @@ def content(results):
 
 @pytest.fixture(scope="module")
 def alone(engine):
-    return [run_jobs(engine, [job])[0] for job in mixed_jobs()]
+    return [run_requests(engine, [request])[0] for request in mixed_jobs()]
 
 
 def test_replies_keep_to_their_constraints(alone, text):
@@ -106,38 +108,46 @@ def test_replies_keep_to_their_constraints(alone, text):
 )
 def test_they_are_the_same_as_alone(small_model, taught, alone, settings):
     engine = taught(make_engine(small_model, "sym_int4", max_model_len=160, **settings))
-    assert content(run_jobs(engine, mixed_jobs())) == content(alone)
+    assert content(run_requests(engine, mixed_jobs())) == content(alone)
     assert bool(engine.scheduler.preemptions) == ("kv_blocks" in settings)
     assert not engine.grammars.compiled
 
 
 @pytest.mark.parametrize("delivered", [1, 9])
 def test_they_go_on_after_a_restart(engine, alone, delivered):
-    for job, whole in zip(mixed_jobs(), alone, strict=True):
-        engine.submit(Submit(0, job, ids(whole.generated[:delivered])))
+    for request, whole in zip(mixed_jobs(), alone, strict=True):
+        engine.submit(Submit(0, request, ids(whole.generated[:delivered])))
         rest = []
         while engine.busy:
             engine.launch()
-            rest += [token for update in engine.collect() for token in update.generated]
+            rest += [token for output in engine.collect() for token in output.generated]
         assert rest == whole.generated[delivered:]
 
 
-@pytest.mark.parametrize("split", [Split(tensor=2), Split(pipeline=2)], ids=["tensor", "pipeline"])
-def test_several_ranks_and_a_padded_vocabulary(tmp_path, taught, text, split):
+@pytest.mark.parametrize(
+    "parallel", [ParallelConfig(tensor=2), ParallelConfig(pipeline=2)], ids=["tensor", "pipeline"]
+)
+def test_several_ranks_and_a_padded_vocabulary(tmp_path, taught, text, parallel):
     write_model(tmp_path, "llama", vocab_size=(padded := VOCAB_SIZE + 78))
-    engine = taught(make_split_engine(tmp_path, split), padded)
-    jobs = [replace(job, logit_bias=job.logit_bias | {padded - 1: 50}) for job in mixed_jobs()[1:3]]
-    phone, biased = run_jobs(engine, jobs)
+    engine = taught(make_split_engine(tmp_path, parallel), padded)
+    requests = [
+        replace(request, logit_bias=request.logit_bias | {padded - 1: 50}) for request in mixed_jobs()[1:3]
+    ]
+    phone, biased = run_requests(engine, requests)
     assert re.fullmatch(PHONE, text(phone))
     assert max(ids(phone.generated)) < VOCAB_SIZE
     assert ids(biased.generated) == [padded - 1] * 30 + [2]
 
 
 def test_scores_stay_the_models_own(engine):
-    steered = Job(PROMPT, 1, alternatives=3, logit_bias={777: 100})
-    jobs = [Job(PROMPT, 1, alternatives=3), steered, replace(steered, grammar=choice_grammar(["x"], ""))]
-    plain, biased, masked = (result.generated[0] for result in run_jobs(engine, jobs))
-    assert plain.alternatives == biased.alternatives == masked.alternatives
+    steered = EngineRequest(PROMPT, 1, top_logprobs=3, logit_bias={777: 100})
+    requests = [
+        EngineRequest(PROMPT, 1, top_logprobs=3),
+        steered,
+        replace(steered, grammar=choice_grammar(["x"], "")),
+    ]
+    plain, biased, masked = (result.generated[0] for result in run_requests(engine, requests))
+    assert plain.top_logprobs == biased.top_logprobs == masked.top_logprobs
     assert biased.id == 777
     assert biased.logprob < plain.logprob - 1
 
@@ -156,24 +166,26 @@ def test_scores_stay_the_models_own(engine):
     ],
 )
 def test_how_a_reply_ends(engine, text, pattern, settings, expected, reason):
-    job = replace(Job(PROMPT, 8, stop_tokens=ENDS, grammar=regex_grammar(pattern, "")), **settings)
-    (result,) = run_jobs(engine, [job])
+    request = replace(
+        EngineRequest(PROMPT, 8, stop_tokens=ENDS, grammar=regex_grammar(pattern, "")), **settings
+    )
+    (result,) = run_requests(engine, [request])
     assert (text(result), result.finish_reason) == (expected, reason)
 
 
 def test_a_prompt_is_scored_though_its_grammar_allows_no_reply(engine):
-    job = Job(PROMPT, 8, alternatives=0, scores_prompt=True, grammar=regex_grammar("", ""))
-    (result,) = run_jobs(engine, [job])
+    request = EngineRequest(PROMPT, 8, top_logprobs=0, scores_prompt=True, grammar=regex_grammar("", ""))
+    (result,) = run_requests(engine, [request])
     assert (len(result.scored), result.generated, result.finish_reason) == (len(PROMPT) - 1, [], "stop")
 
 
 def test_a_grammar_binds_only_after_its_token(engine, text):
     # The penalty makes the three biased tokens take turns.
     sampling, bias = Sampling(frequency_penalty=40), {2: 100, 600: 95, 601: 65}
-    job = Job(
+    request = EngineRequest(
         PROMPT, 20, sampling, ENDS, logit_bias=bias, grammar=regex_grammar("7{2}", ""), grammar_after=601
     )
-    (result,) = run_jobs(engine, [job])
+    (result,) = run_requests(engine, [request])
     assert (ids(result.generated)[:2], text(result)[-2:]) == ([600, 601], "77")
     assert (len(result.generated), result.finish_reason) == (4, "stop")
 
@@ -186,11 +198,11 @@ def test_added_tokens_are_addressed_by_id_and_special_ones_are_no_text(small_mod
     engine, tokenizer = make_engine(tmp_path), Tokenizer(ModelSource(str(tmp_path)), None, False)
     engine.grammars.learn(vocabulary_of(tokenizer, VOCAB_SIZE + 1))
     by_id = lark_grammar(f'start: <[{VOCAB_SIZE}]> %json {{"const": 7}} <[1]>', "")
-    jobs = [
-        Job(PROMPT, 9, grammar=by_id),
-        Job(PROMPT, 3, logit_bias={1: 100}, grammar=regex_grammar(".*", "")),
+    requests = [
+        EngineRequest(PROMPT, 9, grammar=by_id),
+        EngineRequest(PROMPT, 3, logit_bias={1: 100}, grammar=regex_grammar(".*", "")),
     ]
-    called, free = run_jobs(engine, jobs)
+    called, free = run_requests(engine, requests)
     assert (ids(called.generated), called.finish_reason) == (
         [VOCAB_SIZE, *tokenizer.backend.encode("7").ids, 1],
         "stop",
@@ -201,15 +213,17 @@ def test_added_tokens_are_addressed_by_id_and_special_ones_are_no_text(small_mod
 @pytest.mark.parametrize("text", ["start: <[99999]>", r'start: "7" /\x04/'], ids=["compiling", "running"])
 def test_a_failing_grammar_fails_its_request_alone(engine, text):
     """This vocabulary has no token for the byte 4."""
-    failed, other = run_jobs(engine, [Job(PROMPT, 9, grammar=lark_grammar(text, "")), Job(PROMPT, 9)])
+    failed, other = run_requests(
+        engine, [EngineRequest(PROMPT, 9, grammar=lark_grammar(text, "")), EngineRequest(PROMPT, 9)]
+    )
     assert failed.error.startswith("The grammar failed")
     assert (len(other.generated), other.error) == (9, None)
 
 
 def test_a_matcher_that_is_built_anew_gives_the_same_masks(tokenizer):
-    job = Job(PROMPT, 9, grammar=json_grammar({"type": "string", "maxLength": 900}, ""))
+    request = EngineRequest(PROMPT, 9, grammar=json_grammar({"type": "string", "maxLength": 900}, ""))
     vocabulary = grammar_tokenizer(vocabulary_of(tokenizer, VOCAB_SIZE))
-    ours, plain = Grammar(vocabulary, job, ()), LLMatcher(vocabulary, job.grammar)
+    ours, plain = Grammar(vocabulary, request, ()), LLMatcher(vocabulary, request.grammar)
     first = ours._matcher
     for token in tokenizer.backend.encode('"' + "façade 🐟 " * 100).ids:
         ours.advance([token])
@@ -219,31 +233,31 @@ def test_a_matcher_that_is_built_anew_gives_the_same_masks(tokenizer):
 
 
 def test_an_ambiguous_grammar_may_not_hold_up_the_others(engine):
-    job = Job(PROMPT, 400, grammar=lark_grammar("start: x\nx: x x | /[a-z ]/", ""))
-    assert run_jobs(engine, [job])[0].error.startswith("The grammar failed")
+    request = EngineRequest(PROMPT, 400, grammar=lark_grammar("start: x\nx: x x | /[a-z ]/", ""))
+    assert run_requests(engine, [request])[0].error.startswith("The grammar failed")
 
 
 def test_a_slow_grammar_holds_up_nobody_and_is_no_hang(engine, monkeypatch):
     may_end, compile = threading.Event(), open_grammars.Grammar
     monkeypatch.setattr(open_grammars, "Grammar", lambda *given: may_end.wait(60) and compile(*given))
-    engine.submit(Submit(0, Job(PROMPT, 9, grammar=regex_grammar("7", ""))))
-    engine.submit(Submit(1, Job(PROMPT, 2)))
+    engine.submit(Submit(0, EngineRequest(PROMPT, 9, grammar=regex_grammar("7", ""))))
+    engine.submit(Submit(1, EngineRequest(PROMPT, 2)))
     ended = []
     for _ in range(4):
         engine.launch()
-        ended += [update.request_id for update in engine.collect() if update.finish_reason]
+        ended += [output.request_id for output in engine.collect() if output.finish_reason]
     assert (ended, engine.busy, engine.has_work) == ([1], True, False)
     may_end.set()
     while engine.busy:
         engine.launch()
-        ended += [update.request_id for update in engine.collect() if update.finish_reason]
+        ended += [output.request_id for output in engine.collect() if output.finish_reason]
     assert ended == [1, 0]
 
 
 @pytest.mark.parametrize(("size_bytes", "most"), [(0, 8), (GIB, 1)])
 def test_only_so_many_requests_hold_a_matcher(engine, size_bytes, most):
     for index in range(20):
-        engine.submit(Submit(index, Job(PROMPT, 2, grammar=with_note("start: /7+/", size_bytes))))
+        engine.submit(Submit(index, EngineRequest(PROMPT, 2, grammar=with_note("start: /7+/", size_bytes))))
     held = set()
     while engine.busy:
         engine.launch()

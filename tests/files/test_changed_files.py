@@ -11,7 +11,7 @@ from tests.support.built_checkpoints import edit_tensors
 from tests.support.checkpoints import edit_json
 from tests.support.gguf_files import Type, convert
 from tests.support.servers import serving, wait_for
-from tests.support.starting import runner_for, setups_for
+from tests.support.starting import configs_for, runner_for
 from xpu_llm import InputError
 from xpu_llm.launch.first_files import FirstFiles
 from xpu_llm.transformers import AutoModelForCausalLM, auto
@@ -42,9 +42,9 @@ def cut_off(path):
 
 @pytest.mark.parametrize("change", [rewrite, replace, cut_off])
 def test_a_change_during_a_load_is_an_error(folder, change):
-    (setup,), changes = setups_for(folder), [partial(change, folder / "model.safetensors")]
+    (config,), changes = configs_for(folder), [partial(change, folder / "model.safetensors")]
     with pytest.raises(InputError, match=f"model.safetensors {CHANGED}"):
-        runner_for(setup, lambda share: changes and changes.pop()())
+        runner_for(config, lambda share: changes and changes.pop()())
 
 
 def test_so_is_one_between_the_plan_and_the_load(original, folder, tmp_path):
@@ -58,10 +58,10 @@ def test_so_is_one_between_the_plan_and_the_load(original, folder, tmp_path):
             "",
         ),
     ):
-        (setup,) = setups_for(words)
+        (config,) = configs_for(words)
         change()
         with pytest.raises(InputError, match=f"{name} {CHANGED}"):
-            runner_for(setup.draft or setup)
+            runner_for(config.draft or config)
 
 
 def test_the_api_sees_a_change_during_its_load(folder, monkeypatch):
@@ -77,15 +77,15 @@ def test_the_api_sees_a_change_during_its_load(folder, monkeypatch):
 @pytest.mark.parametrize("change", [rewrite, replace])
 def test_only_the_same_bytes_do_for_a_restart(folder, change):
 
-    (setup,), weights = setups_for(folder), folder / "model.safetensors"
-    files = FirstFiles(setup.stamps)
+    (config,), weights = configs_for(folder), folder / "model.safetensors"
+    files = FirstFiles(config.stamps)
     wait_for(lambda: "checksums" not in {thread.name for thread in threading.enumerate()})
     shutil.copyfile(weights, folder / "copy").replace(weights)
-    setup.stamps = files.stamps_now(setup.stamps)
-    assert runner_for(setup).description
+    config.stamps = files.stamps_now(config.stamps)
+    assert runner_for(config).description
     change(weights)
     with pytest.raises(InputError, match=CHANGED):
-        files.stamps_now(setup.stamps)
+        files.stamps_now(config.stamps)
 
 
 @pytest.mark.slow

@@ -10,7 +10,7 @@ from tests.support.checkpoints import edit_json
 from tests.support.hub import CUT, HANG
 from tests.support.plans import parse
 from tests.support.servers import failed_start, serving
-from tests.support.starting import setups_for
+from tests.support.starting import configs_for
 from xpu_llm import InputError
 from xpu_llm.frontend.tokenizer_loading import load_pretrained
 from xpu_llm.launch.run_config import tokenizer_source, weights_source
@@ -40,7 +40,7 @@ def published(folder, hub, monkeypatch):
 
 def start(words=""):
     """All that a start fetches. Gives the chat template and the end token."""
-    setups_for(f"{NAME} {words}")
+    configs_for(f"{NAME} {words}")
     options = parse(f"{NAME} {words}")
     template = load_pretrained(tokenizer_source(options), False).chat_template
     settings = weights_source(options).find("generation_config.json")
@@ -91,9 +91,9 @@ def test_without_the_hub_a_cached_model_asks_for_one_file_only(hub, fault):
 def test_several_cached_models_wait_for_a_silent_hub_once(folder, hub):
     hub.publish("team/draft", folder)
     words = f"{NAME} --tokenizer team/draft --speculative-config.model team/draft"
-    expected = setups_for(words)
+    expected = configs_for(words)
     hub.faults["*"], hub.asked = HANG, []
-    assert setups_for(words) == expected
+    assert configs_for(words) == expected
     assert len(hub.asked) == 1
 
 
@@ -104,7 +104,7 @@ def test_a_run_keeps_to_its_first_commit(folder, hub, published):
     newer = hub.publish(NAME, folder)
     paths = [source.require("generation_config.json"), *source.weight_files()]
     assert {path.parent.name for path in paths} == {published}
-    assert newer in setups_for(NAME)[0].config_path
+    assert newer in configs_for(NAME)[0].config_path
 
 
 def test_planning_a_newer_commit_keeps_the_cached_model_usable(folder, hub, plan):
@@ -123,7 +123,7 @@ def test_a_broken_link_is_not_an_absent_file(folder, hub):
     (folder / "generation_config.json").symlink_to("nowhere")
     for name in (NAME, folder):
         with pytest.raises(InputError, match=r"generation_config\.json"):
-            setups_for(name)
+            configs_for(name)
 
 
 def test_download_dir_takes_every_file(hub, tmp_path):

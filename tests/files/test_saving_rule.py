@@ -11,7 +11,7 @@ import transformers
 
 from tests.support.built_checkpoints import edit_tensors
 from tests.support.servers import failed_start, serving
-from tests.support.starting import contents, setups_for
+from tests.support.starting import configs_for, contents
 from xpu_llm import InputError
 from xpu_llm.cli.main import main
 from xpu_llm.transformers import AutoModelForCausalLM
@@ -78,7 +78,7 @@ def test_a_folder_with_any_file_of_another_model_is_left_alone(original, model, 
     with pytest.raises(InputError, match=REFUSED):
         model.save_low_bit(target)
     with pytest.raises(InputError, match=REFUSED):
-        setups_for(f"{original} --load-in-low-bit sym_int4 --low-bit-save-path {target}")
+        configs_for(f"{original} --load-in-low-bit sym_int4 --low-bit-save-path {target}")
     assert main(["quantize", str(original), "--load-in-low-bit", "sym_int4", "-o", str(target)]) == 2
     assert f"({name})" in capsys.readouterr().err
     assert contents(target) == {name: b"{}"}
@@ -148,7 +148,7 @@ def test_a_command_keeps_the_model_that_it_reads_and_saves_no_random_one(folder,
         (f"{target} --load-format dummy", "random weights"),
     ):
         with pytest.raises(InputError, match=message):
-            setups_for(f"{folder} --load-in-low-bit nf4 --low-bit-save-path {words}")
+            configs_for(f"{folder} --load-in-low-bit nf4 --low-bit-save-path {words}")
 
 
 @pytest.mark.slow

@@ -9,7 +9,7 @@ import transformers
 from tests.support.checkpoints import edit_json
 from tests.support.gguf_files import Type, convert
 from tests.support.plans import parse
-from tests.support.starting import PROMPT, generated_tokens, served_tokens, setups_for
+from tests.support.starting import PROMPT, configs_for, generated_tokens, served_tokens
 from xpu_llm import LLM, InputError, SamplingParams
 from xpu_llm.checkpoint.source import ModelSource
 from xpu_llm.cli.main import main
@@ -36,7 +36,7 @@ def test_an_adapter_is_refused_everywhere(original, folder, hub, tmp_path, capsy
             assert "adapter_config.json" in capsys.readouterr().err
         for words in (name, f"{original} --speculative-config.model {name}"):
             with pytest.raises(InputError, match=r"adapter_config\.json"):
-                setups_for(words)
+                configs_for(words)
         with pytest.raises(InputError, match=r"adapter_config\.json"):
             AutoModelForCausalLM.from_pretrained(name, load_in_4bit=True)
 

@@ -12,11 +12,11 @@ from tests.support.checkpoints import edit_json
 from tests.support.lowbit import logits, relative_error
 from tests.support.starting import (
     PROMPT,
+    configs_for,
     generated_tokens,
     runner_for,
     served_error,
     served_tokens,
-    setups_for,
 )
 from xpu_llm import LLM, InputError, SamplingParams, optimize_model
 from xpu_llm.cli.main import main
@@ -78,8 +78,8 @@ def test_a_plan_finds_it_on_the_hub_without_downloading(folder, plan, hub):
 def test_a_difference_that_shows_only_after_downloading_is_planned(folder, hub):
     store_head(folder, in_the_middle)
     hub.publish("team/model", folder)
-    (setup,) = setups_for("team/model")
-    assert not runner_for(setup).decoder.model.tied_head
+    (config,) = configs_for("team/model")
+    assert not runner_for(config).decoder.model.tied_head
 
 
 def test_a_draft_models_counts_too(original, folder, plan):

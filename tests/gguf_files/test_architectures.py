@@ -8,13 +8,13 @@ import transformers
 from torch.testing import assert_close
 
 from tests.models.test_against_transformers import logprobs
-from tests.support.engines import run_jobs
+from tests.support.engines import run_requests
 from tests.support.families import write_model
-from tests.support.gguf_files import Type, convert, engine_for, model_with, setup_for
+from tests.support.gguf_files import Type, config_for, convert, engine_for, model_with
 from xpu_llm.checkpoint.gguf.config import gguf_config, read_gguf_spec
 from xpu_llm.checkpoint.gguf.reader import GgufCheckpoint
 from xpu_llm.checkpoint.stored_layout import conversions
-from xpu_llm.ipc.messages import Job
+from xpu_llm.ipc.messages import EngineRequest
 from xpu_llm.models.loader import find_parts
 from xpu_llm.quant.codecs import codec
 
@@ -46,11 +46,11 @@ WIDE_CASES = {
     "qwen3_next": WIDE_EXPERTS | WIDE_STATE,
     "qwen3_5_moe": WIDE_EXPERTS | WIDE_STATE,
 }
-JOB = Job(random.Random(0).choices(range(301), k=70), 3, alternatives=1, scores_prompt=True)
+JOB = EngineRequest(random.Random(0).choices(range(301), k=70), 3, top_logprobs=1, scores_prompt=True)
 
 
 def differences(model, engine):
-    ours, theirs, _ = logprobs(model, JOB, run_jobs(engine, [JOB])[0])
+    ours, theirs, _ = logprobs(model, JOB, run_requests(engine, [JOB])[0])
     return (ours - theirs).abs()
 
 
@@ -84,7 +84,7 @@ def test_a_file_of_mixed_types_equals_transformers_on_the_same_weights(tmp_path,
         assert_close(values.view(truth[first:].shape), truth[first:])
 
     # A random model magnifies what widening rounds off, so transformers gets the weights as they are held.
-    for part in find_parts(spec, setup_for(path, dtype="float32").precision, checkpoint):
+    for part in find_parts(spec, config_for(path, dtype="float32").precision, checkpoint):
         if (format := part.weight.format) is not None and format.group_size is not None:
             for run, _ in part.runs(part.source):
                 truth = by_name[part.source.name][rows := slice(run.start, run.stop)]

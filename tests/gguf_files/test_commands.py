@@ -7,14 +7,14 @@ import torch
 import transformers
 
 from tests.support.checkpoints import write_checkpoint
-from tests.support.gguf_files import Type, convert, engine_for, model_with, setup_for, tokenizer_settings
+from tests.support.gguf_files import Type, config_for, convert, engine_for, model_with, tokenizer_settings
 from tests.support.servers import serving
 from xpu_llm import LLM, SamplingParams
 from xpu_llm.base.errors import InputError
 from xpu_llm.checkpoint.gguf.file import read_gguf
 from xpu_llm.cli.main import main
 from xpu_llm.engine.runner import Runner
-from xpu_llm.ipc.worker_health import Vitals
+from xpu_llm.ipc.worker_health import WorkerHealth
 from xpu_llm.spec.weights import model_weights
 
 SHAPE = {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 8}
@@ -49,8 +49,8 @@ def plan(capsys):
 
 
 def test_the_plan_equals_the_bytes_loaded_and_names_the_wider_format_once(file, plan):
-    decoder = Runner(setup := setup_for(file), Vitals()).decoder
-    weights = model_weights(decoder.model, setup.precision)
+    decoder = Runner(config := config_for(file), WorkerHealth()).decoder
+    weights = model_weights(decoder.model, config.precision)
     loaded = sum(decoder.tensors[weight.buffer_name].nbytes for weight in weights)
     assert json.loads(plan(file, "--json")[1])["per_device"]["weights_bytes"] == loaded
     # Q4_K grows from 4.5 to 5 bits and Q6_K from 6.6 to 8.5.

@@ -1,4 +1,4 @@
-"""Run by test_api.py in a process that has a card: MODEL KIND FORMAT CPU_EMBEDDING SAVE_FOLDER."""
+"""Run by test_api.py in a process that has a GPU: MODEL KIND FORMAT CPU_EMBEDDING SAVE_FOLDER."""
 
 import sys
 
@@ -14,7 +14,7 @@ model = AutoModelForCausalLM.from_pretrained(
 ).half()
 prompts = [IDS[:1, :1], IDS[:1, :5], IDS.repeat(4, 1)]
 expected = [logits(model, ids) for ids in prompts]
-if kind == "cuda":  # the stand-in wants a cap on any card
+if kind == "cuda":  # the stand-in wants a cap on any GPU
     torch.cuda.set_per_process_memory_fraction(1.0)
 try:
     model.to(kind)

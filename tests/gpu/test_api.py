@@ -1,4 +1,4 @@
-"""The Python API on the stand-in card, and on a real one if there is one."""
+"""The Python API on the stand-in GPU, and on a real one if there is one."""
 
 import os
 import subprocess
@@ -27,22 +27,22 @@ def move(folder, env, kind, format, cpu_embedding, saved):
 
 
 @pytest.mark.parametrize(
-    ("card", "kind", "format", "cpu_embedding"),
+    ("gpu", "kind", "format", "cpu_embedding"),
     [
         (A770, "xpu", "sym_int4", True),
         pytest.param(B70, "xpu", "asym_int5", False, marks=pytest.mark.slow),
         pytest.param(H100, "cuda", "nf4", False, marks=pytest.mark.slow),
     ],
 )
-def test_a_model_moves_runs_saves_and_comes_back(folder, tmp_path, card, kind, format, cpu_embedding):
-    card = StandIn(tmp_path, card, kind=kind)
-    result = move(folder, card.env, kind, format, cpu_embedding, tmp_path)
+def test_a_model_moves_runs_saves_and_comes_back(folder, tmp_path, gpu, kind, format, cpu_embedding):
+    gpu = StandIn(tmp_path, gpu, kind=kind)
+    result = move(folder, gpu.env, kind, format, cpu_embedding, tmp_path)
     assert result.returncode == 0, result.stderr
     assert "self-check" not in result.stderr
-    assert (card.take_notes()["int4"] > 0) == (format == "sym_int4")
+    assert (gpu.take_notes()["int4"] > 0) == (format == "sym_int4")
 
 
-def test_a_token_outside_the_vocabulary_is_an_error_on_a_card(folder, tmp_path):
+def test_a_token_outside_the_vocabulary_is_an_error_on_a_gpu(folder, tmp_path):
     program = (
         "import sys, torch; from xpu_llm.transformers import AutoModelForCausalLM as Auto\n"
         "model = Auto.from_pretrained(sys.argv[1], load_in_4bit=True).to('xpu')\n"
@@ -55,21 +55,21 @@ def test_a_token_outside_the_vocabulary_is_an_error_on_a_card(folder, tmp_path):
 
 @pytest.mark.slow
 def test_a_wrong_kernel_is_replaced(folder, tmp_path):
-    card = StandIn(tmp_path, B70, kernel_faults={"*": "wrong"})
-    result = move(folder, card.env, "xpu", "fp6", False, tmp_path)
+    gpu = StandIn(tmp_path, B70, kernel_faults={"*": "wrong"})
+    result = move(folder, gpu.env, "xpu", "fp6", False, tmp_path)
     assert result.returncode == 0, result.stderr
     assert "Triton failed the self-check" in result.stderr
 
 
 @pytest.mark.slow
-def test_weights_that_would_not_fit_the_card_stay_where_they_are(folder, tmp_path):
-    card = StandIn(tmp_path, B70 | {"total_memory": 50_000})
-    result = move(folder, card.env, "xpu", "sym_int8", False, tmp_path)
+def test_weights_that_would_not_fit_the_gpu_stay_where_they_are(folder, tmp_path):
+    gpu = StandIn(tmp_path, B70 | {"total_memory": 50_000})
+    result = move(folder, gpu.env, "xpu", "sym_int8", False, tmp_path)
     assert 'These fit:\n  load_in_low_bit="sym_int5"' in result.stderr
 
 
-@pytest.mark.skipif(PRESENT_GPU is None, reason="needs a card")
+@pytest.mark.skipif(PRESENT_GPU is None, reason="needs a GPU")
 @pytest.mark.parametrize("format", ["sym_int4", "asym_int5", "nf4", "fp8_e4m3", "bf16"])
-def test_on_the_real_card(folder, tmp_path, format):
+def test_on_the_real_gpu(folder, tmp_path, format):
     result = move(folder, os.environ, PRESENT_GPU, format, format == "nf4", tmp_path)
     assert result.returncode == 0, result.stderr

@@ -1,4 +1,4 @@
-"""Qwen1.5-32B on four 16 GB cards, with a step of 9,408 tokens, traced on tensors that hold no memory."""
+"""Qwen1.5-32B on four 16 GB GPUs, with a step of 9,408 tokens, traced on tensors that hold no memory."""
 
 import weakref
 from ctypes import c_int64
@@ -15,14 +15,14 @@ from tests.support.plans import CASE_E, planned
 from xpu_llm.backends.calls import Recorder
 from xpu_llm.backends.gpu.candidates import candidates, last_resort
 from xpu_llm.backends.gpu.compiled_ops import CompiledOps
-from xpu_llm.backends.gpu.memory import CardMemory
+from xpu_llm.backends.gpu.memory import GpuMemory
 from xpu_llm.backends.selfcheck.trials import size_of
 from xpu_llm.backends.triton import tiles
 from xpu_llm.base.sizes import MIB, round_up
 from xpu_llm.engine.sampler import Sampler
 from xpu_llm.memory.buffer import Kind, Lifetime
 from xpu_llm.models.decoder import Decoder
-from xpu_llm.spec.shards import Portion
+from xpu_llm.spec.shards import ModelShard
 
 
 def fakes(*values):
@@ -45,14 +45,14 @@ class WithoutDriver(TorchFunctionMode):
             "contiguous",
             "scaled_dot_product_attention",
         )
-        on_card = [tensor for tensor in fakes(args, kwargs) if tensor.fake_device == self.device]
-        if func.__name__ not in names or not on_card:
+        on_gpu = [tensor for tensor in fakes(args, kwargs) if tensor.fake_device == self.device]
+        if func.__name__ not in names or not on_gpu:
             return func(*args, **kwargs or {})
         self.posing = True
-        for tensor in on_card:
+        for tensor in on_gpu:
             tensor.fake_device = torch.device("cpu")
         result = func(*args, **kwargs or {})
-        for tensor in (*on_card, *fakes(result)):
+        for tensor in (*on_gpu, *fakes(result)):
             tensor.fake_device = self.device
         self.posing = False
         return result
@@ -83,9 +83,9 @@ class Allocator(TorchDispatchMode):
 
 def rank_calls(plan, tensors):
     """The fullest rank's. One call of each kind stands for all layers."""
-    portion = Portion(plan.wish.model, plan.precision, plan.limits.split, plan.fullest_shard.ranks[0])
+    shard = ModelShard(plan.config.model, plan.precision, plan.limits.parallel, plan.fullest_shard.ranks[0])
     calls = []
-    decoder = Decoder(portion, plan.limits, recorder := Recorder(calls.append), tensors)
+    decoder = Decoder(shard, plan.limits, recorder := Recorder(calls.append), tensors)
     decoder.run_layers()
     Sampler(decoder, recorder).run_ops()
     return list({call.label: call for call in calls if not call.is_hosts}.values())
@@ -106,7 +106,7 @@ def test_the_largest_step_stays_in_the_plan_whichever_candidates_win(kind, shape
         "batch.query_starts": [0, tokens],
         "batch.positions": range(tokens),
         "head.count": 2,  # plain torch samples a row at a time
-        "scores.alternatives": [20, 20],
+        "logprobs.top_logprobs": [20, 20],
     }
     sampling = {"temperature": 1, "top_k": 50, "top_p": 0.9, "history_length": tokens, "given_token": -1}
     step |= {f"sampling.{name}": [value] * 2 for name, value in sampling.items()}
@@ -117,8 +117,8 @@ def test_the_largest_step_stays_in_the_plan_whichever_candidates_win(kind, shape
         Allocator(bindings) as allocator,
     ):
         monkeypatch.setattr("xpu_llm.backends.gpu.memory.allocate_on_host", lambda *_: {})
-        memory = CardMemory(kind, c_int64())
-        tensors = {name: memory.on_card(tensor) for name, tensor in memory.allocate(table).items()}
+        memory = GpuMemory(kind, c_int64())
+        tensors = {name: memory.on_gpu(tensor) for name, tensor in memory.allocate(table).items()}
         for buffer in (buffer for buffer in table if buffer.flow):
             memory.view.pair(tensors[buffer.name], np.array(step.get(buffer.name, [1, 1])))
         held = allocator.peak

@@ -1,4 +1,4 @@
-"""Whole models on the card in this machine, against transformers on the CPU."""
+"""Whole models on the GPU in this machine, against transformers on the CPU."""
 
 import json
 import random
@@ -11,7 +11,7 @@ from tests.support.candidates import PRESENT_GPU
 from tests.support.families import write_model
 from tests.support.servers import serving
 
-pytestmark = pytest.mark.skipif(PRESENT_GPU is None, reason="needs a card")
+pytestmark = pytest.mark.skipif(PRESENT_GPU is None, reason="needs a GPU")
 PROMPT = random.Random(0).choices(range(3, 300), k=90)
 
 

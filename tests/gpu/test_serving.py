@@ -1,4 +1,4 @@
-"""The GPU backend in real server processes, on a strict stand-in for the card."""
+"""The GPU backend in real server processes, on a strict stand-in for the GPU."""
 
 import json
 import re
@@ -45,14 +45,14 @@ def test_the_interpreted_kernels_give_the_tokens_of_the_reference(model, referen
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("kv_dtype", "dtype"), [("int8", "auto"), ("fp8", "float32")])
-def test_an_8_bit_cache_and_a_draft_model_on_a_card(model, tmp_path, kv_dtype, dtype):
+def test_an_8_bit_cache_and_a_draft_model_on_a_gpu(model, tmp_path, kv_dtype, dtype):
     """The reference computes in float32. In 16 bits, some keys would round to the next fp8, up to 12% off."""
-    card = StandIn(tmp_path, B70)
+    gpu = StandIn(tmp_path, B70)
     flags = *model, "--kv-cache-dtype", kv_dtype, "--dtype", dtype, "--preemption-mode", "swap"
     drafting = "--speculative-config", json.dumps({"model": str(model[0])})
     with (
         serving(*flags, "--backend", "reference") as reference,
-        serving(*flags, *card.flags, *drafting, *SMALL_STEPS, "--step-timeout", 600, env=card.env) as server,
+        serving(*flags, *gpu.flags, *drafting, *SMALL_STEPS, "--step-timeout", 600, env=gpu.env) as server,
     ):
         assert_agrees(server, reference, GREEDY)
         assert "Warning" not in server.log
@@ -60,11 +60,11 @@ def test_an_8_bit_cache_and_a_draft_model_on_a_card(model, tmp_path, kv_dtype, d
 
 @pytest.mark.slow
 def test_an_a770_reads_prompts_through_onednn_and_decodes_in_graphs(model, reference, tmp_path):
-    card = StandIn(tmp_path, INTEGRATED, A770)
-    with serving(*model, *card.flags, *LARGE_STEPS, env=card.env) as server:
-        assert card.take_notes()["card 1"] == 1
+    gpu = StandIn(tmp_path, INTEGRATED, A770)
+    with serving(*model, *gpu.flags, *LARGE_STEPS, env=gpu.env) as server:
+        assert gpu.take_notes()["GPU 1"] == 1
         assert_agrees(server, reference, {"prompt": list(range(1, 281)), "temperature": 0})
-        notes = card.take_notes()
+        notes = gpu.take_notes()
         assert notes["int4"] > 0
         assert notes["fused attention"] > 0
         assert (notes["upload"], notes["download"], notes["graph"]) == (6, 6, 5), "one each way for each step"
@@ -76,26 +76,26 @@ def test_an_a770_reads_prompts_through_onednn_and_decodes_in_graphs(model, refer
 
 @pytest.mark.slow
 def test_a_lost_device_is_named_and_the_stream_goes_on(model, reference, tmp_path):
-    card = StandIn(tmp_path, A770, B70, A770)
-    env = card.env | {"ZE_AFFINITY_MASK": "1,2"}
-    with serving(*model, *card.flags, *SMALL_STEPS, "--enforce-eager", env=env) as server:
+    gpu = StandIn(tmp_path, A770, B70, A770)
+    env = gpu.env | {"ZE_AFFINITY_MASK": "1,2"}
+    with serving(*model, *gpu.flags, *SMALL_STEPS, "--enforce-eager", env=env) as server:
         body = GREEDY | {"max_tokens": 5, "ignore_eos": True, "stream": True, "return_token_ids": True}
         with server.http.stream("POST", "/v1/completions", json=body) as response:
             events = (json.loads(line[6:]) for line in response.iter_lines() if line.startswith("data: {"))
             first = next(events)
-            card.lose()
+            gpu.lose()
             tokens = [token for event in (first, *events) for token in event["choices"][0]["token_ids"]]
         assert tokens == complete(reference, GREEDY)[0]
         server.wait_for_log("The device was lost")
         assert_agrees(server, reference, STEERED)
-        notes = card.take_notes()
-        assert (notes["card 1"], notes["graph"]) == (2, 0)
+        notes = gpu.take_notes()
+        assert (notes["GPU 1"], notes["graph"]) == (2, 0)
         assert notes["int4"] > 0
 
 
 @pytest.mark.slow
 def test_cuda_with_swapping(model, reference, tmp_path):
-    card = StandIn(tmp_path, H100, kind="cuda")
+    gpu = StandIn(tmp_path, H100, kind="cuda")
     flags = (
         "--preemption-mode",
         "swap",
@@ -106,12 +106,12 @@ def test_cuda_with_swapping(model, reference, tmp_path):
         "--num-gpu-blocks-override",
         4,
     )
-    with serving(*model, *card.flags, *SMALL_STEPS, *flags, env=card.env) as server:
-        card.take_notes()
+    with serving(*model, *gpu.flags, *SMALL_STEPS, *flags, env=gpu.env) as server:
+        gpu.take_notes()
         # Both are admitted, whichever comes first, and then outgrow the cache.
         bodies = [GREEDY | {"prompt": prompt, "max_tokens": 9} for prompt in ([5, 6], [30, 31])]
         assert_agrees(server, reference, *bodies)
-        notes = card.take_notes()
+        notes = gpu.take_notes()
         assert notes["upload"] > notes["graph"] > 0, "nothing was swapped"
         assert "Warning" not in server.log
 
@@ -131,17 +131,17 @@ def test_other_families_pass_the_self_check(small_model, tmp_path, name, faults)
         "float32",
         *SMALL_STEPS,
     )
-    card = StandIn(tmp_path, B70, kernel_faults=faults)
+    gpu = StandIn(tmp_path, B70, kernel_faults=faults)
     with (
-        serving(*model, *card.flags, env=card.env) as server,
+        serving(*model, *gpu.flags, env=gpu.env) as server,
         serving(*model, "--backend", "reference") as reference,
     ):
-        card.take_notes()
+        gpu.take_notes()
         assert_agrees(server, reference, {"prompt": list(range(20)), "temperature": 0}, SAMPLED)
         assert "is off by" not in server.log
         if not faults:
-            notes = card.take_notes()
-            assert notes["download"] == notes["graph"] > 0, "a step waited for the card"
+            notes = gpu.take_notes()
+            assert notes["download"] == notes["graph"] > 0, "a step waited for the GPU"
             assert "Warning" not in server.log
 
 
@@ -149,9 +149,9 @@ def test_other_families_pass_the_self_check(small_model, tmp_path, name, faults)
 def test_wrong_experts_and_states_are_replaced(small_model, tmp_path):
     write_model(tmp_path / "model", "qwen3_5_moe")
     faults = dict.fromkeys(("experts_few", "convolve", "delta_rule"), "wrong")
-    card = StandIn(tmp_path, B70, kernel_faults=faults)
+    gpu = StandIn(tmp_path, B70, kernel_faults=faults)
     with serving(
-        tmp_path / "model", "--tokenizer", small_model, *card.flags, *SMALL_STEPS, env=card.env
+        tmp_path / "model", "--tokenizer", small_model, *gpu.flags, *SMALL_STEPS, env=gpu.env
     ) as server:
         failed = re.findall(r"Warning: Triton failed the self-check for (\w+)", server.log)
         assert set(failed) == {"experts", "convolve", "delta_rule"}
@@ -160,8 +160,8 @@ def test_wrong_experts_and_states_are_replaced(small_model, tmp_path):
 @pytest.mark.slow
 def test_wrong_and_unbuildable_kernels_are_replaced(model, reference, tmp_path):
     faults = {"norm": "wrong", "rope_store": "wrong", "sample": "unbuildable"}
-    card = StandIn(tmp_path, B70, kernel_faults=faults)
-    with serving(*model, *card.flags, *SMALL_STEPS, env=card.env) as server:
+    gpu = StandIn(tmp_path, B70, kernel_faults=faults)
+    with serving(*model, *gpu.flags, *SMALL_STEPS, env=gpu.env) as server:
         assert_agrees(server, reference, GREEDY, SAMPLED)
         assert (
             set(re.findall(r"Warning: Triton failed the self-check for (\w+)", server.log)) == faults.keys()
@@ -170,18 +170,18 @@ def test_wrong_and_unbuildable_kernels_are_replaced(model, reference, tmp_path):
 
 @pytest.mark.slow
 def test_without_any_kernel_it_serves_in_plain_torch(model, reference, tmp_path):
-    card = StandIn(tmp_path, A770, kernel_faults={"*": "unbuildable"})
-    with serving(*model, *card.flags, *LARGE_STEPS, env=card.env) as server:
+    gpu = StandIn(tmp_path, A770, kernel_faults={"*": "unbuildable"})
+    with serving(*model, *gpu.flags, *LARGE_STEPS, env=gpu.env) as server:
         assert_agrees(
             server, reference, {"prompt": list(range(1, 281)), "temperature": 0, "echo": True}, SAMPLED
         )
 
 
 @pytest.mark.slow
-def test_the_benchmark_takes_its_limit_from_the_card(model, tmp_path, capsys):
-    card = StandIn(tmp_path, B70, kernel_faults={"*": "unbuildable"})
-    in_a_pod = card.env | {"KUBERNETES_SERVICE_HOST": "set"}
-    with serving(*model, *card.flags, "--max-num-batched-tokens", 32, env=in_a_pod) as server:
+def test_the_benchmark_takes_its_limit_from_the_gpu(model, tmp_path, capsys):
+    gpu = StandIn(tmp_path, B70, kernel_faults={"*": "unbuildable"})
+    in_a_pod = gpu.env | {"KUBERNETES_SERVICE_HOST": "set"}
+    with serving(*model, *gpu.flags, "--max-num-batched-tokens", 32, env=in_a_pod) as server:
         assert "--host 0.0.0.0" in server.log
         assert (
             main(["bench", server.url, "--workload", "one-user", "--runs", "1", "--vocab-size", "300"]) == 0
@@ -191,8 +191,8 @@ def test_the_benchmark_takes_its_limit_from_the_card(model, tmp_path, capsys):
 
 @pytest.mark.slow
 def test_a_compiler_that_ends_the_process_is_given_up(model, reference, tmp_path):
-    card = StandIn(tmp_path, B70, kernel_faults={"*": "fatal"})
-    with serving(*model, *card.flags, *SMALL_STEPS, env=card.env) as server:
+    gpu = StandIn(tmp_path, B70, kernel_faults={"*": "fatal"})
+    with serving(*model, *gpu.flags, *SMALL_STEPS, env=gpu.env) as server:
         assert_agrees(server, reference, GREEDY)
         assert "an earlier start ended while trying it" in server.log
         assert server.log.count("exited with status 70") == 2
@@ -200,17 +200,17 @@ def test_a_compiler_that_ends_the_process_is_given_up(model, reference, tmp_path
 
 @pytest.mark.slow
 def test_without_graphs_it_runs_eagerly(model, reference, tmp_path):
-    card = StandIn(tmp_path, B70, graphs=False)
-    with serving(*model, *card.flags, *SMALL_STEPS, env=card.env) as server:
+    gpu = StandIn(tmp_path, B70, graphs=False)
+    with serving(*model, *gpu.flags, *SMALL_STEPS, env=gpu.env) as server:
         assert_agrees(server, reference, GREEDY)
         assert "capturing a graph failed" in server.log
 
 
 @pytest.mark.slow
-def test_a_correct_card_passes_in_bfloat16(model, tmp_path):
-    card = StandIn(tmp_path, B70, kernel_faults={"*": "unbuildable"})
+def test_a_correct_gpu_passes_in_bfloat16(model, tmp_path):
+    gpu = StandIn(tmp_path, B70, kernel_faults={"*": "unbuildable"})
     with serving(
-        *model, *card.flags, "--dtype", "bfloat16", "--max-num-batched-tokens", 260, env=card.env
+        *model, *gpu.flags, "--dtype", "bfloat16", "--max-num-batched-tokens", 260, env=gpu.env
     ) as server:
         assert "is off by" not in server.log
         assert len(complete(server, GREEDY)[0]) == 5
@@ -227,16 +227,16 @@ def test_an_a770_serves_an_embedding_above_4_gib(small_model, tmp_path):
     body = GREEDY | {"prompt": [5, 1_099_999, 600_000], "echo": True, "max_tokens": 2}
     with serving(*flags) as on_cpu:
         expected_tokens, expected_scores = complete(on_cpu, body)
-    card = StandIn(tmp_path, A770, kernel_faults={"*": "unbuildable"})  # the interpreter would take hours
-    with serving(*flags, *card.flags, "--enforce-eager", env=card.env) as server:
+    gpu = StandIn(tmp_path, A770, kernel_faults={"*": "unbuildable"})  # the interpreter would take hours
+    with serving(*flags, *gpu.flags, "--enforce-eager", env=gpu.env) as server:
         tokens, scores = complete(server, body)
     assert tokens == expected_tokens
     assert scores == pytest.approx(expected_scores, abs=0.05)
 
 
 def test_an_allocation_that_the_driver_refuses_is_out_of_memory(model, tmp_path):
-    card = StandIn(tmp_path, A770, max_allocation=1000)
-    status, message = failed_start(*model, *card.flags, env=card.env)
+    gpu = StandIn(tmp_path, A770, max_allocation=1000)
+    status, message = failed_start(*model, *gpu.flags, env=gpu.env)
     assert (status, "ran out of memory" in message) == (3, True)
 
 
@@ -275,8 +275,8 @@ def test_doctor_checks_every_kind_of_layer_of_a_model_that_would_not_fit(tmp_pat
 
 @pytest.mark.slow
 def test_doctor_reports_a_wrong_kernel(model, tmp_path):
-    card = StandIn(tmp_path, B70, kernel_faults={"*": "unbuildable", "norm": "wrong"})
-    result = doctor(*card.flags, "--config", model[0] / "config.json", env=card.env)
+    gpu = StandIn(tmp_path, B70, kernel_faults={"*": "unbuildable", "norm": "wrong"})
+    result = doctor(*gpu.flags, "--config", model[0] / "config.json", env=gpu.env)
     assert result.returncode == 1, result.stderr
     assert "xpu: Intel(R) Graphics [0xe223], 8.00 GiB" in result.stdout
     assert re.search(r"norm 64 float16, Triton +1: FAILED \(its result is off", result.stdout)
@@ -285,9 +285,5 @@ def test_doctor_reports_a_wrong_kernel(model, tmp_path):
 
 
 def test_a_named_device_that_is_absent_is_bad_input(model, tmp_path):
-    card = StandIn(tmp_path)
-    assert (
-        failed_start(*model, *card.flags, env=card.env)[0]
-        == doctor(*card.flags, env=card.env).returncode
-        == 2
-    )
+    gpu = StandIn(tmp_path)
+    assert failed_start(*model, *gpu.flags, env=gpu.env)[0] == doctor(*gpu.flags, env=gpu.env).returncode == 2

@@ -97,7 +97,7 @@ def test_a_matrix_above_the_cap_is_served_in_slabs():
     wide = planned(
         "gemma-2-9b-it", "--device a770 --dtype float32 -pp 8 --max-num-seqs 8 --max-model-len 512"
     )
-    huge = replace(wide, wish=replace(wide.wish, model=replace(wide.wish.model, vocab_size=320_001)))
+    huge = replace(wide, config=replace(wide.config, model=replace(wide.config.model, vocab_size=320_001)))
     assert (huge.fits, report.gaps(huge)) == (True, [])
     table = [buffer for buffers in huge.tables.values() for buffer in buffers]
     assert max(buffer.bytes for buffer in table) <= 4094 * MIB
@@ -140,16 +140,16 @@ def test_the_speed_estimate_has_the_errors_that_the_docs_state(model, device, pu
     assert estimate / published - 1 == pytest.approx(error, abs=0.005)
 
 
-def test_each_option_is_the_fewest_cards_that_hold_the_users():
+def test_each_option_is_the_fewest_gpus_that_hold_the_users():
     load = "--users 16 --context 8192"
     options = sizing.options(wish_for(LLAMA, load))
     totals = [
-        option.plan.limits.split.ranks * option.plan.wish.budget.card.memory_bytes for option in options
+        option.plan.limits.parallel.ranks * option.plan.config.budget.gpu.memory_bytes for option in options
     ]
     assert totals == sorted(totals)
     assert {option.device for option in options} == catalogue().keys()
     for option in options:
-        words, count = f"{load} {' '.join(option.flags)}", option.plan.limits.split.ranks
+        words, count = f"{load} {' '.join(option.flags)}", option.plan.limits.parallel.ranks
         assert planned(LLAMA, words).limits.kv_tokens >= 16 * 8192
         assert planned(LLAMA, words).fits
         assert count == 1 or not planned(LLAMA, f"{words} -tp {count - 1}").fits
@@ -203,9 +203,9 @@ def runs(draw):
 def test_given_settings_stay_and_every_suggestion_fits(run, sizes):
     model, words = run[0], f"{run[1]} {sizes}"
     result = planned(model, words)
-    asked = vars(result.wish.limits) | {"max_allocation_bytes": None}  # no flag sets it
+    asked = vars(result.config.limits) | {"max_allocation_bytes": None}  # no flag sets it
     assert all(asked[name] in (None, value) for name, value in vars(result.limits).items())
-    assert result.fits == smallest_plan(result.wish).fits
+    assert result.fits == smallest_plan(result.config).fits
     if not result.fits:
         for suggestion in suggestions(result):
             assert planned(model, " ".join([words, *suggestion.flags])).fits

@@ -7,7 +7,7 @@ from xpu_llm.memory.replanning import plan_restart
 
 
 def restart(first, available_bytes):
-    return plan_restart(first, Budget(available_bytes, first.wish.budget.limit_bytes))
+    return plan_restart(first, Budget(available_bytes, first.config.budget.limit_bytes))
 
 
 def first_plan(words=""):

@@ -10,12 +10,12 @@ from msgspec.structs import replace
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from tests.support.engines import make_engine, run_jobs
+from tests.support.engines import make_engine, run_requests
 from tests.support.families import write_model
 from xpu_llm.base.run import Sampling
-from xpu_llm.ipc.messages import Job
+from xpu_llm.ipc.messages import EngineRequest
 
-# The step's Python objects: its plan and its updates. The table has them under "open requests".
+# The step's Python objects: its plan and its outputs. The table has them under "open requests".
 PYTHON_OBJECT_BYTES = 512 << 10
 
 
@@ -39,8 +39,8 @@ class NewTensors(TorchDispatchMode):
 def full_step(engine, tokens):
     sampling = Sampling(temperature=1.0, top_p=0.9, top_k=40, repetition_penalty=1.1)
     prompts = [list(range(1000 * n, 1000 * n + tokens)) for n in range(8)]
-    job = Job((), 2, sampling, frozenset([2]), alternatives=2, logit_bias={5: 1}, min_tokens=1)
-    run_jobs(engine, [replace(job, prompt=p, scores_prompt=n == 0) for n, p in enumerate(prompts)])
+    request = EngineRequest((), 2, sampling, frozenset([2]), top_logprobs=2, logit_bias={5: 1}, min_tokens=1)
+    run_requests(engine, [replace(request, prompt=p, scores_prompt=n == 0) for n, p in enumerate(prompts)])
 
 
 def growth_of_the_process(action):

@@ -8,9 +8,9 @@ from torch.testing import assert_close
 
 from tests.support.candidates import PRESENT_GPU
 from tests.support.checkpoints import write_checkpoint
-from tests.support.engines import ids, make_engine, run_jobs
+from tests.support.engines import ids, make_engine, run_requests
 from tests.support.families import MODELS, write_model
-from xpu_llm.ipc.messages import Job
+from xpu_llm.ipc.messages import EngineRequest
 from xpu_llm.quant.codecs import codec
 from xpu_llm.quant.formats import FORMATS, RequestedPrecision
 
@@ -25,16 +25,16 @@ every_family_and_backend = pytest.mark.parametrize(
 )
 
 
-def jobs(backend):
+def requests(backend):
     """The last prompt is longer than every window, in the slow interpreter too."""
     generator, (longest, reply) = random.Random(0), (54, 7) if backend == "triton" else (150, 12)
     prompts = [generator.choices(range(301), k=length) for length in (1, 17, longest)]
-    return [Job(prompt, reply, alternatives=2, scores_prompt=True) for prompt in prompts]
+    return [EngineRequest(prompt, reply, top_logprobs=2, scores_prompt=True) for prompt in prompts]
 
 
-def logprobs(model, job, result):
+def logprobs(model, request, result):
     """Ours and transformers' for every token after the first, and transformers' greedy choices."""
-    tokens, prompt = torch.tensor(job.prompt + ids(result.generated)), len(job.prompt)
+    tokens, prompt = torch.tensor(request.prompt + ids(result.generated)), len(request.prompt)
     with torch.no_grad():
         theirs = model(tokens[None, :-1]).logits[0].log_softmax(1)
         # With longrope, a token's logits depend on the length at which it was chosen.
@@ -60,21 +60,24 @@ def round_weights(model, precision):
 @every_family_and_backend
 def test_float32_equals_transformers_whole_in_chunks_and_decoding_in_a_batch(tmp_path, name, backend):
     model = write_model(tmp_path, name)
-    for step_tokens, batch in ((256, [replace(jobs(backend)[-1], max_tokens=1)]), (37, jobs(backend))):
+    for step_tokens, batch in (
+        (256, [replace(requests(backend)[-1], max_tokens=1)]),
+        (37, requests(backend)),
+    ):
         engine = make_engine(tmp_path, "float32", backend, max_num_batched_tokens=step_tokens)
-        for job, result in zip(batch, run_jobs(engine, batch), strict=True):
-            ours, theirs, greedy = logprobs(model, job, result)
+        for request, result in zip(batch, run_requests(engine, batch), strict=True):
+            ours, theirs, greedy = logprobs(model, request, result)
             assert_close(ours, theirs, atol=1e-3, rtol=0)
             assert ids(result.generated) == greedy
 
 
 @every_family_and_backend
 def test_sym_int4_is_close_to_transformers_on_the_same_rounded_weights(tmp_path, name, backend):
-    model, job = write_model(tmp_path, name), replace(jobs(backend)[-1], max_tokens=3)
-    result = run_jobs(make_engine(tmp_path, "sym_int4", backend), [job])[0]
-    ours, unrounded, _ = logprobs(model, job, result)
+    model, request = write_model(tmp_path, name), replace(requests(backend)[-1], max_tokens=3)
+    result = run_requests(make_engine(tmp_path, "sym_int4", backend), [request])[0]
+    ours, unrounded, _ = logprobs(model, request, result)
     round_weights(model, RequestedPrecision("sym_int4").resolve("float32"))
-    rounded = logprobs(model, job, result)[1]
+    rounded = logprobs(model, request, result)[1]
     # Medians, since a token now and then goes to another expert.
     assert (ours - rounded).abs().median() < (ours - unrounded).abs().median() / 4
 
@@ -84,7 +87,9 @@ def test_sym_int4_is_close_to_transformers_on_the_same_rounded_weights(tmp_path,
 def test_each_format_equals_transformers_on_the_same_rounded_weights(tmp_path, format, backend):
     model = write_checkpoint(tmp_path, "qwen2")
     round_weights(model, RequestedPrecision(format).resolve("float32"))
-    job = jobs(backend)[-1]
-    ours, theirs, _ = logprobs(model, job, run_jobs(make_engine(tmp_path, format, backend), [job])[0])
+    request = requests(backend)[-1]
+    ours, theirs, _ = logprobs(
+        model, request, run_requests(make_engine(tmp_path, format, backend), [request])[0]
+    )
     # What remains is the 16-bit cache and, in the native integer kernels, 8-bit activations.
     assert (ours - theirs).abs().mean() < (0.03 if backend == "cpu" and FORMATS[format].group_size else 0.01)

@@ -3,9 +3,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tests.support.checkpoints import write_checkpoint
-from tests.support.engines import make_engine, run_jobs
+from tests.support.engines import make_engine, run_requests
 from xpu_llm.base.errors import InputError
-from xpu_llm.ipc.messages import Job
+from xpu_llm.ipc.messages import EngineRequest
 
 UP = "model.layers.1.mlp.up_proj.weight"
 EMBEDDING = "model.embed_tokens.weight"
@@ -24,7 +24,7 @@ def rewrite(folder, change):
 
 
 def reply(folder):
-    return run_jobs(make_engine(folder), [Job([5, 6, 7], 4, alternatives=0)])[0]
+    return run_requests(make_engine(folder), [EngineRequest([5, 6, 7], 4, top_logprobs=0)])[0]
 
 
 @pytest.mark.parametrize(

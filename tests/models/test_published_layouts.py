@@ -11,11 +11,11 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from tests.support.checkpoints import edit_json
-from tests.support.engines import make_engine, run_jobs
+from tests.support.engines import make_engine, run_requests
 from tests.support.families import write_model
 from tests.support.plans import spec_of, write_config
 from xpu_llm.base.errors import InputError
-from xpu_llm.ipc.messages import Job
+from xpu_llm.ipc.messages import EngineRequest
 from xpu_llm.models.loader import find_parts
 from xpu_llm.quant.formats import RequestedPrecision
 
@@ -65,7 +65,7 @@ def test_every_tensor_of_the_text_model_is_found_and_no_other(name):
 
 
 def reply(folder):
-    return run_jobs(make_engine(folder), [Job(list(range(40)), 4, alternatives=0)])[0]
+    return run_requests(make_engine(folder), [EngineRequest(list(range(40)), 4, top_logprobs=0)])[0]
 
 
 def rewrite(folder, tensors):

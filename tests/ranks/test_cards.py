@@ -1,4 +1,4 @@
-"""Several stand-in cards: which collectives carry their activations, and how layers are shared out."""
+"""Several stand-in GPUs: which collectives carry their activations, and how layers are shared out."""
 
 import json
 import subprocess
@@ -18,31 +18,31 @@ slow = pytest.mark.slow
 
 @slow
 @pytest.mark.parametrize(
-    ("collectives", "ccl", "split", "chosen", "warning"),
+    ("collectives", "ccl", "parallel", "chosen", "warning"),
     [
         ({"xccl": "corrupts"}, None, "-tp", "gloo", "xccl failed its check on rank 1: its sums are wrong"),
         ({"xccl": None}, "2.8.0", "-tp", "xccl", None),
         ({"xccl": None, "ccl": None}, "2.13.0+xpu", "-pp", "ccl", None),
         ({"xccl": None, "ccl": "raises"}, "2.13.0", "-tp", "xccl", "ccl failed its check"),
         ({"xccl": "corrupts"}, None, "-pp", "gloo", "it changes what it carries"),
-        ({"xccl": "hangs"}, None, "-tp", "gloo", "while it checked the cards' collectives"),
+        ({"xccl": "hangs"}, None, "-tp", "gloo", "while it checked the GPUs' collectives"),
         ({}, None, "-tp", "gloo", "no collectives for xpu"),
         ({"nccl": None}, None, "-tp", "nccl", None),
     ],
 )
-def test_the_choice_of_collectives(model, reference, tmp_path, collectives, ccl, split, chosen, warning):  # noqa: F811
-    kind, cards = ("cuda", (H100, H100)) if "nccl" in collectives else ("xpu", (A770, A770))
-    card = StandIn(tmp_path, *cards, kind=kind, collectives=collectives)
+def test_the_choice_of_collectives(model, reference, tmp_path, collectives, ccl, parallel, chosen, warning):  # noqa: F811
+    kind, gpus = ("cuda", (H100, H100)) if "nccl" in collectives else ("xpu", (A770, A770))
+    gpu = StandIn(tmp_path, *gpus, kind=kind, collectives=collectives)
     if ccl:
-        card.install_ccl(ccl)
+        gpu.install_ccl(ccl)
     patience = 5 if "hangs" in collectives.values() else 60
     with serving(
-        *model, *card.flags, *SMALL_STEPS, split, 2, "--step-timeout", patience, env=card.env
+        *model, *gpu.flags, *SMALL_STEPS, parallel, 2, "--step-timeout", patience, env=gpu.env
     ) as server:
-        notes = card.take_notes()
-        assert notes["card 0"] == notes["card 1"] > 0
+        notes = gpu.take_notes()
+        assert notes["GPU 0"] == notes["GPU 1"] > 0
         assert_agrees(server, reference, GREEDY)
-        notes = card.take_notes()
+        notes = gpu.take_notes()
         assert f"2 ranks linked by {chosen}" in server.log
         assert {name for name in collectives if notes[name]} == {chosen} - {"gloo"}
         assert notes["graph"] > 0
@@ -50,18 +50,18 @@ def test_the_choice_of_collectives(model, reference, tmp_path, collectives, ccl,
         assert warning in server.log if warning else "Warning" not in server.log
 
 
-def test_a_pipeline_over_unequal_cards_fits_where_even_shares_would_not(tmp_path):
+def test_a_pipeline_over_unequal_gpus_fits_where_even_shares_would_not(tmp_path):
     small, large = A770 | {"total_memory": 6 * GIB}, B70 | {"total_memory": 16 * GIB}
-    card, config = StandIn(tmp_path, small, large), write_config(tmp_path, "Qwen2.5-7B-Instruct")
+    gpu, config = StandIn(tmp_path, small, large), write_config(tmp_path, "Qwen2.5-7B-Instruct")
     command = [
         sys.executable,
         "-c",
         "import xpu_llm.cli.main as m; exit(m.main())",
         "plan",
         config,
-        *card.flags,
+        *gpu.flags,
     ]
-    done = subprocess.run([*command, "-pp", "2", "--json"], env=card.env, capture_output=True, text=True)
+    done = subprocess.run([*command, "-pp", "2", "--json"], env=gpu.env, capture_output=True, text=True)
     first, second = (plan := json.loads(done.stdout))["ranks"]
     assert plan["fits"]
     assert first["weights_bytes"] + second["weights_bytes"] > 2 * 6 * GIB

@@ -44,21 +44,24 @@ def assert_all_end(processes):
 
 
 @pytest.mark.parametrize(
-    "split",
+    "parallel",
     [
-        *(pytest.param(split, marks=slow) for split in ("-tp 2", "-tp 3", "-tp 4", "-pp 2", f"-tp 2 {RAY}")),
+        *(
+            pytest.param(parallel, marks=slow)
+            for parallel in ("-tp 2", "-tp 3", "-tp 4", "-pp 2", f"-tp 2 {RAY}")
+        ),
         "-tp 2 -pp 2",
     ],
 )
-def test_one_ranks_text_within_the_plan_on_loopback_and_nothing_left(small_model, on_one_rank, split):
-    with serving(SMALL_MODEL, *f"{IN_FLOAT32} {split}".split()) as server:
+def test_one_ranks_text_within_the_plan_on_loopback_and_nothing_left(small_model, on_one_rank, parallel):
+    with serving(SMALL_MODEL, *f"{IN_FLOAT32} {parallel}".split()) as server:
         assert results(read_all(server, bodies=GREEDY)) == on_one_rank
         server.measure()
-        plan = planned(read_model_spec(small_model / "config.json"), f"--device cpu {IN_FLOAT32} {split}")
+        plan = planned(read_model_spec(small_model / "config.json"), f"--device cpu {IN_FLOAT32} {parallel}")
         assert 0.9 * plan.host.peak_bytes <= server.peak_bytes <= plan.host.peak_bytes
         processes = family(server)
         listeners = [c.laddr.ip for p in processes for c in p.net_connections() if c.status == "LISTEN"]
-        assert len(listeners) > plan.limits.split.ranks
+        assert len(listeners) > plan.limits.parallel.ranks
         assert all(ip_address(address.removeprefix("::ffff:")).is_loopback for address in listeners)
         # That process of Ray's would ask the clouds' metadata services.
         assert not any("dashboard.py" in word for process in processes for word in process.cmdline())
@@ -73,12 +76,12 @@ def tiny(small_model, tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("split", "rank", "fault"),
+    ("parallel", "rank", "fault"),
     [
         ("-tp 2", 1, "stopped by a signal"),
         *(
-            pytest.param(split, rank, fault, marks=slow)
-            for split, rank, fault in (
+            pytest.param(parallel, rank, fault, marks=slow)
+            for parallel, rank, fault in (
                 *(("-tp 2 -pp 2", rank, ("killed", "stopped by a signal")[rank % 2]) for rank in range(4)),
                 ("-tp 2", 0, "stopped by a signal"),
                 ("-tp 2 --async-scheduling", 1, "killed"),
@@ -86,7 +89,7 @@ def tiny(small_model, tmp_path_factory):
         ),
     ],
 )
-def test_case_d_a_rank_is_stopped_or_killed_under_load(tiny, split, rank, fault):
+def test_case_d_a_rank_is_stopped_or_killed_under_load(tiny, parallel, rank, fault):
     bodies = [body | {"max_tokens": 150, "stop": None} for body in BODIES]
 
     def strike():
@@ -94,7 +97,7 @@ def test_case_d_a_rank_is_stopped_or_killed_under_load(tiny, split, rank, fault)
         before[rank].send_signal(signal.SIGKILL if fault == "killed" else signal.SIGSTOP)
         server.wait_for_health("restarting")
 
-    with serving(*tiny, *split.split()) as server:
+    with serving(*tiny, *parallel.split()) as server:
         undisturbed, before = results(read_all(server, bodies=bodies)), []
         assert results(read_all(server, strike, bodies=bodies)) == undisturbed
         assert f"Rank {rank} was {fault}" in server.log

@@ -8,11 +8,11 @@ import torch
 import torch.distributed as dist
 
 from xpu_llm.backends.faults import is_link_lost
-from xpu_llm.base.run import Split
+from xpu_llm.base.run import ParallelConfig
 from xpu_llm.distributed.direct import Direct, connect_stage
 from xpu_llm.distributed.transport import ThroughHost, host_group
 
-SPLIT = Split(3, 2)
+SPLIT = ParallelConfig(3, 2)
 SLOT_BYTES = 8 << 20  # more than a socket buffers
 
 
@@ -35,10 +35,10 @@ def test_each_stage_sums_in_rank_order(is_direct):
 
 
 def test_a_rank_that_has_gone_is_a_lost_link():
-    store, split = dist.HashStore(), Split(2, 1)
+    store, parallel = dist.HashStore(), ParallelConfig(2, 1)
     with ThreadPoolExecutor(2) as threads:
-        own, theirs = threads.map(lambda rank: connect_stage(store, split, rank, "127.0.0.1"), range(2))
+        own, theirs = threads.map(lambda rank: connect_stage(store, parallel, rank, "127.0.0.1"), range(2))
     theirs[0].close()
     with pytest.raises(ConnectionError) as raised:
-        Direct(None, split, 0, torch.zeros(2, 64, dtype=torch.uint8), own).sum(torch.ones(4))
+        Direct(None, parallel, 0, torch.zeros(2, 64, dtype=torch.uint8), own).sum(torch.ones(4))
     assert is_link_lost(raised.value)

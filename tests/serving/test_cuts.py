@@ -1,4 +1,4 @@
-"""However a reply is cut into tokens and updates, its stream adds up to the same whole reply."""
+"""However a reply is cut into tokens and outputs, its stream adds up to the same whole reply."""
 
 import asyncio
 from functools import cache
@@ -18,7 +18,7 @@ from xpu_llm.frontend.parsing.registry import TOOL_FORMATS
 from xpu_llm.frontend.protocol.requests import ChatRequest
 from xpu_llm.frontend.structured_output.constraints import Constraint
 from xpu_llm.frontend.tokenizer import Tokenizer
-from xpu_llm.ipc.messages import Job, Token, Update
+from xpu_llm.ipc.messages import EngineOutput, EngineRequest, Token
 from xpu_llm.serving.json_writing import json_pieces
 from xpu_llm.serving.openai.rendering import ChatRenderer
 
@@ -37,17 +37,19 @@ def style(tokenizer, parser):
     return ChatStyle(tokenizer, parser, "qwen3")
 
 
-def renderer(tokenizer, parser, request, updates):
-    """Of an engine that sends those updates at once."""
+def renderer(tokenizer, parser, request, outputs):
+    """Of an engine that sends those outputs at once."""
     reading, receivers = style(tokenizer, parser).reading(request, Constraint(), ""), []
-    choice = Choice(0, Job([1], 9999), request, tokenizer, reading)
-    jobs = SimpleNamespace(has_room_for=bool, add=lambda job, to: receivers.append(to) or 0, abort=bool)
-    generation = Generation(SimpleNamespace(jobs=jobs, refusal=None), [choice], 1)
+    choice = Choice(0, EngineRequest([1], 9999), request, tokenizer, reading)
+    requests = SimpleNamespace(
+        has_room_for=bool, add=lambda engine_request, to: receivers.append(to) or 0, abort=bool
+    )
+    generation = Generation(SimpleNamespace(requests=requests, refusal=None), [choice], 1)
     generation.start()
-    for tokens in updates:
+    for tokens in outputs:
         if not choice.finished:
             receivers[0](
-                Update(0, [], list(map(Token, tokens)), 0, "stop" if tokens is updates[-1] else None)
+                EngineOutput(0, [], list(map(Token, tokens)), 0, "stop" if tokens is outputs[-1] else None)
             )
     return ChatRenderer(SimpleNamespace(tokenizer=tokenizer, names=["m"]), request, generation)
 

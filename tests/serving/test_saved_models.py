@@ -6,11 +6,11 @@ import pytest
 import torch
 
 from tests.support.checkpoints import write_checkpoint
-from tests.support.engines import make_engine, run_jobs
+from tests.support.engines import make_engine, run_requests
 from tests.support.lowbit import IDS, logits
 from tests.support.servers import serving
 from xpu_llm.cli.main import main
-from xpu_llm.ipc.messages import Job
+from xpu_llm.ipc.messages import EngineRequest
 from xpu_llm.transformers import AutoModelForCausalLM
 
 REQUEST = {"prompt": [5, 6, 7], "seed": 1, "ignore_eos": True, "logprobs": 1}
@@ -45,7 +45,7 @@ def test_the_engine_runs_what_the_api_saved_in_the_planned_memory(tmp_path, caps
     model = AutoModelForCausalLM.from_pretrained(tmp_path / "source", load_in_4bit=True, **arguments)
     model.save_low_bit(saved := tmp_path / "saved")
     engine = make_engine(saved, None)
-    (result,) = run_jobs(engine, [Job(IDS[0].tolist(), 0, alternatives=0, scores_prompt=True)])
+    (result,) = run_requests(engine, [EngineRequest(IDS[0].tolist(), 0, top_logprobs=0, scores_prompt=True)])
     expected = logits(model)[0, :-1].log_softmax(1).gather(1, IDS[0, 1:, None])[:, 0]
     assert (torch.tensor([token.logprob for token in result.scored]) - expected).abs().mean() < 0.06
 

@@ -12,7 +12,7 @@ from xpu_llm.frontend.protocol.requests import ChatRequest
 from xpu_llm.frontend.structured_output.constraints import Constraint
 from xpu_llm.frontend.text_stream import Detokenizer, StopScanner
 from xpu_llm.frontend.tokenizer import Tokenizer
-from xpu_llm.ipc.messages import Job, Token, Update
+from xpu_llm.ipc.messages import EngineOutput, EngineRequest, Token
 
 TEMPLATE = (
     "{% if messages[0].role == 'system' %}{{ raise_exception('No system role here') }}{% endif %}"
@@ -78,9 +78,9 @@ def test_only_a_continued_message_keeps_its_first_space(sentence_piece, continue
     request = ChatRequest(messages=[{"role": "assistant", "content": "b"}], continue_final_message=continues)
     reading = ChatStyle(sentence_piece).reading(request, Constraint(), "b")
     choice = Choice(
-        0, Job(sentence_piece.encode("b", True, 99).token_ids, 9), request, sentence_piece, reading
+        0, EngineRequest(sentence_piece.encode("b", True, 99).token_ids, 9), request, sentence_piece, reading
     )
-    (delta,) = choice.apply(Update(0, [], [Token(sentence_piece.backend.token_to_id("▁a"))], 0, "stop"))
+    (delta,) = choice.apply(EngineOutput(0, [], [Token(sentence_piece.backend.token_to_id("▁a"))], 0, "stop"))
     assert delta.text == text
 
 

@@ -6,7 +6,7 @@ from xpu_llm.base.sizes import GIB
 from xpu_llm.launch import device
 from xpu_llm.platforms import hardware, torch_build
 from xpu_llm.platforms.host import in_container
-from xpu_llm.spec.devices import Card
+from xpu_llm.spec.devices import Gpu
 
 
 @pytest.fixture
@@ -35,23 +35,23 @@ def machine(tmp_path, monkeypatch):
         ("0x10de", "nvidia", ["--gpus all"]),
     ],
 )
-def test_auto_says_why_it_cannot_use_a_card(machine, capsys, vendor, driver, advice):
+def test_auto_says_why_it_cannot_use_a_gpu(machine, capsys, vendor, driver, advice):
     machine("0000:03:00.0", vendor, driver)
-    assert planned("phi-4").wish.budget.card is None
+    assert planned("phi-4").config.budget.gpu is None
     message = capsys.readouterr().err
     assert all(words in message for words in ["Using the CPU", *advice])
 
 
 def test_auto_is_silent_about_an_integrated_gpu(machine, capsys):
     machine("0000:00:02.0", "0x8086", "i915")
-    assert (planned("phi-4").wish.budget.card, capsys.readouterr().err) == (None, "")
+    assert (planned("phi-4").config.budget.gpu, capsys.readouterr().err) == (None, "")
 
 
-def test_auto_prefers_a_card_unless_the_backend_is_for_the_cpu(machine, monkeypatch):
+def test_auto_prefers_a_gpu_unless_the_backend_is_for_the_cpu(machine, monkeypatch):
     machine("0000:03:00.0", "0x8086", "xe", torch="2.13.0+xpu")
-    monkeypatch.setattr(device, "usable_cards", lambda kind: [Card("Arc", kind, 16 * GIB)])
-    assert planned("phi-4").wish.budget.card.kind == "xpu"
-    assert planned("phi-4", "--backend reference").wish.budget.card is None
+    monkeypatch.setattr(device, "usable_gpus", lambda kind: [Gpu("Arc", kind, 16 * GIB)])
+    assert planned("phi-4").config.budget.gpu.kind == "xpu"
+    assert planned("phi-4", "--backend reference").config.budget.gpu is None
     for words in (
         "--device xpu --backend reference",
         "--device xpu --backend cuda",

@@ -38,14 +38,14 @@ def plan_for(folder, config, model=LARGE):
     )
 
 
-@pytest.mark.parametrize("split", ["", "-tp 2", "-pp 2"])
-def test_the_first_rank_alone_holds_the_draft_model(drafting, split):
+@pytest.mark.parametrize("parallel", ["", "-tp 2", "-pp 2"])
+def test_the_first_rank_alone_holds_the_draft_model(drafting, parallel):
     sizes = "--device h200 --max-model-len 4096 --num-gpu-blocks-override 512"
-    without, with_draft = (planned(LARGE, f"{sizes} {split} {flag}") for flag in ("", drafting))
+    without, with_draft = (planned(LARGE, f"{sizes} {parallel} {flag}") for flag in ("", drafting))
     alone = planned(spec_of(SMALL), f"{sizes} --load-in-low-bit sym_int4").device.by_kind
     for kind in (Kind.WEIGHTS, Kind.KV_CACHE, Kind.ACTIVATIONS):
         assert with_draft.of_rank(0).by_kind[kind] == without.of_rank(0).by_kind[kind] + alone[kind]
-    assert not split or with_draft.of_rank(1) == without.of_rank(1)
+    assert not parallel or with_draft.of_rank(1) == without.of_rank(1)
 
 
 def test_a_refusal_offers_to_do_without_the_draft_model(drafting):
@@ -150,13 +150,13 @@ def test_streams_are_the_same_chunk_by_chunk_and_through_a_restart(tiny):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("split", ["", "-tp 2", "-pp 2"])
-def test_a_draft_model_serves_through_a_restart(tiny, split):
+@pytest.mark.parametrize("parallel", ["", "-tp 2", "-pp 2"])
+def test_a_draft_model_serves_through_a_restart(tiny, parallel):
     write_checkpoint(small := tiny[0] / "small", "qwen2", num_hidden_layers=1)
     config, body = json.dumps({"model": str(small)}), BODY | {"max_tokens": 3000}
-    with serving(*tiny, *split.split()) as plain:
+    with serving(*tiny, *parallel.split()) as plain:
         expected = streamed(plain, body)
-    with serving(*tiny, *split.split(), "--speculative-config", config) as server:
+    with serving(*tiny, *parallel.split(), "--speculative-config", config) as server:
         assert "The draft model in sym_int4 takes" in server.log
         assert streamed(server, body, server.ranks[0].kill) == expected
         assert "The engine is back" in server.log

@@ -1,4 +1,4 @@
-"""Which guesses get into a step. All times here are given, not measured."""
+"""Which draft tokens get into a step. All times here are given, not measured."""
 
 import random
 from array import array
@@ -10,20 +10,22 @@ from hypothesis import strategies as st
 from tests.support.engines import FixedCosts
 from xpu_llm.base.run import Sampling
 from xpu_llm.engine.speculation.costs import StepCosts
-from xpu_llm.engine.speculation.drafts import Draft, Forecast, Record
+from xpu_llm.engine.speculation.drafts import AcceptanceStats, Draft, DraftBudget
 from xpu_llm.engine.speculation.lookup import PromptLookup, longest_match
 from xpu_llm.scheduler.request import Request
 from xpu_llm.spec.speculation import Speculation
 
 PASSAGE = list(range(100, 160))
-LIKE_A_CPU, LIKE_A_CARD = FixedCosts(30, 10), FixedCosts(30, 0.1)
+LIKE_A_CPU, LIKE_A_GPU = FixedCosts(30, 10), FixedCosts(30, 0.1)
 
 
-def looked_up(tokens, users=1, costs=LIKE_A_CPU, record=None, spare=200):
-    lookup, forecast = PromptLookup(Speculation()), Forecast(costs, users, users, spare)
-    draft = Draft(Request(0, array("i", tokens), 99), Sampling(), record or Record(lookup.priors), 15)
-    lookup.fill([draft], forecast)
-    return draft.tokens[: forecast.best([draft])[0][0]]
+def looked_up(tokens, users=1, costs=LIKE_A_CPU, acceptance=None, spare=200):
+    lookup, budget = PromptLookup(Speculation()), DraftBudget(costs, users, users, spare)
+    draft = Draft(
+        Request(0, array("i", tokens), 99), Sampling(), acceptance or AcceptanceStats(lookup.priors), 15
+    )
+    lookup.fill([draft], budget)
+    return draft.tokens[: budget.best([draft])[0][0]]
 
 
 # With these ids, bytes also match across the borders of tokens.
@@ -38,7 +40,7 @@ def test_the_match_is_the_latest_of_the_longest(tokens, least, most):
 
 
 def test_a_match_that_reaches_the_end_goes_round():
-    assert looked_up([7, 8, 9] * 9, costs=LIKE_A_CARD) == [7, 8, 9] * 5
+    assert looked_up([7, 8, 9] * 9, costs=LIKE_A_GPU) == [7, 8, 9] * 5
 
 
 def test_longer_matches_give_longer_drafts():
@@ -51,18 +53,18 @@ def test_drafts_shrink_with_the_load_unless_tokens_are_cheap():
     tokens = [*PASSAGE, 0, *PASSAGE[:6]]
     lengths = [len(looked_up(tokens, users)) for users in (1, 4, 64)]
     assert lengths[0] > lengths[1] > lengths[2] == 0
-    assert len(looked_up(tokens, 64, LIKE_A_CARD)) > lengths[0]
-    assert len(looked_up(tokens, 64, LIKE_A_CARD, spare=2)) == 2
+    assert len(looked_up(tokens, 64, LIKE_A_GPU)) > lengths[0]
+    assert len(looked_up(tokens, 64, LIKE_A_GPU, spare=2)) == 2
 
 
 def test_drafts_stop_while_they_are_wrong_and_come_back():
-    tokens, record = [*PASSAGE, 0, *PASSAGE[:30]], Record(PromptLookup.priors)
+    tokens, acceptance = [*PASSAGE, 0, *PASSAGE[:30]], AcceptanceStats(PromptLookup.priors)
     for _ in range(40):
-        record.add(len(PromptLookup.priors) - 1, was_right=False)
-    assert not looked_up(tokens, record=record)
+        acceptance.add(len(PromptLookup.priors) - 1, was_right=False)
+    assert not looked_up(tokens, acceptance=acceptance)
     for _ in range(300):
-        record.fade()
-    assert looked_up(tokens, record=record)
+        acceptance.fade()
+    assert looked_up(tokens, acceptance=acceptance)
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Gives the processes that a test starts a stand-in card, under the real torch.xpu or torch.cuda."""
+"""Gives the processes that a test starts a stand-in GPU, under the real torch.xpu or torch.cuda."""
 
 import json
 import os
@@ -8,7 +8,7 @@ from pathlib import Path
 from xpu_llm.base.sizes import GIB
 
 
-def card(name, device_id=0, sub_group_sizes=(16, 32), integrated=False):
+def gpu(name, device_id=0, sub_group_sizes=(16, 32), integrated=False):
     return {
         "name": name,
         "device_id": device_id,
@@ -19,17 +19,17 @@ def card(name, device_id=0, sub_group_sizes=(16, 32), integrated=False):
     }
 
 
-A770 = card("Intel(R) Arc(TM) A770 Graphics", 0x56A0, (8, 16, 32))
-B70 = card("Intel(R) Graphics [0xe223]", 0xE223)
-INTEGRATED = card("Intel(R) Graphics", 0x7D55, (8, 16, 32), integrated=True)
-H100 = card("NVIDIA H100 80GB HBM3")
+A770 = gpu("Intel(R) Arc(TM) A770 Graphics", 0x56A0, (8, 16, 32))
+B70 = gpu("Intel(R) Graphics [0xe223]", 0xE223)
+INTEGRATED = gpu("Intel(R) Graphics", 0x7D55, (8, 16, 32), integrated=True)
+H100 = gpu("NVIDIA H100 80GB HBM3")
 
 
 class StandIn:
-    def __init__(self, folder, *cards, kind="xpu", **settings):
+    def __init__(self, folder, *gpus, kind="xpu", **settings):
         self._folder = folder = Path(folder)
         self.flags = ("--device", kind)
-        self._settings = {"kind": kind, "cards": [c | {"uuid": str(index)} for index, c in enumerate(cards)]}
+        self._settings = {"kind": kind, "cards": [c | {"uuid": str(index)} for index, c in enumerate(gpus)]}
         self.set(collectives={"xccl" if kind == "xpu" else "nccl": None})
         self.set(**{"kernel_faults": {}, "graphs": True, "max_allocation": 4 * GIB - 1} | settings)
         (build := folder / "torch-0.dist-info").mkdir()
@@ -58,7 +58,7 @@ class StandIn:
         (self._folder / "lose").touch()
 
     def take_notes(self):
-        """What has happened on the card since the last call."""
+        """What has happened on the GPU since the last call."""
         notes = Counter((path := self._folder / "notes").read_text().splitlines())
         path.write_text("")
         return notes

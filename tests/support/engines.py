@@ -14,11 +14,11 @@ from xpu_llm.engine.core import Engine
 from xpu_llm.engine.runner import Runner
 from xpu_llm.engine.speculation.costs import StepCosts
 from xpu_llm.engine.speculation.draft_model import DraftModel
-from xpu_llm.ipc.messages import Setup, Submit, Update
-from xpu_llm.ipc.worker_health import Vitals
+from xpu_llm.ipc.messages import EngineOutput, Submit, WorkerConfig
+from xpu_llm.ipc.worker_health import WorkerHealth
 from xpu_llm.launch.worker_configs import file_fields
 from xpu_llm.quant.formats import RequestedPrecision
-from xpu_llm.spec.devices import Card, CardUse
+from xpu_llm.spec.devices import Gpu, GpuUse
 
 LIMITS = Limits(
     threads=2,
@@ -47,16 +47,14 @@ def make_engine(
 ):
     """`draft` is a small model's folder."""
     model = describe(source := ModelSource(str(folder))).model
-    setup = Setup(
+    config = WorkerConfig(
         **file_fields(source, model, dummy),
         backend=backend,
         precision=RequestedPrecision(format, dtype, kv_dtype).resolve(model.dtype, model.stored),
         limits=replace(LIMITS, **limits),
         reuse_prefixes=reuse_prefixes,
         overlap=overlap,
-        card_use=CardUse(Card("the card", backend, 0), 4 * GIB, 4 * GIB)
-        if backend in ("xpu", "cuda")
-        else None,
+        gpu_use=GpuUse(Gpu("the GPU", backend, 0), 4 * GIB, 4 * GIB) if backend in ("xpu", "cuda") else None,
         save=save_path and SaveOrder(str(save_path), {}),
         speculation=speculation,
     )
@@ -64,9 +62,9 @@ def make_engine(
     drafter = None
     if draft is not None:
         source = ModelSource(str(draft))
-        small = structs.replace(setup, **file_fields(source, describe(source).model))
-        drafter = DraftModel(small, Runner(small, Vitals()), model.vocab_size)
-    engine = Engine(setup, Runner(setup, Vitals()), drafter)
+        small = structs.replace(config, **file_fields(source, describe(source).model))
+        drafter = DraftModel(small, Runner(small, WorkerHealth()), model.vocab_size)
+    engine = Engine(config, Runner(config, WorkerHealth()), drafter)
     make_drafts_cheap(engine)
     torch.set_num_threads(threads)
     return engine
@@ -90,22 +88,22 @@ def make_drafts_cheap(engine):
         speculator._costs, speculator._drafter._costs = FixedCosts(1, 0.002), FixedCosts(0.002, 0)
 
 
-def run_jobs(engine, jobs):
-    """Each job's updates, merged into one, without the time that it waited."""
-    results = [Update(index) for index in range(len(jobs))]
-    for index, job in enumerate(jobs):
-        engine.submit(Submit(index, job))
+def run_requests(engine, requests):
+    """Each request's outputs, merged into one, without the time that it waited."""
+    results = [EngineOutput(index) for index in range(len(requests))]
+    for index, request in enumerate(requests):
+        engine.submit(Submit(index, request))
     while engine.busy:
         engine.launch()
-        for update in engine.collect():
-            merged = results[update.request_id]
-            assert (merged.finish_reason, merged.error) == (None, None), "an update came after the last one"
-            update.scored, update.generated = (
-                [*merged.scored, *update.scored],
-                [*merged.generated, *update.generated],
+        for output in engine.collect():
+            merged = results[output.request_id]
+            assert (merged.finish_reason, merged.error) == (None, None), "an output came after the last one"
+            output.scored, output.generated = (
+                [*merged.scored, *output.scored],
+                [*merged.generated, *output.generated],
             )
-            update.reused_tokens, update.queued_seconds = merged.reused_tokens + update.reused_tokens, 0.0
-            results[update.request_id] = update
+            output.reused_tokens, output.queued_seconds = merged.reused_tokens + output.reused_tokens, 0.0
+            results[output.request_id] = output
     return results
 
 

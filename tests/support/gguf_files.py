@@ -14,8 +14,8 @@ from tests.support.engines import LIMITS
 from xpu_llm.checkpoint.model_config import read_model_spec
 from xpu_llm.engine.core import Engine
 from xpu_llm.engine.runner import Runner
-from xpu_llm.ipc.messages import Setup
-from xpu_llm.ipc.worker_health import Vitals
+from xpu_llm.ipc.messages import WorkerConfig
+from xpu_llm.ipc.worker_health import WorkerHealth
 from xpu_llm.quant.formats import RequestedPrecision
 
 Type = gguf.GGMLQuantizationType
@@ -122,16 +122,16 @@ def model_with(folder, tensors, target):
     )
 
 
-def setup_for(path, backend="cpu", **precision):
+def config_for(path, backend="cpu", **precision):
     model = read_model_spec(path)
     resolved = RequestedPrecision(**precision).resolve(model.dtype, model.stored)
     limits = replace(LIMITS, threads=torch.get_num_threads())
-    return Setup(str(path), [str(path)], backend, resolved, limits, True, False, None)
+    return WorkerConfig(str(path), [str(path)], backend, resolved, limits, True, False, None)
 
 
 def engine_for(path, backend="cpu", **precision):
-    setup = setup_for(path, backend, **precision)
-    return Engine(setup, Runner(setup, Vitals()))
+    config = config_for(path, backend, **precision)
+    return Engine(config, Runner(config, WorkerHealth()))
 
 
 def tokenizer_settings(folder, pre="smollm"):

@@ -11,7 +11,7 @@ from xpu_llm.base.sizes import GIB
 from xpu_llm.checkpoint.model_config import read_model_spec
 from xpu_llm.cli import flags
 from xpu_llm.cli.parser import Parser
-from xpu_llm.launch.run_config import read_wish
+from xpu_llm.launch.run_config import read_run_config
 from xpu_llm.memory.planner import plan
 
 # The shape fields of each model's config.json on the Hugging Face hub.
@@ -44,10 +44,10 @@ def parse(words):
 
 
 def wish_for(model, words="", available=64 * GIB):
-    wish = read_wish(parse(words), named_spec(model) if isinstance(model, str) else model)
-    if wish.budget.available_bytes is None:
-        return wish
-    return replace(wish, budget=replace(wish.budget, available_bytes=available))
+    config = read_run_config(parse(words), named_spec(model) if isinstance(model, str) else model)
+    if config.budget.available_bytes is None:
+        return config
+    return replace(config, budget=replace(config.budget, available_bytes=available))
 
 
 def planned(model, words="", available=64 * GIB):

@@ -4,11 +4,11 @@ import random
 
 import torch
 
-from tests.support.engines import ids, make_engine, run_jobs
+from tests.support.engines import ids, make_engine, run_requests
 from xpu_llm.checkpoint.model_config import read_model_spec
 from xpu_llm.checkpoint.opening import open_checkpoint
 from xpu_llm.checkpoint.quantized.reader import QuantizedTensor
-from xpu_llm.ipc.messages import Job
+from xpu_llm.ipc.messages import EngineRequest
 from xpu_llm.models.loader import find_parts
 from xpu_llm.models.slabs import unpack_rows
 from xpu_llm.quant.codecs import codec
@@ -47,8 +47,8 @@ def assert_holds(folder, expected):
 def typical_error(folder, model, backend="cpu", format=None):
     """Of the log-probabilities of a prompt and its reply, against a float model of transformers'."""
     prompt = random.Random(0).choices(range(300), k=20 if backend == "triton" else 60)
-    job = Job(prompt, 3, alternatives=0, scores_prompt=True)
-    (result,) = run_jobs(make_engine(folder, format, backend, dtype="float32"), [job])
+    request = EngineRequest(prompt, 3, top_logprobs=0, scores_prompt=True)
+    (result,) = run_requests(make_engine(folder, format, backend, dtype="float32"), [request])
     tokens = torch.tensor(prompt + ids(result.generated))
     with torch.no_grad():
         theirs = model(tokens[None, :-1]).logits[0].log_softmax(1).gather(1, tokens[1:, None])[:, 0]

@@ -2,43 +2,43 @@
 
 import torch
 
-from tests.support.engines import ids, run_jobs
+from tests.support.engines import ids, run_requests
 from tests.support.lowbit import IDS, logits
 from tests.support.plans import parse
 from xpu_llm.engine.core import Engine
 from xpu_llm.engine.runner import Runner
-from xpu_llm.ipc.messages import Job
-from xpu_llm.ipc.worker_health import Vitals
+from xpu_llm.ipc.messages import EngineRequest
+from xpu_llm.ipc.worker_health import WorkerHealth
 from xpu_llm.launch.start import checked_plan
-from xpu_llm.launch.worker_configs import first_setups
+from xpu_llm.launch.worker_configs import first_configs
 
 SMALL_RUN = "--device cpu --threads 1 --max-model-len 64 --max-num-seqs 1 --num-gpu-blocks-override 8"
 PROMPT = [5, 6, 7]
 
 
-def setups_for(words):
+def configs_for(words):
     checked = checked_plan(options := parse(f"{SMALL_RUN} {words}"))
-    return first_setups(options, checked.plan, checked.placement)
+    return first_configs(options, checked.plan, checked.placement)
 
 
-def runner_for(setup, on_loading=lambda share: None):
+def runner_for(config, on_loading=lambda share: None):
     threads = torch.get_num_threads()
     try:
-        return Runner(setup, Vitals(), on_loading)
+        return Runner(config, WorkerHealth(), on_loading)
     finally:
         torch.set_num_threads(threads)
 
 
 def served_tokens(words):
-    (setup,) = setups_for(words)
-    return ids(run_jobs(Engine(setup, runner_for(setup)), [Job(PROMPT, 8)])[0].generated)
+    (config,) = configs_for(words)
+    return ids(run_requests(Engine(config, runner_for(config)), [EngineRequest(PROMPT, 8)])[0].generated)
 
 
 def served_error(words, model):
     """The typical difference of its log-probabilities from those of a model of transformers'."""
-    (setup,), tokens = setups_for(words), IDS[:1]
-    job = Job(tokens[0].tolist(), 0, alternatives=0, scores_prompt=True)
-    (result,) = run_jobs(Engine(setup, runner_for(setup)), [job])
+    (config,), tokens = configs_for(words), IDS[:1]
+    request = EngineRequest(tokens[0].tolist(), 0, top_logprobs=0, scores_prompt=True)
+    (result,) = run_requests(Engine(config, runner_for(config)), [request])
     expected = logits(model, tokens)[0, :-1].log_softmax(1).gather(1, tokens[0, 1:, None])[:, 0]
     return float((torch.tensor([token.logprob for token in result.scored]) - expected).abs().median())
 

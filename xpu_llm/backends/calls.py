@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from xpu_llm.backends.interface import BufferSet, Matrix, Ops
-from xpu_llm.spec.model import Attention, Experts, RecurrentState
+from xpu_llm.spec.model import Attention, GatedDeltaNet, MoE
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,9 +52,9 @@ class Call:
                         f"{value.query_heads}/{value.kv_heads}x{value.head_dim} {_name(operands['cache'])}"
                     )
                     words += [f"window {value.window}"] if value.window else []
-                case RecurrentState():
+                case GatedDeltaNet():
                     words.append(f"{value.value_heads}/{value.key_heads}x{value.key_dim}x{value.value_dim}")
-                case Experts():
+                case MoE():
                     words.append(f"{value.active} of {value.count}")
                     words += [f"from {value.first_held}"] if value.first_held else []
                 case str():

@@ -8,7 +8,7 @@ _OUT_OF_MEMORY = re.compile(
     "out.of.(device.|host.)?memory|ERROR_OUT_OF_RESOURCES|can(no|')t allocate memory|bad_alloc|ALLOC_FAILED",
     re.I,
 )
-# After any of CUDA's, the process cannot use the card again.
+# After any of CUDA's, the process cannot use the GPU again.
 _DEVICE_LOST = re.compile(
     "ERROR_DEVICE_LOST|illegal (memory access|instruction)|misaligned address|unspecified launch failure"
     "|device-side assert|uncorrectable ECC|launch timed out|busy or unavailable"

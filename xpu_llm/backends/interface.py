@@ -19,8 +19,8 @@ from xpu_llm.memory.buffer import Buffer
 from xpu_llm.quant.codecs import codec
 from xpu_llm.quant.formats import WeightFormat
 from xpu_llm.spec.backends import BackendTraits
-from xpu_llm.spec.devices import CardUse
-from xpu_llm.spec.model import Activation, Attention, Experts, RecurrentState
+from xpu_llm.spec.devices import GpuUse
+from xpu_llm.spec.model import Activation, Attention, GatedDeltaNet, MoE
 
 
 @dataclass(frozen=True)
@@ -105,10 +105,10 @@ class SamplingRows(BufferSet):
 
 
 @dataclass(frozen=True)
-class Scores(BufferSet):
+class Logprobs(BufferSet):
     """Log-probabilities under the model's own distribution, before any sampling setting."""
 
-    alternatives: Tensor  # how many top tokens a row wants; negative: not even `chosen`
+    top_logprobs: Tensor  # how many top tokens a row wants; negative: not even `chosen`
     chosen: Tensor
     top_tokens: Tensor
     top_values: Tensor
@@ -179,7 +179,7 @@ class Ops(ABC):
         count: Tensor,
         x: Tensor,
         scores: Tensor,
-        spec: Experts,
+        spec: MoE,
         activation: Activation,
         gate_up: Matrix,
         down: Matrix,
@@ -228,7 +228,7 @@ class Ops(ABC):
     def delta_rule(
         self,
         batch: StateBatch,
-        spec: RecurrentState,
+        spec: GatedDeltaNet,
         qkv: Tensor,
         rates: Tensor,
         decay: Tensor,
@@ -248,12 +248,12 @@ class Ops(ABC):
     ) -> None: ...
 
     @abstractmethod
-    def log_probabilities(self, count: Tensor, logits: Tensor, tokens: Tensor, scores: Scores) -> None:
-        """Alternatives come best first, the lowest token among equals. Rows of NO_TOKEN are skipped."""
+    def log_probabilities(self, count: Tensor, logits: Tensor, tokens: Tensor, logprobs: Logprobs) -> None:
+        """Top logprobs come best first, the lowest token among equals. Rows of NO_TOKEN are skipped."""
 
 
 class Backend(Ops):
-    """Constructed as `Backend(threads, progress)`; one for a card also gets its `CardUse`.
+    """Constructed as `Backend(threads, progress)`; one for a GPU also gets its `CardUse`.
 
     The work itself must raise `progress`, inside long ops too: when it stands still for --step-timeout,
     the process counts as hung.
@@ -292,12 +292,12 @@ class Backend(Ops):
         """Between two caches that differ only in their slots, and perhaps in which memory holds them."""
 
     def peak_bytes(self) -> int | None:
-        """The most that a card's allocator has held since the last recording."""
+        """The most that a GPU's allocator has held since the last recording."""
         return None
 
 
 def create_backend(
-    traits: BackendTraits, threads: int, progress: c_int64, use: CardUse | None = None
+    traits: BackendTraits, threads: int, progress: c_int64, use: GpuUse | None = None
 ) -> Backend:
     settle_vector_math()
     try:

@@ -1,4 +1,4 @@
-"""Products outside an engine, for torch modules: any row count, and results that the caller keeps."""
+"""Matmuls outside an engine, for torch modules: any row count, and results that the caller keeps."""
 
 from abc import ABC, abstractmethod
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from xpu_llm.base.sizes import ceil_div
 
-MAX_ALTERNATIVES = 20  # top log-probabilities per token, as in OpenAI's API
+MAX_LOGPROBS = 20  # top log-probabilities per token, as in OpenAI's API
 MAX_BIASES = 1024  # entries of a request's logit_bias
 # Prompts are scored in slices of logit rows; fewer would read the head too often.
 _LEAST_LOGIT_ROWS = 16
@@ -13,7 +13,7 @@ QUEUED_TOKENS_PER_REQUEST = 1024  # on average
 
 
 @dataclass(frozen=True)
-class Split:
+class ParallelConfig:
     tensor: int = 1
     pipeline: int = 1
     stage_layers: tuple[int, ...] = ()  # how many each stage has; none: as even as can be
@@ -47,7 +47,7 @@ class RequestedLimits:
     block_size: int = 16
     kv_blocks: int | None = None
     users: int | None = None  # who must all fit at full length
-    split: Split = Split()
+    parallel: ParallelConfig = ParallelConfig()
     swaps: bool = False
     swap_bytes: int | None = None
     max_queued_requests: int = DEFAULT_QUEUED_REQUESTS
@@ -62,7 +62,7 @@ class Limits:
     max_num_seqs: int
     block_size: int
     kv_blocks: int
-    split: Split = Split()
+    parallel: ParallelConfig = ParallelConfig()
     swaps: bool = False
     swap_bytes: int | None = None  # per rank; None: as much as the cache, up to a bound
     max_queued_requests: int = DEFAULT_QUEUED_REQUESTS  # open ones beyond max_num_seqs

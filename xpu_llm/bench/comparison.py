@@ -47,7 +47,7 @@ def compare(
         read_speeds.append(read_speed())
 
     read_bytes_per_second = median(known) if (known := [speed for speed in read_speeds if speed]) else None
-    weight_bytes, kv_bytes = ours.card.get("weight_bytes_per_token"), ours.card.get("kv_bytes_per_token")
+    weight_bytes, kv_bytes = ours.gpu.get("weight_bytes_per_token"), ours.gpu.get("kv_bytes_per_token")
     results = []
     for workload in workloads:
         our_rate = median(rates[workload, ours])

@@ -29,9 +29,9 @@ class Endpoint:
             trust_env=False,
         )
         try:
-            cards = self._checked(self._client.get(f"{self.url}/v1/models", timeout=30)).json()["data"]
-            self.card: dict[str, Any] = next((card for card in cards if card["id"] == model), cards[0])
-            self.model: str = model or self.card["id"]
+            gpus = self._checked(self._client.get(f"{self.url}/v1/models", timeout=30)).json()["data"]
+            self.gpu: dict[str, Any] = next((gpu for gpu in gpus if gpu["id"] == model), gpus[0])
+            self.model: str = model or self.gpu["id"]
         except (httpx.HTTPError, httpx.InvalidURL) as error:
             raise UserError(f"Cannot reach {self.url}: {error}. Is the server running?") from None
         except (ValueError, LookupError, TypeError):

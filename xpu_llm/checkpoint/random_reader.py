@@ -53,7 +53,7 @@ class RandomCheckpoint:
 
     def find(self, name: str, shape: tuple[int, ...], either_way: bool = False) -> StoredTensor:
         columns = shape[-1] if len(shape) > 1 else 1
-        # Products keep activations at an ordinary size. The embedding outweighs what the layers add, or
+        # Matmuls keep activations at an ordinary size. The embedding outweighs what the layers add, or
         # every token would have much the same state, and so the same experts and the same successor.
         bound = 1 if "embed_tokens" in name else columns**-0.5
         return _RandomTensor(zlib.crc32(name.encode()), columns, bound)

@@ -139,8 +139,8 @@ def _old_model(folder: Path) -> set[str]:
 def _named_files(fields: Fields) -> set[str]:
     """An index's shards, and the code that came with a model."""
     classes = (c for v in fields.section("auto_map").values.values() for c in (v if type(v) is list else [v]))
-    shards = fields.section("weight_map").values.values()
-    return {*map(str, shards), *(f"{str(name).partition('.')[0]}.py" for name in classes if name)}
+    shard_shapes = fields.section("weight_map").values.values()
+    return {*map(str, shard_shapes), *(f"{str(name).partition('.')[0]}.py" for name in classes if name)}
 
 
 def _remove(folder: Path, names: Iterable[str]) -> None:

@@ -142,8 +142,8 @@ class ModelSource:
             return [WEIGHTS_FILE]
         names = set()
         if (index := self.find(SHARD_INDEX_FILE)) is not None:
-            shards = Fields.read(index).section("weight_map")
-            names = {shards.text(tensor) for tensor in shards.values}
+            shard_shapes = Fields.read(index).section("weight_map")
+            names = {shard_shapes.text(tensor) for tensor in shard_shapes.values}
         if not names and (folder := self.folder) is not None:
             names = {path.name for path in folder.glob("[!.]*.safetensors")}
         return sorted(names)

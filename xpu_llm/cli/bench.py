@@ -43,8 +43,8 @@ def run(words: Sequence[str]) -> int:
         options.url or options.url_argument or "http://127.0.0.1:8000", options.api_key, options.model
     )
     peers = [Endpoint(url, options.peer_api_key, options.model) for url in options.peer_url]
-    on_card = (device := ours.card.get("device", "cpu")) != "cpu"
-    measure = (lambda: ours.card.get("device_bytes_per_second")) if on_card else read_bytes_per_second
+    on_gpu = (device := ours.gpu.get("device", "cpu")) != "cpu"
+    measure = (lambda: ours.gpu.get("device_bytes_per_second")) if on_gpu else read_bytes_per_second
     workloads = list(dict.fromkeys(options.workload or WORKLOADS))
     results, read_speed = compare(
         ours, peers, workloads, options.runs, options.vocab_size, measure, _progress
@@ -57,7 +57,7 @@ def run(words: Sequence[str]) -> int:
         )
     else:
         Console().print(_table(results))
-        reader = f"The {device} is rated at" if on_card else "This machine reads"
+        reader = f"The {device} is rated at" if on_gpu else "This machine reads"
         speed = f" {reader} {read_speed / 1e9:.1f} GB/s." if read_speed else ""
         print(f"Tokens a second, median of {options.runs}.{speed}")
     return 0

@@ -24,13 +24,13 @@ from xpu_llm.cli import flags
 from xpu_llm.cli.parser import Parser
 from xpu_llm.ipc.messages import Examined
 from xpu_llm.launch.placement import Placement
-from xpu_llm.launch.run_config import read_wish
-from xpu_llm.launch.worker_configs import first_setups
+from xpu_llm.launch.run_config import read_run_config
+from xpu_llm.launch.worker_configs import first_configs
 from xpu_llm.memory import report
 from xpu_llm.memory.planner import plan
 from xpu_llm.platforms.hardware import obstacles, pci_gpus
 from xpu_llm.platforms.host import available_memory_bytes, usable_cores
-from xpu_llm.platforms.present_gpus import VISIBILITY_VARIABLES, visible_cards
+from xpu_llm.platforms.present_gpus import VISIBILITY_VARIABLES, visible_gpus
 from xpu_llm.platforms.torch_build import (
     installed_versions,
     ipex_is_usable,
@@ -40,7 +40,7 @@ from xpu_llm.platforms.torch_build import (
 from xpu_llm.spec.devices import GPU_KINDS
 from xpu_llm.spec.model import ModelSpec
 
-# One layer in the shapes of Llama 3's 8B, with Llama 2's vocabulary, so that any card holds it.
+# One layer in the shapes of Llama 3's 8B, with Llama 2's vocabulary, so that any GPU holds it.
 _CONFIG = {
     "model_type": "llama",
     "hidden_size": 4096,
@@ -112,7 +112,7 @@ def _survey() -> dict[str, Any]:
     devices, problems = [cpu], []
     if (build := torch_build()) in GPU_KINDS:
         try:
-            devices += map(asdict, visible_cards(build))
+            devices += map(asdict, visible_gpus(build))
         except InputError as error:
             problems.append(str(error))
     for gpu in {gpu.kind: gpu for gpu in pci_gpus()}.values():
@@ -150,16 +150,16 @@ def _examine(options: Namespace) -> Examined:
     with tempfile.TemporaryDirectory() as folder:
         (config := Path(folder, "config.json")).write_text(json.dumps(values))
         run_options = parser.parse([*words, "--model", folder, "--load-format", "dummy"])
-        if not (planned := plan(read_wish(run_options, read_model_spec(config)))).fits:
+        if not (planned := plan(read_run_config(run_options, read_model_spec(config)))).fits:
             raise RefusedError(report.verdict(planned, "the self-check"))
-        (setup,) = first_setups(run_options, planned, Placement(run_options))
-        setup.card_use = setup.card_use and replace(setup.card_use, thorough=True)
+        (worker_config,) = first_configs(run_options, planned, Placement(run_options))
+        worker_config.gpu_use = worker_config.gpu_use and replace(worker_config.gpu_use, thorough=True)
         try:
             done = subprocess.run(
                 [sys.executable, "-P", "-m", "xpu_llm.engine.examination"],
-                input=msgspec.json.encode(setup),
+                input=msgspec.json.encode(worker_config),
                 capture_output=True,
-                env=os.environ | setup.environment,
+                env=os.environ | worker_config.environment,
                 timeout=_EXAMINATION_SECONDS,
             )
         except subprocess.TimeoutExpired:

@@ -54,10 +54,10 @@ def _low_bit(text: str) -> str:
 
 def add_plan_flags(parser: Parser) -> None:
     flag = parser.add_argument_group("planning").add_argument
-    flag("--users", type=whole_number(1), help="who must fit at full context; without --device, lists cards")
+    flag("--users", type=whole_number(1), help="who must fit at full context; without --device, lists GPUs")
     flag("--context", type=whole_number(1), dest="max_model_len", metavar="TOKENS", help="--max-model-len")
-    flag("--card-memory", type=size, metavar="SIZE", help="describes a card that is not in the catalogue")
-    flag("--card-bandwidth", type=number(0, 1e6), metavar="GB/S", help="of that card, for the speed estimate")
+    flag("--card-memory", type=size, metavar="SIZE", help="describes a GPU that is not in the catalogue")
+    flag("--card-bandwidth", type=number(0, 1e6), metavar="GB/S", help="of that GPU, for the speed estimate")
     flag("--json", action="store_true", help="print JSON")
     flag("--html", metavar="FILE", help="also write the plan as a page with charts")
 
@@ -96,7 +96,7 @@ def add_run_flags(parser: Parser) -> None:
         metavar="NAME",
         help="instead of the device's own: reference, triton, a plug-in",
     )
-    flag("--enforce-eager", action="store_const", const=True, help="capture no graphs on a card")
+    flag("--enforce-eager", action="store_const", const=True, help="capture no graphs on a GPU")
     flag(
         "--threads",
         type=whole_number(1, 1024),
@@ -122,7 +122,7 @@ def add_run_flags(parser: Parser) -> None:
     flag("--max-num-seqs", type=count, metavar="COUNT", help="requests that run at once (default: 64)")
     flag("--block-size", type=whole_number(1, 1 << 16), default=16, metavar="TOKENS", help="default: 16")
     flag("--num-gpu-blocks-override", type=count, metavar="BLOCKS", help="the exact size of the KV cache")
-    flag("--gpu-memory-utilization", type=number(0, 1), metavar="SHARE", help="of each card (default: 0.9)")
+    flag("--gpu-memory-utilization", type=number(0, 1), metavar="SHARE", help="of each GPU (default: 0.9)")
     flag("--preemption-mode", type=one_of(_names("recompute", "swap")), help="default: recompute")
     flag(
         "--swap-space",
@@ -172,8 +172,8 @@ def add_run_flags(parser: Parser) -> None:
         parser.add_argument(name, help=argparse.SUPPRESS)
 
 
-def flags_without_effect(options: argparse.Namespace, on_card: bool = False) -> Iterator[str]:
-    for flag in (*_IDLE_SWITCHES, *_IDLE_VALUES, *(() if on_card else _IDLE_ON_CPU)):
+def flags_without_effect(options: argparse.Namespace, on_gpu: bool = False) -> Iterator[str]:
+    for flag in (*_IDLE_SWITCHES, *_IDLE_VALUES, *(() if on_gpu else _IDLE_ON_CPU)):
         if getattr(options, flag[2:].replace("-", "_")) is not None:
             yield flag
     if options.limit_mm_per_prompt:

@@ -11,7 +11,7 @@ from xpu_llm.base.errors import InputError, UserError
 _COMMANDS = {
     "serve": "serve a model through the OpenAI API",
     "chat": "talk to a running server, or to a model, in the terminal",
-    "plan": "work out whether a run fits, or which cards it needs",
+    "plan": "work out whether a run fits, or which GPUs it needs",
     "quantize": "save a model in a low-bit format, rounded or calibrated",
     "doctor": "list devices and what is missing, and check the kernels on this machine",
     "bench": "measure any OpenAI-style server, alone or beside a peer",

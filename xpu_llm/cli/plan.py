@@ -1,4 +1,4 @@
-"""xpu-llm plan: does this run fit, which cards would a load need, and roughly how fast would it be."""
+"""xpu-llm plan: does this run fit, which GPUs would a load need, and roughly how fast would it be."""
 
 import json
 import shlex
@@ -16,9 +16,9 @@ from xpu_llm.checkpoint.model_config import read_model_spec
 from xpu_llm.cli import flags, plan_display
 from xpu_llm.cli.parser import Parser
 from xpu_llm.launch import speculation
-from xpu_llm.launch.run_config import model_name, read_wish, weights_source
+from xpu_llm.launch.run_config import model_name, read_run_config, weights_source
 from xpu_llm.memory import report, sizing
-from xpu_llm.memory.plan import Plan, Wish
+from xpu_llm.memory.plan import Plan, RunConfig
 from xpu_llm.memory.planner import plan
 from xpu_llm.memory.speed import tokens_per_second
 from xpu_llm.memory.suggestions import Suggestion, suggestions
@@ -39,20 +39,20 @@ def run(words: Sequence[str]) -> int:
     else:
         model = describe(source := weights_source(options)).model
         source.reject_adapter()
-    if lists_cards := bool(options.users and options.device is None and not options.card_memory):
+    if lists_gpus := bool(options.users and options.device is None and not options.card_memory):
         options.device, options.backend = "cpu", None  # whatever this machine has is beside the point
-    wish = read_wish(options, model)
+    config = read_run_config(options, model)
     if is_config and path.name == "config.json":
         name = str(path.parent)
-    fits = _find_cards(options, wish, name) if lists_cards else _judge(parser, options, wish, name)
+    fits = _find_gpus(options, config, name) if lists_gpus else _judge(parser, options, config, name)
     return 0 if fits else RefusedError.exit_status
 
 
-def _judge(parser: Parser, options: Namespace, wish: Wish, name: str) -> bool:
-    planned = plan(wish)
+def _judge(parser: Parser, options: Namespace, config: RunConfig, name: str) -> bool:
+    planned = plan(config)
     found = [] if planned.fits else suggestions(planned)
     details = _details(planned, found, _serve_command(parser, options, planned, name))
-    if idle := list(speculation.without_effect(options, wish.model)):
+    if idle := list(speculation.without_effect(options, config.model)):
         details += ["", f"Without effect: {', '.join(idle)}."]
     _write_page(options, planned, name, details)
     if options.json:
@@ -62,18 +62,18 @@ def _judge(parser: Parser, options: Namespace, wish: Wish, name: str) -> bool:
     return planned.fits
 
 
-def _find_cards(options: Namespace, wish: Wish, name: str) -> bool:
-    context = wish.limits.max_model_len or min(_USUAL_CONTEXT, wish.model.context_length)
-    wish = replace(wish, limits=replace(wish.limits, max_model_len=context))
-    found = sizing.options(wish, GPU)
+def _find_gpus(options: Namespace, config: RunConfig, name: str) -> bool:
+    context = config.limits.max_model_len or min(_USUAL_CONTEXT, config.model.context_length)
+    config = replace(config, limits=replace(config.limits, max_model_len=context))
+    found = sizing.options(config, GPU)
     if found and options.html:
-        first = plan(found[0].plan.wish)
+        first = plan(found[0].plan.config)
         _write_page(options, first, name, _details(first, [], None))
     if options.json:
         entries = [
             {
                 "device": option.device,
-                "count": option.plan.limits.split.ranks,
+                "count": option.plan.limits.parallel.ranks,
                 "format": option.plan.precision.name,
                 "flags": option.flags,
                 "peak_bytes": option.plan.device.peak_bytes,
@@ -98,7 +98,7 @@ def _details(planned: Plan, found: list[Suggestion], command: str | None) -> lis
     lines = [
         "Reserve: " + ", ".join(f"{name} {format_bytes(size)}" for name, size in device.reserves.items())
     ]
-    if not planned.wish.budget.is_one_memory:
+    if not planned.config.budget.is_one_memory:
         largest = report.largest_allocation(device, planned.allocation_cap)
         lines.append(f"Largest allocation: {format_bytes(largest)}")
         lines.append(
@@ -109,7 +109,7 @@ def _details(planned: Plan, found: list[Suggestion], command: str | None) -> lis
     else:
         lines += [report.capacity(planned), *report.choices(planned)]
         if (speed := tokens_per_second(planned)) is not None:
-            lines.append(f"Estimate, from the card's bandwidth: about {speed:.0f} tokens/s for one user.")
+            lines.append(f"Estimate, from the GPU's bandwidth: about {speed:.0f} tokens/s for one user.")
         if command is not None:
             lines += ["", command]
     if gaps := report.gaps(planned):
@@ -118,8 +118,8 @@ def _details(planned: Plan, found: list[Suggestion], command: str | None) -> lis
 
 
 def _serve_command(parser: Parser, options: Namespace, planned: Plan, name: str) -> str:
-    card = planned.wish.budget.card
-    device = ["--device", card.kind if card else "cpu"] if card or options.device else []
+    gpu = planned.config.budget.gpu
+    device = ["--device", gpu.kind if gpu else "cpu"] if gpu or options.device else []
     # A key must not end up in a report that people pass around.
     given = parser.words_for(options, leave_out={"model", "device", "api_key", *flags.PLAN_ONLY})
     return shlex.join(["xpu-llm", "serve", "--model", name, *device, *given, *report.chosen_flags(planned)])

@@ -56,18 +56,15 @@ def _bar(plan: Plan) -> str:
 def show_options(options: Sequence[Option], name: str, users: int, context: int) -> None:
     load = f"{name} for {users} at once, each with {context} tokens of context"
     if not options:
-        print(f"No cards hold {load}. Lower --users or --context, or try --kv-cache-dtype int8.")
+        print(f"No GPUs hold {load}. Lower --users or --context, or try --kv-cache-dtype int8.")
         return
     print(f"These hold {load}, the least memory first:\n")
-    print(f"  {'cards':<20}{'format':<20}{'need per card':>14}{'offered':>12}{'tokens/s':>10}")
+    print(f"  {'GPUs':<20}{'format':<20}{'need per card':>14}{'offered':>12}{'tokens/s':>10}")
     for option in options:
         plan = option.plan
-        cards = f"{plan.limits.split.ranks} x {option.device}"
+        gpus = f"{plan.limits.parallel.ranks} x {option.device}"
         need, offered = format_bytes(plan.device.peak_bytes), format_bytes(plan.budget.device_bytes)
         format, speed = plan.precision.name, tokens_per_second(plan)
-        print(f"  {cards:<20}{format:<20}{need:>14}{offered:>12}{speed:>10.0f}")
-    print(
-        "\nSpeeds are estimates for one user, from bandwidth alone; several cards lose some to collectives."
-    )
+        print(f"  {gpus:<20}{format:<20}{need:>14}{offered:>12}{speed:>10.0f}")
+    print("\nSpeeds are estimates for one user, from bandwidth alone; several GPUs lose some to collectives.")
     print(f"For one row's plan, add its flags, as in: {' '.join(options[0].flags)}")
-    print("This version serves on one card at most.")

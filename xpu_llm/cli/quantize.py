@@ -20,7 +20,7 @@ from xpu_llm.cli.model_flags import add_file_flags
 from xpu_llm.cli.parser import Parser, one_of, size, whole_number
 from xpu_llm.cli.quantize_process import run_quantizer
 from xpu_llm.frontend.tokenizer import Tokenizer
-from xpu_llm.ipc.messages import Failed, Setup
+from xpu_llm.ipc.messages import Failed, WorkerConfig
 from xpu_llm.launch.sources import side_files, source_named, tokenizer_named
 from xpu_llm.launch.without_torch import keep_torch_out
 from xpu_llm.launch.worker_configs import file_fields
@@ -59,14 +59,14 @@ def run(words: Sequence[str]) -> int:
     peak, budget = format_bytes(planned.peak_bytes), format_bytes(planned.budget_bytes)
     print(f"Quantizing {options.model} takes at most {peak} of memory, of {budget}.", flush=True)
 
-    setup = Setup(
-        **file_fields(source, planned.engine.wish.model),
+    config = WorkerConfig(
+        **file_fields(source, planned.engine.config.model),
         backend="cpu",
         precision=planned.engine.precision,
         limits=planned.engine.limits,
         reuse_prefixes=False,
     )
-    task = Task(setup, save, calibration, held_out)
+    task = Task(config, save, calibration, held_out)
     if isinstance(result := run_quantizer(task), Failed):
         print(result.reason, file=sys.stderr)
         return result.exit_status
@@ -163,7 +163,9 @@ def _sequences(
         calibration, held_out = texts.openings() if options.calibrate else [], texts.python_manual()
     else:
         calibration, held_out = texts.split(text, options.calibrate)
-    if (highest := max(map(max, calibration + held_out))) >= (count := planned.engine.wish.model.vocab_size):
+    if (highest := max(map(max, calibration + held_out))) >= (
+        count := planned.engine.config.model.vocab_size
+    ):
         raise InputError(
             f"The tokenizer of {source.name} gives token {highest}, and the model has only {count}. "
             "Name the model's own with --tokenizer."
@@ -172,9 +174,9 @@ def _sequences(
 
 
 def _print_result(task: Task, result: Saved, text_name: str) -> None:
-    format = task.setup.precision.layers
+    format = task.config.precision.layers
     saved_bytes = Path(task.save.folder, WEIGHTS_FILE).stat().st_size
-    float_bytes = sum(map(os.path.getsize, task.setup.weight_paths or ()))
+    float_bytes = sum(map(os.path.getsize, task.config.weight_paths or ()))
     rounded = f" ({result.rounded_divergence:.4f} without calibration)" if task.calibration else ""
     print(
         f"Saved {task.save.folder} in {format.name}, groups of {format.group_size}.\n"

@@ -1,4 +1,4 @@
-"""The cards' own collectives, if they prove right. Desktop boards often lack the transfers that they need."""
+"""The GPUs' own collectives, if they prove right. Desktop boards often lack the transfers that they need."""
 
 import logging
 import os
@@ -13,7 +13,7 @@ from torch import Tensor
 from torch._C._distributed_c10d import PrefixStore, Store
 
 from xpu_llm.backends.faults import is_device_lost
-from xpu_llm.base.run import Split
+from xpu_llm.base.run import ParallelConfig
 from xpu_llm.distributed.transport import LONGEST_WAIT, Transport
 
 _LIBRARIES = ("ccl", "xccl", "nccl")  # the preferred first
@@ -22,19 +22,19 @@ _PERIOD = 7  # small, so that sums are exact in 16 bits; and prime, so that a sh
 _log = logging.getLogger(__name__)
 
 
-class BetweenCards(Transport):
-    def __init__(self, name: str, store: Store, split: Split, rank: int) -> None:
+class BetweenGpus(Transport):
+    def __init__(self, name: str, store: Store, parallel: ParallelConfig, rank: int) -> None:
         self.name = name
         if name == "ccl":
             import_module("oneccl_bindings_for_pytorch")  # registers itself
         own_store = PrefixStore(name, store)
         dist.init_process_group(
-            name, store=own_store, rank=rank, world_size=split.ranks, timeout=LONGEST_WAIT
+            name, store=own_store, rank=rank, world_size=parallel.ranks, timeout=LONGEST_WAIT
         )
         stages = [
-            dist.new_group(list(split.ranks_of(stage)), LONGEST_WAIT) for stage in range(split.pipeline)
+            dist.new_group(list(parallel.ranks_of(stage)), LONGEST_WAIT) for stage in range(parallel.pipeline)
         ]
-        self._stage = stages[rank // split.tensor]
+        self._stage = stages[rank // parallel.tensor]
 
     def sum(self, values: Tensor) -> None:
         dist.all_reduce(values, group=self._stage)
@@ -47,7 +47,7 @@ class BetweenCards(Transport):
 
 
 def checked_transport(
-    kind: str, store: Store, host_group: Any, split: Split, rank: int, rows: Tensor
+    kind: str, store: Store, host_group: Any, parallel: ParallelConfig, rank: int, rows: Tensor
 ) -> Transport | None:
     """The first library that every rank has and that carries known values in `rows` unharmed."""
 
@@ -62,7 +62,7 @@ def checked_transport(
     for name in shared:
         transport = None
         try:
-            fault = _fault(transport := BetweenCards(name, store, split, rank), split, rank, rows)
+            fault = _fault(transport := BetweenGpus(name, store, parallel, rank), parallel, rank, rows)
         except (RuntimeError, ImportError, OSError) as error:
             if is_device_lost(error):
                 raise
@@ -87,20 +87,20 @@ def _installed(kind: str) -> Iterator[str]:
         return
 
 
-def _fault(transport: Transport, split: Split, rank: int, rows: Tensor) -> str | None:
+def _fault(transport: Transport, parallel: ParallelConfig, rank: int, rows: Tensor) -> str | None:
     """At a decoding step's size and at the largest, since libraries choose their algorithm by size.
 
     It goes on after a wrong result: the other ranks are waiting in the next transfer.
     """
-    stage, faults = split.ranks_of(rank // split.tensor), []
+    stage, faults = parallel.ranks_of(rank // parallel.tensor), []
     for values in (rows[:1], rows):
-        if split.tensor > 1:
+        if parallel.tensor > 1:
             _fill(values, _pattern(values, rank))
             transport.sum(values)
             faults += ["its sums are wrong"] * _differs(
                 values, sum(_pattern(values, other) for other in stage)
             )
-        for source, target in _routes(split):
+        for source, target in _routes(parallel):
             if rank == source:
                 _fill(values, _pattern(values, source))
                 transport.send(values, target)
@@ -110,10 +110,10 @@ def _fault(transport: Transport, split: Split, rank: int, rows: Tensor) -> str |
     return next(iter(faults), None)
 
 
-def _routes(split: Split) -> Iterator[tuple[int, int]]:
+def _routes(parallel: ParallelConfig) -> Iterator[tuple[int, int]]:
     """From each stage to the next, and to the rank that gathers the logits."""
-    yield from ((rank, rank + split.tensor) for rank in range(split.ranks - split.tensor))
-    yield from ((rank, split.sampling_rank) for rank in range(split.sampling_rank + 1, split.ranks))
+    yield from ((rank, rank + parallel.tensor) for rank in range(parallel.ranks - parallel.tensor))
+    yield from ((rank, parallel.sampling_rank) for rank in range(parallel.sampling_rank + 1, parallel.ranks))
 
 
 def _pattern(values: Tensor, rank: int) -> Tensor:

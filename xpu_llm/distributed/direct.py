@@ -13,7 +13,7 @@ from typing import Any
 from torch import Tensor
 from torch._C._distributed_c10d import Store
 
-from xpu_llm.base.run import Split
+from xpu_llm.base.run import ParallelConfig
 from xpu_llm.distributed.transport import LONGEST_WAIT, ThroughHost
 
 # Ranks arrive close together, and waking a core that has gone to sleep takes about this long.
@@ -30,12 +30,14 @@ def without_delay(connection: socket.socket) -> socket.socket:
     return connection
 
 
-def connect_stage(store: Store, split: Split, rank: int, address: str) -> dict[int, socket.socket]:
+def connect_stage(
+    store: Store, parallel: ParallelConfig, rank: int, address: str
+) -> dict[int, socket.socket]:
     """To each other rank of this one's stage. The later of two calls the earlier."""
     peers: dict[int, socket.socket] = {}
-    with listen(address, split.tensor) as listener:
+    with listen(address, parallel.tensor) as listener:
         store.set(f"sums {rank}", f"{address} {listener.getsockname()[1]}")
-        for other in split.ranks_of(rank // split.tensor):
+        for other in parallel.ranks_of(rank // parallel.tensor):
             if other < rank:
                 host, port = store.get(f"sums {other}").decode().split()
                 peers[other] = socket.create_connection((host, int(port)))
@@ -52,9 +54,14 @@ class Direct(ThroughHost):
     name = "gloo, with sums over sockets"
 
     def __init__(
-        self, group: Any, split: Split, rank: int, slots: Tensor, peers: Mapping[int, socket.socket]
+        self,
+        group: Any,
+        parallel: ParallelConfig,
+        rank: int,
+        slots: Tensor,
+        peers: Mapping[int, socket.socket],
     ) -> None:
-        super().__init__(group, split, rank, slots)
+        super().__init__(group, parallel, rank, slots)
         self._peers = peers
         self._bytes = dict(zip(self._stage, (slot.data for slot in slots.numpy()), strict=True))
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch._C._distributed_c10d import PrefixStore, ProcessGroupGloo, Store
 
-from xpu_llm.base.run import Split
+from xpu_llm.base.run import ParallelConfig
 
 # The server ends a collective in which no rank advances for --step-timeout. This bounds the wait for one
 # that does advance, and a long prompt on a slow stage may take very long.
@@ -45,9 +45,9 @@ class ThroughHost(Transport):
 
     name = "gloo"
 
-    def __init__(self, group: Any, split: Split, rank: int, slots: Tensor) -> None:
+    def __init__(self, group: Any, parallel: ParallelConfig, rank: int, slots: Tensor) -> None:
         self._group, self._slots, self._rank = group, slots, rank
-        self._stage = split.ranks_of(rank // split.tensor)
+        self._stage = parallel.ranks_of(rank // parallel.tensor)
 
     def sum(self, values: Tensor) -> None:
         """In rank order. Gloo's own sum has an order that depends on an element's place in the batch."""

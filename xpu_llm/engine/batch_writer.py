@@ -26,8 +26,8 @@ class BatchWriter:
         """`chosen` has the tokens of the step before."""
         decoder = self._decoder
         token_ids = [token for row in rows for token in row.token_ids or chosen[row.request_id]]
-        if decoder.portion.split.tensor > 1:
-            own = decoder.portion.vocabulary
+        if decoder.shard.parallel.tensor > 1:
+            own = decoder.shard.vocabulary
             token_ids = [token - own.start if token in own else len(own) for token in token_ids]
         ends = numpy.array([row.end for row in rows])
         lengths = ends - [row.start for row in rows]

@@ -6,12 +6,12 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import NoReturn
 
-from xpu_llm.distributed.rendezvous import Meeting
+from xpu_llm.distributed.rendezvous import Rendezvous
 from xpu_llm.engine.runner import Runner
-from xpu_llm.engine.sampler import Pick
+from xpu_llm.engine.sampler import LogitsRequest
 from xpu_llm.ipc.channel import Channel
-from xpu_llm.ipc.messages import Message, Ping, Setup, Token, frame
-from xpu_llm.ipc.worker_health import Vitals
+from xpu_llm.ipc.messages import Message, Ping, Token, WorkerConfig, frame
+from xpu_llm.ipc.worker_health import WorkerHealth
 from xpu_llm.scheduler.step_plan import StepPlan
 
 
@@ -23,21 +23,23 @@ class Loaded(Message):
 class RunStep(Message):
     plan: StepPlan
     chosen: dict[int, list[int]]
-    picks: list[Pick]
+    logits_requests: list[LogitsRequest]
 
 
 class Sampled(Message):
     tokens: list[Token]
 
 
-class Team:
-    def __init__(self, setup: Setup, runner: Runner, vitals: Vitals, meeting: Meeting) -> None:
+class DistributedRunner:
+    def __init__(
+        self, config: WorkerConfig, runner: Runner, health: WorkerHealth, rendezvous: Rendezvous
+    ) -> None:
         """Waits until every rank has loaded."""
         self.caches, self.short_context = dict(runner.caches), runner.short_context
-        self._runner, self._vitals, self._split = runner, vitals, setup.limits.split
+        self._runner, self._health, self._split = runner, health, config.limits.parallel
         self._followers: dict[int, Channel] = {}
-        with vitals.waiting():
-            for connection in meeting.followers():
+        with health.waiting():
+            for connection in rendezvous.followers():
                 channel = Channel(connection, Loaded | Sampled | Ping)
                 loaded = channel.receive()
                 assert isinstance(loaded, Loaded)
@@ -49,14 +51,14 @@ class Team:
         self._newest_requests: deque[int] = deque(maxlen=self._split.pipeline)
 
     def start(
-        self, plan: StepPlan, chosen: Mapping[int, Sequence[int]], picks: Sequence[Pick]
+        self, plan: StepPlan, chosen: Mapping[int, Sequence[int]], logits_requests: Sequence[LogitsRequest]
     ) -> Callable[[], list[Token]]:
         """In a pipeline it runs this rank's stage at once, and the function waits for the last stage."""
         needed = {row.request_id: list(chosen[row.request_id]) for row in plan.rows if not row.token_ids}
-        self._tell(RunStep(plan, needed, list(picks)))
-        wait = self._runner.start(plan, chosen, picks)
+        self._tell(RunStep(plan, needed, list(logits_requests)))
+        wait = self._runner.start(plan, chosen, logits_requests)
         self._newest_requests.append(plan.newest_request)
-        self._vitals.newest_request.value = max(self._newest_requests)
+        self._health.newest_request.value = max(self._newest_requests)
         if self._split.pipeline == 1:
             return wait
         sampled = self._reader.submit(self._followers[self._split.sampling_rank].receive)
@@ -66,33 +68,33 @@ class Team:
     def call_the_roll(self) -> None:
         """While no step runs. It returns only if every rank is alive."""
         self._tell(Ping())
-        with self._vitals.waiting():
+        with self._health.waiting():
             for channel in self._followers.values():
                 channel.receive()
 
     def _tell(self, message: Message) -> None:
         framed = frame(message)
-        with self._vitals.waiting():
+        with self._health.waiting():
             for channel in self._followers.values():
                 channel.send(framed)
 
     def _tokens(self, sampled: Future[Message]) -> list[Token]:
-        with self._vitals.waiting():
+        with self._health.waiting():
             message = sampled.result()
         assert isinstance(message, Sampled)
         return message.tokens
 
 
-def follow(setup: Setup, runner: Runner, vitals: Vitals, meeting: Meeting) -> NoReturn:
-    with vitals.waiting():
-        leader = Channel(meeting.leader(), RunStep | Ping)
-        leader.send(Loaded(setup.rank, list(runner.caches.values())))
+def follow(config: WorkerConfig, runner: Runner, health: WorkerHealth, rendezvous: Rendezvous) -> NoReturn:
+    with health.waiting():
+        leader = Channel(rendezvous.leader(), RunStep | Ping)
+        leader.send(Loaded(config.rank, list(runner.caches.values())))
     while True:
-        with vitals.waiting():
+        with health.waiting():
             message = leader.receive()
         if not isinstance(message, RunStep):
             leader.send(message)
             continue
-        tokens = runner.start(message.plan, message.chosen, message.picks)()
-        if setup.rank == setup.limits.split.sampling_rank:
+        tokens = runner.start(message.plan, message.chosen, message.logits_requests)()
+        if config.rank == config.limits.parallel.sampling_rank:
             leader.send(Sampled(tokens))

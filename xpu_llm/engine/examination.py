@@ -1,4 +1,4 @@
-"""A process that reads a Setup, tries and times every kernel, and prints the findings."""
+"""A process that reads a WorkerConfig, tries and times every kernel, and prints the findings."""
 
 import sys
 from functools import partial
@@ -11,8 +11,8 @@ from xpu_llm.backends.interface import Backend
 from xpu_llm.backends.selfcheck.trials import distinct_trials, seconds_per_run
 from xpu_llm.engine.runner import Runner
 from xpu_llm.engine.sampler import Sampler
-from xpu_llm.ipc.messages import Examined, Setup
-from xpu_llm.ipc.worker_health import Vitals
+from xpu_llm.ipc.messages import Examined, WorkerConfig
+from xpu_llm.ipc.worker_health import WorkerHealth
 from xpu_llm.spec.findings import Finding
 
 
@@ -34,12 +34,12 @@ def _only_candidate(runner: Runner, backend: Backend, name: str) -> list[Finding
 
 
 def main() -> None:
-    setup = msgspec.json.decode(sys.stdin.buffer.read(), type=Setup)
-    runner = Runner(setup, Vitals())
+    config = msgspec.json.decode(sys.stdin.buffer.read(), type=WorkerConfig)
+    runner = Runner(config, WorkerHealth())
     if isinstance(backend := runner.backend, GpuBackend):
         findings = backend.self_check.findings
     else:
-        findings = _only_candidate(runner, backend, setup.backend)
+        findings = _only_candidate(runner, backend, config.backend)
     print(msgspec.json.encode(Examined(runner.description, findings)).decode())
 
 

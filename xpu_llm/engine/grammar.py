@@ -12,7 +12,7 @@ from llguidance import LLMatcher, LLTokenizer
 
 from xpu_llm.base.sizes import round_up
 from xpu_llm.engine.grammar_trial import brief, noted_bytes, parser_limits
-from xpu_llm.ipc.messages import Job, Vocabulary
+from xpu_llm.ipc.messages import EngineRequest, Vocabulary
 
 # llguidance keeps each state that its lexer has met, and a string with a maxLength brings twenty for each
 # character. So a matcher that has gathered so many is built anew, and keeps only those on the reply's path.
@@ -25,7 +25,7 @@ _FREE_SECONDS, _SECONDS_PER_TOKEN = 1.0, 0.02
 
 def grammar_tokenizer(vocabulary: Vocabulary) -> LLTokenizer:
     """It holds the GIL throughout, so call it while no stream runs."""
-    # Without an end token, llguidance makes one up behind the last. Each job brings the real ones.
+    # Without an end token, llguidance makes one up behind the last. Each request brings the real ones.
     described: Any = SimpleNamespace(
         is_tokenizer_wrapper=True,
         tokens=msgspec.msgpack.decode(vocabulary.tokens),
@@ -45,16 +45,16 @@ def _bits(tokens: frozenset[int]) -> int:
 class Grammar:
     """After each token there is a `mask` for the next, unless it `is_complete` or has an `error`."""
 
-    def __init__(self, tokenizer: LLTokenizer, job: Job, reply: Sequence[int]) -> None:
-        """Compiles the job's grammar, without the GIL, and takes up the reply where it stands."""
+    def __init__(self, tokenizer: LLTokenizer, request: EngineRequest, reply: Sequence[int]) -> None:
+        """Compiles the request's grammar, without the GIL, and takes up the reply where it stands."""
         self.mask = b""  # also while the grammar does not bind yet
         self.is_complete = False
         self.error: str | None = None
-        self._tokenizer, self._job, self._text = tokenizer, job, job.grammar or ""
+        self._tokenizer, self._request, self._text = tokenizer, request, request.grammar or ""
         self._length = 0
         self._matched = array("i")  # the reply since the grammar binds
         self._vocab_size = tokenizer.vocab_size - 1
-        self._binds = job.grammar_after is None
+        self._binds = request.grammar_after is None
         self._spare_states = _SPARE_STATES + noted_bytes(self._text) // _STATE_BYTES
         self._seconds_left = _FREE_SECONDS
         self._note(reply)
@@ -79,7 +79,7 @@ class Grammar:
         for token in tokens:
             if self._binds:
                 self._matched.append(token)
-            self._binds |= token == self._job.grammar_after
+            self._binds |= token == self._request.grammar_after
         self._length += len(tokens)
         return self._matched[before:].tolist()
 
@@ -103,14 +103,14 @@ class Grammar:
             self._set_mask(int.from_bytes(bitmask, "little"))
 
     def _set_mask(self, with_end: int) -> None:
-        may_end, stops = with_end >> self._vocab_size, _bits(self._job.stop_tokens)
+        may_end, stops = with_end >> self._vocab_size, _bits(self._request.stop_tokens)
         allowed = with_end ^ may_end << self._vocab_size
         # A stop token in the grammar's own text would cut the reply short, so it is the last resort.
         going_on = allowed & ~stops
         if not may_end:
             allowed = going_on or allowed
         elif going_on:
-            allowed = going_on | stops if self._length >= self._job.min_tokens else going_on
+            allowed = going_on | stops if self._length >= self._request.min_tokens else going_on
         else:
             self.is_complete = True
         self.mask = allowed.to_bytes(round_up(self._vocab_size, 32) // 8, "little")

@@ -9,7 +9,7 @@ from xpu_llm.base.run import Limits
 from xpu_llm.base.sizes import format_bytes
 from xpu_llm.engine.grammar import Grammar, grammar_tokenizer
 from xpu_llm.engine.grammar_trial import noted_bytes, own_memory_bytes
-from xpu_llm.ipc.messages import Job, Vocabulary
+from xpu_llm.ipc.messages import EngineRequest, Vocabulary
 from xpu_llm.memory.reserves import GRAMMAR_BYTES, SPARE_GRAMMAR_BYTES, grammar_allowance_bytes
 
 _WAIT_SECONDS = 0.005  # an arrival waits no longer
@@ -27,16 +27,18 @@ class OpenGrammars:
     def learn(self, vocabulary: Vocabulary) -> None:
         self._tokenizer = grammar_tokenizer(vocabulary)
 
-    def start(self, request_id: int, job: Job, reply: Sequence[int], is_low_priority: bool) -> bool:
+    def start(
+        self, request_id: int, request: EngineRequest, reply: Sequence[int], is_low_priority: bool
+    ) -> bool:
         """Whether it is under way. A large one waits until others have left it room, or it is alone."""
         if request_id not in self._sizes:
-            size = max(GRAMMAR_BYTES, noted_bytes(job.grammar or ""))
+            size = max(GRAMMAR_BYTES, noted_bytes(request.grammar or ""))
             # A preempted request keeps its grammar, so those that make way for others leave them some room.
             room = self._allowance_bytes - SPARE_GRAMMAR_BYTES * is_low_priority
             if self._sizes and sum(self._sizes.values()) + size > room:
                 return False
             self._sizes[request_id] = size
-            self.compiling[request_id] = self._thread.submit(self._compile, job, reply)
+            self.compiling[request_id] = self._thread.submit(self._compile, request, reply)
         return True
 
     def take_finished(self) -> Iterator[tuple[int, str | None]]:
@@ -71,7 +73,7 @@ class OpenGrammars:
         if (future := self.compiling.pop(request_id, None)) is not None:
             future.cancel()
 
-    def _compile(self, job: Job, reply: Sequence[int]) -> Grammar:
+    def _compile(self, request: EngineRequest, reply: Sequence[int]) -> Grammar:
         if self._tokenizer is None:
             raise LookupError("this engine has no vocabulary.")
-        return Grammar(self._tokenizer, job, reply)
+        return Grammar(self._tokenizer, request, reply)

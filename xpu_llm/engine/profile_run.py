@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 
-from xpu_llm.base.run import MAX_ALTERNATIVES, Limits, Sampling
-from xpu_llm.engine.sampler import Pick, Steering
+from xpu_llm.base.run import MAX_LOGPROBS, Limits, Sampling
+from xpu_llm.engine.sampler import LogitsAdjustments, LogitsRequest
 from xpu_llm.layers.caches import Cache, PagedCache
 from xpu_llm.scheduler.step_plan import Blocks, Row, StateBlocks, StepPlan, Swaps
 
 
-def largest_step(limits: Limits, caches: Sequence[Cache]) -> tuple[StepPlan, list[Pick]]:
-    """Prompts that end at the full context, all in the same blocks, and a full slice of costly picks."""
+def largest_step(limits: Limits, caches: Sequence[Cache]) -> tuple[StepPlan, list[LogitsRequest]]:
+    """Prompts that end at the full context, all in the same blocks, and a full slice of costly sampling."""
 
     def blocks(cache: Cache, row: int) -> Blocks:
         if isinstance(cache, PagedCache):
@@ -32,6 +32,6 @@ def largest_step(limits: Limits, caches: Sequence[Cache]) -> tuple[StepPlan, lis
         for row, length in enumerate(lengths)
     )
     sampling = Sampling(temperature=1.0, top_k=50, top_p=0.9, repetition_penalty=1.1)
-    steering = Steering([0] * context, bias={0: 1}, barred=frozenset([0]))
-    pick = Pick(0, MAX_ALTERNATIVES, None, sampling, context, steering)
-    return StepPlan(rows, (Swaps(),) * len(caches)), [pick] * limits.logit_rows
+    adjustments = LogitsAdjustments([0] * context, bias={0: 1}, barred=frozenset([0]))
+    logits_request = LogitsRequest(0, MAX_LOGPROBS, None, sampling, context, adjustments)
+    return StepPlan(rows, (Swaps(),) * len(caches)), [logits_request] * limits.logit_rows

@@ -17,114 +17,118 @@ from xpu_llm.checkpoint.model_config import read_model_spec
 from xpu_llm.checkpoint.opening import open_checkpoint
 from xpu_llm.checkpoint.save_folder import SaveOrder
 from xpu_llm.checkpoint.stamps import unchanged
-from xpu_llm.distributed.communicator import Links
+from xpu_llm.distributed.communicator import Communicator
 from xpu_llm.engine.batch_writer import BatchWriter
 from xpu_llm.engine.profile_run import largest_step
-from xpu_llm.engine.sampler import Pick, Sampler
+from xpu_llm.engine.sampler import LogitsRequest, Sampler
 from xpu_llm.engine.swap_space import SwapSpace
-from xpu_llm.ipc.messages import Setup, Token
-from xpu_llm.ipc.worker_health import Vitals
+from xpu_llm.ipc.messages import Token, WorkerConfig
+from xpu_llm.ipc.worker_health import WorkerHealth
 from xpu_llm.layers.caches import short_context
 from xpu_llm.memory.buffer import Kind, Lifetime
 from xpu_llm.memory.table import buffers
 from xpu_llm.models.decoder import Decoder
-from xpu_llm.models.loader import Part, load_parts, portion_parts
+from xpu_llm.models.loader import Part, load_parts, shard_parts
 from xpu_llm.models.saver import save_decoder
 from xpu_llm.scheduler.step_plan import StepPlan
 from xpu_llm.spec.backends import backend_traits
-from xpu_llm.spec.shards import Portion, shard_of
+from xpu_llm.spec.shards import ModelShard, shape_of
 
 
 def save_model(
-    setup: Setup, order: SaveOrder, parts: Sequence[Part], decoder: Decoder, backend: Backend
+    worker_config: WorkerConfig, order: SaveOrder, parts: Sequence[Part], decoder: Decoder, backend: Backend
 ) -> None:
-    with unchanged(setup.stamps):
-        config = overridden(json.loads(Path(setup.config_path).read_bytes()), json.loads(setup.overrides))
-    save_decoder(order, setup.precision, parts, decoder, backend, config, setup.stamps)
+    with unchanged(worker_config.stamps):
+        config = overridden(
+            json.loads(Path(worker_config.config_path).read_bytes()), json.loads(worker_config.overrides)
+        )
+    save_decoder(order, worker_config.precision, parts, decoder, backend, config, worker_config.stamps)
 
 
 class Runner:
     def __init__(
         self,
-        setup: Setup,
-        vitals: Vitals,
+        config: WorkerConfig,
+        health: WorkerHealth,
         on_loading: Callable[[float], None] = lambda share: None,
-        link: Callable[[Mapping[str, torch.Tensor]], Links] | None = None,
+        connect: Callable[[Mapping[str, torch.Tensor]], Communicator] | None = None,
     ) -> None:
-        """`link` joins it to the other ranks, once its buffers exist."""
-        with unchanged(setup.stamps):
-            config_path, overrides = Path(setup.config_path), json.loads(setup.overrides)
+        """`connect` joins it to the other ranks, once its buffers exist."""
+        with unchanged(config.stamps):
+            config_path, overrides = Path(config.config_path), json.loads(config.overrides)
             model = read_model_spec(config_path, overrides)
-            files = None if setup.weight_paths is None else [Path(path) for path in setup.weight_paths]
+            files = None if config.weight_paths is None else [Path(path) for path in config.weight_paths]
             checkpoint = open_checkpoint(model, config_path, files, overrides)
             # Before anything is allocated, so that a wrong checkpoint fails at once.
-            portion = Portion(model, setup.precision, setup.limits.split, setup.rank)
-            parts = list(portion_parts(portion, checkpoint))
+            shard = ModelShard(model, config.precision, config.limits.parallel, config.rank)
+            parts = list(shard_parts(shard, checkpoint))
 
-            traits = backend_traits(setup.backend)
-            torch.set_num_threads(setup.limits.threads)
-            backend = create_backend(traits, setup.limits.threads, vitals.progress, setup.card_use)
-            entries = buffers(model, setup.precision, shard_of(portion), setup.limits, traits)
+            traits = backend_traits(config.backend)
+            torch.set_num_threads(config.limits.threads)
+            backend = create_backend(traits, config.limits.threads, health.progress, config.gpu_use)
+            entries = buffers(model, config.precision, shape_of(shard), config.limits, traits)
             table = [buffer for entry in entries if entry.kind is not Kind.RESERVE for buffer in entry.each()]
             tensors = backend.allocate([buffer for buffer in table if buffer.lifetime is Lifetime.RUN])
             staging = backend.allocate([buffer for buffer in table if buffer.lifetime is Lifetime.LOAD])
-            links = link(tensors) if link else None
-            decoder = Decoder(portion, setup.limits, backend, tensors, links)
+            communicator = connect(tensors) if connect else None
+            decoder = Decoder(shard, config.limits, backend, tensors, communicator)
             load_parts(parts, decoder, backend, staging["load.slice"], on_loading)
-        if setup.save is not None:
-            save_model(setup, setup.save, parts, decoder, backend)
+        if config.save is not None:
+            save_model(config, config.save, parts, decoder, backend)
         backend.finish_loading()
 
         self.description = backend.description
-        if links is not None:
-            self.description += f", on each of {setup.limits.split.ranks} ranks linked by {links.name}"
+        if communicator is not None:
+            self.description += (
+                f", on each of {config.limits.parallel.ranks} ranks linked by {communicator.name}"
+            )
         self.backend, self.decoder = backend, decoder
         self._batch_writer = BatchWriter(decoder)
-        if portion.last:
+        if shard.last:
             self.sampler = Sampler(decoder, backend)
         self._run_step = backend.record(self._step_ops)
-        if portion.last:
+        if shard.last:
             self._run_sampler = backend.record(self.sampler.run_ops)
-        self._swap_space = SwapSpace(decoder, backend) if setup.limits.swaps else None
+        self._swap_space = SwapSpace(decoder, backend) if config.limits.swaps else None
         # Each cache, with its blocks in the swap space.
         self.caches = self._swap_space.blocks if self._swap_space else dict.fromkeys(decoder.batches, 0)
-        self.short_context = short_context(model, setup.limits)
+        self.short_context = short_context(model, config.limits)
         # It only replays, which leaves the GIL free while the device works.
-        self._thread = ThreadPoolExecutor(1, "step") if setup.overlap else None
-        self._vitals = vitals
-        if setup.card_use is not None:
-            self._rehearse(setup.limits, setup.card_use.planned_bytes)
+        self._thread = ThreadPoolExecutor(1, "step") if config.overlap else None
+        self._health = health
+        if config.gpu_use is not None:
+            self._profile_run(config.limits, config.gpu_use.planned_bytes)
 
     def start(
-        self, plan: StepPlan, chosen: Mapping[int, Sequence[int]], picks: Sequence[Pick]
+        self, plan: StepPlan, chosen: Mapping[int, Sequence[int]], logits_requests: Sequence[LogitsRequest]
     ) -> Callable[[], list[Token]]:
-        """Returns a function that waits for the picks' tokens. Without overlap, the step runs only then.
+        """Returns a function that waits for the sampled tokens. Without overlap, the step runs only then.
 
-        `chosen` has the tokens of the step before. A pick's step row counts through the plan's rows.
+        `chosen` has the tokens of the step before. A `step_row` counts through the plan's rows.
         """
-        self._vitals.newest_request.value = plan.newest_request
+        self._health.newest_request.value = plan.newest_request
         if self._swap_space is not None:
             self._swap_space.copy(plan.swaps)
         self._batch_writer.write(plan.rows, chosen)
-        if not self.decoder.portion.last:
+        if not self.decoder.shard.last:
             return self._run_stage
-        slices = self.sampler.slices(picks)
+        slices = self.sampler.slices(logits_requests)
         self.sampler.write(first := next(slices, ()))
         wait = self._thread.submit(self._run_step).result if self._thread else self._run_step
         return partial(self._read_tokens, wait, first, slices)
 
     def _step_ops(self) -> None:
         self.decoder.run_layers()
-        if self.decoder.portion.last:
+        if self.decoder.shard.last:
             self.sampler.run_ops()
 
     def _run_stage(self) -> list[Token]:
         self._run_step()
         return []
 
-    def _rehearse(self, limits: Limits, planned_bytes: int) -> None:
-        plan, picks = largest_step(limits, list(self.caches))
-        self.start(plan, {}, picks)()
+    def _profile_run(self, limits: Limits, planned_bytes: int) -> None:
+        plan, logits_requests = largest_step(limits, list(self.caches))
+        self.start(plan, {}, logits_requests)()
         if (peak_bytes := self.backend.peak_bytes()) is not None:
             measured = (
                 f"its largest step took {format_bytes(peak_bytes)} of {format_bytes(planned_bytes)} planned"
@@ -134,12 +138,15 @@ class Runner:
                 logging.getLogger(__name__).warning("Warning: the engine passed its plan: %s.", measured)
 
     def _read_tokens(
-        self, wait: Callable[[], None], first: Sequence[Pick], others: Iterator[Sequence[Pick]]
+        self,
+        wait: Callable[[], None],
+        first: Sequence[LogitsRequest],
+        others: Iterator[Sequence[LogitsRequest]],
     ) -> list[Token]:
         wait()
         tokens = self.sampler.read(first)
-        for picks in others:
-            self.sampler.write(picks)
+        for logits_requests in others:
+            self.sampler.write(logits_requests)
             self._run_sampler()
-            tokens += self.sampler.read(picks)
+            tokens += self.sampler.read(logits_requests)
         return tokens

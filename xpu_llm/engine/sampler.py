@@ -1,4 +1,4 @@
-"""Turns rows of the latest step into tokens and scores, a slice of logits at a time."""
+"""Turns rows of the latest step into tokens and logprobs, a slice of logits at a time."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
@@ -11,7 +11,7 @@ import numpy
 from numpy.typing import NDArray
 from torch import Tensor
 
-from xpu_llm.backends.interface import Ops, SamplingRows, Scores
+from xpu_llm.backends.interface import Logprobs, Ops, SamplingRows
 from xpu_llm.base.run import Sampling
 from xpu_llm.ipc.messages import Token
 from xpu_llm.models.decoder import Decoder
@@ -20,33 +20,37 @@ _SETTINGS = ("temperature", "top_p", "min_p", "repetition_penalty", "presence_pe
 _HASHER, _NO_DRAW = blake2b(digest_size=3), bytes(3)
 
 
-class Steering(msgspec.Struct, frozen=True, array_like=True, gc=False):
-    """What few picks have."""
+class LogitsAdjustments(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """What few logits requests have."""
 
-    history: Sequence[int] = ()  # with a penalty: the request's tokens, at least up to the pick's position
+    history: Sequence[
+        int
+    ] = ()  # with a penalty: the request's tokens, at least up to the logits request's position
     prompt_length: int = 0
     bias: Mapping[int, float] = {}
     mask: bytes = b""  # if any, a row of `SamplingRows.mask`
     barred: frozenset[int] = frozenset()  # instead of a mask: the few tokens that it would leave out
 
 
-class Pick(msgspec.Struct, frozen=True, array_like=True, gc=False):
+class LogitsRequest(msgspec.Struct, frozen=True, array_like=True, gc=False):
     """One position's logits: they choose a token, or score the one that is given."""
 
     step_row: int
-    alternatives: int | None
+    top_logprobs: int | None
     given_token: int | None = None
     sampling: Sampling = Sampling()
     position: int = 0  # of the token that it chooses
-    steering: Steering | None = None
+    adjustments: LogitsAdjustments | None = None
 
 
-def uniforms(picks: Sequence[Pick]) -> NDArray[Any]:
+def uniforms(logits_requests: Sequence[LogitsRequest]) -> NDArray[Any]:
     """Randomness without state, so that neither the batch nor a preemption can change a draw."""
     digests = []
-    for pick in picks:
-        if pick.sampling.temperature:
-            (hasher := _HASHER.copy()).update(b"%d %d" % (pick.sampling.seed, pick.position))
+    for logits_request in logits_requests:
+        if logits_request.sampling.temperature:
+            (hasher := _HASHER.copy()).update(
+                b"%d %d" % (logits_request.sampling.seed, logits_request.position)
+            )
             digests.append(hasher.digest())
         else:
             digests.append(_NO_DRAW)
@@ -74,49 +78,58 @@ class Sampler:
             tensors[f"head.{name}"] for name in ("count", "rows", "tokens")
         )
         self._rows = SamplingRows.bind(tensors, "sampling")
-        self._scores = Scores.bind(tensors, "scores")
+        self._logprobs = Logprobs.bind(tensors, "logprobs")
         self._decoder = decoder
         self._ops = ops
         self._settings: list[Sampling] = []  # as last written
-        self._samples = decoder.portion.place == 0  # the others only compute their share of the logits
+        self._samples = decoder.shard.place == 0  # the others only compute their share of the logits
 
     def run_ops(self) -> None:
         self._decoder.run_head(self._count, self._step_rows, self.logits)
         if not self._samples:
             return
         self._ops.sample(self._count, self.logits, self._rows, self._decoder.tensors["scratch"], self._tokens)
-        self._ops.log_probabilities(self._count, self.logits, self._tokens, self._scores)
+        self._ops.log_probabilities(self._count, self.logits, self._tokens, self._logprobs)
 
-    def slices(self, picks: Sequence[Pick]) -> Iterator[Sequence[Pick]]:
+    def slices(self, logits_requests: Sequence[LogitsRequest]) -> Iterator[Sequence[LogitsRequest]]:
         """Each goes through `write`, `run_ops` and `read`."""
         rows = len(self.logits)
-        return (picks[first : first + rows] for first in range(0, len(picks), rows))
+        return (logits_requests[first : first + rows] for first in range(0, len(logits_requests), rows))
 
-    def write(self, picks: Sequence[Pick]) -> None:
+    def write(self, logits_requests: Sequence[LogitsRequest]) -> None:
         rows, vocab_size = self._rows, self.logits.shape[1]
-        fill(self._count, [len(picks)])
-        fill(self._step_rows, [pick.step_row for pick in picks])
-        self._write_settings([pick.sampling for pick in picks])
-        fill(rows.uniform, uniforms(picks))
-        fill(rows.given_token, [-1 if pick.given_token is None else pick.given_token for pick in picks])
-        wanted = [-1 if pick.alternatives is None else min(pick.alternatives, vocab_size) for pick in picks]
-        fill(self._scores.alternatives, wanted)
+        fill(self._count, [len(logits_requests)])
+        fill(self._step_rows, [logits_request.step_row for logits_request in logits_requests])
+        self._write_settings([logits_request.sampling for logits_request in logits_requests])
+        fill(rows.uniform, uniforms(logits_requests))
+        fill(
+            rows.given_token,
+            [
+                -1 if logits_request.given_token is None else logits_request.given_token
+                for logits_request in logits_requests
+            ],
+        )
+        wanted = [
+            -1 if logits_request.top_logprobs is None else min(logits_request.top_logprobs, vocab_size)
+            for logits_request in logits_requests
+        ]
+        fill(self._logprobs.top_logprobs, wanted)
         for signs in (rows.history_length, rows.bias_count, rows.has_mask):
             signs.numpy().fill(0)
-        for row, pick in enumerate(picks):
-            if pick.steering is not None:
-                self._steer(row, pick.position, pick.steering)
+        for row, logits_request in enumerate(logits_requests):
+            if logits_request.adjustments is not None:
+                self._adjust(row, logits_request.position, logits_request.adjustments)
 
-    def read(self, picks: Sequence[Pick]) -> list[Token]:
-        tokens = list(map(Token, self._tokens.numpy()[: len(picks) * self._samples].tolist()))
-        if scored := [row for row in range(len(tokens)) if picks[row].alternatives is not None]:
-            scores = {name: tensor.numpy() for name, tensor in vars(self._scores).items()}
+    def read(self, logits_requests: Sequence[LogitsRequest]) -> list[Token]:
+        tokens = list(map(Token, self._tokens.numpy()[: len(logits_requests) * self._samples].tolist()))
+        if scored := [row for row in range(len(tokens)) if logits_requests[row].top_logprobs is not None]:
+            logprobs = {name: tensor.numpy() for name, tensor in vars(self._logprobs).items()}
             for row in scored:
-                top = row, slice(scores["alternatives"][row])
+                top = row, slice(logprobs["top_logprobs"][row])
                 pairs = zip(
-                    scores["top_tokens"][top].tolist(), scores["top_values"][top].tolist(), strict=True
+                    logprobs["top_tokens"][top].tolist(), logprobs["top_values"][top].tolist(), strict=True
                 )
-                tokens[row] = Token(tokens[row].id, float(scores["chosen"][row]), list(pairs))
+                tokens[row] = Token(tokens[row].id, float(logprobs["chosen"][row]), list(pairs))
         return tokens
 
     def _write_settings(self, settings: list[Sampling]) -> None:
@@ -128,19 +141,19 @@ class Sampler:
             fill(getattr(self._rows, name), list(map(attrgetter(name), settings)))
         fill(self._rows.top_k, [min(sampling.top_k, vocab_size) for sampling in settings])
 
-    def _steer(self, row: int, position: int, steering: Steering) -> None:
+    def _adjust(self, row: int, position: int, adjustments: LogitsAdjustments) -> None:
         rows = self._arrays
-        if steering.history:
-            rows["history"][row, :position] = steering.history[:position]
-            rows["history_length"][row], rows["prompt_length"][row] = position, steering.prompt_length
-        if count := len(steering.bias):
+        if adjustments.history:
+            rows["history"][row, :position] = adjustments.history[:position]
+            rows["history_length"][row], rows["prompt_length"][row] = position, adjustments.prompt_length
+        if count := len(adjustments.bias):
             rows["bias_count"][row] = count
-            rows["bias_tokens"][row, :count] = list(steering.bias)
-            rows["bias_values"][row, :count] = list(steering.bias.values())
-        if steering.mask:
-            rows["mask"][row], rows["has_mask"][row] = numpy.frombuffer(steering.mask, "<i4"), True
-        elif 0 < len(steering.barred) < self.logits.shape[1]:
-            _allow_all_but(rows["mask"][row], steering.barred)
+            rows["bias_tokens"][row, :count] = list(adjustments.bias)
+            rows["bias_values"][row, :count] = list(adjustments.bias.values())
+        if adjustments.mask:
+            rows["mask"][row], rows["has_mask"][row] = numpy.frombuffer(adjustments.mask, "<i4"), True
+        elif 0 < len(adjustments.barred) < self.logits.shape[1]:
+            _allow_all_but(rows["mask"][row], adjustments.barred)
             rows["has_mask"][row] = True
 
     @cached_property

@@ -1,4 +1,4 @@
-"""One rank's process: `python -m xpu_llm.engine.worker SERVER_PID SOCKET_FD VITALS_FD`."""
+"""One rank's process: `python -m xpu_llm.engine.worker SERVER_PID SOCKET_FD HEALTH_FD`."""
 
 import contextlib
 import ctypes
@@ -19,27 +19,27 @@ from xpu_llm.base.sizes import MIB
 from xpu_llm.ipc.channel import Channel
 from xpu_llm.ipc.messages import (
     Abort,
+    EngineOutput,
+    EngineRequest,
     Failed,
-    Job,
     Loading,
     Ping,
     Ready,
-    Setup,
     Stats,
     Step,
     Submit,
     ToEngine,
-    Update,
     Vocabulary,
+    WorkerConfig,
 )
-from xpu_llm.ipc.worker_health import Vitals
+from xpu_llm.ipc.worker_health import WorkerHealth
 
 _LIBC = ctypes.CDLL(None)
 _PR_SET_PDEATHSIG = 1
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _TRIAL_ID = -1
 _THREAD_STACK_BYTES = 8 * MIB  # compiling a grammar recurses, and the default follows ulimit
-_PEAK_SECONDS = 1  # between looks at a card's allocator, which take too long for each step
+_PEAK_SECONDS = 1  # between looks at a GPU's allocator, which take too long for each step
 
 
 @contextlib.contextmanager
@@ -57,47 +57,50 @@ def _return_freed_memory() -> None:
         _LIBC.malloc_trim(0)
 
 
-def _serve(server: Channel, vitals: Vitals) -> None:
+def _serve(server: Channel, health: WorkerHealth) -> None:
     gc.disable()  # collecting again and again while torch is imported takes a sixth of that time
     # Imported here, so that a broken torch is reported like any other failure.
-    from xpu_llm.distributed.rendezvous import Meeting
+    from xpu_llm.distributed.rendezvous import Rendezvous
     from xpu_llm.engine.core import Engine
-    from xpu_llm.engine.distributed_runner import Team, follow
+    from xpu_llm.engine.distributed_runner import DistributedRunner, follow
     from xpu_llm.engine.runner import Runner
     from xpu_llm.engine.speculation.draft_model import DraftModel
 
     gc.freeze()
     gc.enable()
-    setup = server.receive()
-    assert isinstance(setup, Setup)
-    meeting = Meeting(setup, vitals, server) if setup.limits.split.ranks > 1 else None
+    config = server.receive()
+    assert isinstance(config, WorkerConfig)
+    rendezvous = Rendezvous(config, health, server) if config.limits.parallel.ranks > 1 else None
     with _reusing_freed_memory():
-        # First, so that a card's rehearsal measures the memory of both.
-        small = setup.draft and Runner(setup.draft, vitals)
+        # First, so that a GPU's rehearsal measures the memory of both.
+        small = config.draft and Runner(config.draft, health)
         runner = Runner(
-            setup, vitals, lambda share: server.send(Loading(share)), meeting.links if meeting else None
+            config,
+            health,
+            lambda share: server.send(Loading(share)),
+            rendezvous.communicator if rendezvous else None,
         )
     gc.freeze()  # a full collection over torch's objects would stall a step
-    if meeting and setup.rank:
-        follow(setup, runner, vitals, meeting)
-    team = Team(setup, runner, vitals, meeting) if meeting else None
+    if rendezvous and config.rank:
+        follow(config, runner, health, rendezvous)
+    distributed = DistributedRunner(config, runner, health, rendezvous) if rendezvous else None
     drafter = (
-        DraftModel(setup.draft, small, runner.decoder.model.vocab_size) if setup.draft and small else None
+        DraftModel(config.draft, small, runner.decoder.model.vocab_size) if config.draft and small else None
     )
-    engine = Engine(setup, team or runner, drafter)
+    engine = Engine(config, distributed or runner, drafter)
     # A backend that cannot compute must fail the start, or each request would be blamed in turn.
-    engine.submit(Submit(_TRIAL_ID, Job([0], max_tokens=1)))
+    engine.submit(Submit(_TRIAL_ID, EngineRequest([0], max_tokens=1)))
     while engine.busy:
         engine.launch()
         engine.collect()
     server.send(Ready(runner.description))
-    updates: list[Update] = []
-    told, card_peak_bytes, next_look = Stats(), None, 0.0
+    outputs: list[EngineOutput] = []
+    told, gpu_peak_bytes, next_look = Stats(), None, 0.0
     while True:
-        for message in server.pending(wait=not (engine.busy or updates or told.running or told.waiting)):
-            if team and isinstance(message, Ping) and not engine.has_work:
-                team.call_the_roll()
-            vitals.progress.value += not engine.has_work  # with work to do, only that work counts
+        for message in server.pending(wait=not (engine.busy or outputs or told.running or told.waiting)):
+            if distributed and isinstance(message, Ping) and not engine.has_work:
+                distributed.call_the_roll()
+            health.progress.value += not engine.has_work  # with work to do, only that work counts
             if isinstance(message, Submit):
                 engine.submit(message)
             elif isinstance(message, Abort):
@@ -107,10 +110,10 @@ def _serve(server: Channel, vitals: Vitals) -> None:
                 _return_freed_memory()
         engine.launch()
         if (now := time.monotonic()) >= next_look:
-            card_peak_bytes, next_look = runner.backend.peak_bytes(), now + _PEAK_SECONDS
-        if (stats := engine.stats(card_peak_bytes)) != told or updates:
-            server.send(Step(updates, told := stats))
-        updates = engine.collect()
+            gpu_peak_bytes, next_look = runner.backend.peak_bytes(), now + _PEAK_SECONDS
+        if (stats := engine.stats(gpu_peak_bytes)) != told or outputs:
+            server.send(Step(outputs, told := stats))
+        outputs = engine.collect()
 
 
 def _failure(error: Exception) -> Failed:
@@ -118,7 +121,7 @@ def _failure(error: Exception) -> Failed:
         return Failed(str(error), error.exit_status)
     text = f"{type(error).__name__}: {error}".removesuffix(": ")
     if is_out_of_memory(error):
-        advice = "Free some, or lower --memory-limit, or on a card --gpu-memory-utilization."
+        advice = "Free some, or lower --memory-limit, or on a GPU --gpu-memory-utilization."
         return Failed(f"The engine ran out of memory ({text}). {advice}", RefusedError.exit_status)
     if is_device_lost(error):
         return Failed(f"The device was lost ({text}).", UserError.exit_status)
@@ -129,7 +132,7 @@ def _failure(error: Exception) -> Failed:
 
 
 def main() -> None:
-    server_pid, socket_fd, vitals_fd = map(int, sys.argv[1:])
+    server_pid, socket_fd, health_fd = map(int, sys.argv[1:])
     # The server decides when to stop, also when a terminal or a service manager signals the group.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
@@ -144,7 +147,7 @@ def main() -> None:
     threading.stack_size(_THREAD_STACK_BYTES)
     channel = Channel(socket.socket(fileno=socket_fd), ToEngine)
     try:
-        _serve(channel, Vitals(vitals_fd))
+        _serve(channel, WorkerHealth(health_fd))
     except Exception as error:
         with contextlib.suppress(ConnectionError):  # the server has gone
             channel.send(_failure(error))

@@ -9,12 +9,12 @@ import msgspec
 from xpu_llm.frontend.choice import Delta
 
 _DECODER = msgspec.msgpack.Decoder(Delta)
-_MERGED_ENTRIES = 64  # tokens and alternatives
-_TOKEN_BYTES, _ALTERNATIVE_BYTES = 24, 14  # of a scored token, packed
+_MERGED_ENTRIES = 64  # tokens and top logprobs
+_TOKEN_BYTES, _TOP_LOGPROB_BYTES = 24, 14  # of a scored token, packed
 
 
-def scored_bytes(tokens: int, alternatives: int) -> int:
-    return tokens * (_TOKEN_BYTES + _ALTERNATIVE_BYTES * alternatives)
+def scored_bytes(tokens: int, top_logprobs: int) -> int:
+    return tokens * (_TOKEN_BYTES + _TOP_LOGPROB_BYTES * top_logprobs)
 
 
 class Backlog:
@@ -41,7 +41,7 @@ class Backlog:
         else:
             self._last.extend(delta)
         last = self._last
-        entries = len(last.generated_ids) + sum(1 + len(token.alternatives) for token, _ in last.tokens)
+        entries = len(last.generated_ids) + sum(1 + len(token.top_logprobs) for token, _ in last.tokens)
         if entries >= _MERGED_ENTRIES or last.finish_reason:
             self._last = None
             self.append(last)

@@ -1,4 +1,4 @@
-"""One reply of a request: turns the engine's updates into parts and scored tokens."""
+"""One reply of a request: turns the engine's outputs into parts and scored tokens."""
 
 from array import array
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from xpu_llm.frontend.parsing.parts import Content, Part, merged
 from xpu_llm.frontend.protocol.requests import GenerationRequest
 from xpu_llm.frontend.text_stream import Detokenizer
 from xpu_llm.frontend.tokenizer import Prompt, Tokenizer
-from xpu_llm.ipc.messages import Job, Token, Update
+from xpu_llm.ipc.messages import EngineOutput, EngineRequest, Token
 from xpu_llm.scheduler.request import FinishReason
 
 _MOST_SCORES = 256  # in one delta: as objects they take ten times the memory
@@ -42,14 +42,14 @@ class Choice:
     def __init__(
         self,
         index: int,
-        job: Job,
+        engine_request: EngineRequest,
         request: GenerationRequest,
         tokenizer: Tokenizer,
         reading: Reading,
         echoed: Prompt | None = None,
     ) -> None:
         self.index = index
-        self.job = job
+        self.request = engine_request
         self.reused_tokens = 0
         self.queued_seconds = 0.0
         self.generated = 0
@@ -68,7 +68,7 @@ class Choice:
 
     @cached_property
     def _detokenizer(self) -> Detokenizer:
-        after = self.job.prompt if self._reading.continues else ()
+        after = self.request.prompt if self._reading.continues else ()
         return Detokenizer(self._tokenizer.backend, self._skips_special_tokens, after)
 
     @property
@@ -79,27 +79,31 @@ class Choice:
     def forced_tokens(self) -> Sequence[int]:
         """What must come next: the end of the thinking, if that has used its budget."""
         budget, end = self._reading.thinking_budget, self._reading.thinking_end
-        if budget is None or self.finished or not budget <= self.generated < self.job.max_tokens - len(end):
+        if (
+            budget is None
+            or self.finished
+            or not budget <= self.generated < self.request.max_tokens - len(end)
+        ):
             return ()
         return end if self.answer.parser.is_thinking and self._detokenizer.is_at_a_character else ()
 
-    def apply(self, update: Update) -> list[Delta]:
-        self.reused_tokens = update.reused_tokens
-        self.queued_seconds = self.queued_seconds or update.queued_seconds
+    def apply(self, output: EngineOutput) -> list[Delta]:
+        self.reused_tokens = output.reused_tokens
+        self.queued_seconds = self.queued_seconds or output.queued_seconds
         if self._echoed is None:
-            self.scored_prompt += update.scored
-        deltas = [] if self._echoed is None else self._echo(self._echoed, update.scored)
-        if not (update.generated or update.finish_reason):
+            self.scored_prompt += output.scored
+        deltas = [] if self._echoed is None else self._echo(self._echoed, output.scored)
+        if not (output.generated or output.finish_reason):
             return deltas
         delta = deltas.pop() if deltas else Delta(self.index)
-        for token in update.generated:
+        for token in output.generated:
             if not self.answer.has_ended:
                 self._append(token, delta)
-        if update.finish_reason or self.answer.has_ended:
+        if output.finish_reason or self.answer.has_ended:
             if not self.answer.has_ended:
                 delta.parts += self.answer.push(self._detokenizer.flush(), True)
             delta.parts += self.answer.finish()
-            delta.finish_reason = "stop" if self.answer.has_ended else update.finish_reason
+            delta.finish_reason = "stop" if self.answer.has_ended else output.finish_reason
             self.finished = True
         delta.parts = merged(delta.parts)
         return [*deltas, delta]
@@ -109,10 +113,10 @@ class Choice:
         self.generated += 1
         if token.logprob is not None:
             delta.tokens.append((token, self._length))
-        if self._includes_stop or token.id not in self.job.stop_tokens:
+        if self._includes_stop or token.id not in self.request.stop_tokens:
             text = self._detokenizer.push(token.id) + self._reading.markers.get(token.id, "")
             self._length += len(text)
-            delta.parts += self.answer.push(text, may_stop=self.generated > self.job.min_tokens)
+            delta.parts += self.answer.push(text, may_stop=self.generated > self.request.min_tokens)
 
     def _echo(self, prompt: Prompt, scored: Sequence[Token]) -> list[Delta]:
         """The text comes with the first delta, and the scores as the engine sends them."""
@@ -121,8 +125,8 @@ class Choice:
             text, self._offsets = self._text_of(prompt)
             self._length = len(text)
             deltas.append(Delta(self.index, [Content(text)]))
-            scored = [Token(prompt.token_ids[0]), *scored] if self.job.scores_prompt else ()
-        most = _MOST_SCORES // (1 + (self.job.alternatives or 0))
+            scored = [Token(prompt.token_ids[0]), *scored] if self.request.scores_prompt else ()
+        most = _MOST_SCORES // (1 + (self.request.top_logprobs or 0))
         for token in scored:
             if not deltas or len(deltas[-1].tokens) >= most:
                 deltas.append(Delta(self.index))

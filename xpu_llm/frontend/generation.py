@@ -11,7 +11,7 @@ from xpu_llm.frontend.backlog import Backlog, scored_bytes
 from xpu_llm.frontend.choice import Choice, Delta
 from xpu_llm.frontend.errors import ApiError, as_api_error
 from xpu_llm.frontend.structured_output.grammars import check_replies
-from xpu_llm.ipc.messages import Token, Update
+from xpu_llm.ipc.messages import EngineOutput, Token
 from xpu_llm.supervisor.supervisor import Supervisor
 
 _PARENTS = count()
@@ -48,7 +48,7 @@ def check_open(engine: Supervisor) -> None:
 
 
 def queue_full(engine: Supervisor) -> ApiError:
-    limits = engine.jobs.limits
+    limits = engine.requests.limits
     message = (
         f"The queue is full: beside {limits.max_num_seqs} running requests it holds "
         f"{limits.max_queued_requests}, with {limits.queued_tokens} prompt tokens in all. "
@@ -70,7 +70,7 @@ class Generation:
         self._first_choices = choices[::choices_per_prompt]
         self._oversight: Oversight | None = None
         self._meters: dict[int, Meter] = {}  # these two by choice
-        self._job_ids: dict[int, int] = {}
+        self._request_ids: dict[int, int] = {}
         self._submitted = self._finished = 0
         self._backlog = Backlog(self._count_unsent)
         self._whole: list[Backlog] = []  # by choice, in place of the one above
@@ -80,28 +80,28 @@ class Generation:
 
     @property
     def scored_prompts_bytes(self) -> int:
-        jobs = (choice.job for choice in self.choices if choice.job.scores_prompt)
-        return sum(scored_bytes(len(job.prompt), job.alternatives or 0) for job in jobs)
+        requests = (choice.request for choice in self.choices if choice.request.scores_prompt)
+        return sum(scored_bytes(len(request.prompt), request.top_logprobs or 0) for request in requests)
 
     def start(self, oversight: Oversight | None = None) -> None:
         """Raises ApiError if the request cannot be taken now."""
         check_open(self._engine)
         first = self.choices[:1] if oversight else self.choices
-        if not self._engine.jobs.has_room_for([choice.job for choice in first]):
+        if not self._engine.requests.has_room_for([choice.request for choice in first]):
             raise queue_full(self._engine)
         self._oversight = oversight
         if oversight:
             oversight.account.fail = self._give_up
             parent = next(_PARENTS) if len(self.choices) > 1 else None
             for choice in self.choices:
-                choice.job.parent = parent
+                choice.request.parent = parent
         self._submit_more()
 
     def close(self) -> None:
         """Ends whatever work is left."""
         self._submitted = len(self.choices)
-        while self._job_ids:
-            self._engine.jobs.abort(self._job_ids.popitem()[1])
+        while self._request_ids:
+            self._engine.requests.abort(self._request_ids.popitem()[1])
         for meter in self._meters.values():
             meter.end("abort")
         for check in self._checks:
@@ -137,34 +137,34 @@ class Generation:
 
     def _submit_more(self) -> None:
         """Under oversight, further choices stay out of the queue, whose places are for other clients."""
-        jobs = self._engine.jobs
+        requests = self._engine.requests
         while self._submitted < len(self.choices):
             choice = self.choices[self._submitted]
             if self._oversight:
-                if self._job_ids and len(jobs) >= jobs.limits.max_num_seqs:
+                if self._request_ids and len(requests) >= requests.limits.max_num_seqs:
                     return
                 self._meters[choice.index] = self._oversight.meter()
             self._submitted += 1
-            self._job_ids[choice.index] = jobs.add(choice.job, partial(self._receive, choice))
+            self._request_ids[choice.index] = requests.add(choice.request, partial(self._receive, choice))
 
-    def _receive(self, choice: Choice, update: Update) -> None:
-        """Runs as the update arrives, so that a stop string ends the work even if the client is slow."""
-        if update.error is not None:
-            return self._fail(ApiError(update.error, status=503 if self._engine.refusal else 500), choice)
+    def _receive(self, choice: Choice, output: EngineOutput) -> None:
+        """Runs as the output arrives, so that a stop string ends the work even if the client is slow."""
+        if output.error is not None:
+            return self._fail(ApiError(output.error, status=503 if self._engine.refusal else 500), choice)
         try:
-            self._apply(choice, update)
-            if (forced := choice.forced_tokens) and choice.index in self._job_ids:
-                self._engine.jobs.extend(update.request_id, forced)
-                tokens = [Token(id, None if choice.job.alternatives is None else 0.0) for id in forced]
-                self._apply(choice, Update(update.request_id, (), tokens, update.reused_tokens))
+            self._apply(choice, output)
+            if (forced := choice.forced_tokens) and choice.index in self._request_ids:
+                self._engine.requests.extend(output.request_id, forced)
+                tokens = [Token(id, None if choice.request.top_logprobs is None else 0.0) for id in forced]
+                self._apply(choice, EngineOutput(output.request_id, (), tokens, output.reused_tokens))
         except Exception as error:  # must not reach the loop that serves the other requests
             return self._fail(ApiError(f"Decoding the reply failed: {error!r}", status=500), choice)
-        if choice.finished and self._job_ids.pop(choice.index, None) is not None:
-            self._engine.jobs.abort(update.request_id)
+        if choice.finished and self._request_ids.pop(choice.index, None) is not None:
+            self._engine.requests.abort(output.request_id)
         self._submit_more()
 
-    def _apply(self, choice: Choice, update: Update) -> None:
-        for delta in choice.apply(update):
+    def _apply(self, choice: Choice, output: EngineOutput) -> None:
+        for delta in choice.apply(output):
             if (meter := self._meters.get(choice.index)) and (delta.generated_ids or delta.finish_reason):
                 meter.advance(choice, delta)
             if (
@@ -174,7 +174,7 @@ class Generation:
             ):
                 checking = self._oversight.run_slowly
                 self._checks.append(asyncio.create_task(self._deliver_if_valid(delta, checking, pairs)))
-            elif choice.index in self._job_ids:
+            elif choice.index in self._request_ids:
                 self._deliver(delta)
 
     async def _deliver_if_valid(
@@ -213,7 +213,7 @@ class Generation:
             backlog.clear()
 
     def usage(self, completion_tokens: int) -> dict[str, Any]:
-        prompt_tokens = sum(len(choice.job.prompt) for choice in self._first_choices)
+        prompt_tokens = sum(len(choice.request.prompt) for choice in self._first_choices)
         return {
             "prompt_tokens": prompt_tokens,
             "completion_tokens": completion_tokens,

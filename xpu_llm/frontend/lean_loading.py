@@ -58,7 +58,7 @@ def load_merges_last(load: Callable[[], Any]) -> Any:
 def _shortened_tokenizer_file() -> Iterator[list[Path]]:
     """Meanwhile transformers finds, on this thread, a copy with one merge. Yields the files so replaced.
 
-    A folder of copies would not do: the model's name has a say in which class transformers picks.
+    A folder of copies would not do: the model's name has a say in which class transformers logits requests.
     """
     from transformers.utils import hub
 

@@ -1,4 +1,4 @@
-"""Checks a request against the model, and turns it into jobs."""
+"""Checks a request against the model, and turns it into requests."""
 
 import sys
 from array import array
@@ -25,8 +25,8 @@ from xpu_llm.frontend.protocol.requests import (
 )
 from xpu_llm.frontend.structured_output.constraints import Constraint, answer_constraint
 from xpu_llm.frontend.tokenizer import Prompt, Tokenizer
-from xpu_llm.ipc.messages import Job
-from xpu_llm.spec.devices import Card
+from xpu_llm.ipc.messages import EngineRequest
+from xpu_llm.spec.devices import Gpu
 from xpu_llm.supervisor.supervisor import Supervisor
 
 _COMPLETION_TOKENS = 16  # OpenAI's default for /v1/completions
@@ -40,8 +40,8 @@ class ServedModel:
     vocab_size: int
     weight_bytes_per_token: int
     kv_bytes_per_token: int
-    card: Card | None
-    planned_bytes: Mapping[str, int]  # on the "host" and, with a card, on the "device"
+    gpu: Gpu | None
+    planned_bytes: Mapping[str, int]  # on the "host" and, with a GPU, on the "device"
     tokenizer: Tokenizer
     style: ChatStyle
     defaults: GenerationDefaults
@@ -51,7 +51,7 @@ class ServedModel:
     @property
     def context(self) -> int:
         """A restart with less memory may shorten it."""
-        return self.engine.jobs.limits.max_model_len
+        return self.engine.requests.limits.max_model_len
 
     def check_name(self, name: str | None) -> None:
         if name and name not in self.names:
@@ -69,12 +69,12 @@ class ServedModel:
             else:
                 prompt = Prompt(given)
             max_tokens = self._max_tokens(prompt, request.max_tokens, _COMPLETION_TOKENS, "prompt")
-            jobs = self._jobs(request, prompt, max_tokens, request.logprobs, reading)
-            echoed = replace(prompt, token_ids=jobs[0].prompt) if request.echo else None
-            held_bytes += _deep_bytes([jobs[0].prompt if index else (), vars(echoed) if echoed else ()])
-            for job in jobs:
-                job.scores_prompt = request.echo and request.logprobs is not None
-                choices.append(Choice(len(choices), job, request, self.tokenizer, reading, echoed))
+            requests = self._requests(request, prompt, max_tokens, request.logprobs, reading)
+            echoed = replace(prompt, token_ids=requests[0].prompt) if request.echo else None
+            held_bytes += _deep_bytes([requests[0].prompt if index else (), vars(echoed) if echoed else ()])
+            for engine_request in requests:
+                engine_request.scores_prompt = request.echo and request.logprobs is not None
+                choices.append(Choice(len(choices), engine_request, request, self.tokenizer, reading, echoed))
         return self._generation(request, reading, choices, held_bytes)
 
     def chat_prompt(self, conversation: Conversation) -> Prompt:
@@ -86,18 +86,26 @@ class ServedModel:
         default = self.defaults.max_tokens or self.context
         max_tokens = self._max_tokens(prompt, request.max_tokens, default, "messages")
         reading = self.style.reading(request, constraint, masked)
-        jobs = self._jobs(
+        requests = self._requests(
             request, prompt, max_tokens, request.top_logprobs if request.logprobs else None, reading
         )
-        choices = [Choice(index, job, request, self.tokenizer, reading) for index, job in enumerate(jobs)]
+        choices = [
+            Choice(index, engine_request, request, self.tokenizer, reading)
+            for index, engine_request in enumerate(requests)
+        ]
         return self._generation(request, reading, choices)
 
     def continuation(self, request: CompletionRequest, prompt: Prompt, scores_prompt: bool) -> Generation:
         """For a caller in this process: the text is the reply's alone, and may fill the context."""
         max_tokens = self._max_tokens(prompt, request.max_tokens, self.context, "prompt")
-        jobs = self._jobs(request, prompt, max_tokens, request.logprobs, reading := Reading(Constraint()))
-        jobs[0].scores_prompt = scores_prompt
-        choices = [Choice(index, job, request, self.tokenizer, reading) for index, job in enumerate(jobs)]
+        requests = self._requests(
+            request, prompt, max_tokens, request.logprobs, reading := Reading(Constraint())
+        )
+        requests[0].scores_prompt = scores_prompt
+        choices = [
+            Choice(index, engine_request, request, self.tokenizer, reading)
+            for index, engine_request in enumerate(requests)
+        ]
         return Generation(self.engine, choices, request.n)
 
     def check_tokens(self, tokens: Iterable[int], param: str) -> None:
@@ -135,14 +143,14 @@ class ServedModel:
         room = min(self.context - length, self.defaults.most_tokens or self.context)
         return min(default if asked is None else asked, room)
 
-    def _jobs(
+    def _requests(
         self,
         request: GenerationRequest,
         prompt: Prompt,
         max_tokens: int,
-        alternatives: int | None,
+        top_logprobs: int | None,
         reading: Reading,
-    ) -> list[Job]:
+    ) -> list[EngineRequest]:
         self.check_tokens(prompt.token_ids, "prompt")
         self.check_tokens(request.stop_token_ids, "stop_token_ids")
         self.check_tokens(request.logit_bias, "logit_bias")
@@ -159,18 +167,18 @@ class ServedModel:
         samplings = (Sampling(**settings, seed=(seed + index) % (1 << 64)) for index in range(request.n))
         token_ids = array("i", prompt.token_ids)  # a tenth of a list's size, which counts in a long queue
         salt = request.cache_salt
-        job = Job(
+        engine_request = EngineRequest(
             token_ids,
             max_tokens,
             stop_tokens=stop_tokens,
-            alternatives=alternatives,
+            top_logprobs=top_logprobs,
             logit_bias=request.logit_bias,
             min_tokens=request.min_tokens,
             grammar=reading.constraint.grammar,
             grammar_after=reading.grammar_after,
             cache_salt=sha256(salt.encode(errors="surrogatepass")).digest() if salt else b"",
         )
-        return [structs.replace(job, sampling=sampling) for sampling in samplings]
+        return [structs.replace(engine_request, sampling=sampling) for sampling in samplings]
 
 
 def _deep_bytes(value: object) -> int:

@@ -13,7 +13,7 @@ from xpu_llm.checkpoint.save_folder import SaveOrder
 from xpu_llm.checkpoint.stamps import Stamp
 from xpu_llm.quant.formats import Precision
 from xpu_llm.scheduler.request import FinishReason
-from xpu_llm.spec.devices import CardUse
+from xpu_llm.spec.devices import GpuUse
 from xpu_llm.spec.findings import Finding
 from xpu_llm.spec.speculation import Speculation
 
@@ -24,7 +24,7 @@ class Message(msgspec.Struct, tag=True, array_like=True):
     pass
 
 
-class Setup(Message):
+class WorkerConfig(Message):
     """The first message. From it the engine derives the same buffer table as the planner did."""
 
     config_path: str
@@ -34,45 +34,45 @@ class Setup(Message):
     limits: Limits
     reuse_prefixes: bool = True
     overlap: bool = False
-    card_use: CardUse | None = None
+    gpu_use: GpuUse | None = None
     environment: dict[str, str] = msgspec.field(default_factory=dict)  # added for the process
     overrides: str = "{}"  # of the config, as JSON
     stamps: dict[str, Stamp] = {}  # of its files when the run began
     save: SaveOrder | None = None  # once the weights are loaded
     rank: int = 0
     address: str = "127.0.0.1"  # on which it listens for the other ranks
-    links_through_host: bool = False  # without trying the cards' own collectives
+    collectives_through_host: bool = False  # without trying the GPUs' own collectives
     speculation: Speculation | None = None
-    draft: "Setup | None" = None  # of the model that drafts; without one, drafts are looked up
+    draft: "WorkerConfig | None" = None  # of the model that drafts; without one, drafts are looked up
 
 
 class Vocabulary(Message):
-    """For grammars. An engine gets it when it is ready, before any job."""
+    """For grammars. An engine gets it when it is ready, before any request."""
 
     tokens: bytes  # each one's bytes in a MessagePack list, which takes a fifth of a Python list's memory
     special_tokens: list[int]  # they are no text, and only `<[id]>` matches them
 
 
-class Job(msgspec.Struct, array_like=True):
+class EngineRequest(msgspec.Struct, array_like=True):
     """One reply to generate. The sender has checked that it fits the context and the vocabulary."""
 
     prompt: Sequence[int]
     max_tokens: int
     sampling: Sampling = Sampling()
     stop_tokens: frozenset[int] = frozenset()
-    alternatives: int | None = None  # top log-probabilities per token; None: no scores at all
+    top_logprobs: int | None = None  # top log-probabilities per token; None: no scores at all
     scores_prompt: bool = False
     logit_bias: dict[int, float] = {}  # at most MAX_BIASES entries
     min_tokens: int = 0  # no stop token is sampled before the reply has so many
     grammar: str | None = None  # from serving/grammars.py; the reply stops when it is complete
     grammar_after: int | None = None  # the grammar binds only after this token; until then nothing stops it
-    cache_salt: bytes = b""  # jobs share a prefix only if theirs are equal
+    cache_salt: bytes = b""  # requests share a prefix only if theirs are equal
     parent: int | None = None  # the same for the choices of one request, which then make way for others
 
 
 class Submit(Message):
     request_id: int
-    job: Job
+    request: EngineRequest
     # What an earlier engine process has delivered already.
     reply: Sequence[int] = ()
     scored: int = 0
@@ -116,16 +116,16 @@ class Failed(Message):
 class Token(msgspec.Struct, array_like=True, gc=False):
     id: int
     logprob: float | None = None
-    alternatives: Sequence[tuple[int, float]] = ()
+    top_logprobs: Sequence[tuple[int, float]] = ()
 
 
-class Update(msgspec.Struct, array_like=True, gc=False):
+class EngineOutput(msgspec.Struct, array_like=True, gc=False):
     """A step's result for one request, with at most one new token. The last has a reason or an error."""
 
     request_id: int
     scored: Sequence[Token] = ()  # the next prompt tokens, from the second one on
     generated: Sequence[Token] = ()
-    reused_tokens: int = 0  # this and `queued_seconds` come with the first update
+    reused_tokens: int = 0  # this and `queued_seconds` come with the first output
     finish_reason: FinishReason | None = None
     error: str | None = None
     queued_seconds: float = 0.0  # from its submission to its first step
@@ -148,15 +148,15 @@ class Stats(msgspec.Struct, array_like=True, frozen=True):
     waiting: int = 0
     cache_usage: float = 0.0  # the share of the fullest cache that running requests hold
     counts: Counts = Counts()
-    card_peak_bytes: int | None = None  # of the allocator on the first rank's card
+    gpu_peak_bytes: int | None = None  # of the allocator on the first rank's GPU
 
 
 class Step(Message):
-    updates: list[Update]
+    outputs: list[EngineOutput]
     stats: Stats = Stats()
 
 
-ToEngine = Setup | Vocabulary | Submit | Abort | Ping | Listening
+ToEngine = WorkerConfig | Vocabulary | Submit | Abort | Ping | Listening
 FromEngine = Loading | Ready | Failed | Step | Listening
 
 

@@ -10,13 +10,13 @@ _FIELD_BYTES = ctypes.sizeof(ctypes.c_int64)
 _BYTES = 4 * _FIELD_BYTES
 
 
-def create_vitals_file() -> int:
-    descriptor = os.memfd_create("xpu-llm-vitals")
+def create_health_file() -> int:
+    descriptor = os.memfd_create("xpu-llm-health")
     os.ftruncate(descriptor, _BYTES)
     return descriptor
 
 
-class Vitals:
+class WorkerHealth:
     def __init__(self, descriptor: int = -1) -> None:
         """Without a file to share, they belong to this process alone."""
         memory = mmap.mmap(descriptor, _BYTES)
@@ -25,7 +25,7 @@ class Vitals:
         # The highest id in the latest step. Requests run in order, so later ones had no part in it.
         self.newest_request = ctypes.c_int64.from_buffer(memory, _FIELD_BYTES)
         self.is_waiting = ctypes.c_int64.from_buffer(memory, 2 * _FIELD_BYTES)
-        self.checks_links = ctypes.c_int64.from_buffer(memory, 3 * _FIELD_BYTES)
+        self.checks_collectives = ctypes.c_int64.from_buffer(memory, 3 * _FIELD_BYTES)
 
     @contextmanager
     def waiting(self) -> Iterator[None]:

@@ -1,4 +1,4 @@
-"""From --device and --backend to a card, or to the CPU."""
+"""From --device and --backend to a GPU, or to the CPU."""
 
 import sys
 from argparse import Namespace
@@ -6,86 +6,86 @@ from dataclasses import replace
 
 from xpu_llm.backends.gpu.traits import GPU
 from xpu_llm.base.errors import InputError
-from xpu_llm.platforms.present_gpus import usable_cards
+from xpu_llm.platforms.present_gpus import usable_gpus
 from xpu_llm.platforms.torch_build import torch_build
 from xpu_llm.spec.backends import BackendTraits, backend_traits
-from xpu_llm.spec.devices import GPU_KINDS, Card, catalogue, find_card
+from xpu_llm.spec.devices import GPU_KINDS, Gpu, catalogue, find_gpu
 
 
-def chosen_cards(options: Namespace, count: int) -> tuple[list[Card], bool]:
-    """Each rank's card if there are any, and whether the run is on this machine."""
+def chosen_gpus(options: Namespace, count: int) -> tuple[list[Gpu], bool]:
+    """Each rank's GPU if there are any, and whether the run is on this machine."""
     name, is_here = (options.device or "auto").lower(), False
     if name == "auto" and options.backend is not None:
         name = options.backend if options.backend in GPU_KINDS else "cpu"
     if options.card_memory and name in ("auto", *GPU_KINDS):
-        cards = [Card("the described card", "xpu" if name == "auto" else name, options.card_memory)] * count
+        gpus = [Gpu("the described GPU", "xpu" if name == "auto" else name, options.card_memory)] * count
     elif name in ("auto", "cpu"):
         if options.card_memory or options.card_bandwidth:
             raise InputError(
-                "--card-memory and --card-bandwidth describe a card. On the CPU, use --memory-limit."
+                "--card-memory and --card-bandwidth describe a GPU. On the CPU, use --memory-limit."
             )
-        return _automatic_cards(count) if name == "auto" else [], True
+        return _automatic_gpus(count) if name == "auto" else [], True
     elif is_here := name in GPU_KINDS:
-        cards = _named_cards(name, count)
+        gpus = _named_gpus(name, count)
     else:
-        cards = [find_card(options.device)] * count
-    return [_amended(card, options) for card in cards], is_here
+        gpus = [find_gpu(options.device)] * count
+    return [_amended(gpu, options) for gpu in gpus], is_here
 
 
-def _amended(card: Card, options: Namespace) -> Card:
-    speed = options.card_bandwidth * 1e9 if options.card_bandwidth else card.bytes_per_second
-    return replace(card, memory_bytes=options.card_memory or card.memory_bytes, bytes_per_second=speed)
+def _amended(gpu: Gpu, options: Namespace) -> Gpu:
+    speed = options.card_bandwidth * 1e9 if options.card_bandwidth else gpu.bytes_per_second
+    return replace(gpu, memory_bytes=options.card_memory or gpu.memory_bytes, bytes_per_second=speed)
 
 
-def backend_name(options: Namespace, card: Card | None) -> str:
-    """On a card, `triton` is the card's own backend, which runs those kernels."""
-    if card is not None and options.backend in (None, "triton"):
-        return card.kind
+def backend_name(options: Namespace, gpu: Gpu | None) -> str:
+    """On a GPU, `triton` is the GPU's own backend, which runs those kernels."""
+    if gpu is not None and options.backend in (None, "triton"):
+        return gpu.kind
     return str(options.backend or "cpu")
 
 
-def chosen_traits(options: Namespace, card: Card | None) -> BackendTraits:
-    name = backend_name(options, card)
-    traits = GPU if card is not None and name == card.kind else backend_traits(name)
-    if traits.on_gpu != (card is not None) or (card is not None and name in GPU_KINDS and name != card.kind):
+def chosen_traits(options: Namespace, gpu: Gpu | None) -> BackendTraits:
+    name = backend_name(options, gpu)
+    traits = GPU if gpu is not None and name == gpu.kind else backend_traits(name)
+    if traits.on_gpu != (gpu is not None) or (gpu is not None and name in GPU_KINDS and name != gpu.kind):
         raise InputError(f"--backend {name} does not run on --device {options.device}.")
     return traits
 
 
-def _named_cards(kind: str, count: int) -> list[Card]:
+def _named_gpus(kind: str, count: int) -> list[Gpu]:
     from xpu_llm.platforms.hardware import obstacles  # slow to import
 
-    if len(cards := usable_cards(kind)) >= count:
-        return cards[:count]
-    example = next(key for key, card in catalogue().items() if card.kind == kind)
+    if len(gpus := usable_gpus(kind)) >= count:
+        return gpus[:count]
+    example = next(key for key, gpu in catalogue().items() if gpu.kind == kind)
     lines = [
-        f"torch sees {len(cards)} {kind} devices here, and the run needs {count}.",
-        *([] if cards else obstacles(kind)),
+        f"torch sees {len(gpus)} {kind} devices here, and the run needs {count}.",
+        *([] if gpus else obstacles(kind)),
     ]
     raise InputError(
-        "\n".join([*lines, f"To plan for a card that is not present: xpu-llm plan --device {example}."])
+        "\n".join([*lines, f"To plan for a GPU that is not present: xpu-llm plan --device {example}."])
     )
 
 
-def _automatic_cards(count: int) -> list[Card]:
+def _automatic_gpus(count: int) -> list[Gpu]:
     from xpu_llm.platforms.hardware import may_have_gpu, obstacles, pci_gpus
 
     if not may_have_gpu():  # asking torch takes seconds
         return []
-    cards, kind = [], torch_build()
+    gpus, kind = [], torch_build()
     if kind in GPU_KINDS:
         try:
-            cards = usable_cards(kind)
+            gpus = usable_gpus(kind)
         except InputError as error:
             print(error, file=sys.stderr)
-    if len(cards) >= count:
-        return cards[:count]
-    if cards:
+    if len(gpus) >= count:
+        return gpus[:count]
+    if gpus:
         print(
-            f"Using the CPU, since torch sees {len(cards)} of the {count} cards that the run needs.",
+            f"Using the CPU, since torch sees {len(gpus)} of the {count} GPUs that the run needs.",
             file=sys.stderr,
         )
-    for gpu in {gpu.kind: gpu for gpu in pci_gpus() if not (gpu.integrated or cards)}.values():
+    for gpu in {gpu.kind: gpu for gpu in pci_gpus() if not (gpu.integrated or gpus)}.values():
         print(
             f"Using the CPU, since torch cannot use the {gpu.name}.",
             *obstacles(gpu.kind),

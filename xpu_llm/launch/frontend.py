@@ -1,10 +1,10 @@
-"""From flags to what turns requests into jobs, for `serve` and `LLM` alike."""
+"""From flags to what turns requests into requests, for `serve` and `LLM` alike."""
 
 from argparse import Namespace
 from random import Random
 
 from xpu_llm.base.config_file import Fields
-from xpu_llm.base.run import Split
+from xpu_llm.base.run import ParallelConfig
 from xpu_llm.cli.parser_flags import named_parsers
 from xpu_llm.frontend.chat.style import ChatStyle
 from xpu_llm.frontend.defaults import read_defaults
@@ -15,16 +15,20 @@ from xpu_llm.launch.run_config import model_name, tokenizer_source, weights_sour
 from xpu_llm.launch.sources import source_named
 from xpu_llm.memory.plan import Plan
 from xpu_llm.memory.table import kv_bytes_per_token, weight_bytes_per_token
-from xpu_llm.spec.shards import shards
+from xpu_llm.spec.shards import shard_shapes
 from xpu_llm.supervisor.supervisor import Supervisor
 
 
 def served_model(options: Namespace, planned: Plan, engine: Supervisor) -> ServedModel:
-    model = planned.wish.model
+    model = planned.config.model
     # Ranks on one machine's processor share its memory, so there a token reads what all of them hold.
-    read = planned.fullest_shard if planned.wish.budget.card else shards(model, planned.precision, Split())[0]
+    read = (
+        planned.fullest_shard
+        if planned.config.budget.gpu
+        else shard_shapes(model, planned.precision, ParallelConfig())[0]
+    )
     planned_bytes = {"host": planned.host.peak_bytes}
-    if planned.wish.budget.card:
+    if planned.config.budget.gpu:
         planned_bytes["device"] = planned.device.peak_bytes
     tokenizer = Tokenizer(tokenizer_source(options), options.chat_template, options.trust_remote_code)
     engine.vocabulary = vocabulary_of(tokenizer, model.vocab_size)
@@ -33,7 +37,7 @@ def served_model(options: Namespace, planned: Plan, engine: Supervisor) -> Serve
         vocab_size=model.vocab_size,
         weight_bytes_per_token=weight_bytes_per_token(model, planned.precision, read),
         kv_bytes_per_token=kv_bytes_per_token(planned.precision, read),
-        card=planned.wish.budget.card,
+        gpu=planned.config.budget.gpu,
         planned_bytes=planned_bytes,
         tokenizer=tokenizer,
         style=ChatStyle(tokenizer, *named_parsers(options), options.default_chat_template_kwargs),

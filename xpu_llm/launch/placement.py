@@ -1,4 +1,4 @@
-"""Where a run's ranks go, and what the machines and the cards there offer now."""
+"""Where a run's ranks go, and what the machines and the GPUs there offer now."""
 
 import weakref
 from argparse import Namespace
@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from xpu_llm.base.errors import InputError, UserError
-from xpu_llm.launch.device import chosen_cards
+from xpu_llm.launch.device import chosen_gpus
 from xpu_llm.memory.budget import DEFAULT_UTILIZATION, Budget
 from xpu_llm.platforms.host import available_memory_bytes, usable_cores
-from xpu_llm.platforms.present_gpus import isolating_environment, tightest, visible_cards
-from xpu_llm.platforms.rank_resources import Seat
+from xpu_llm.platforms.present_gpus import isolating_environment, tightest, visible_gpus
+from xpu_llm.platforms.rank_resources import RankResources
 from xpu_llm.platforms.torch_build import torch_build
-from xpu_llm.spec.devices import GPU_KINDS, Card
+from xpu_llm.spec.devices import GPU_KINDS, Gpu
 from xpu_llm.supervisor.executor import Executor
 from xpu_llm.supervisor.local_executor import LocalExecutor
 
@@ -23,7 +23,7 @@ def wants_ray(options: Namespace) -> bool:
 
 
 class Placement:
-    """On this machine, as processes of the server. A plan for a card that is not present uses it too."""
+    """On this machine, as processes of the server. A plan for a GPU that is not present uses it too."""
 
     def __init__(self, options: Namespace) -> None:
         self.executor: Executor = LocalExecutor()
@@ -32,41 +32,44 @@ class Placement:
         self._environments: dict[int, dict[str, str]] = {}
 
     def budget(self) -> Budget:
-        cards, is_here = chosen_cards(self._options, self._ranks)
-        return self._budget(available_memory_bytes() if is_here else None, cards)
+        gpus, is_here = chosen_gpus(self._options, self._ranks)
+        return self._budget(available_memory_bytes() if is_here else None, gpus)
 
     def later_budget(self, first: Budget) -> Budget:
         """While the server runs and the ranks do not."""
-        cards = []
-        for rank, card in enumerate(first.cards):
-            if not (seen := visible_cards(card.kind, self.environment(first, rank))):
-                raise UserError(f"The device was lost: torch no longer sees the {card.name}.")
-            cards.append(replace(seen[0], index=card.index))
-        return self._budget(available_memory_bytes(), cards)
+        gpus = []
+        for rank, gpu in enumerate(first.gpus):
+            if not (seen := visible_gpus(gpu.kind, self.environment(first, rank))):
+                raise UserError(f"The device was lost: torch no longer sees the {gpu.name}.")
+            gpus.append(replace(seen[0], index=gpu.index))
+        return self._budget(available_memory_bytes(), gpus)
 
     def threads(self, budget: Budget) -> int:
         """Of each rank. Those on one machine share its cores out."""
-        sharers = Counter(seat.machine for seat in budget.seats)
-        shares = [(self._options.threads or seat.cores) // sharers[seat.machine] for seat in budget.seats]
+        sharers = Counter(resource.machine for resource in budget.resources)
+        shares = [
+            (self._options.threads or resource.cores) // sharers[resource.machine]
+            for resource in budget.resources
+        ]
         return max(1, min(shares, default=(self._options.threads or usable_cores()) // self._ranks))
 
     def environment(self, budget: Budget, rank: int) -> dict[str, str]:
-        """It shows a rank its card alone. On a cluster, the rank's own machine sees to that."""
+        """It shows a rank its GPU alone. On a cluster, the rank's own machine sees to that."""
         if rank not in self._environments:
-            is_own = budget.cards and not budget.seats
-            self._environments[rank] = isolating_environment(budget.cards[rank]) if is_own else {}
+            is_own = budget.gpus and not budget.resources
+            self._environments[rank] = isolating_environment(budget.gpus[rank]) if is_own else {}
         return self._environments[rank]
 
     def _budget(
-        self, available_bytes: int | None, cards: Sequence[Card], seats: Sequence[Seat] = ()
+        self, available_bytes: int | None, gpus: Sequence[Gpu], resources: Sequence[RankResources] = ()
     ) -> Budget:
         return Budget(
             available_bytes,
             self._options.memory_limit,
-            tightest(cards) if cards else None,
+            tightest(gpus) if gpus else None,
             self._options.gpu_memory_utilization or DEFAULT_UTILIZATION,
-            tuple(cards),
-            tuple(seats),
+            tuple(gpus),
+            tuple(resources),
             wants_ray(self._options),
         )
 
@@ -90,7 +93,7 @@ class RayPlacement(Placement):
             self._ray.survey(None)
             return replace(super().budget(), available_bytes=self._available_before)
         kind = (self._options.device or "auto").lower()
-        if kind == "auto" and self._options.backend is None and self._ray.has_cards:
+        if kind == "auto" and self._options.backend is None and self._ray.has_gpus:
             kind = torch_build() or kind
         return self._on_cluster(kind if kind in GPU_KINDS else None)
 
@@ -98,8 +101,10 @@ class RayPlacement(Placement):
         if self._ray.owns_cluster:
             self._ray.survey(None)
             return super().later_budget(first)
-        return self._on_cluster(first.card.kind if first.card else None)
+        return self._on_cluster(first.gpu.kind if first.gpu else None)
 
     def _on_cluster(self, kind: str | None) -> Budget:
-        seats = self._ray.survey(kind)
-        return self._budget(available_memory_bytes(), [seat.card for seat in seats if seat.card], seats)
+        resources = self._ray.survey(kind)
+        return self._budget(
+            available_memory_bytes(), [resource.gpu for resource in resources if resource.gpu], resources
+        )

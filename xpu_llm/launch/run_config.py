@@ -4,7 +4,7 @@ from argparse import Namespace
 from dataclasses import replace
 
 from xpu_llm.base.errors import InputError
-from xpu_llm.base.run import RequestedLimits, Split
+from xpu_llm.base.run import ParallelConfig, RequestedLimits
 from xpu_llm.base.sizes import GIB
 from xpu_llm.checkpoint.source import ModelSource
 from xpu_llm.launch.device import chosen_traits
@@ -12,7 +12,7 @@ from xpu_llm.launch.placement import Placement
 from xpu_llm.launch.sources import source_named, tokenizer_named
 from xpu_llm.launch.speculation import read_draft
 from xpu_llm.memory.plain_tokenizer import plain_file_bytes
-from xpu_llm.memory.plan import Wish
+from xpu_llm.memory.plan import RunConfig
 from xpu_llm.memory.stages import with_stages
 from xpu_llm.quant.format_names import LOW_BIT_NAMES
 from xpu_llm.quant.formats import RequestedPrecision
@@ -40,7 +40,7 @@ def tokenizer_source(options: Namespace) -> ModelSource:
     return source_named(options, model_name(options), options.revision, is_model=True)
 
 
-def read_wish(options: Namespace, model: ModelSpec, placement: Placement | None = None) -> Wish:
+def read_run_config(options: Namespace, model: ModelSpec, placement: Placement | None = None) -> RunConfig:
     if options.low_bit_model_path and not (model.stored and model.stored.is_ours):
         raise InputError(
             f"--low-bit-model-path {options.low_bit_model_path} is not a saved low-bit model. "
@@ -58,17 +58,19 @@ def read_wish(options: Namespace, model: ModelSpec, placement: Placement | None 
         block_size=options.block_size,
         kv_blocks=options.num_gpu_blocks_override,
         users=options.users,
-        split=Split(options.tensor_parallel_size, options.pipeline_parallel_size),
+        parallel=ParallelConfig(options.tensor_parallel_size, options.pipeline_parallel_size),
         swaps=options.preemption_mode == "swap",
         swap_bytes=None if options.swap_space is None else int(options.swap_space * GIB),
         max_queued_requests=options.max_queued_requests,
         state_snapshots=options.state_snapshots if options.enable_prefix_caching else 0,
     )
-    precision, traits = requested_precision(options, model), chosen_traits(options, budget.card)
+    precision, traits = requested_precision(options, model), chosen_traits(options, budget.gpu)
     if traits.on_gpu and FAMILIES[model.family].overflows_float16:
         precision = replace(precision, low_bit_dtype="bfloat16")
     draft = read_draft(options, model, precision)
-    return with_stages(Wish(model, precision, limits, traits, budget, draft, plain_tokenizer_bytes(options)))
+    return with_stages(
+        RunConfig(model, precision, limits, traits, budget, draft, plain_tokenizer_bytes(options))
+    )
 
 
 def plain_tokenizer_bytes(options: Namespace) -> int:

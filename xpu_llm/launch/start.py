@@ -18,12 +18,12 @@ from xpu_llm.launch.placement import Placement, RayPlacement, wants_ray
 from xpu_llm.launch.run_config import (
     model_name,
     plain_tokenizer_bytes,
-    read_wish,
+    read_run_config,
     tokenizer_source,
     weights_source,
 )
 from xpu_llm.launch.sources import side_files
-from xpu_llm.launch.worker_configs import first_setups, restart_setups
+from xpu_llm.launch.worker_configs import first_configs, restart_configs
 from xpu_llm.memory import report
 from xpu_llm.memory.plan import Plan
 from xpu_llm.memory.planner import plan
@@ -48,13 +48,13 @@ def checked_plan(options: Namespace) -> CheckedPlan:
     described = describe(source := weights_source(options))
     placement = RayPlacement(options) if wants_ray(options) else Placement(options)
     model = described.model
-    planned = plan(read_wish(options, model, placement))
-    on_card = planned.wish.budget.card is not None
-    if idle := [*flags.flags_without_effect(options, on_card), *speculation.without_effect(options, model)]:
+    planned = plan(read_run_config(options, model, placement))
+    on_gpu = planned.config.budget.gpu is not None
+    if idle := [*flags.flags_without_effect(options, on_gpu), *speculation.without_effect(options, model)]:
         print(f"These flags have no effect here: {', '.join(idle)}.", file=sys.stderr)
     _check(options, planned)
     side_files(source, tokenizer_source(options))
-    wish = planned.wish
+    config = planned.config
     if (draft := speculation.draft_source(options, model)) and options.load_format != "dummy":
         draft.reject_adapter()
         if not describe(draft).is_final:
@@ -63,9 +63,9 @@ def checked_plan(options: Namespace) -> CheckedPlan:
         source.weight_files()
         model = describe(source).model
     # The files that have arrived may show more than the config did.
-    found = model, speculation.read_draft(options, model, wish.precision), plain_tokenizer_bytes(options)
-    if found != (wish.model, wish.draft, wish.plain_tokenizer_bytes):
-        _check(options, planned := plan(read_wish(options, model, placement)))
+    found = model, speculation.read_draft(options, model, config.precision), plain_tokenizer_bytes(options)
+    if found != (config.model, config.draft, config.plain_tokenizer_bytes):
+        _check(options, planned := plan(read_run_config(options, model, placement)))
     if options.low_bit_save_path is not None:
         check_target(_save_order(options), planned.precision, source.folder)
     lines = _verdict(options, planned)
@@ -77,12 +77,12 @@ def checked_plan(options: Namespace) -> CheckedPlan:
 
 def start_engine(options: Namespace, checked: CheckedPlan) -> Supervisor:
     """Downloads what is missing. Call it on a thread that lasts as long as the engine shall."""
-    setups = first_setups(options, checked.plan, checked.placement)
-    files = FirstFiles(setups[0].stamps | (draft.stamps if (draft := setups[0].draft) else {}))
-    next_setups = partial(restart_setups, options, setups, checked.plan, checked.placement, files)
+    configs = first_configs(options, checked.plan, checked.placement)
+    files = FirstFiles(configs[0].stamps | (draft.stamps if (draft := configs[0].draft) else {}))
+    next_configs = partial(restart_configs, options, configs, checked.plan, checked.placement, files)
     if options.low_bit_save_path is not None:  # only the first process saves
-        setups = [replace(setups[0], save=_save_order(options))]
-    return Supervisor(checked.placement.executor, setups, next_setups, options.step_timeout)
+        configs = [replace(configs[0], save=_save_order(options))]
+    return Supervisor(checked.placement.executor, configs, next_configs, options.step_timeout)
 
 
 def _verdict(options: Namespace, planned: Plan) -> list[str]:
@@ -107,13 +107,13 @@ def _save_order(options: Namespace) -> SaveOrder:
 
 
 def _check_saving(options: Namespace, planned: Plan) -> None:
-    if planned.wish.model.stored is not None:
+    if planned.config.model.stored is not None:
         raise InputError("--low-bit-save-path needs a float model, and this one is low-bit already.")
     if weights_source(options).gguf_file() is not None:
         raise InputError("--low-bit-save-path needs a model in safetensors, and this one is a GGUF file.")
     if options.load_format == "dummy":
         raise InputError("--low-bit-save-path would save the random weights of --load-format dummy.")
-    if planned.wish.precision.low_bit is None:
+    if planned.config.precision.low_bit is None:
         raise InputError("--low-bit-save-path needs a format, as in --load-in-low-bit sym_int4.")
-    if planned.limits.split.ranks > 1 or wants_ray(options):
+    if planned.limits.parallel.ranks > 1 or wants_ray(options):
         raise InputError("--low-bit-save-path needs one rank on this machine. Use `xpu-llm quantize` first.")

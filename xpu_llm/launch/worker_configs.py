@@ -13,7 +13,7 @@ from xpu_llm.base.errors import InputError, RefusedError
 from xpu_llm.checkpoint.description import overrides_for
 from xpu_llm.checkpoint.gguf.file import is_gguf
 from xpu_llm.checkpoint.source import ModelSource
-from xpu_llm.ipc.messages import Setup
+from xpu_llm.ipc.messages import WorkerConfig
 from xpu_llm.launch.device import backend_name
 from xpu_llm.launch.first_files import FirstFiles
 from xpu_llm.launch.placement import Placement
@@ -22,7 +22,7 @@ from xpu_llm.launch.speculation import draft_source, in_effect
 from xpu_llm.memory import report
 from xpu_llm.memory.plan import Plan
 from xpu_llm.memory.replanning import plan_restart
-from xpu_llm.spec.devices import CardUse
+from xpu_llm.spec.devices import GpuUse
 from xpu_llm.spec.model import ModelSpec
 
 _COLLECTIVES_VARIABLE = "XPU_LLM_COLLECTIVES"
@@ -30,63 +30,63 @@ _COLLECTIVES_VARIABLE = "XPU_LLM_COLLECTIVES"
 _log = logging.getLogger(__name__)
 
 
-def first_setups(options: Namespace, planned: Plan, placement: Placement) -> list[Setup]:
+def first_configs(options: Namespace, planned: Plan, placement: Placement) -> list[WorkerConfig]:
     """Downloads what is missing."""
     if (collectives := os.environ.get(_COLLECTIVES_VARIABLE, "").lower()) not in ("", "auto", "gloo"):
         raise InputError(f"{_COLLECTIVES_VARIABLE} must be auto or gloo, not {collectives!r}.")
-    model, is_dummy = planned.wish.model, options.load_format == "dummy"
+    model, is_dummy = planned.config.model, options.load_format == "dummy"
     files, speculative = file_fields(weights_source(options), model, is_dummy), in_effect(options, model)
     first, *others = (
-        Setup(
+        WorkerConfig(
             **files,
-            backend=backend_name(options, planned.wish.budget.card),
+            backend=backend_name(options, planned.config.budget.gpu),
             precision=planned.precision,
             limits=planned.limits,
             reuse_prefixes=options.enable_prefix_caching,
             overlap=options.async_scheduling
             and rank == 0
-            and planned.limits.split.pipeline == 1
+            and planned.limits.parallel.pipeline == 1
             and not speculative,
-            card_use=_card_use(options, planned, rank),
+            gpu_use=_gpu_use(options, planned, rank),
             environment={
-                **planned.wish.traits.environment,
-                **placement.environment(planned.wish.budget, rank),
+                **planned.config.traits.environment,
+                **placement.environment(planned.config.budget, rank),
             },
             rank=rank,
-            links_through_host=collectives == "gloo",
+            collectives_through_host=collectives == "gloo",
         )
-        for rank in range(planned.limits.split.ranks)
+        for rank in range(planned.limits.parallel.ranks)
     )
     if speculative:
-        if (source := draft_source(options, model)) and (draft := planned.wish.draft):
+        if (source := draft_source(options, model)) and (draft := planned.config.draft):
             files, limits = file_fields(source, draft.model, is_dummy), draft.limits(planned.limits)
             first.draft = replace(first, **files, precision=draft.precision, limits=limits)
         first.speculation = speculative.speculation
     return [first, *others]
 
 
-def restart_setups(
-    options: Namespace, setups: Sequence[Setup], first: Plan, placement: Placement, files: FirstFiles
-) -> list[Setup]:
-    name, stamps = model_name(options), files.stamps_now(setups[0].stamps)
-    planned = plan_restart(first, placement.later_budget(first.wish.budget))
+def restart_configs(
+    options: Namespace, configs: Sequence[WorkerConfig], first: Plan, placement: Placement, files: FirstFiles
+) -> list[WorkerConfig]:
+    name, stamps = model_name(options), files.stamps_now(configs[0].stamps)
+    planned = plan_restart(first, placement.later_budget(first.config.budget))
     if not (planned.fits or options.allow_overcommit):
         raise RefusedError(f"Out of memory: too little is free now. {report.verdict(planned, name)}")
     if planned.limits != first.limits:
         lines = report.verdict(planned, name), report.capacity(planned)
         _log.warning("Less memory is free now, so the run is planned again. %s %s", *lines)
     again = [
-        replace(setup, stamps=stamps, limits=planned.limits, card_use=_card_use(options, planned, setup.rank))
-        for setup in setups
+        replace(config, stamps=stamps, limits=planned.limits, gpu_use=_gpu_use(options, planned, config.rank))
+        for config in configs
     ]
-    if (small := again[0].draft) and (draft := planned.wish.draft):
+    if (small := again[0].draft) and (draft := planned.config.draft):
         limits, stamps = draft.limits(planned.limits), files.stamps_now(small.stamps)
-        again[0].draft = replace(small, stamps=stamps, limits=limits, card_use=again[0].card_use)
+        again[0].draft = replace(small, stamps=stamps, limits=limits, gpu_use=again[0].gpu_use)
     return again
 
 
 def file_fields(source: ModelSource, model: ModelSpec, is_dummy: bool = False) -> dict[str, Any]:
-    """Those of a Setup that say what to load."""
+    """Those of a WorkerConfig that say what to load."""
     config = source.config_file()
     files = [] if is_dummy else [config] if is_gguf(config) else source.weight_files()
     config_path, *weight_paths = paths = [str(path.absolute()) for path in (config, *files)]
@@ -98,12 +98,12 @@ def file_fields(source: ModelSource, model: ModelSpec, is_dummy: bool = False) -
     }
 
 
-def _card_use(options: Namespace, planned: Plan, rank: int) -> CardUse | None:
-    budget = planned.wish.budget.of_rank(rank, planned.limits.split.ranks)
-    if budget.card is None:
+def _gpu_use(options: Namespace, planned: Plan, rank: int) -> GpuUse | None:
+    budget = planned.config.budget.of_rank(rank, planned.limits.parallel.ranks)
+    if budget.gpu is None:
         return None
     used_bytes = planned.host.peak_bytes if budget.is_one_memory else planned.of_rank(rank).peak_bytes
     planned_bytes, spare_bytes = planned.allocator_bytes(rank), max(0, budget.device_bytes - used_bytes)
-    return CardUse(
-        budget.card, planned_bytes, planned_bytes + spare_bytes, not options.enforce_eager, rank=rank
+    return GpuUse(
+        budget.gpu, planned_bytes, planned_bytes + spare_bytes, not options.enforce_eager, rank=rank
     )

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from xpu_llm.base.run import Limits
 from xpu_llm.base.sizes import ceil_div
-from xpu_llm.spec.model import Attention, ModelSpec, RecurrentState
+from xpu_llm.spec.model import Attention, GatedDeltaNet, ModelSpec
 
 # A cache for one full-length request has room for so many windows, so that shorter requests can share it.
 _LEAST_WINDOWS = 4
@@ -39,8 +39,8 @@ def scale_elements(kv_dtype: str) -> int:
     return 2 if kv_dtype == "int8" else 0
 
 
-def cache_of(mixer: Attention | RecurrentState, limits: Limits) -> Cache:
-    if isinstance(mixer, RecurrentState):
+def cache_of(mixer: Attention | GatedDeltaNet, limits: Limits) -> Cache:
+    if isinstance(mixer, GatedDeltaNet):
         return StateCache(limits.sequences_per_step + limits.state_snapshots, limits.state_snapshots)
     if mixer.window is None or mixer.window >= limits.max_model_len:
         return PagedCache(limits.kv_blocks)

@@ -9,7 +9,7 @@ from functools import lru_cache
 
 from xpu_llm.base.sizes import ceil_div
 from xpu_llm.quant.formats import WeightFormat
-from xpu_llm.spec.model import Attention, Dense, Experts, Layer, RecurrentState
+from xpu_llm.spec.model import MLP, Attention, GatedDeltaNet, Layer, MoE
 
 _Rows = dict[str, tuple[range, ...]]
 _Columns = dict[str, range]
@@ -33,13 +33,13 @@ def share(total: int, parts: int, index: int) -> range:
 def cut_layer(layer: Layer, ranks: int, place: int, format: WeightFormat) -> LayerCut:
     if ranks == 1:
         return LayerCut(layer, {}, {})
-    mixer: Attention | RecurrentState
+    mixer: Attention | GatedDeltaNet
     if isinstance(layer.mixer, Attention):
         mixer, rows, columns = _attention(layer.mixer, ranks, place)
     else:
         mixer, rows, columns = _state(layer.mixer, ranks, place)
-    network: Dense | Experts
-    if isinstance(whole := layer.feed_forward, Dense):
+    network: MLP | MoE
+    if isinstance(whole := layer.feed_forward, MLP):
         prefix, width = "", _width(whole.width, ranks, place, format)
         network = replace(whole, width=len(width))
     else:
@@ -83,7 +83,7 @@ def _attention(spec: Attention, ranks: int, place: int) -> tuple[Attention, _Row
     return replace(spec, query_heads=len(query_heads), kv_heads=len(kv_heads)), rows, {"output": queries}
 
 
-def _state(spec: RecurrentState, ranks: int, place: int) -> tuple[RecurrentState, _Rows, _Columns]:
+def _state(spec: GatedDeltaNet, ranks: int, place: int) -> tuple[GatedDeltaNet, _Rows, _Columns]:
     key_heads, value_heads = _heads(spec.key_heads, spec.value_heads // spec.key_heads, ranks, place)
     keys, values = _scaled(key_heads, spec.key_dim), _scaled(value_heads, spec.value_dim)
     rows: _Rows = {

@@ -39,7 +39,9 @@ async def run_orders(
 
     try:
         for order in orders:
-            while not model.engine.jobs.has_room_for([choice.job for choice in order.generation.choices]):
+            while not model.engine.requests.has_room_for(
+                [choice.request for choice in order.generation.choices]
+            ):
                 await (collect(_RETRY_SECONDS) if unfinished else asyncio.sleep(_RETRY_SECONDS))
             order.generation.start()
             tasks.append(asyncio.create_task(_finish(order, model.tokenizer)))
@@ -92,6 +94,6 @@ def _output(choice: Choice, reply: Delta, params: SamplingParams, tokenizer: Tok
 def _scores(token: Token, count: int, tokenizer: Tokenizer) -> dict[int, Logprob]:
     """The token itself first."""
     assert token.logprob is not None
-    ranks = {id: rank for rank, (id, _) in enumerate(token.alternatives, 1)}
-    values = {token.id: token.logprob} | dict(token.alternatives[:count])
+    ranks = {id: rank for rank, (id, _) in enumerate(token.top_logprobs, 1)}
+    values = {token.id: token.logprob} | dict(token.top_logprobs[:count])
     return {id: Logprob(value, ranks.get(id), tokenizer.token_text(id)) for id, value in values.items()}

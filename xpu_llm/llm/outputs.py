@@ -6,7 +6,7 @@ from dataclasses import dataclass
 @dataclass
 class Logprob:
     logprob: float
-    rank: int | None  # None for a token that is not among the alternatives that were asked for
+    rank: int | None  # None for a token that is not among the top logprobs that were asked for
     decoded_token: str
 
 

@@ -40,7 +40,7 @@ class SamplingParams:
 
 
 def request_for(params: SamplingParams) -> CompletionRequest:
-    """With a blank prompt. It scores as many alternatives as either field asks for."""
+    """With a blank prompt. It scores as many top logprobs as either field asks for."""
     counts = {name: getattr(params, name) for name in ("logprobs", "prompt_logprobs")}
     for name, count in counts.items():
         validated(CompletionRequest, {"prompt": "", "logprobs": count}, {"logprobs": name})

@@ -21,7 +21,7 @@ _REFUSED: dict[str, tuple[object, str]] = {
 # The results are the same without these.
 _IDLE: dict[str, tuple[object, str]] = {
     "speculative": (False, "Only from_pretrained takes it. generate(lookahead=...) drafts from the prompt."),
-    "disk_embedding": (False, "cpu_embedding=True keeps the embedding off the card."),
+    "disk_embedding": (False, "cpu_embedding=True keeps the embedding off the GPU."),
     "embedding_qtype": (None, "An embedding shares a tied head's table, or stays in floats."),
     "lightweight_bmm": (False, ""),
     "enable_xetla": (False, ""),

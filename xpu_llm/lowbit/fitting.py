@@ -14,7 +14,7 @@ from xpu_llm.lowbit.convert import Recipe, choose_targets, remaining_parameters
 from xpu_llm.lowbit.weight import HOST, Conversion, LowBitWeight, kernels_for, outcome
 from xpu_llm.memory.budget import Budget
 from xpu_llm.platforms.host import available_memory_bytes
-from xpu_llm.platforms.present_gpus import reported_card
+from xpu_llm.platforms.present_gpus import reported_gpu
 from xpu_llm.platforms.probe import describe
 from xpu_llm.quant.formats import FORMATS, WeightFormat
 
@@ -68,7 +68,7 @@ def check_move(model: nn.Module, convert: Conversion) -> None:
         )
     if cap is not None and (largest := max(sizes(None))) > cap:
         raise RefusedError(
-            f"Refused: one weight takes {format_bytes(largest)}, and the card allocates at most "
+            f"Refused: one weight takes {format_bytes(largest)}, and the GPU allocates at most "
             f"{format_bytes(cap)} at once. Use cpu_embedding=True, or a format with fewer bits."
         )
 
@@ -82,11 +82,11 @@ def _room(device: torch.device) -> tuple[str, int, int | None]:
     if device.type == "cpu":
         return "main memory", Budget(available_memory_bytes()).device_bytes, None
     api = getattr(torch, device.type)
-    card = reported_card(device.type, describe(api, device.index))
-    if card.free_bytes is not None:  # what torch has cached is free to it
+    gpu = reported_gpu(device.type, describe(api, device.index))
+    if gpu.free_bytes is not None:  # what torch has cached is free to it
         cached = api.memory_reserved(device.index) - api.memory_allocated(device.index)
-        card = replace(card, free_bytes=card.free_bytes + cached)
-    return card.name, Budget(available_memory_bytes(), card=card).device_bytes, card.max_allocation_bytes
+        gpu = replace(gpu, free_bytes=gpu.free_bytes + cached)
+    return gpu.name, Budget(available_memory_bytes(), gpu=gpu).device_bytes, gpu.max_allocation_bytes
 
 
 def _refuse(run: str, needed: int, device: torch.device, others: dict[str, int], offered: int) -> None:

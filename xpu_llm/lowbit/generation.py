@@ -1,4 +1,4 @@
-"""transformers' `generate`, with ipex-llm's ways to guess, and on native layers where a call allows it."""
+"""transformers' `generate`, with ipex-llm's ways to draft, and on native layers where a call allows it."""
 
 import inspect
 import warnings
@@ -28,7 +28,7 @@ _MODULE_BY_MODULE = (
     "dola_layers",
     "token_healing",
 )
-# Guessing would pass over a stop, show guesses to the caller's code, or be refused by transformers.
+# Drafting would pass over a stop, show draft tokens to the caller's code, or be refused by transformers.
 _NOT_WITH_A_DRAFT = (
     "stopping_criteria",
     "stop_strings",
@@ -126,7 +126,7 @@ class Generating:
         if (ledger := kwargs.get(name)) is None:
             ledger = _Ledger()
         result = super().generate(*args, **kwargs | {name: ledger})  # type: ignore[misc]
-        # An assistant's cache only comes back for its next guesses.
+        # An assistant's cache only comes back for its next draft tokens.
         if not (isinstance(result, Tensor) or setting("is_assistant")):
             result[name] = ledger.as_real_cache(self.config)
         return result
@@ -144,7 +144,7 @@ def _suits_native(setting: Callable[[str], Any]) -> bool:
     return not is_asked and setting("use_cache") is not False and setting("num_beams") in (None, 1)
 
 
-def _obstacle_to_guessing(setting: Callable[[str], Any]) -> str | None:
+def _obstacle_to_drafting(setting: Callable[[str], Any]) -> str | None:
     prompts = [value for value in map(setting, ("inputs", "input_ids")) if value is not None]
     obstacles = {
         "inputs_embeds": setting("inputs_embeds") is not None,
@@ -159,7 +159,7 @@ def _obstacle_to_guessing(setting: Callable[[str], Any]) -> str | None:
 def _ask_for_lookup(lookahead: object, setting: Callable[[str], Any], kwargs: dict[str, Any]) -> None:
     if type(lookahead) is not int or lookahead < 0:
         raise InputError(f"lookahead must be a number of tokens, not {lookahead!r}.")
-    if obstacle := _obstacle_to_guessing(setting):
+    if obstacle := _obstacle_to_drafting(setting):
         warnings.warn(f"lookahead has no effect with {obstacle}.", stacklevel=3)
         kwargs.pop("max_matching_ngram_size", None)
     else:
@@ -169,10 +169,10 @@ def _ask_for_lookup(lookahead: object, setting: Callable[[str], Any], kwargs: di
 def _ask_for_draft(
     draft: Any, is_native: bool, setting: Callable[[str], Any], kwargs: dict[str, Any]
 ) -> None:
-    obstacle = _obstacle_to_guessing(setting) or _first_asked(_NOT_WITH_A_DRAFT + _MODULE_BY_MODULE, setting)
+    obstacle = _obstacle_to_drafting(setting) or _first_asked(_NOT_WITH_A_DRAFT + _MODULE_BY_MODULE, setting)
     if obstacle or not is_native:
         warnings.warn(
-            f"speculative has no effect with {obstacle or 'a card or a changed layer'}.", stacklevel=3
+            f"speculative has no effect with {obstacle or 'a gpu or a changed layer'}.", stacklevel=3
         )
     else:
         kwargs["assistant_model"] = draft

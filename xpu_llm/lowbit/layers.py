@@ -97,7 +97,7 @@ class LowBitLayer(nn.Module):
         return isinstance(self, LowBitLinear) and sorted(order.tolist()) == list(range(self.packed.columns))
 
 
-class _Product(torch.autograd.Function):
+class _Matmul(torch.autograd.Function):
     """Gives gradients to the input and the bias."""
 
     @staticmethod
@@ -138,7 +138,7 @@ class LowBitLinear(LowBitLayer):
             return input.new_empty(*input.shape[:-1], packed.rows)
         if not torch.is_grad_enabled():
             return packed.linear(input, bias)
-        product: Tensor = _Product.apply(input, packed, bias)  # type: ignore[no-untyped-call]
+        product: Tensor = _Matmul.apply(input, packed, bias)  # type: ignore[no-untyped-call]
         return product
 
 

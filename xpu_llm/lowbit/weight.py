@@ -26,10 +26,10 @@ def kernels_for(device: torch.device) -> Standalone:
 
         return CpuStandalone()
     if device.type in GPU_KINDS:
-        from xpu_llm.backends.gpu.standalone import CardStandalone
+        from xpu_llm.backends.gpu.standalone import GpuStandalone
 
         with torch.inference_mode(False):  # it outlives its first caller's mode
-            return CardStandalone(device)
+            return GpuStandalone(device)
     raise InputError(f"Low-bit layers run on cpu, xpu and cuda, not on {device.type}.")
 
 

@@ -5,14 +5,14 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
 
-from xpu_llm.base.run import MAX_ALTERNATIVES, MAX_BIASES, Limits
+from xpu_llm.base.run import MAX_BIASES, MAX_LOGPROBS, Limits
 from xpu_llm.base.sizes import DTYPE_BYTES, MIB, ceil_div
 from xpu_llm.layers.caches import PagedCache, caches, short_context
 from xpu_llm.memory.buffer import Buffer, Flow, Kind, Place
 from xpu_llm.quant.formats import Precision, WeightFormat
 from xpu_llm.spec.backends import BackendTraits
-from xpu_llm.spec.model import Attention, Experts, ModelSpec, RecurrentState
-from xpu_llm.spec.shards import Shard
+from xpu_llm.spec.model import Attention, GatedDeltaNet, ModelSpec, MoE
+from xpu_llm.spec.shards import ShardShape
 from xpu_llm.spec.weights import layer_weights
 
 _EXCHANGED_BYTES = 2 * MIB  # at a time
@@ -25,22 +25,22 @@ class _Block(NamedTuple):
     mixed: int
 
 
-def _blocks(shard: Shard) -> Iterator[_Block]:
+def _blocks(shard: ShardShape) -> Iterator[_Block]:
     for layer in shard.layers:
         mixer, network = layer.mixer, layer.feed_forward
         if isinstance(mixer, Attention):
             yield _Block(mixer.qkv_width, mixer.query_width)
         else:
             yield _Block(mixer.convolution_channels + mixer.value_width, mixer.value_width)
-        width = network.shared_width if isinstance(network, Experts) else network.width
+        width = network.shared_width if isinstance(network, MoE) else network.width
         yield _Block(2 * width, width)
 
 
-def _experts(shard: Shard) -> list[Experts]:
-    return [layer.feed_forward for layer in shard.layers if isinstance(layer.feed_forward, Experts)]
+def _experts(shard: ShardShape) -> list[MoE]:
+    return [layer.feed_forward for layer in shard.layers if isinstance(layer.feed_forward, MoE)]
 
 
-class _Product(NamedTuple):
+class _Matmul(NamedTuple):
     format: WeightFormat
     rows: int
     columns: int
@@ -49,9 +49,9 @@ class _Product(NamedTuple):
 
 
 @lru_cache(maxsize=256)
-def _products(hidden: int, precision: Precision, shard: Shard) -> set[_Product]:
+def _matmuls(hidden: int, precision: Precision, shard: ShardShape) -> set[_Matmul]:
     return {
-        _Product(weight.format, weight.rows, weight.columns, weight.is_permuted, bool(weight.experts))
+        _Matmul(weight.format, weight.rows, weight.columns, weight.is_permuted, bool(weight.experts))
         for layer in shard.layers
         for weight in layer_weights(layer, hidden, precision)
         if weight.format is not None
@@ -67,7 +67,7 @@ def _named(
     )
 
 
-def step_buffers(model: ModelSpec, shard: Shard, limits: Limits, dtype: str) -> Iterator[Buffer]:
+def step_buffers(model: ModelSpec, shard: ShardShape, limits: Limits, dtype: str) -> Iterator[Buffer]:
     tokens, sequences, hidden = limits.max_num_batched_tokens, limits.sequences_per_step, model.hidden_size
     yield from _named(
         "batch",
@@ -96,11 +96,13 @@ def step_buffers(model: ModelSpec, shard: Shard, limits: Limits, dtype: str) -> 
         projected=(tokens, max(block.projected for block in blocks)),
         mixed=(tokens, max(block.mixed for block in blocks)),
     )
-    if limits.split.ranks > 1:  # where gloo sends from and receives
-        yield Buffer("exchange", Kind.ACTIVATIONS, (limits.split.tensor, _EXCHANGED_BYTES), place=Place.HOST)
+    if limits.parallel.ranks > 1:  # where gloo sends from and receives
+        yield Buffer(
+            "exchange", Kind.ACTIVATIONS, (limits.parallel.tensor, _EXCHANGED_BYTES), place=Place.HOST
+        )
     if experts := _experts(shard):
         yield from _named("step", "float32", scores=(tokens, max(network.scores for network in experts)))
-    if states := [layer.mixer for layer in shard.layers if isinstance(layer.mixer, RecurrentState)]:
+    if states := [layer.mixer for layer in shard.layers if isinstance(layer.mixer, GatedDeltaNet)]:
         yield from _named("step", dtype, convolved=(tokens, max(s.convolution_channels for s in states)))
         yield from _named("step", "float32", rates=(tokens, max(2 * s.value_heads for s in states)))
     if short_rows := short_context(model, limits) or 0:
@@ -111,19 +113,19 @@ def step_buffers(model: ModelSpec, shard: Shard, limits: Limits, dtype: str) -> 
 
 
 def reordering_buffers(
-    model: ModelSpec, precision: Precision, shard: Shard, limits: Limits, dtype: str
+    model: ModelSpec, precision: Precision, shard: ShardShape, limits: Limits, dtype: str
 ) -> Iterator[Buffer]:
     """For the input of a matrix whose columns are permuted."""
-    if widths := [p.columns for p in _products(model.hidden_size, precision, shard) if p.is_permuted]:
+    if widths := [p.columns for p in _matmuls(model.hidden_size, precision, shard) if p.is_permuted]:
         yield from _named("step", dtype, reordered=(limits.max_num_batched_tokens, max(widths)))
 
 
-def head_buffers(model: ModelSpec, shard: Shard, limits: Limits, dtype: str) -> Iterator[Buffer]:
+def head_buffers(model: ModelSpec, shard: ShardShape, limits: Limits, dtype: str) -> Iterator[Buffer]:
     rows = limits.logit_rows
-    each, top = (rows,), (rows, MAX_ALTERNATIVES)
+    each, top = (rows,), (rows, MAX_LOGPROBS)
     yield from _named("head", dtype, hidden=(rows, model.hidden_size))
     yield from _named("head", "float32", logits=(rows, model.vocab_size))
-    if limits.split.tensor > 1:
+    if limits.parallel.tensor > 1:
         yield from _named("head", "float32", own_logits=(rows, shard.vocab_rows))
     yield from _named("head", "int32", Flow.IN, count=(1,), rows=each)
     yield from _named("head", "int32", Flow.OUT, tokens=each)
@@ -154,9 +156,9 @@ def head_buffers(model: ModelSpec, shard: Shard, limits: Limits, dtype: str) -> 
         has_mask=each,
         mask=(rows, ceil_div(model.vocab_size, 32)),
     )
-    yield from _named("scores", "int32", Flow.IN, alternatives=each)
-    yield from _named("scores", "int32", Flow.OUT, top_tokens=top)
-    yield from _named("scores", "float32", Flow.OUT, chosen=each, top_values=top)
+    yield from _named("logprobs", "int32", Flow.IN, top_logprobs=each)
+    yield from _named("logprobs", "int32", Flow.OUT, top_tokens=top)
+    yield from _named("logprobs", "float32", Flow.OUT, chosen=each, top_values=top)
 
 
 def copy_buffers(limits: Limits) -> Iterator[Buffer]:
@@ -167,16 +169,14 @@ def copy_buffers(limits: Limits) -> Iterator[Buffer]:
 
 
 def op_buffers(
-    model: ModelSpec, precision: Precision, shard: Shard, limits: Limits, traits: BackendTraits
+    model: ModelSpec, precision: Precision, shard: ShardShape, limits: Limits, traits: BackendTraits
 ) -> Iterator[Buffer]:
     """The scratch that ops are handed, and a bound on what they allocate themselves."""
     tokens, hidden, blocks = limits.max_num_batched_tokens, model.hidden_size, list(_blocks(shard))
     attentions = [layer.mixer for layer in shard.layers if isinstance(layer.mixer, Attention)]
     sizes = [traits.attention_scratch_bytes(attention, limits) for attention in attentions]
-    products = _products(hidden, precision, shard)
-    sizes += (
-        traits.linear_scratch_bytes(p.format, 1 if p.by_expert else tokens, p.columns) for p in products
-    )
+    matmuls = _matmuls(hidden, precision, shard)
+    sizes += (traits.linear_scratch_bytes(p.format, 1 if p.by_expert else tokens, p.columns) for p in matmuls)
     for experts in _experts(shard):
         # The same for every routing, since each token goes to as many experts.
         element_bytes = DTYPE_BYTES[traits.activation_dtype(precision)]
@@ -187,7 +187,7 @@ def op_buffers(
             traits.linear_scratch_bytes(precision.head or precision.vocabulary, limits.logit_rows, hidden)
         )
     yield Buffer("scratch", Kind.ACTIVATIONS, (max(sizes),))
-    needs = [traits.zero_point_bytes(p.format, p.rows, p.columns) for p in products if not p.by_expert]
+    needs = [traits.zero_point_bytes(p.format, p.rows, p.columns) for p in matmuls if not p.by_expert]
     if shard.last:
         needs.append(
             traits.zero_point_bytes(precision.head or precision.vocabulary, shard.vocab_rows, hidden)

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, replace
 
-from xpu_llm.platforms.rank_resources import Seat
-from xpu_llm.spec.devices import Card
+from xpu_llm.platforms.rank_resources import RankResources
+from xpu_llm.spec.devices import Gpu
 
 DEFAULT_UTILIZATION = 0.9
 _SHARE_OF_HOST = 0.9
@@ -11,27 +11,27 @@ _SHARE_OF_HOST = 0.9
 
 @dataclass(frozen=True)
 class Budget:
-    """Without a card the run is on the CPU. For a card that is not present, the host is unknown."""
+    """Without a GPU the run is on the CPU. For a GPU that is not present, the host is unknown."""
 
     available_bytes: int | None
     limit_bytes: int | None = None
-    card: Card | None = None
+    gpu: Gpu | None = None
     utilization: float = DEFAULT_UTILIZATION
-    cards: tuple[Card, ...] = ()  # by rank; `card` is the tightest
-    seats: tuple[Seat, ...] = ()  # by rank, on a cluster that was running already
+    gpus: tuple[Gpu, ...] = ()  # by rank; `GPU` is the tightest
+    resources: tuple[RankResources, ...] = ()  # by rank, on a cluster that was running already
     uses_ray: bool = False
 
     def of_rank(self, rank: int, ranks: int) -> "Budget":
-        """A run with another number of ranks, as a suggestion is, gets the tightest card for each."""
-        return replace(self, card=self.cards[rank]) if len(self.cards) == ranks else self
+        """A run with another number of ranks, as a suggestion is, gets the tightest GPU for each."""
+        return replace(self, gpu=self.gpus[rank]) if len(self.gpus) == ranks else self
 
     @property
     def is_one_memory(self) -> bool:
-        return self.card is None or self.card.integrated
+        return self.gpu is None or self.gpu.integrated
 
     @property
     def allocation_cap(self) -> int | None:
-        caps = (card.max_allocation_bytes for card in (self.card, *self.cards) if card)
+        caps = (gpu.max_allocation_bytes for gpu in (self.gpu, *self.gpus) if gpu)
         return min(filter(None, caps), default=None)
 
     @property
@@ -42,6 +42,6 @@ class Budget:
     @property
     def device_bytes(self) -> int:
         bounds = [self.host_bytes] if self.is_one_memory else []
-        if self.card is not None:
-            bounds += [int(self.card.memory_bytes * self.utilization), self.card.free_bytes]
+        if self.gpu is not None:
+            bounds += [int(self.gpu.memory_bytes * self.utilization), self.gpu.free_bytes]
         return min(size for size in bounds if size is not None)

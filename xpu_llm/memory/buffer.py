@@ -30,7 +30,7 @@ class Place(StrEnum):
 
 
 class Flow(StrEnum):
-    """Of a buffer that the host writes before each step, or reads after it. With a card it exists twice."""
+    """Of a buffer that the host writes before each step, or reads after it. With a GPU it exists twice."""
 
     IN = "in"
     OUT = "out"

@@ -8,7 +8,7 @@ from jinja2 import Environment
 from xpu_llm.base.sizes import GIB, format_bytes
 from xpu_llm.memory import report
 from xpu_llm.memory.charts import line_chart
-from xpu_llm.memory.plan import Plan, Wish
+from xpu_llm.memory.plan import Plan, RunConfig
 from xpu_llm.memory.planner import smallest_plan
 from xpu_llm.memory.sizing import frontier, in_each_format
 
@@ -16,11 +16,11 @@ _STEP_SIZES = [1 << bit for bit in range(6, 16)]
 
 
 def page(plan: Plan, name: str, details: list[str]) -> str:
-    wishes = {smallest_plan(wish).precision.name: wish for wish in in_each_format(plan.wish)}
+    configs = {smallest_plan(config).precision.name: config for config in in_each_format(plan.config)}
     budget, usage = plan.budget.device_bytes, plan.device
     full = max(budget, usage.peak_bytes)
-    peaks = {format: _peaks(wish, plan) for format, wish in wishes.items()}
-    frontiers = {format: list(frontier(wish)) for format, wish in wishes.items()}
+    peaks = {format: _peaks(config, plan) for format, config in configs.items()}
+    frontiers = {format: list(frontier(config)) for format, config in configs.items()}
     template = Environment(autoescape=True).from_string(
         Path(__file__).with_name("page.html").read_text("utf-8")
     )
@@ -47,10 +47,10 @@ def page(plan: Plan, name: str, details: list[str]) -> str:
     )
 
 
-def _peaks(wish: Wish, plan: Plan) -> list[tuple[int, float]]:
+def _peaks(config: RunConfig, plan: Plan) -> list[tuple[int, float]]:
     fixed = replace(
-        wish.limits, max_model_len=plan.limits.max_model_len, max_num_seqs=plan.limits.max_num_seqs
+        config.limits, max_model_len=plan.limits.max_model_len, max_num_seqs=plan.limits.max_num_seqs
     )
-    least = smallest_plan(replace(wish, limits=fixed))
+    least = smallest_plan(replace(config, limits=fixed))
     sizes = sorted({*_STEP_SIZES, plan.limits.max_num_batched_tokens})
     return [(size, least.with_limits(max_num_batched_tokens=size).device.peak_bytes / GIB) for size in sizes]

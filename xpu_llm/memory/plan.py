@@ -13,12 +13,12 @@ from xpu_llm.memory.usage import Usage, usage
 from xpu_llm.quant.formats import Precision, RequestedPrecision
 from xpu_llm.spec.backends import DRIVER_RESERVE, BackendTraits
 from xpu_llm.spec.model import ModelSpec
-from xpu_llm.spec.shards import Shard, shards
+from xpu_llm.spec.shards import ShardShape, shard_shapes
 from xpu_llm.spec.speculation import DraftSpec
 
 
 @dataclass(frozen=True)
-class Wish:
+class RunConfig:
     """A run as the user described it."""
 
     model: ModelSpec
@@ -32,30 +32,32 @@ class Wish:
 
 @dataclass(frozen=True)
 class Plan:
-    wish: Wish
+    config: RunConfig
     precision: Precision
     limits: Limits
 
     @cached_property
-    def tables(self) -> dict[Shard, list[Buffer]]:
-        model, traits = self.wish.model, self.wish.traits
+    def tables(self) -> dict[ShardShape, list[Buffer]]:
+        model, traits = self.config.model, self.config.traits
         tables = {
             shard: buffers(model, self.precision, shard, self.limits, traits)
-            for shard in shards(model, self.precision, self.limits.split)
+            for shard in shard_shapes(model, self.precision, self.limits.parallel)
         }
-        if self.wish.draft is None:
+        if self.config.draft is None:
             return tables
         table = tables.pop(first := next(iter(tables)))
         drafting = {
-            replace(first, ranks=(0,)): [*table, *draft_buffers(self.wish.draft, self.limits, traits)]
+            replace(first, ranks=(0,)): [*table, *draft_buffers(self.config.draft, self.limits, traits)]
         }
         return drafting | ({replace(first, ranks=first.ranks[1:]): table} if first.ranks[1:] else {}) | tables
 
     @cached_property
-    def by_shard(self) -> dict[Shard, Usage]:
+    def by_shard(self) -> dict[ShardShape, Usage]:
         """One rank's device memory, for each shape of rank."""
         return {
-            shard: usage(((buffer, 1) for buffer in table if buffer.place is Place.DEVICE), self.wish.traits)
+            shard: usage(
+                ((buffer, 1) for buffer in table if buffer.place is Place.DEVICE), self.config.traits
+            )
             for shard, table in self.tables.items()
         }
 
@@ -68,21 +70,21 @@ class Plan:
         return self._fullest_machine[0]
 
     @property
-    def fullest_shard(self) -> Shard:
-        return self._fullest_card[0]
+    def fullest_shard(self) -> ShardShape:
+        return self._fullest_gpu[0]
 
     @cached_property
     def budget(self) -> Budget:
-        """Of the machine and the card that have the least to spare."""
-        return replace(self._fullest_card[1], available_bytes=self._fullest_machine[1].available_bytes)
+        """Of the machine and the GPU that have the least to spare."""
+        return replace(self._fullest_gpu[1], available_bytes=self._fullest_machine[1].available_bytes)
 
     @property
     def device(self) -> Usage:
-        """The fullest card, or where there is only one memory, that."""
-        return self.host if self.wish.budget.is_one_memory else self.by_shard[self.fullest_shard]
+        """The fullest GPU, or where there is only one memory, that."""
+        return self.host if self.config.budget.is_one_memory else self.by_shard[self.fullest_shard]
 
     def allocator_bytes(self, rank: int) -> int:
-        """What torch's allocator may hold on its card."""
+        """What torch's allocator may hold on its GPU."""
         return self.of_rank(rank).peak_bytes - self.of_rank(rank).reserves.get(DRIVER_RESERVE, 0)
 
     @property
@@ -95,7 +97,7 @@ class Plan:
 
     @property
     def holds_its_users(self) -> bool:
-        return self.full_length_requests >= (self.wish.limits.users or 1)
+        return self.full_length_requests >= (self.config.limits.users or 1)
 
     @property
     def fits_device(self) -> bool:
@@ -107,7 +109,7 @@ class Plan:
 
     @property
     def allocation_cap(self) -> int | None:
-        return self.wish.budget.allocation_cap
+        return self.config.budget.allocation_cap
 
     @property
     def largest_indivisible_bytes(self) -> int:
@@ -128,40 +130,40 @@ class Plan:
         return replace(self, limits=replace(self.limits, **changes))  # type: ignore[arg-type]
 
     @cached_property
-    def _fullest_card(self) -> tuple[Shard, Budget]:
-        budget, ranks = self.wish.budget, self.limits.split.ranks
+    def _fullest_gpu(self) -> tuple[ShardShape, Budget]:
+        budget, ranks = self.config.budget, self.limits.parallel.ranks
         pairs = ((shard, budget.of_rank(rank, ranks)) for shard in self.by_shard for rank in shard.ranks)
         return max(pairs, key=lambda pair: self.by_shard[pair[0]].peak_bytes - pair[1].device_bytes)
 
     @cached_property
     def _fullest_machine(self) -> tuple[Usage, Budget]:
-        budget, ranks, traits = self.wish.budget, range(self.limits.split.ranks), self.wish.traits
-        if len(budget.seats) != len(ranks):
+        budget, ranks, traits = self.config.budget, range(self.limits.parallel.ranks), self.config.traits
+        if len(budget.resources) != len(ranks):
             return usage(self._on_host(ranks, has_server=True), traits), budget
         pairs = []
-        for seat in {seat.machine: seat for seat in budget.seats}.values():
-            there = [rank for rank in ranks if budget.seats[rank].machine == seat.machine]
-            offer = replace(budget, available_bytes=seat.available_bytes)
-            pairs.append((usage(self._on_host(there, seat.has_server), traits), offer))
-        if not any(seat.has_server for seat in budget.seats):
+        for resource in {resource.machine: resource for resource in budget.resources}.values():
+            there = [rank for rank in ranks if budget.resources[rank].machine == resource.machine]
+            offer = replace(budget, available_bytes=resource.available_bytes)
+            pairs.append((usage(self._on_host(there, resource.has_server), traits), offer))
+        if not any(resource.has_server for resource in budget.resources):
             pairs.append((usage(self._on_host((), has_server=True), traits), budget))
         return max(pairs, key=lambda pair: pair[0].peak_bytes - (pair[1].host_bytes or 0))
 
     @property
     def server_buffers(self) -> list[Buffer]:
-        tokenizer = plain_tokenizer.buffers(self.wish.plain_tokenizer_bytes)
-        return [*reserves.of_server(self.wish.model, self.limits), *tokenizer]
+        tokenizer = plain_tokenizer.buffers(self.config.plain_tokenizer_bytes)
+        return [*reserves.of_server(self.config.model, self.limits), *tokenizer]
 
     def _on_host(self, ranks: Collection[int], has_server: bool) -> Iterator[tuple[Buffer, int]]:
-        budget = self.wish.budget
+        budget = self.config.budget
         for buffer in self.server_buffers if has_server else ():
             yield buffer, 1
         if budget.uses_ray:
-            yield reserves.of_ray(len(ranks), has_server, owns_cluster=not budget.seats), 1
+            yield reserves.of_ray(len(ranks), has_server, owns_cluster=not budget.resources), 1
         for shard, table in self.tables.items():
             count = sum(rank in ranks for rank in shard.ranks)
             for buffer in table:
                 if buffer.place is Place.HOST or budget.is_one_memory:
                     yield buffer, count
-                if buffer.flow is not None and self.wish.traits.on_gpu:
+                if buffer.flow is not None and self.config.traits.on_gpu:
                     yield replace(buffer, place=Place.HOST), count

@@ -18,22 +18,24 @@ def plan_restart(first: Plan, now: Budget) -> Plan:
     `now` is measured with the server process running and the engine gone.
     """
     server = first.server_buffers
-    if now.uses_ray and not now.seats:
-        server.append(reserves.of_ray(first.limits.split.ranks, has_server=True, owns_cluster=True))
+    if now.uses_ray and not now.resources:
+        server.append(reserves.of_ray(first.limits.parallel.ranks, has_server=True, owns_cluster=True))
     held_bytes = sum(buffer.bytes for buffer in server if buffer.lifetime is Lifetime.RUN)
-    seats = (replace(s, available_bytes=s.available_bytes + held_bytes * s.has_server) for s in now.seats)
-    now = replace(now, available_bytes=(now.available_bytes or 0) + held_bytes, seats=tuple(seats))
-    wish = replace(first.wish, budget=now)
-    again = replace(first, wish=wish)
-    fits_card = now.is_one_memory or again.fits_device
-    if fits_card and again.host.peak_bytes <= _MOST_SHARE_KEPT * (again.budget.available_bytes or 0):
-        # On a cluster the ranks may have other cards now.
-        return again if now.seats and again.fits else first
+    resources = (
+        replace(s, available_bytes=s.available_bytes + held_bytes * s.has_server) for s in now.resources
+    )
+    now = replace(now, available_bytes=(now.available_bytes or 0) + held_bytes, resources=tuple(resources))
+    config = replace(first.config, budget=now)
+    again = replace(first, config=config)
+    fits_gpu = now.is_one_memory or again.fits_device
+    if fits_gpu and again.host.peak_bytes <= _MOST_SHARE_KEPT * (again.budget.available_bytes or 0):
+        # On a cluster the ranks may have other GPUs now.
+        return again if now.resources and again.fits else first
     as_before = replace(
-        wish.limits,
+        config.limits,
         max_model_len=first.limits.max_model_len,
         max_num_seqs=first.limits.max_num_seqs,
         max_num_batched_tokens=first.limits.max_num_batched_tokens,
     )
-    smaller_cache = plan(replace(wish, limits=as_before))
-    return smaller_cache if smaller_cache.fits else plan(wish)
+    smaller_cache = plan(replace(config, limits=as_before))
+    return smaller_cache if smaller_cache.fits else plan(config)

@@ -37,12 +37,12 @@ def verdict(plan: Plan, name: str) -> str:
     if not plan.holds_its_users:
         return (
             f"Refused: a KV cache of {limits.kv_tokens} tokens with --max-num-seqs {limits.max_num_seqs} "
-            f"cannot hold {_requests(plan.wish.limits.users or 1)} of {limits.max_model_len} tokens."
+            f"cannot hold {_requests(plan.config.limits.users or 1)} of {limits.max_model_len} tokens."
         )
     assert plan.allocation_cap is not None
     return (
         f"Refused: a step of {run} needs {format_bytes(plan.largest_indivisible_bytes)} in one piece, "
-        f"and the card allocates at most {format_bytes(plan.allocation_cap)}."
+        f"and the GPU allocates at most {format_bytes(plan.allocation_cap)}."
     )
 
 
@@ -67,7 +67,7 @@ def _snapshots(plan: Plan) -> int:
 def chosen_flags(plan: Plan) -> list[str]:
     """The settings that the user left open, as the planner chose them."""
     names = ("max_model_len", "max_num_seqs", "max_num_batched_tokens")
-    chosen = [name for name in names if getattr(plan.wish.limits, name) is None]
+    chosen = [name for name in names if getattr(plan.config.limits, name) is None]
     return [
         word for name in chosen for word in (f"--{name.replace('_', '-')}", str(getattr(plan.limits, name)))
     ]
@@ -75,17 +75,22 @@ def chosen_flags(plan: Plan) -> list[str]:
 
 def choices(plan: Plan) -> list[str]:
     lines = [f"Chosen: {' '.join(flags)}"] if (flags := chosen_flags(plan)) else []
-    if plan.wish.limits.max_model_len is None and plan.limits.max_model_len < plan.wish.model.context_length:
+    if (
+        plan.config.limits.max_model_len is None
+        and plan.limits.max_model_len < plan.config.model.context_length
+    ):
         lines.append(
-            f"The model allows a context of {plan.wish.model.context_length} tokens, given the memory."
+            f"The model allows a context of {plan.config.model.context_length} tokens, given the memory."
         )
-    if draft := plan.wish.draft:
+    if draft := plan.config.draft:
         table = next(iter(plan.tables.values()))
         size = sum(b.bytes * (len(b.layers) or 1) for b in table if b.name.startswith(DRAFT_PREFIX))
         lines.append(
             f"The draft model in {draft.precision.name} takes {format_bytes(size)}, with its KV cache."
         )
-    if converted := conversions(plan.wish.model, (layer for shard in plan.tables for layer in shard.layers)):
+    if converted := conversions(
+        plan.config.model, (layer for shard in plan.tables for layer in shard.layers)
+    ):
         lines.append(
             f"No kernel takes some weights as stored, so they are held wider: {'; '.join(converted)}."
         )
@@ -111,15 +116,15 @@ def gaps(plan: Plan) -> list[str]:
     """What `serve` lacks to run this plan."""
     lacking = []
     if (cap := plan.allocation_cap) and plan.needs_cutting:
-        lacking.append(f"one layer's KV cache above the card's {format_bytes(cap)} for an allocation")
-    return [*lacking, *dict.fromkeys(engine_gaps(plan.wish.model))]
+        lacking.append(f"one layer's KV cache above the GPU's {format_bytes(cap)} for an allocation")
+    return [*lacking, *dict.fromkeys(engine_gaps(plan.config.model))]
 
 
 def as_json(plan: Plan, found: Sequence[Suggestion]) -> dict[str, Any]:
     budget, limits = plan.budget, plan.limits
     return {
         "fits": plan.fits,
-        "device": budget.card.name if budget.card else "cpu",
+        "device": budget.gpu.name if budget.gpu else "cpu",
         "format": plan.precision.name,
         "per_device": _usage_json(plan.device, plan.allocation_cap) | {"budget_bytes": budget.device_bytes},
         "host": _usage_json(plan.host, None) | {"budget_bytes": budget.host_bytes},
@@ -145,7 +150,7 @@ def as_json(plan: Plan, found: Sequence[Suggestion]) -> dict[str, Any]:
 
 
 def largest_allocation(usage: Usage, cap: int | None) -> int:
-    """What is above the card's cap is cut to it, if it can be cut."""
+    """What is above the GPU's cap is cut to it, if it can be cut."""
     cut = min(usage.largest_allocation_bytes, cap or usage.largest_allocation_bytes)
     return max(cut, usage.largest_indivisible_bytes)
 
@@ -170,17 +175,21 @@ def _on_host(plan: Plan) -> str:
     if budget.available_bytes is None or budget.host_bytes == budget.limit_bytes:
         return f"of main memory, where --memory-limit allows {offer}"
     available = format_bytes(budget.available_bytes)
-    machine = "the fullest machine" if len({seat.machine for seat in budget.seats}) > 1 else "this machine"
+    machine = (
+        "the fullest machine"
+        if len({resource.machine for resource in budget.resources}) > 1
+        else "this machine"
+    )
     return f"of main memory, where {machine} offers {offer} (of {available} available)"
 
 
 def _where(plan: Plan) -> str:
-    budget, ranks = plan.budget, plan.limits.split.ranks
-    if budget.card is None or budget.device_bytes == budget.host_bytes:
+    budget, ranks = plan.budget, plan.limits.parallel.ranks
+    if budget.gpu is None or budget.device_bytes == budget.host_bytes:
         return _on_host(plan)
-    card = budget.card.name if ranks == 1 else f"the fullest of {ranks} {budget.card.name}"
-    if len({other.name for other in budget.cards}) > 1:
-        card = f"{budget.card.name}, the fullest of {ranks} cards"
-    share = "what is free" if budget.device_bytes == budget.card.free_bytes else f"{budget.utilization:.0%}"
-    offer = f"{format_bytes(budget.device_bytes)} ({share} of {format_bytes(budget.card.memory_bytes)})"
-    return f"on {card}, which offers {offer}"
+    gpu = budget.gpu.name if ranks == 1 else f"the fullest of {ranks} {budget.gpu.name}"
+    if len({other.name for other in budget.gpus}) > 1:
+        gpu = f"{budget.gpu.name}, the fullest of {ranks} GPUs"
+    share = "what is free" if budget.device_bytes == budget.gpu.free_bytes else f"{budget.utilization:.0%}"
+    offer = f"{format_bytes(budget.device_bytes)} ({share} of {format_bytes(budget.gpu.memory_bytes)})"
+    return f"on {gpu}, which offers {offer}"

@@ -9,11 +9,11 @@ _SHARE_OF_BANDWIDTH = 0.6
 
 def tokens_per_second(plan: Plan) -> float | None:
     """At a short context, and without the collectives. Ranks read side by side; stages take turns."""
-    card = plan.wish.budget.card
-    if card is None or card.bytes_per_second is None:
+    gpu = plan.config.budget.gpu
+    if gpu is None or gpu.bytes_per_second is None:
         return None
     stages: dict[int, int] = {}
     for shard in plan.tables:
-        read = weight_bytes_per_token(plan.wish.model, plan.precision, shard)
+        read = weight_bytes_per_token(plan.config.model, plan.precision, shard)
         stages[shard.stage] = max(stages.get(shard.stage, 0), read)
-    return _SHARE_OF_BANDWIDTH * card.bytes_per_second / sum(stages.values())
+    return _SHARE_OF_BANDWIDTH * gpu.bytes_per_second / sum(stages.values())

@@ -6,16 +6,16 @@ from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any
 
-from xpu_llm.base.run import Split
+from xpu_llm.base.run import ParallelConfig
 from xpu_llm.base.sizes import DTYPE_BYTES, GIB, MIB, ceil_div
 from xpu_llm.memory.buffer import Kind
-from xpu_llm.memory.plan import Plan, Wish
+from xpu_llm.memory.plan import Plan, RunConfig
 from xpu_llm.memory.planner import smallest_plan
 from xpu_llm.quant.format_names import NARROW_CACHE_NAMES
 from xpu_llm.quant.formats import SYM_INT4, SYM_INT8
 
 _MOST_UTILIZATION_PERCENT = 95
-_MOST_CARDS = 64
+_MOST_GPUS = 64
 
 
 @dataclass(frozen=True)
@@ -26,19 +26,19 @@ class Suggestion:
 
 @dataclass(frozen=True)
 class _Change:
-    """A flag, and the field of the wish that it sets."""
+    """A flag, and the field of the config that it sets."""
 
     flag: str
     text: object
     cost: str
-    part: str | None  # None: the wish itself
+    part: str | None  # None: the config itself
     field: str
     value: Any
 
-    def apply(self, wish: Wish) -> Wish:
+    def apply(self, config: RunConfig) -> RunConfig:
         if self.part is None:
-            return replace(wish, **{self.field: self.value})
-        return replace(wish, **{self.part: replace(getattr(wish, self.part), **{self.field: self.value})})
+            return replace(config, **{self.field: self.value})
+        return replace(config, **{self.part: replace(getattr(config, self.part), **{self.field: self.value})})
 
 
 _Ladder = Sequence[_Change]  # one kind of sacrifice, the mildest step first
@@ -47,13 +47,13 @@ _Ladder = Sequence[_Change]  # one kind of sacrifice, the mildest step first
 def suggestions(refused: Plan) -> list[Suggestion]:
     """For each kind of sacrifice the mildest that suffices, the cheapest kind first; else several at once."""
     here = [ladder for build in _SAME_HARDWARE if (ladder := list(build(refused)))]
-    cards = list(_more_cards(refused))
-    found = [changes for ladder in here if (changes := _mildest(refused.wish, [ladder]))]
+    gpus = list(_more_gpus(refused))
+    found = [changes for ladder in here if (changes := _mildest(refused.config, [ladder]))]
     if not found:
-        found.append(_mildest(refused.wish, here))
-    if cards:
-        found.append(_mildest(refused.wish, [cards]))
-        found.append([] if any(found) else _mildest(refused.wish, [*here, cards]))
+        found.append(_mildest(refused.config, here))
+    if gpus:
+        found.append(_mildest(refused.config, [gpus]))
+        found.append([] if any(found) else _mildest(refused.config, [*here, gpus]))
     return [
         Suggestion(
             tuple(word for change in changes for word in (change.flag, str(change.text))),
@@ -64,11 +64,13 @@ def suggestions(refused: Plan) -> list[Suggestion]:
     ]
 
 
-def _mildest(wish: Wish, ladders: Sequence[_Ladder]) -> list[_Change]:
+def _mildest(config: RunConfig, ladders: Sequence[_Ladder]) -> list[_Change]:
     """Starts at the far end of every ladder, then gives back what it can, the dearest sacrifice first."""
 
     def fits(steps: Sequence[_Change | None]) -> bool:
-        return smallest_plan(reduce(lambda wish, step: step.apply(wish) if step else wish, steps, wish)).fits
+        return smallest_plan(
+            reduce(lambda config, step: step.apply(config) if step else config, steps, config)
+        ).fits
 
     chosen: list[_Change | None] = [ladder[-1] for ladder in ladders]
     if not fits(chosen):
@@ -93,15 +95,15 @@ def _lower(field: str, least: int, cost: str) -> Callable[[Plan], Iterator[_Chan
     """Only for a setting that the user gave: the planner has already lowered the open ones."""
 
     def ladder(refused: Plan) -> Iterator[_Change]:
-        floor = max(least, refused.wish.limits.users or 1) if field == "max_num_seqs" else least
-        for value in _round_values_below(getattr(refused.wish.limits, field), floor):
+        floor = max(least, refused.config.limits.users or 1) if field == "max_num_seqs" else least
+        for value in _round_values_below(getattr(refused.config.limits, field), floor):
             yield _Change(f"--{field.replace('_', '-')}", value, cost, "limits", field, value)
 
     return ladder
 
 
 def _higher_limit(refused: Plan) -> Iterator[_Change]:
-    limit, mebibytes = refused.wish.budget.limit_bytes, ceil_div(refused.host.peak_bytes, MIB)
+    limit, mebibytes = refused.config.budget.limit_bytes, ceil_div(refused.host.peak_bytes, MIB)
     if limit is not None and limit < mebibytes * MIB:
         yield _Change(
             "--memory-limit", f"{mebibytes}MiB", "more memory", "budget", "limit_bytes", mebibytes * MIB
@@ -109,8 +111,8 @@ def _higher_limit(refused: Plan) -> Iterator[_Change]:
 
 
 def _higher_utilization(refused: Plan) -> Iterator[_Change]:
-    budget = refused.wish.budget
-    if budget.card is not None:
+    budget = refused.config.budget
+    if budget.gpu is not None:
         for percent in range(int(budget.utilization * 100) + 1, _MOST_UTILIZATION_PERCENT + 1):
             share = percent / 100
             yield _Change(
@@ -120,7 +122,7 @@ def _higher_utilization(refused: Plan) -> Iterator[_Change]:
 
 def _smaller_swap(refused: Plan) -> Iterator[_Change]:
     if refused.host.by_kind[Kind.SWAP] and not refused.fits_host:
-        per_rank = ceil_div(refused.host.by_kind[Kind.SWAP], refused.limits.split.ranks * GIB)
+        per_rank = ceil_div(refused.host.by_kind[Kind.SWAP], refused.limits.parallel.ranks * GIB)
         for size in (*_round_values_below(per_rank, 1), 0):
             yield _Change("--swap-space", size, "more recomputation", "limits", "swap_bytes", size * GIB)
 
@@ -132,12 +134,12 @@ def _fewer_snapshots(refused: Plan) -> Iterator[_Change]:
 
 
 def _no_draft_model(refused: Plan) -> Iterator[_Change]:
-    if refused.wish.draft is not None:
+    if refused.config.draft is not None:
         yield _Change("--speculative-config", '{"method":"ngram"}', "no draft model", None, "draft", None)
 
 
 def _other_cache(refused: Plan) -> Iterator[_Change]:
-    asked = refused.wish.limits
+    asked = refused.config.limits
     needed = refused.limits.blocks_per_request * (asked.users or 1)
     if asked.kv_blocks not in (None, needed):
         for blocks in (*_round_values_below(asked.kv_blocks, needed + 1), needed):
@@ -154,19 +156,19 @@ def _narrower_cache(refused: Plan) -> Iterator[_Change]:
 
 
 def _fewer_bits(refused: Plan) -> Iterator[_Change]:
-    if refused.wish.model.stored is None:
+    if refused.config.model.stored is None:
         for name, bits in (("bfloat16", 16), (SYM_INT8.name, SYM_INT8.bits), (SYM_INT4.name, SYM_INT4.bits)):
             if bits < refused.precision.layers.bits:
                 yield _Change("--load-in-low-bit", name, f"{bits}-bit weights", "precision", "low_bit", name)
 
 
-def _more_cards(refused: Plan) -> Iterator[_Change]:
-    split = refused.limits.split
-    if not refused.wish.budget.is_one_memory and not refused.fits_device:
-        most = min(refused.wish.model.fewest_heads, _MOST_CARDS // split.pipeline)
-        for size in range(split.tensor + 1, most + 1):
-            wider = Split(size, split.pipeline)
-            yield _Change("--tensor-parallel-size", size, f"{wider.ranks} cards", "limits", "split", wider)
+def _more_gpus(refused: Plan) -> Iterator[_Change]:
+    parallel = refused.limits.parallel
+    if not refused.config.budget.is_one_memory and not refused.fits_device:
+        most = min(refused.config.model.fewest_heads, _MOST_GPUS // parallel.pipeline)
+        for size in range(parallel.tensor + 1, most + 1):
+            wider = ParallelConfig(size, parallel.pipeline)
+            yield _Change("--tensor-parallel-size", size, f"{wider.ranks} GPUs", "limits", "parallel", wider)
 
 
 _SAME_HARDWARE = (

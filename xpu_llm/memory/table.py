@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import lru_cache
 
-from xpu_llm.base.run import Limits, Split
+from xpu_llm.base.run import Limits, ParallelConfig
 from xpu_llm.base.sizes import DTYPE_BYTES, GIB
 from xpu_llm.layers.caches import cache_of, scale_elements
 from xpu_llm.memory import activations, reserves
@@ -13,7 +13,7 @@ from xpu_llm.quant.formats import Precision
 from xpu_llm.quant.strips import LOAD_SLICE_ELEMENTS
 from xpu_llm.spec.backends import BackendTraits
 from xpu_llm.spec.model import Attention, ModelSpec
-from xpu_llm.spec.shards import Shard, shards
+from xpu_llm.spec.shards import ShardShape, shard_shapes
 from xpu_llm.spec.speculation import DraftSpec
 from xpu_llm.spec.weights import Weight, end_weights, layer_weights
 
@@ -23,7 +23,7 @@ _MOST_DEFAULT_SWAP_BYTES = 4 * GIB
 
 
 def buffers(
-    model: ModelSpec, precision: Precision, shard: Shard, limits: Limits, traits: BackendTraits
+    model: ModelSpec, precision: Precision, shard: ShardShape, limits: Limits, traits: BackendTraits
 ) -> list[Buffer]:
     dtype = traits.activation_dtype(precision)
     table = [
@@ -45,14 +45,14 @@ def buffers(
 
 def draft_buffers(draft: DraftSpec, run: Limits, traits: BackendTraits) -> Iterator[Buffer]:
     """What the draft model adds to the first rank. It shares the process, and loads and runs in its turn."""
-    limits, (shard,) = draft.limits(run), shards(draft.model, draft.precision, Split())
+    limits, (shard,) = draft.limits(run), shard_shapes(draft.model, draft.precision, ParallelConfig())
     for buffer in buffers(draft.model, draft.precision, shard, limits, traits):
         if buffer.kind is not Kind.RESERVE and buffer.lifetime is Lifetime.RUN:
             yield replace(buffer, name=DRAFT_PREFIX + buffer.name)
     yield from reserves.of_draft(draft.model, limits, traits)
 
 
-def kv_bytes_per_token(precision: Precision, shard: Shard) -> int:
+def kv_bytes_per_token(precision: Precision, shard: ShardShape) -> int:
     """For a token that is inside every window."""
     elements = sum(
         2 * mixer.kv_heads * (mixer.head_dim + scale_elements(precision.kv_dtype)) * len(indices)
@@ -62,7 +62,7 @@ def kv_bytes_per_token(precision: Precision, shard: Shard) -> int:
     return elements * DTYPE_BYTES[precision.kv_dtype]
 
 
-def weight_bytes_per_token(model: ModelSpec, precision: Precision, shard: Shard) -> int:
+def weight_bytes_per_token(model: ModelSpec, precision: Precision, shard: ShardShape) -> int:
     """What one user's decoding step reads: the routed experts only, and no separate embedding."""
     return round(
         sum(
@@ -77,7 +77,7 @@ def weight_bytes_per_token(model: ModelSpec, precision: Precision, shard: Shard)
 
 
 def _shard_weights(
-    model: ModelSpec, precision: Precision, shard: Shard
+    model: ModelSpec, precision: Precision, shard: ShardShape
 ) -> Iterator[tuple[Weight, tuple[int, ...]]]:
     for weight in end_weights(model, precision, shard.vocab_rows, shard.first, shard.last):
         yield weight, ()
@@ -88,7 +88,7 @@ def _shard_weights(
 
 @lru_cache(maxsize=256)
 def _weights(
-    model: ModelSpec, precision: Precision, shard: Shard, traits: BackendTraits, most_bytes: int | None
+    model: ModelSpec, precision: Precision, shard: ShardShape, traits: BackendTraits, most_bytes: int | None
 ) -> list[Buffer]:
     """The weights, and what it takes to load them."""
     table, slice_elements, expert_tensors = [], LOAD_SLICE_ELEMENTS, 0
@@ -112,7 +112,7 @@ def _weights(
 
 
 def cache_buffers(
-    precision: Precision, shard: Shard, limits: Limits, traits: BackendTraits
+    precision: Precision, shard: ShardShape, limits: Limits, traits: BackendTraits
 ) -> Iterator[Buffer]:
     for layer, indices in shard.layers.items():
         blocks = cache_of(mixer := layer.mixer, limits).blocks

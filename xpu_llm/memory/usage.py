@@ -8,7 +8,7 @@ from xpu_llm.base.sizes import round_up
 from xpu_llm.memory.buffer import Buffer, Flow, Kind, Lifetime, Place
 from xpu_llm.spec.backends import BackendTraits
 
-# Planned as if cut by blocks where a card caps one allocation. An op needs the others whole.
+# Planned as if cut by blocks where a GPU caps one allocation. An op needs the others whole.
 _DIVISIBLE = (Kind.KV_CACHE, Kind.STATE)
 
 
@@ -30,7 +30,7 @@ def usage(entries: Iterable[tuple[Buffer, int]], traits: BackendTraits) -> Usage
     by_kind = dict.fromkeys(Kind, 0)
     reserves: dict[Lifetime, Counter[str]] = {lifetime: Counter() for lifetime in Lifetime}
     rounding = largest = indivisible = 0
-    pooled: Counter[Flow | None] = Counter()  # on a card, the inputs and the outputs have an allocation each
+    pooled: Counter[Flow | None] = Counter()  # on a GPU, the inputs and the outputs have an allocation each
     for buffer, ranks in entries:
         size, count = buffer.bytes, ranks * (len(buffer.layers) or 1)
         if buffer.kind is Kind.RESERVE or buffer.lifetime is not Lifetime.RUN:

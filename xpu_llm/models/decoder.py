@@ -9,43 +9,43 @@ from torch import Tensor
 
 from xpu_llm.backends.interface import Batch, Ops, StateBatch
 from xpu_llm.base.run import Limits
-from xpu_llm.distributed.communicator import Links
+from xpu_llm.distributed.communicator import Communicator
 from xpu_llm.layers.caches import Cache, PagedCache, StateCache, cache_of, caches
 from xpu_llm.models.rope import fill_rope_table
 from xpu_llm.models.slabs import Slab, bind_slabs
-from xpu_llm.spec.model import Attention, Experts, RecurrentState
-from xpu_llm.spec.shards import Portion
-from xpu_llm.spec.weights import Weight, layer_buffer_name, portion_weights
+from xpu_llm.spec.model import Attention, GatedDeltaNet, MoE
+from xpu_llm.spec.shards import ModelShard
+from xpu_llm.spec.weights import Weight, layer_buffer_name, shard_weights
 
 
 class Decoder:
     def __init__(
         self,
-        portion: Portion,
+        shard: ModelShard,
         limits: Limits,
         ops: Ops,
         tensors: Mapping[str, Tensor],
-        links: Links | None = None,
+        communicator: Communicator | None = None,
     ) -> None:
-        """`links` is for a rank of several."""
-        self.model, self.portion, self.limits, self.tensors = (
-            (model := portion.model),
-            portion,
+        """`communicator` is for a rank of several."""
+        self.model, self.shard, self.limits, self.tensors = (
+            (model := shard.model),
+            shard,
             limits,
             tensors,
         )
-        self._links = links
+        self._communicator = communicator
         self.batches: dict[Cache, Batch | StateBatch] = {
             cache: (Batch if isinstance(cache, PagedCache) else StateBatch).bind(tensors, "batch", cache.name)
             for cache in caches(model, limits)
         }
         self.slabs = {
             weight.buffer_name: bind_slabs(weight, limits.max_allocation_bytes, tensors)
-            for weight in portion_weights(portion)
+            for weight in shard_weights(shard)
             if weight.format is not None
         }
         self._pieces: dict[str, list[Weight]] = defaultdict(list)
-        for weight in portion_weights(portion):
+        for weight in shard_weights(shard):
             self._pieces[replace(weight.stack, layer=weight.layer).buffer_name].append(weight)
         self._ops = ops
         self._count = tensors["batch.token_count"]
@@ -65,7 +65,7 @@ class Decoder:
         names = ("state", "convolution_tail") if isinstance(cache, StateCache) else ("kv_cache",)
         return [
             self._tensor(index, name)
-            for index, layer in self.portion.layers.items()
+            for index, layer in self.shard.layers.items()
             if cache_of(layer.mixer, self.limits) == cache
             for name in names
         ]
@@ -76,25 +76,25 @@ class Decoder:
 
     def run_layers(self) -> None:
         """From the batch's tokens to their hidden states, filling the caches on the way."""
-        if self.portion.first:
+        if self.shard.first:
             self.embed(self._count, self.tensors["batch.token_ids"], self._hidden)
             self._sum(self._hidden)
         else:
-            self._link(Links.take_over, self._count, self._hidden)
-        for index in self.portion.layers:
+            self._link(Communicator.recv, self._count, self._hidden)
+        for index in self.shard.layers:
             self.run_layer(index)
-        if not self.portion.last:
-            self._link(Links.pass_on, self._count, self._hidden)
+        if not self.shard.last:
+            self._link(Communicator.send, self._count, self._hidden)
 
     def run_layer(self, index: int) -> None:
-        layer = self.portion.layers[index]
+        layer = self.shard.layers[index]
         self._norm(index, "mixer_norm", self._hidden, self._normed)
         if isinstance(layer.mixer, Attention):
             self._add(index, "output", self._attend(index, layer.mixer), "mixer_post_norm")
         else:
             self._add(index, "state_output", self._recur(index, layer.mixer), "mixer_post_norm")
         self._norm(index, "feed_forward_norm", self._hidden, self._normed)
-        if isinstance(network := layer.feed_forward, Experts):
+        if isinstance(network := layer.feed_forward, MoE):
             self._experts(index, network)
         else:
             mixed = self._activate(index, network.width) if network.width else None
@@ -112,7 +112,7 @@ class Decoder:
         if self.model.logit_cap is not None:
             self._ops.soft_cap(count, own, self.model.logit_cap)
         if own is not logits:
-            self._link(Links.gather, count, own, logits)
+            self._link(Communicator.gather, count, own, logits)
 
     def _attend(self, layer: int, spec: Attention) -> Tensor:
         qkv, mixed = self._view("step.projected", spec.qkv_width), self._view("step.mixed", spec.query_width)
@@ -130,7 +130,7 @@ class Decoder:
             self._ops.gated_activation(self._count, qkv[:, -spec.query_width :], mixed, "sigmoid", mixed)
         return mixed
 
-    def _recur(self, layer: int, spec: RecurrentState) -> Tensor:
+    def _recur(self, layer: int, spec: GatedDeltaNet) -> Tensor:
         channels, batch = spec.convolution_channels, self.batches[cache_of(spec, self.limits)]
         assert isinstance(batch, StateBatch)
         projected = self._view("step.projected", channels + spec.value_width)
@@ -153,10 +153,10 @@ class Decoder:
         self._ops.gated_activation(self._count, gate, up, self.model.activation, mixed)
         return mixed
 
-    def _experts(self, layer: int, spec: Experts) -> None:
+    def _experts(self, layer: int, spec: MoE) -> None:
         scores = self._view("step.scores", spec.scores)
         self._linear(layer, "router", self._normed, scores)
-        if self.portion.place:
+        if self.shard.place:
             self._clear(self._hidden)
         if spec.held:
             self._routed_experts(layer, spec, scores)
@@ -166,7 +166,7 @@ class Decoder:
             self._linear(layer, "down", mixed, self._hidden, accumulate=True)
         self._sum(self._hidden)
 
-    def _routed_experts(self, layer: int, spec: Experts, scores: Tensor) -> None:
+    def _routed_experts(self, layer: int, spec: MoE, scores: Tensor) -> None:
         ups, downs = self._slabs(layer, "experts_gate_up"), self._slabs(layer, "experts_down")
         stride = ups[-1].rows.stop // spec.held
         for (rows, gate_up), (_, down) in zip(ups, downs, strict=True):
@@ -179,7 +179,7 @@ class Decoder:
 
         Only the first of a stage's ranks keeps the old states and adds the bias, so their sum has both once.
         """
-        has_post_norm, is_first = self.model.layers[layer].post_norms, self.portion.place == 0
+        has_post_norm, is_first = self.model.layers[layer].post_norms, self.shard.place == 0
         out = self._normed if has_post_norm else self._hidden
         if x is None:
             self._clear(out)
@@ -190,14 +190,14 @@ class Decoder:
             self._norm(layer, post_norm, out, self._hidden, accumulate=True)
 
     def _sum(self, rows: Tensor) -> None:
-        if self.portion.split.tensor > 1:
-            self._link(Links.sum, self._count, rows)
+        if self.shard.parallel.tensor > 1:
+            self._link(Communicator.all_reduce, self._count, rows)
 
     def _clear(self, rows: Tensor) -> None:
         self._ops.between(lambda: rows[: int(self._count)].zero_())
 
     def _link(self, collective: Callable[..., None], *operands: Tensor) -> None:
-        self._ops.between(lambda: collective(self._links, *operands))
+        self._ops.between(lambda: collective(self._communicator, *operands))
 
     def _norm(self, layer: int, name: str, x: Tensor, out: Tensor, accumulate: bool = False) -> None:
         self._ops.norm(self._count, x, self._tensor(layer, name), self.model.norm_epsilon, out, accumulate)

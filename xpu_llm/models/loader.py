@@ -16,10 +16,10 @@ from xpu_llm.models.slabs import pack_rows
 from xpu_llm.quant.formats import Precision
 from xpu_llm.quant.strips import strips
 from xpu_llm.spec.families import FAMILIES
-from xpu_llm.spec.model import Experts, ModelSpec
+from xpu_llm.spec.model import ModelSpec, MoE
 from xpu_llm.spec.modules import PREFIXES
-from xpu_llm.spec.shards import Portion
-from xpu_llm.spec.weights import Weight, model_weights, portion_weights, rows_before
+from xpu_llm.spec.shards import ModelShard
+from xpu_llm.spec.weights import Weight, model_weights, rows_before, shard_weights
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,16 +51,16 @@ class Part:
 
 
 def find_parts(model: ModelSpec, precision: Precision, checkpoint: Checkpoint) -> Iterator[Part]:
-    return portion_parts(Portion(model, precision), checkpoint)
+    return shard_parts(ModelShard(model, precision), checkpoint)
 
 
-def portion_parts(portion: Portion, checkpoint: Checkpoint) -> Iterator[Part]:
-    model = portion.model
+def shard_parts(shard: ModelShard, checkpoint: Checkpoint) -> Iterator[Part]:
+    model = shard.model
     prefix = next((p for p in PREFIXES if checkpoint.has_prefix(f"{p.body}layers.")), PREFIXES[0])
-    wholes = {(w.layer, name): w for w in model_weights(model, portion.precision) for name in w.parts}
-    for weight in portion_weights(portion):
-        network = None if weight.layer is None else portion.layers[weight.layer].feed_forward
-        experts = network.held_range if weight.experts and isinstance(network, Experts) else range(1)
+    wholes = {(w.layer, name): w for w in model_weights(model, shard.precision) for name in w.parts}
+    for weight in shard_weights(shard):
+        network = None if weight.layer is None else shard.layers[weight.layer].feed_forward
+        experts = network.held_range if weight.experts and isinstance(network, MoE) else range(1)
         for (place, expert), name in product(enumerate(experts), weight.parts):
             whole = wholes.get((weight.layer, name)) or wholes[None, "embedding"]  # a tied head's copy
             places = list(sources(model, whole, name if name in whole.parts else "embedding", expert, prefix))
@@ -68,18 +68,18 @@ def portion_parts(portion: Portion, checkpoint: Checkpoint) -> Iterator[Part]:
             stored = checkpoint.find(source.name, source.shape, either_way=weight.stays_float)
             if name not in whole.parts:
                 whole = replace(whole, parts={name: whole.rows})
-            held, columns = _cut(portion, weight, name)
+            held, columns = _cut(shard, weight, name)
             if columns is not None:
                 has_codes = model.stored is not None and not whole.is_permuted
                 stored = ColumnSlice(stored, columns, whole.format if has_codes else None)
             yield Part(name, place, weight, source, stored, whole, held or (range(whole.parts[name]),))
 
 
-def _cut(portion: Portion, weight: Weight, part: str) -> tuple[tuple[range, ...] | None, range | None]:
+def _cut(shard: ModelShard, weight: Weight, part: str) -> tuple[tuple[range, ...] | None, range | None]:
     """The rows and the columns that a rank has of a part. None: all."""
     if weight.layer is None:
-        return None if weight.format is None else (portion.vocabulary,), None
-    cut = portion.cuts[weight.layer]
+        return None if weight.format is None else (shard.vocabulary,), None
+    cut = shard.cuts[weight.layer]
     return cut.rows.get(part.removesuffix("_bias")), cut.columns.get(part)
 
 

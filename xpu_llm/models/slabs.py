@@ -1,4 +1,4 @@
-"""A matrix in the buffers that hold it: one, or several where a card caps an allocation."""
+"""A matrix in the buffers that hold it: one, or several where a GPU caps an allocation."""
 
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple

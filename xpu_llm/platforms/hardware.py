@@ -57,7 +57,7 @@ def _intel_obstacles(gpus: list[PciGpu], root: Path) -> list[str]:
     found, nodes = [], list(root.glob("dev/dri/renderD*"))
     if not any(gpu.driver in ("i915", "xe") for gpu in gpus):
         found.append(
-            "Neither kernel driver, i915 or xe, has the card. Install a newer kernel and linux-firmware."
+            "Neither kernel driver, i915 or xe, has the GPU. Install a newer kernel and linux-firmware."
         )
     elif not nodes:
         found.append("/dev/dri has no render node. Start a container with --device /dev/dri.")
@@ -75,7 +75,7 @@ def _intel_obstacles(gpus: list[PciGpu], root: Path) -> list[str]:
 
 def _nvidia_obstacles(gpus: list[PciGpu], root: Path) -> list[str]:
     if not any(gpu.driver == "nvidia" for gpu in gpus):
-        return ["NVIDIA's kernel driver does not have the card. On Ubuntu: sudo ubuntu-drivers install"]
+        return ["NVIDIA's kernel driver does not have the GPU. On Ubuntu: sudo ubuntu-drivers install"]
     if not (root / "dev/nvidiactl").exists():
         return ["/dev/nvidiactl is missing. Start a container with --gpus all."]
     return []

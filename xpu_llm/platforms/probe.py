@@ -1,4 +1,4 @@
-"""`python -m xpu_llm.platforms.probe xpu|cuda` prints the visible cards as JSON.
+"""`python -m xpu_llm.platforms.probe xpu|cuda` prints the visible GPUs as JSON.
 
 It is a process of its own, so that the one that plans holds neither torch nor a device context.
 """

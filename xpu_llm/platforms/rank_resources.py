@@ -2,14 +2,14 @@
 
 from dataclasses import dataclass
 
-from xpu_llm.spec.devices import Card
+from xpu_llm.spec.devices import Gpu
 
 
 @dataclass(frozen=True)
-class Seat:
+class RankResources:
     machine: str  # its id in the cluster
     address: str
     available_bytes: int  # on the whole machine, as are the cores
     cores: int
-    card: Card | None = None
+    gpu: Gpu | None = None
     has_server: bool = False

@@ -9,7 +9,7 @@ _PACKAGES = ("torch", "triton", "triton-xpu", "pytorch-triton-xpu", "intel-exten
 
 @cache
 def installed_versions() -> dict[str, str]:
-    from importlib.metadata import PackageNotFoundError, version  # slow, and a plan for a card needs none
+    from importlib.metadata import PackageNotFoundError, version  # slow, and a plan for a GPU needs none
 
     versions = {}
     for name in _PACKAGES:

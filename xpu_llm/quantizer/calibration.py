@@ -16,7 +16,7 @@ from xpu_llm.models.decoder import Decoder
 from xpu_llm.quantizer.calibration_floats import FloatWeights
 from xpu_llm.quantizer.calibration_sizes import rows_at_a_time
 from xpu_llm.quantizer.error_feedback import ErrorFeedback, InputStatistics
-from xpu_llm.spec.model import Experts
+from xpu_llm.spec.model import MoE
 
 # An expert with fewer tokens also gets those that came nearest to choosing it.
 _LEAST_EXPERT_TOKENS = 512
@@ -68,7 +68,7 @@ class Calibration:
             yield sequence
 
     def _experts(self, before: Sequence[Call], call: Call) -> Iterator[float]:
-        spec: Experts = call.operands["spec"]
+        spec: MoE = call.operands["spec"]
         gate_up, down, length = call.operands["gate_up"], call.operands["down"], self._hidden.shape[1]
         inputs, scores = torch.empty_like(self._hidden), torch.empty(len(self._hidden), length, spec.count)
         for index, _ in enumerate(self._after(before)):

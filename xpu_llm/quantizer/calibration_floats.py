@@ -25,7 +25,7 @@ class FloatWeights:
         self._parts: dict[int, dict[int, list[Part]]] = defaultdict(lambda: defaultdict(list))  # by expert
         for part in parts:
             if part.weight.format is not None:
-                ((_, matrix),) = decoder.slabs[part.weight.buffer_name]  # only a card needs several
+                ((_, matrix),) = decoder.slabs[part.weight.buffer_name]  # only a GPU needs several
                 self._parts[matrix.storage.data_ptr()][part.expert].append(part)
 
     def weight(self, matrix: Matrix) -> Weight:
@@ -63,7 +63,7 @@ class _StreamingOps(ReferenceBackend):
 
 
 def float_decoder(decoder: Decoder, ops: Ops, weights: FloatWeights) -> Decoder:
-    """On the same buffers. `ops` computes all but the products with weights."""
+    """On the same buffers. `ops` computes all but the matmuls."""
     streaming = _StreamingOps(weights)
 
     def run(call: Call) -> None:

@@ -4,7 +4,7 @@ from xpu_llm.backends.reference.traits import REFERENCE
 from xpu_llm.base.run import Limits
 from xpu_llm.base.sizes import MIB
 from xpu_llm.quant.formats import Precision
-from xpu_llm.spec.model import Experts, ModelSpec
+from xpu_llm.spec.model import ModelSpec, MoE
 from xpu_llm.spec.weights import Weight, model_weights
 
 _FLOAT_BYTES = 4
@@ -12,7 +12,7 @@ _FLOAT_BYTES = 4
 _STRIP_ELEMENTS = 1 << 23
 _STRIP_COPIES = 6  # the floats, their errors, their levels, and the indices that turn those into codes
 _KEPT_BYTES = 48 * MIB  # freed blocks that the allocator keeps
-_PRODUCT_BYTES_PER_THREAD = 12 * MIB  # in which torch's matrix library packs its operands
+_MATMUL_BYTES_PER_THREAD = 12 * MIB  # in which torch's matrix library packs its operands
 
 
 def rows_at_a_time(columns: int) -> int:
@@ -25,7 +25,7 @@ def measuring_bytes(model: ModelSpec, precision: Precision, sequences: int, limi
     floats = (
         3 * sequences * limits.max_model_len * model.hidden_size + 3 * limits.logit_rows * model.vocab_size
     )
-    libraries = _KEPT_BYTES + _PRODUCT_BYTES_PER_THREAD * limits.threads
+    libraries = _KEPT_BYTES + _MATMUL_BYTES_PER_THREAD * limits.threads
     return floats * _FLOAT_BYTES + REFERENCE.temporary_bytes(widest, 0, limits) + libraries
 
 
@@ -33,7 +33,7 @@ def calibration_bytes(model: ModelSpec, precision: Precision, sequences: int, li
     length = limits.max_model_len
     weights = (w for w in model_weights(model, precision) if w.layer is not None and w.format is not None)
     floats = sequences * length * model.hidden_size + max(map(_working_floats, weights))
-    networks = [layer.feed_forward for layer in model.layers if isinstance(layer.feed_forward, Experts)]
+    networks = [layer.feed_forward for layer in model.layers if isinstance(layer.feed_forward, MoE)]
     floats += max(
         (
             sequences * length * (model.hidden_size + n.count + 3 * n.active) + 4 * length * n.width

@@ -6,7 +6,7 @@ from xpu_llm.backends.cpu.traits import CPU
 from xpu_llm.base.run import RequestedLimits
 from xpu_llm.memory.budget import Budget
 from xpu_llm.memory.buffer import Kind
-from xpu_llm.memory.plan import Plan, Wish
+from xpu_llm.memory.plan import Plan, RunConfig
 from xpu_llm.memory.planner import largest, smallest_plan
 from xpu_llm.quant.formats import RequestedPrecision
 from xpu_llm.quantizer.calibration_sizes import calibration_bytes, measuring_bytes
@@ -30,17 +30,17 @@ class QuantizingPlan:
         if not self.calibrates:
             return 0
         plan = self.engine
-        return calibration_bytes(plan.wish.model, plan.precision, CALIBRATION_SEQUENCES, plan.limits)
+        return calibration_bytes(plan.config.model, plan.precision, CALIBRATION_SEQUENCES, plan.limits)
 
     @property
     def peak_bytes(self) -> int:
         plan = self.engine
-        measuring = measuring_bytes(plan.wish.model, plan.precision, HELD_OUT_SEQUENCES, plan.limits)
+        measuring = measuring_bytes(plan.config.model, plan.precision, HELD_OUT_SEQUENCES, plan.limits)
         return plan.host.peak_bytes + measuring + self.calibration_bytes
 
     @property
     def budget_bytes(self) -> int:
-        return self.engine.wish.budget.device_bytes
+        return self.engine.config.budget.device_bytes
 
     @property
     def fits(self) -> bool:
@@ -63,7 +63,7 @@ def plan_quantizing(
         limits = RequestedLimits(
             threads, length, length, sequences, users=sequences, max_queued_requests=0, state_snapshots=0
         )
-        wish = Wish(model, precision, limits, CPU, budget, plain_tokenizer_bytes=plain_tokenizer_bytes)
-        return QuantizingPlan(smallest_plan(wish), calibrates)
+        config = RunConfig(model, precision, limits, CPU, budget, plain_tokenizer_bytes=plain_tokenizer_bytes)
+        return QuantizingPlan(smallest_plan(config), calibrates)
 
     return planned(largest(1, _SAMPLED_AT_A_TIME if samples else 1, lambda count: planned(count).fits))

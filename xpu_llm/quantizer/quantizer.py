@@ -13,7 +13,7 @@ from xpu_llm.checkpoint.reader import SafetensorsCheckpoint
 from xpu_llm.checkpoint.stamps import unchanged
 from xpu_llm.engine.core import Engine
 from xpu_llm.engine.runner import Runner, save_model
-from xpu_llm.ipc.worker_health import Vitals
+from xpu_llm.ipc.worker_health import WorkerHealth
 from xpu_llm.models.loader import find_parts
 from xpu_llm.quantizer.calibration import Calibration
 from xpu_llm.quantizer.calibration_floats import FloatWeights, float_decoder
@@ -27,15 +27,15 @@ class Quantizer:
 
     def __init__(self, task: Task, on_progress: Callable[[str, float], None]) -> None:
         self._task, self._on_progress = task, on_progress
-        self._runner = Runner(task.setup, Vitals(), partial(on_progress, "Rounding the weights"))
+        self._runner = Runner(task.config, WorkerHealth(), partial(on_progress, "Rounding the weights"))
         self._decoder, self._backend = self._runner.decoder, self._runner.backend
-        checkpoint = SafetensorsCheckpoint([Path(path) for path in task.setup.weight_paths or ()])
-        self._parts = list(find_parts(self._decoder.model, task.setup.precision, checkpoint))
+        checkpoint = SafetensorsCheckpoint([Path(path) for path in task.config.weight_paths or ()])
+        self._parts = list(find_parts(self._decoder.model, task.config.precision, checkpoint))
         self._floats = FloatWeights(self._decoder, self._parts)
-        torch.set_num_threads(task.setup.limits.threads)  # unlike in a server, torch does most of the work
+        torch.set_num_threads(task.config.limits.threads)  # unlike in a server, torch does most of the work
 
     def run(self) -> Saved:
-        with unchanged(self._task.setup.stamps):
+        with unchanged(self._task.config.stamps):
             return self._run()
 
     def _run(self) -> Saved:
@@ -53,13 +53,13 @@ class Quantizer:
 
     def save(self) -> None:
         self._on_progress("Saving", 0)
-        save_model(self._task.setup, self._task.save, self._parts, self._decoder, self._backend)
+        save_model(self._task.config, self._task.save, self._parts, self._decoder, self._backend)
 
     def _stage(self, name: str) -> Callable[[float], None]:
         return partial(self._on_progress, name)
 
     def _calibrate(self) -> None:
-        engine, length = Engine(self._task.setup, self._runner), self._decoder.limits.max_model_len
+        engine, length = Engine(self._task.config, self._runner), self._decoder.limits.max_model_len
         sequences = continued(engine, self._task.calibration, length, self._stage("Sampling a text"))
         hidden = self._embedded(sequences)
         write_sequence(self._decoder, sequences[0])  # the layers read only its length and positions

@@ -6,7 +6,7 @@ from xpu_llm.base.errors import InputError
 from xpu_llm.base.run import Sampling
 from xpu_llm.engine.batch_writer import BatchWriter
 from xpu_llm.engine.core import Engine
-from xpu_llm.ipc.messages import Job, Submit
+from xpu_llm.ipc.messages import EngineRequest, Submit
 from xpu_llm.layers.caches import PagedCache, short_context
 from xpu_llm.models.decoder import Decoder
 from xpu_llm.scheduler.step_plan import Row, StateBlocks
@@ -19,13 +19,15 @@ def continued(
     sequences = [list(opening) for opening in openings]
     for index, opening in enumerate(openings):
         if missing := length - len(opening):
-            engine.submit(Submit(index, Job(opening, missing, Sampling(temperature=1.0, seed=index))))
+            engine.submit(
+                Submit(index, EngineRequest(opening, missing, Sampling(temperature=1.0, seed=index)))
+            )
     while engine.busy:
         engine.launch()
-        for update in engine.collect():
-            if update.error:
+        for output in engine.collect():
+            if output.error:
                 raise InputError("The model's logits are NaN or infinite. The checkpoint may be damaged.")
-            sequences[update.request_id] += (token.id for token in update.generated)
+            sequences[output.request_id] += (token.id for token in output.generated)
         on_progress(sum(map(len, sequences)) / (length * len(sequences)))
     return sequences
 

@@ -3,13 +3,13 @@
 import msgspec
 
 from xpu_llm.checkpoint.save_folder import SaveOrder
-from xpu_llm.ipc.messages import Failed, Message, Setup
+from xpu_llm.ipc.messages import Failed, Message, WorkerConfig
 
 
 class Task(msgspec.Struct):
     """Sequences that are shorter than the setup's context are openings, which the model continues."""
 
-    setup: Setup
+    config: WorkerConfig
     save: SaveOrder
     calibration: list[list[int]]  # none: the weights are only rounded
     held_out: list[list[int]]

@@ -51,7 +51,7 @@ class Scheduler:
         self.groups = groups
         self._max_step_tokens = limits.max_num_batched_tokens
         self._max_running = limits.sequences_per_step
-        self._stages = limits.split.pipeline
+        self._stages = limits.parallel.pipeline
         self._short_context = short_context
         self._waiting: deque[Request] = deque()
         self._waiting_low: deque[Request] = deque()
@@ -146,23 +146,25 @@ class Scheduler:
         return self._max_step_tokens - plan.tokens
 
     def most_drafts(self, request: Request) -> int:
-        """So many guesses may follow its known tokens. The token after the last guess comes with them."""
+        """So many draft tokens may follow its known tokens. The token after the last comes with them."""
         most = request.tokens_left - 1
         if self._short_context and not request.is_long:
             return min(most, self._short_context - len(request.tokens))
         return most
 
     def with_drafts(self, plan: StepPlan, drafts: Mapping[int, Sequence[int]]) -> StepPlan:
-        """Appends guesses to the sampling rows of a new plan, where there are blocks for them.
+        """Appends draft tokens to the sampling rows of a new plan, where there are blocks for them.
 
-        No group may hold a recurrent state, since that cannot be cut back to the last good guess.
+        No group may hold a recurrent state, since that cannot be cut back to the last good draft token.
         """
         rows = list(plan.rows)
         for place, row in enumerate(rows):
             request = self.requests[row.request_id]
-            if (guesses := drafts.get(request.id)) and self._grow(request, end := row.end + len(guesses)):
-                tokens, blocks = (*row.token_ids, *guesses), self._blocks(request, row.start, end)
-                rows[place] = replace(row, end=end, token_ids=tokens, blocks=blocks, drafts=len(guesses))
+            if (draft_tokens := drafts.get(request.id)) and self._grow(
+                request, end := row.end + len(draft_tokens)
+            ):
+                tokens, blocks = (*row.token_ids, *draft_tokens), self._blocks(request, row.start, end)
+                rows[place] = replace(row, end=end, token_ids=tokens, blocks=blocks, drafts=len(draft_tokens))
         return StepPlan(tuple(rows), plan.swaps)
 
     def commit(self, plan: StepPlan, tokens: Mapping[int, Sequence[int]]) -> dict[int, FinishReason]:

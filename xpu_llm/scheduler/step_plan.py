@@ -31,7 +31,7 @@ class Row(msgspec.Struct, frozen=True, array_like=True, gc=False):
     scored: range  # positions whose logits score the next prompt token
     samples: bool  # whether the last known token's logits choose a new token
     is_long: bool = False  # for longrope
-    drafts: int = 0  # so many of the last tokens are guesses, whose logits each choose a token too
+    drafts: int = 0  # so many of the last tokens are draft tokens, whose logits each choose a token too
 
     @property
     def length(self) -> int:

@@ -113,8 +113,8 @@ def _add_information(app: FastAPI, model: ServedModel, metrics: Metrics) -> None
             "max_model_len": model.context,
             "weight_bytes_per_token": model.weight_bytes_per_token,
             "kv_bytes_per_token": model.kv_bytes_per_token,
-            "device": model.card.name if model.card else "cpu",
-            "device_bytes_per_second": model.card and model.card.bytes_per_second,
+            "device": model.gpu.name if model.gpu else "cpu",
+            "device_bytes_per_second": model.gpu and model.gpu.bytes_per_second,
         }
 
 

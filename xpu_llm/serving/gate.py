@@ -39,8 +39,8 @@ class Gate:
         self.routes: dict[str, tuple[type[ModelRequest], _Prepare[Any]]] = {}
         self._others = others
         self._metrics = metrics
-        self._uploads = Uploads(model.engine.jobs.limits)
-        self._replies = ReplyBudget(model.engine.jobs.limits)
+        self._uploads = Uploads(model.engine.requests.limits)
+        self._replies = ReplyBudget(model.engine.requests.limits)
         self._preparer = Preparer()
 
     def post(self, path: str, kind: type[_Request]) -> Callable[[_Prepare[_Request]], None]:

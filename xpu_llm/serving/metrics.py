@@ -75,10 +75,10 @@ class Metrics(Collector):
             family = kind(name, text, labels=_LABELS)
             family.add_metric(self._labels, value)
             yield family
-        measured = {"host": self._measured_bytes, "device": stats.card_peak_bytes}
+        measured = {"host": self._measured_bytes, "device": stats.gpu_peak_bytes}
         for name, text, by_place in (
-            ("planned", "The plan's peak: in main memory, and on the fullest card.", model.planned_bytes),
-            ("measured", "Now in main memory; the allocator's peak on the first card.", measured),
+            ("planned", "The plan's peak: in main memory, and on the fullest GPU.", model.planned_bytes),
+            ("measured", "Now in main memory; the allocator's peak on the first GPU.", measured),
         ):
             memory = gauge(f"xpu_llm:{name}_memory_bytes", text, labels=(*_LABELS, "place"))
             for place in model.planned_bytes:
@@ -106,7 +106,7 @@ class _ReplyMeter:
         self._has_ended = False
 
     def advance(self, choice: Choice, delta: Delta) -> None:
-        metrics, now, prompt_tokens = self._metrics, time.monotonic(), len(choice.job.prompt)
+        metrics, now, prompt_tokens = self._metrics, time.monotonic(), len(choice.request.prompt)
         if self._first is None:
             self._first = now
             metrics.first_token.observe(now - self._arrived)

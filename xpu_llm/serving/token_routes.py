@@ -59,7 +59,7 @@ def add_routes(gate: Gate) -> None:
     def detokenize(request: DetokenizeRequest, headers: Headers) -> Reply:
         model.check_tokens(request.tokens, "tokens")
         size = sum(count * len(tokenizer.token_bytes(id)) for id, count in Counter(request.tokens).items())
-        if size > (most := max_body_bytes(model.engine.jobs.limits)):
+        if size > (most := max_body_bytes(model.engine.requests.limits)):
             raise ApiError(f"The tokens make {size} bytes of text, and the limit is {most}.", param="tokens")
         # The batch call releases the GIL.
         (text,) = tokenizer.backend.decode_batch([request.tokens], skip_special_tokens=False)

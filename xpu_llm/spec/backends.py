@@ -10,9 +10,9 @@ from types import MappingProxyType
 from xpu_llm.base.errors import InputError
 from xpu_llm.base.run import Limits
 from xpu_llm.quant.formats import Precision, WeightFormat
-from xpu_llm.spec.model import Attention, Experts
+from xpu_llm.spec.model import Attention, MoE
 
-DRIVER_RESERVE = "driver and kernels"  # the part of a card that is taken outside torch's allocator
+DRIVER_RESERVE = "driver and kernels"  # the part of a GPU that is taken outside torch's allocator
 GRAPHS_RESERVE = "graphs"
 
 
@@ -51,7 +51,7 @@ class BackendTraits(ABC):
     def attention_scratch_bytes(self, attention: Attention, limits: Limits) -> int:
         return 0
 
-    def experts_scratch_bytes(self, experts: Experts, hidden: int, tokens: int, element_bytes: int) -> int:
+    def experts_scratch_bytes(self, experts: MoE, hidden: int, tokens: int, element_bytes: int) -> int:
         return 0
 
     def sample_scratch_bytes(self, vocab_size: int, limits: Limits) -> int:
@@ -63,7 +63,7 @@ class BackendTraits(ABC):
 
 
 def backend_traits(name: str) -> BackendTraits:
-    from importlib.metadata import entry_points  # slow, and a plan for a card does not need it
+    from importlib.metadata import entry_points  # slow, and a plan for a GPU does not need it
 
     registered = entry_points(group="xpu_llm.backends")
     if name not in registered.names:

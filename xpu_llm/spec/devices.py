@@ -1,4 +1,4 @@
-"""Cards: from the catalogue, from a user's file, or as a present one reports itself."""
+"""GPUs: from the catalogue, from a user's file, or as a present one reports itself."""
 
 import difflib
 import re
@@ -25,14 +25,14 @@ _KEYS = (
 
 
 @dataclass(frozen=True)
-class Card:
+class Gpu:
     name: str
     kind: str
     memory_bytes: int
     bytes_per_second: float | None = None
     max_allocation_bytes: int | None = None
     integrated: bool = False  # its memory is the host's
-    # Known for a card that is present:
+    # Known for a GPU that is present:
     free_bytes: int | None = None
     index: int = 0  # among those that torch sees
     uuid: str = ""
@@ -40,10 +40,10 @@ class Card:
 
 
 @dataclass(frozen=True)
-class CardUse:
-    """How an engine may use its card. The sizes are those of torch's allocator."""
+class GpuUse:
+    """How an engine may use its GPU. The sizes are those of torch's allocator."""
 
-    card: Card
+    gpu: Gpu
     planned_bytes: int
     allowed_bytes: int
     graphs: bool = True
@@ -52,18 +52,18 @@ class CardUse:
 
 
 @cache
-def catalogue() -> dict[str, Card]:
+def catalogue() -> dict[str, Gpu]:
     entries = Fields.read(Path(__file__).with_name("devices.json"))
-    return {key: _card(entries.section(key), key) for key in entries.values}
+    return {key: _gpu(entries.section(key), key) for key in entries.values}
 
 
-def find_card(name: str) -> Card:
+def find_gpu(name: str) -> Gpu:
     """A catalogue name, which may lose words where that leaves no doubt (`b580`, `h100`), or a file."""
     if name.lower().endswith(".json") or "/" in name:
         path = Path(name).expanduser()
-        return _card(Fields.read(path), path.stem)
+        return _gpu(Fields.read(path), path.stem)
     words = _words(name)
-    if len(matches := [card for key, card in catalogue().items() if words <= _words(key)]) == 1:
+    if len(matches := [gpu for key, gpu in catalogue().items() if words <= _words(key)]) == 1:
         return matches[0]
     close = difflib.get_close_matches(name.lower(), catalogue(), n=1)
     raise InputError(
@@ -73,12 +73,12 @@ def find_card(name: str) -> Card:
     )
 
 
-def catalogue_twin(reported_name: str) -> Card | None:
+def catalogue_twin(reported_name: str) -> Gpu | None:
     """The entry whose model number is in the name that a driver reports."""
     reported = _words(reported_name)
-    for key, card in catalogue().items():
+    for key, gpu in catalogue().items():
         if {word for word in _words(key) if re.search(r"\d{2}$", word)} <= reported:
-            return card
+            return gpu
     return None
 
 
@@ -86,14 +86,14 @@ def _words(name: str) -> set[str]:
     return set(re.findall("[a-z0-9]+", name.lower()))
 
 
-def _card(fields: Fields, default_name: str) -> Card:
+def _gpu(fields: Fields, default_name: str) -> Gpu:
     if (version := fields.count("format_version", _FILE_VERSION)) > _FILE_VERSION:
         raise InputError(f"{fields.origin} has format_version {version}, which needs a newer xpu-llm.")
     if unknown := fields.values.keys() - _KEYS:
         raise InputError(f"{fields.origin} has the unknown key {min(unknown)}. Known: {', '.join(_KEYS)}.")
     if (kind := fields.text("kind").lower()) not in GPU_KINDS:
         raise fields.invalid("kind", " or ".join(GPU_KINDS))
-    return Card(
+    return Gpu(
         name=fields.text("name", default_name),
         kind=kind,
         memory_bytes=fields.count("memory_mib") * MIB,

@@ -6,23 +6,23 @@ from typing import Any
 
 from xpu_llm.base.config_file import Fields
 from xpu_llm.base.errors import InputError
-from xpu_llm.spec.model import Attention, Dense, Experts, Layer, RecurrentState
+from xpu_llm.spec.model import MLP, Attention, GatedDeltaNet, Layer, MoE
 from xpu_llm.spec.rope_config import read_local_rope
 
 
-def _dense(config: Fields) -> Dense:
-    return Dense(config.count("intermediate_size"), config.flag("mlp_bias", False))
+def _dense(config: Fields) -> MLP:
+    return MLP(config.count("intermediate_size"), config.flag("mlp_bias", False))
 
 
-def _experts(config: Fields, width_key: str, renormalizes: bool = True) -> Experts:
+def _experts(config: Fields, width_key: str, renormalizes: bool = True) -> MoE:
     count = config.count("num_local_experts" if "num_local_experts" in config else "num_experts")
     if (active := config.count("num_experts_per_tok")) > count:
         raise config.invalid("num_experts_per_tok", f"at most the number of experts ({count})")
     shared_width = config.count("shared_expert_intermediate_size", 0, least=0)
-    return Experts(count, count, active, config.count(width_key), shared_width, renormalizes)
+    return MoE(count, count, active, config.count(width_key), shared_width, renormalizes)
 
 
-def _qwen_experts(config: Fields, index: int) -> Dense | Experts:
+def _qwen_experts(config: Fields, index: int) -> MLP | MoE:
     if not isinstance(dense_layers := config.values.get("mlp_only_layers", []), list):
         raise config.invalid("mlp_only_layers", "a list")
     sparse = index not in dense_layers and (index + 1) % config.count("decoder_sparse_step", 1) == 0
@@ -76,7 +76,7 @@ def _mixtral(config: Fields, index: int, attention: Attention) -> Layer:
 def _qwen2(config: Fields, index: int, attention: Attention) -> Layer:
     attention = replace(attention, qkv_bias=True, output_bias=False)
     attention = _qwen_windowed(config, index, attention, _is_late(config, index))
-    return Layer(attention, Dense(config.count("intermediate_size")))
+    return Layer(attention, MLP(config.count("intermediate_size")))
 
 
 def _qwen2_moe(config: Fields, index: int, attention: Attention) -> Layer:
@@ -95,12 +95,12 @@ def _qwen3_moe(config: Fields, index: int, attention: Attention) -> Layer:
     return Layer(attention, _qwen_experts(config, index))
 
 
-def _hybrid_mixer(config: Fields, index: int, attention: Attention) -> Attention | RecurrentState:
+def _hybrid_mixer(config: Fields, index: int, attention: Attention) -> Attention | GatedDeltaNet:
     is_between = (index + 1) % config.count("full_attention_interval", 4) != 0
     if not _is_kind(config, index, "linear_attention", is_between):
         return replace(attention, qk_norm=True, output_gate=True)
     keys = ("num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim", "conv_kernel_dim")
-    mixer = RecurrentState(*(config.count(f"linear_{key}") for key in keys))
+    mixer = GatedDeltaNet(*(config.count(f"linear_{key}") for key in keys))
     if mixer.value_heads % mixer.key_heads:
         raise config.invalid("linear_num_key_heads", "a divisor of linear_num_value_heads")
     if mixer.convolution_width < 2:

@@ -94,7 +94,7 @@ class Attention:
 
 
 @dataclass(frozen=True)
-class RecurrentState:
+class GatedDeltaNet:
     """A causal convolution and the gated delta rule. A request has a state of fixed size."""
 
     key_heads: int
@@ -117,7 +117,7 @@ class RecurrentState:
 
 
 @dataclass(frozen=True)
-class Dense:
+class MLP:
     """A gated feed-forward network."""
 
     width: int
@@ -125,7 +125,7 @@ class Dense:
 
 
 @dataclass(frozen=True)
-class Experts:
+class MoE:
     count: int
     held: int  # by one rank
     active: int
@@ -146,8 +146,8 @@ class Experts:
 
 @dataclass(frozen=True)
 class Layer:
-    mixer: Attention | RecurrentState
-    feed_forward: Dense | Experts
+    mixer: Attention | GatedDeltaNet
+    feed_forward: MLP | MoE
     post_norms: bool = False
     # In a quantized checkpoint, how each part of a matrix is stored. Those without an entry are floats.
     schemes: frozenset[tuple[str, Scheme]] | None = None
@@ -191,6 +191,6 @@ class ModelSpec:
         return next((s.original_context for s in scalings if isinstance(s, LongScaling)), None)
 
     @cached_property
-    def mixers(self) -> list[Attention | RecurrentState]:
+    def mixers(self) -> list[Attention | GatedDeltaNet]:
         """The distinct ones, in order of first use."""
         return list(dict.fromkeys(layer.mixer for layer in self.layers))

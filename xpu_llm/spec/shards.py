@@ -5,29 +5,29 @@ from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 
 from xpu_llm.base.errors import InputError
-from xpu_llm.base.run import Split
+from xpu_llm.base.run import ParallelConfig
 from xpu_llm.layers.cuts import LayerCut, cut_layer, share
 from xpu_llm.quant.formats import Precision
-from xpu_llm.spec.model import Experts, Layer, ModelSpec
+from xpu_llm.spec.model import Layer, ModelSpec, MoE
 
 
 @dataclass(frozen=True)
-class Portion:
+class ModelShard:
     """One rank's part of a model. Ranks are numbered stage by stage."""
 
     model: ModelSpec
     precision: Precision
-    split: Split = Split()  # noqa: RUF009 (frozen)
+    parallel: ParallelConfig = ParallelConfig()  # noqa: RUF009 (frozen)
     rank: int = 0
 
     @property
     def stage(self) -> int:
-        return self.rank // self.split.tensor
+        return self.rank // self.parallel.tensor
 
     @property
     def place(self) -> int:
         """Among the ranks of its stage."""
-        return self.rank % self.split.tensor
+        return self.rank % self.parallel.tensor
 
     @property
     def first(self) -> bool:
@@ -35,23 +35,25 @@ class Portion:
 
     @property
     def last(self) -> bool:
-        return self.stage == self.split.pipeline - 1
+        return self.stage == self.parallel.pipeline - 1
 
     @property
     def vocabulary(self) -> range:
-        return share(self.model.vocab_size, self.split.tensor, self.place)
+        return share(self.model.vocab_size, self.parallel.tensor, self.place)
 
     @property
     def vocab_rows(self) -> int:
         """A split embedding ends with a row of zeros, which stands for the tokens of other ranks."""
-        return len(self.vocabulary) + (self.split.tensor > 1)
+        return len(self.vocabulary) + (self.parallel.tensor > 1)
 
     @cached_property
     def cuts(self) -> dict[int, LayerCut]:
         """By the layer's index in the model."""
-        indices = self.split.layers_of(self.stage, len(self.model.layers))
+        indices = self.parallel.layers_of(self.stage, len(self.model.layers))
         return {
-            index: cut_layer(self.model.layers[index], self.split.tensor, self.place, self.precision.layers)
+            index: cut_layer(
+                self.model.layers[index], self.parallel.tensor, self.place, self.precision.layers
+            )
             for index in indices
         }
 
@@ -61,7 +63,7 @@ class Portion:
 
 
 @dataclass(frozen=True, eq=False)
-class Shard:
+class ShardShape:
     """What some ranks hold, each its own slice of the same shape."""
 
     ranks: tuple[int, ...]
@@ -73,44 +75,46 @@ class Shard:
 
 
 @lru_cache(maxsize=256)
-def shards(model: ModelSpec, precision: Precision, split: Split) -> tuple[Shard, ...]:
-    if split.tensor > model.fewest_heads:
+def shard_shapes(model: ModelSpec, precision: Precision, parallel: ParallelConfig) -> tuple[ShardShape, ...]:
+    if parallel.tensor > model.fewest_heads:
         raise InputError(
-            f"--tensor-parallel-size {split.tensor} is more than the model's {model.fewest_heads} heads."
+            f"--tensor-parallel-size {parallel.tensor} is more than the model's {model.fewest_heads} heads."
         )
-    if split.pipeline > len(model.layers):
+    if parallel.pipeline > len(model.layers):
         raise InputError(
-            f"--pipeline-parallel-size {split.pipeline} is more than the model's {len(model.layers)} layers."
+            f"--pipeline-parallel-size {parallel.pipeline} is more than the model's {len(model.layers)} layers."
         )
     found = []
-    for stage in range(split.pipeline):
+    for stage in range(parallel.pipeline):
         kinds: dict[Layer, list[int]] = defaultdict(list)
-        for index in split.layers_of(stage, len(model.layers)):
+        for index in parallel.layers_of(stage, len(model.layers)):
             kinds[model.layers[index]].append(index)
         alike: dict[tuple[int, tuple[Layer, ...]], list[int]] = defaultdict(list)
-        for place in range(split.tensor):
-            portion = Portion(model, precision, split, stage * split.tensor + place)
+        for place in range(parallel.tensor):
+            shard = ModelShard(model, precision, parallel, stage * parallel.tensor + place)
             slices = tuple(
-                _shape(cut_layer(layer, split.tensor, place, precision.layers).layer) for layer in kinds
+                _shape(cut_layer(layer, parallel.tensor, place, precision.layers).layer) for layer in kinds
             )
-            alike[portion.vocab_rows, slices].append(portion.rank)
+            alike[shard.vocab_rows, slices].append(shard.rank)
         for (vocab_rows, slices), ranks in alike.items():
             layers: dict[Layer, tuple[int, ...]] = {}
             for piece, indices in zip(slices, kinds.values(), strict=True):
                 layers[piece] = (*layers.get(piece, ()), *indices)
             found.append(
-                Shard(tuple(ranks), stage, layers, vocab_rows, stage == 0, stage == split.pipeline - 1)
+                ShardShape(
+                    tuple(ranks), stage, layers, vocab_rows, stage == 0, stage == parallel.pipeline - 1
+                )
             )
     return tuple(found)
 
 
-def shard_of(portion: Portion) -> Shard:
-    return next(s for s in shards(portion.model, portion.precision, portion.split) if portion.rank in s.ranks)
+def shape_of(shard: ModelShard) -> ShardShape:
+    return next(
+        s for s in shard_shapes(shard.model, shard.precision, shard.parallel) if shard.rank in s.ranks
+    )
 
 
 def _shape(layer: Layer) -> Layer:
     """Which experts a rank holds does not change their size."""
     network = layer.feed_forward
-    return (
-        replace(layer, feed_forward=replace(network, first_held=0)) if isinstance(network, Experts) else layer
-    )
+    return replace(layer, feed_forward=replace(network, first_held=0)) if isinstance(network, MoE) else layer

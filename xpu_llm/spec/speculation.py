@@ -1,8 +1,8 @@
-"""How a run guesses tokens ahead."""
+"""How a run drafts tokens ahead."""
 
 from dataclasses import dataclass, replace
 
-from xpu_llm.base.run import Limits, Split
+from xpu_llm.base.run import Limits, ParallelConfig
 from xpu_llm.quant.formats import Precision
 from xpu_llm.spec.model import ModelSpec
 
@@ -24,4 +24,4 @@ class DraftSpec:
 
     def limits(self, run: Limits) -> Limits:
         context = min(run.max_model_len, self.model.short_context or self.model.context_length)
-        return replace(run, max_model_len=context, split=Split(), swaps=False)
+        return replace(run, max_model_len=context, parallel=ParallelConfig(), swaps=False)

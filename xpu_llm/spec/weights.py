@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 
 from xpu_llm.base.sizes import ceil_div, round_up
 from xpu_llm.quant.formats import FORMATS, Precision, WeightFormat
-from xpu_llm.spec.model import Attention, Dense, Experts, Layer, ModelSpec, RecurrentState
-from xpu_llm.spec.shards import Portion
+from xpu_llm.spec.model import MLP, Attention, GatedDeltaNet, Layer, ModelSpec, MoE
+from xpu_llm.spec.shards import ModelShard
 
 EXPERT_ROW_MULTIPLE = 32  # so that each expert starts where a panel of the CPU's layout does
 _SLAB_ROW_MULTIPLE = EXPERT_ROW_MULTIPLE
@@ -86,13 +86,13 @@ def layer_buffer_name(layer: int, name: str) -> str:
 
 def model_weights(model: ModelSpec, precision: Precision) -> Iterator[Weight]:
     """Of a model on one rank."""
-    return portion_weights(Portion(model, precision))
+    return shard_weights(ModelShard(model, precision))
 
 
-def portion_weights(portion: Portion) -> Iterator[Weight]:
-    model, precision = portion.model, portion.precision
-    yield from end_weights(model, precision, portion.vocab_rows, portion.first, portion.last)
-    for index, layer in portion.layers.items():
+def shard_weights(shard: ModelShard) -> Iterator[Weight]:
+    model, precision = shard.model, shard.precision
+    yield from end_weights(model, precision, shard.vocab_rows, shard.first, shard.last)
+    for index, layer in shard.layers.items():
         yield from (
             replace(weight, layer=index) for weight in layer_weights(layer, model.hidden_size, precision)
         )
@@ -156,7 +156,7 @@ def stacked_weights(
         yield from _attention(layer.mixer, hidden, format)
     else:
         yield from _state(layer.mixer, hidden, format, floats)
-    if isinstance(layer.feed_forward, Dense):
+    if isinstance(layer.feed_forward, MLP):
         yield from _dense(layer.feed_forward, hidden, format)
     else:
         yield from _experts(layer.feed_forward, hidden, format, floats)
@@ -184,7 +184,7 @@ def _attention(spec: Attention, hidden: int, format: WeightFormat) -> Iterator[W
         yield from (_vector(name, spec.head_dim) for name in ("query_norm", "key_norm"))
 
 
-def _state(spec: RecurrentState, hidden: int, format: WeightFormat, floats: WeightFormat) -> Iterator[Weight]:
+def _state(spec: GatedDeltaNet, hidden: int, format: WeightFormat, floats: WeightFormat) -> Iterator[Weight]:
     keys, values = spec.key_width, spec.value_width
     inputs = {"state_query": keys, "state_key": keys, "state_value": values, "state_gate": values}
     yield Weight("state_input", inputs, hidden, format)
@@ -197,7 +197,7 @@ def _state(spec: RecurrentState, hidden: int, format: WeightFormat, floats: Weig
     yield _vector("state_norm", spec.value_dim)
 
 
-def _dense(spec: Dense, hidden: int, format: WeightFormat, prefix: str = "") -> Iterator[Weight]:
+def _dense(spec: MLP, hidden: int, format: WeightFormat, prefix: str = "") -> Iterator[Weight]:
     if not spec.width:  # there are more ranks than groups
         return
     gate_up = {f"{prefix}gate": spec.width, f"{prefix}up": spec.width}
@@ -205,11 +205,11 @@ def _dense(spec: Dense, hidden: int, format: WeightFormat, prefix: str = "") -> 
     yield from _linear("down", {f"{prefix}down": hidden}, spec.width, format, spec.bias)
 
 
-def _experts(spec: Experts, hidden: int, format: WeightFormat, floats: WeightFormat) -> Iterator[Weight]:
+def _experts(spec: MoE, hidden: int, format: WeightFormat, floats: WeightFormat) -> Iterator[Weight]:
     scores = {"router": spec.count} | ({"shared_router": 1} if spec.shared_width else {})
     yield Weight("router", scores, hidden, floats, stays_float=True)
-    for weight in _dense(Dense(spec.width if spec.held else 0), hidden, format, "expert_"):
+    for weight in _dense(MLP(spec.width if spec.held else 0), hidden, format, "expert_"):
         yield replace(
             weight, name=f"experts_{weight.name}", experts=spec.held, share_read=spec.active / spec.count
         )
-    yield from _dense(Dense(spec.shared_width), hidden, format, "shared_")
+    yield from _dense(MLP(spec.shared_width), hidden, format, "shared_")

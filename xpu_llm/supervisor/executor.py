@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
-from xpu_llm.ipc.messages import Setup
+from xpu_llm.ipc.messages import WorkerConfig
 
 
 @dataclass(frozen=True)
@@ -13,7 +13,7 @@ class Status:
     progress: int = 0
     newest_request: int = 0
     is_waiting: bool = False  # for other ranks
-    checks_links: bool = False
+    checks_collectives: bool = False
     is_stopped: bool = False  # by a signal
     exit_status: int | None = None
     was_out_of_memory: bool = False  # the kernel has killed something in the last seconds
@@ -53,7 +53,7 @@ class Rank(ABC):
 
 class Executor(ABC):
     @abstractmethod
-    def start(self, setup: Setup) -> Rank:
+    def start(self, config: WorkerConfig) -> Rank:
         """Call it on a thread that lasts: the process may be killed when that thread ends."""
 
     def close(self) -> None:  # noqa: B027 (local processes leave nothing)

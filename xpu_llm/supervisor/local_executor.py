@@ -9,8 +9,8 @@ import sys
 import time
 from collections import deque
 
-from xpu_llm.ipc.messages import FRAME_HEADER, Setup, frame
-from xpu_llm.ipc.worker_health import Vitals, create_vitals_file
+from xpu_llm.ipc.messages import FRAME_HEADER, WorkerConfig, frame
+from xpu_llm.ipc.worker_health import WorkerHealth, create_health_file
 from xpu_llm.platforms.host import out_of_memory_kills
 from xpu_llm.supervisor.executor import Executor, Rank, Status
 
@@ -19,28 +19,28 @@ _KILL_MEMORY_SECONDS = 10  # a process takes a while to die
 
 
 class LocalExecutor(Executor):
-    def start(self, setup: Setup) -> Rank:
-        return LocalRank(setup)
+    def start(self, config: WorkerConfig) -> Rank:
+        return LocalRank(config)
 
 
 class LocalRank(Rank):
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, config: WorkerConfig) -> None:
         self._writer: asyncio.StreamWriter | None = None
         self._kill_counts = deque([(time.monotonic(), out_of_memory_kills())])
         with contextlib.ExitStack() as theirs:
-            vitals_file = create_vitals_file()
-            theirs.callback(os.close, vitals_file)
-            self._vitals = Vitals(vitals_file)
+            health_file = create_health_file()
+            theirs.callback(os.close, health_file)
+            self._health = WorkerHealth(health_file)
             self._socket, their_socket = socket.socketpair()
-            files = [theirs.enter_context(their_socket).fileno(), vitals_file]
+            files = [theirs.enter_context(their_socket).fileno(), health_file]
             # A new interpreter, not a fork or multiprocessing: it must not rerun the user's script.
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "xpu_llm.engine.worker", *map(str, (os.getpid(), *files))],
                 stdin=subprocess.DEVNULL,
                 pass_fds=files,
-                env=os.environ | setup.environment | {"PYTHONPATH": os.pathsep.join(sys.path)},
+                env=os.environ | config.environment | {"PYTHONPATH": os.pathsep.join(sys.path)},
             )
-            self._socket.sendall(frame(setup))
+            self._socket.sendall(frame(config))
 
     async def open(self) -> None:
         self._reader, self._writer = await asyncio.open_unix_connection(sock=self._socket)
@@ -61,15 +61,15 @@ class LocalRank(Rank):
             raise ConnectionResetError from None
 
     async def status(self) -> Status:
-        vitals, exit_status, counts = self._vitals, self._process.poll(), self._kill_counts
+        health, exit_status, counts = self._health, self._process.poll(), self._kill_counts
         counts.append((now := time.monotonic(), out_of_memory_kills()))
         while counts[1][0] < now - _KILL_MEMORY_SECONDS:
             counts.popleft()
         return Status(
-            vitals.progress.value,
-            vitals.newest_request.value,
-            bool(vitals.is_waiting.value),
-            bool(vitals.checks_links.value),
+            health.progress.value,
+            health.newest_request.value,
+            bool(health.is_waiting.value),
+            bool(health.checks_collectives.value),
             exit_status is None and self._is_stopped(),
             exit_status,
             was_out_of_memory=counts[-1][1] > counts[0][1],

@@ -13,9 +13,9 @@ from xpu_llm.ipc.messages import (
     Loading,
     Ping,
     Ready,
-    Setup,
     Step,
     ToEngine,
+    WorkerConfig,
     frame,
 )
 from xpu_llm.supervisor import verdicts
@@ -30,15 +30,15 @@ _CAUSE_SECONDS = 3  # for the rank whose end another has noticed first
 class RankGroup:
     """It fails as a whole. Rank 0 schedules, and speaks for all."""
 
-    def __init__(self, executor: Executor, setups: Sequence[Setup], step_timeout: float) -> None:
-        self.limits = setups[0].limits
+    def __init__(self, executor: Executor, configs: Sequence[WorkerConfig], step_timeout: float) -> None:
+        self.limits = configs[0].limits
         self.is_ready = False
         self.trouble: str | None = None  # a sign of failure, before the verdict
-        self.statuses: Sequence[Status] = [Status()] * len(setups)  # the latest
+        self.statuses: Sequence[Status] = [Status()] * len(configs)  # the latest
         self._step_timeout = step_timeout
         self._ranks: list[Rank] = []
         try:
-            self._ranks += map(executor.start, setups)
+            self._ranks += map(executor.start, configs)
         except BaseException:
             self.kill()
             raise

@@ -35,7 +35,7 @@ def join_or_start(ranks: int) -> bool:
         ray.init(
             address="local",
             num_cpus=ranks,
-            num_gpus=0,  # cards are shared out as they are without Ray
+            num_gpus=0,  # GPUs are shared out as they are without Ray
             include_dashboard=False,
             object_store_memory=_SMALLEST_OBJECT_STORE_BYTES,
             logging_level=logging.ERROR,

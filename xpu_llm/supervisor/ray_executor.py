@@ -13,14 +13,14 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from xpu_llm.base.errors import InputError, UserError
 from xpu_llm.checkpoint.stamps import Stamp
-from xpu_llm.ipc.messages import Failed, Setup
-from xpu_llm.platforms.rank_resources import Seat
+from xpu_llm.ipc.messages import Failed, WorkerConfig
+from xpu_llm.platforms.rank_resources import RankResources
 from xpu_llm.supervisor.executor import Executor, Rank, Status
 from xpu_llm.supervisor.ray_cluster import join_or_start
 from xpu_llm.supervisor.ray_host import RankHost
 
 _PLACEMENT_SECONDS = 60  # for each try at a restart too, in which a lost machine may come back
-_ANSWER_SECONDS = 180  # asking torch for a card may take two minutes
+_ANSWER_SECONDS = 180  # asking torch for a GPU may take two minutes
 _STATUS_SECONDS = 0.25
 _UNANSWERED_STATUSES = 8  # until a rank counts as out of reach
 _KILL_SECONDS = 12
@@ -31,20 +31,20 @@ class RayExecutor(Executor):
         self._ranks = ranks
         self._group: Any = None
         self._hosts: list[Any] = []
-        self._seats: list[Seat] = []
+        self._resources: list[RankResources] = []
         self._stamps: dict[str, dict[str, Stamp]] = {}  # of the other machines' files, by address
         self._has_joined = not ray.is_initialized()  # or it is the connection of the program around us
         self.owns_cluster = self._has_joined and join_or_start(ranks)
 
     @property
-    def has_cards(self) -> bool:
+    def has_gpus(self) -> bool:
         return bool(ray.cluster_resources().get("GPU"))
 
-    def survey(self, kind: str | None) -> list[Seat]:
-        """Places the ranks anew, with a card of that kind each, and says what each has."""
+    def survey(self, kind: str | None) -> list[RankResources]:
+        """Places the ranks anew, with a GPU of that kind each, and says what each has."""
         self._release()
         bundle = {"CPU": 1.0} | ({"GPU": 1.0} if kind else {})
-        # Cards should lie close together. Ranks on processors gain only from another machine's memory.
+        # GPUs should lie close together. Ranks on processors gain only from another machine's memory.
         self._group = ray.util.placement_group([bundle] * self._ranks, "PACK" if kind else "SPREAD")
         if not self._group.wait(_PLACEMENT_SECONDS):
             free = ray.available_resources()
@@ -64,22 +64,24 @@ class RayExecutor(Executor):
             for index in range(self._ranks)
         ]
         own = ray.get_runtime_context().get_node_id()
-        seats = _answers([host.survey.remote(kind, version("xpu-llm")) for host in hosts])
+        resources = _answers([host.survey.remote(kind, version("xpu-llm")) for host in hosts])
         # Neighbouring ranks exchange the most, and rank 0 talks to the server.
-        order = sorted(range(self._ranks), key=lambda i: (seats[i].machine != own, seats[i].address))
+        order = sorted(range(self._ranks), key=lambda i: (resources[i].machine != own, resources[i].address))
         self._hosts = [hosts[index] for index in order]
-        self._seats = [replace(seats[index], has_server=seats[index].machine == own) for index in order]
-        return self._seats
+        self._resources = [
+            replace(resources[index], has_server=resources[index].machine == own) for index in order
+        ]
+        return self._resources
 
-    def start(self, setup: Setup) -> Rank:
-        is_one_machine = len({seat.machine for seat in self._seats}) == 1
-        seat = self._seats[setup.rank]
-        address = seat.address
+    def start(self, config: WorkerConfig) -> Rank:
+        is_one_machine = len({resource.machine for resource in self._resources}) == 1
+        resource = self._resources[config.rank]
+        address = resource.address
         return _RayRank(
-            self._hosts[setup.rank],
-            setup if is_one_machine else msgspec.structs.replace(setup, address=address),
+            self._hosts[config.rank],
+            config if is_one_machine else msgspec.structs.replace(config, address=address),
             address,
-            None if seat.has_server else self._stamps.setdefault(address, {}),
+            None if resource.has_server else self._stamps.setdefault(address, {}),
         )
 
     def close(self) -> None:
@@ -111,9 +113,11 @@ def _as_ours(error: RayError) -> UserError:
 
 
 class _RayRank(Rank):
-    def __init__(self, host: Any, setup: Setup, address: str, stamps: dict[str, Stamp] | None) -> None:
+    def __init__(
+        self, host: Any, config: WorkerConfig, address: str, stamps: dict[str, Stamp] | None
+    ) -> None:
         self.where = f" on {address}"
-        self._host, self._started = host, host.start.remote(msgspec.msgpack.encode(setup), stamps)
+        self._host, self._started = host, host.start.remote(msgspec.msgpack.encode(config), stamps)
         self._stamps = {} if stamps is None else stamps
         self._refusal: UserError | None = None
         self._outbox: asyncio.Queue[bytes] = asyncio.Queue()

@@ -9,10 +9,10 @@ import ray
 
 from xpu_llm.base.errors import InputError
 from xpu_llm.checkpoint.stamps import Stamp, stamp_of
-from xpu_llm.ipc.messages import Setup
+from xpu_llm.ipc.messages import WorkerConfig
 from xpu_llm.platforms.host import available_memory_bytes, usable_cores
-from xpu_llm.platforms.present_gpus import isolating_environment, usable_cards
-from xpu_llm.platforms.rank_resources import Seat
+from xpu_llm.platforms.present_gpus import isolating_environment, usable_gpus
+from xpu_llm.platforms.rank_resources import RankResources
 from xpu_llm.supervisor.executor import Status
 from xpu_llm.supervisor.local_executor import LocalRank
 
@@ -31,33 +31,33 @@ class RankHost:
     def __init__(self) -> None:
         self._environment: dict[str, str] = {}
 
-    async def survey(self, kind: str | None, servers_version: str) -> Seat:
-        """`kind` is that of the card which Ray has given it."""
-        address, card = ray.util.get_node_ip_address(), None
+    async def survey(self, kind: str | None, servers_version: str) -> RankResources:
+        """`kind` is that of the GPU which Ray has given it."""
+        address, gpu = ray.util.get_node_ip_address(), None
         if (own_version := version("xpu-llm")) != servers_version:
             raise InputError(f"{address} has xpu-llm {own_version}, and this machine {servers_version}.")
         if kind is not None:
-            if not (cards := usable_cards(kind)):
+            if not (gpus := usable_gpus(kind)):
                 raise InputError(f"On {address}, torch sees no {kind} device. Run `xpu-llm doctor` there.")
-            # Ray hides the other cards only where it has recognised their maker.
-            card = cards[0 if len(cards) == 1 else int(ray.get_gpu_ids()[0])]
-            self._environment = isolating_environment(card)
+            # Ray hides the other GPUs only where it has recognised their maker.
+            gpu = gpus[0 if len(gpus) == 1 else int(ray.get_gpu_ids()[0])]
+            self._environment = isolating_environment(gpu)
         machine = ray.get_runtime_context().get_node_id()
-        return Seat(machine, address, available_memory_bytes(), usable_cores(), card)
+        return RankResources(machine, address, available_memory_bytes(), usable_cores(), gpu)
 
     async def start(self, encoded: bytes, earlier: dict[str, Stamp] | None) -> dict[str, Stamp]:
         """Another machine than the server's has copies, whose stamps it gets back at a restart."""
-        setup = msgspec.msgpack.decode(encoded, type=Setup)
-        setup.environment |= self._environment
+        config = msgspec.msgpack.decode(encoded, type=WorkerConfig)
+        config.environment |= self._environment
         stamps: dict[str, Stamp] = {}
-        for model in filter(None, (setup, setup.draft)):
+        for model in filter(None, (config, config.draft)):
             if earlier is not None:
                 own = {
-                    path: _stamp_of_copy(path, stamp, setup.address) for path, stamp in model.stamps.items()
+                    path: _stamp_of_copy(path, stamp, config.address) for path, stamp in model.stamps.items()
                 }
                 model.stamps = {path: earlier.get(path, stamp) for path, stamp in own.items()}
             stamps |= model.stamps
-        self._rank = LocalRank(setup)
+        self._rank = LocalRank(config)
         await self._rank.open()
         return stamps
 

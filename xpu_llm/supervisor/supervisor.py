@@ -1,4 +1,4 @@
-"""Keeps the engine running under the open jobs, and gives up only when it will not start."""
+"""Keeps the engine running under the open requests, and gives up only when it will not start."""
 
 import asyncio
 import logging
@@ -9,10 +9,10 @@ from collections.abc import Callable, Sequence
 from msgspec.structs import replace
 
 from xpu_llm.base.errors import UserError
-from xpu_llm.ipc.messages import Counts, Failed, Loading, Ready, Setup, Stats, Step, Vocabulary
+from xpu_llm.ipc.messages import Counts, Failed, Loading, Ready, Stats, Step, Vocabulary, WorkerConfig
 from xpu_llm.platforms.host import held_bytes
 from xpu_llm.supervisor.executor import Executor
-from xpu_llm.supervisor.open_requests import OpenJobs
+from xpu_llm.supervisor.open_requests import OpenRequests
 from xpu_llm.supervisor.rank_group import RankGroup
 
 # Before each try at a restart. Memory or a disk that has gone may come back.
@@ -28,20 +28,20 @@ class Supervisor:
     def __init__(
         self,
         executor: Executor,
-        setups: Sequence[Setup],
-        next_setups: Callable[[], Sequence[Setup]],
+        configs: Sequence[WorkerConfig],
+        next_configs: Callable[[], Sequence[WorkerConfig]],
         step_timeout: float,
     ) -> None:
         """`next_setups` plans a restart, and raises UserError if it cannot."""
-        self.jobs = OpenJobs(setups[0].limits)
-        # Why no job may be added. During a restart they may: they wait with the others.
+        self.requests = OpenRequests(configs[0].limits)
+        # Why no request may be added. During a restart they may: they wait with the others.
         self.refusal: str | None = _LOADING
-        self._on_card = setups[0].card_use is not None
+        self._on_gpu = configs[0].gpu_use is not None
         self._executor = executor
-        self._distrusts_links = False
-        self._next_setups = next_setups
+        self._distrusts_collectives = False
+        self._next_configs = next_configs
         self._step_timeout = step_timeout
-        self._group = RankGroup(executor, setups, step_timeout)
+        self._group = RankGroup(executor, configs, step_timeout)
         self._restarting: str | None = None
         self.vocabulary: Vocabulary | None = None  # set it before `run`, or grammars fail
         self.restarts = 0  # how often the engine was lost and had to start again
@@ -50,10 +50,10 @@ class Supervisor:
 
     @property
     def stats(self) -> Stats:
-        """A job that no engine has taken up counts as waiting."""
-        running = min(self._reported.running, len(self.jobs))
+        """A request that no engine has taken up counts as waiting."""
+        running = min(self._reported.running, len(self.requests))
         counts = self._earlier_counts + self._reported.counts
-        return replace(self._reported, running=running, waiting=len(self.jobs) - running, counts=counts)
+        return replace(self._reported, running=running, waiting=len(self.requests) - running, counts=counts)
 
     def measured_bytes(self) -> int:
         """Of the host's memory, as the plan counts it. It takes some milliseconds, so call it on a thread."""
@@ -61,11 +61,11 @@ class Supervisor:
 
     @property
     def unhealthy(self) -> str | None:
-        """Why a job would not be worked on now."""
+        """Why a request would not be worked on now."""
         return self.refusal or self._restarting or self._group.trouble
 
     async def run(self, on_loading: Callable[[float], None], on_ready: Callable[[str], None]) -> Failed:
-        """Returns when recovery is impossible, after telling every open job why."""
+        """Returns when recovery is impossible, after telling every open request why."""
 
         def started(description: str) -> None:
             if self.refusal is _LOADING:
@@ -74,8 +74,8 @@ class Supervisor:
 
         try:
             failure = await self._attend(on_loading, started)
-            # On a card, the next start avoids a kernel that has ended this one.
-            if self._group.is_ready or (self._on_card and failure.exit_status == UserError.exit_status):
+            # On a GPU, the next start avoids a kernel that has ended this one.
+            if self._group.is_ready or (self._on_gpu and failure.exit_status == UserError.exit_status):
                 failure = await self._restart_until_it_fails(failure, started)
         except Exception as error:  # a fault of our own must not leave the streams waiting
             _log.exception("Supervising the engine failed")
@@ -84,9 +84,9 @@ class Supervisor:
         return failure
 
     def stop(self, reason: str) -> None:
-        """Ends every open job with an error, and takes no more."""
+        """Ends every open request with an error, and takes no more."""
         self.refusal = reason
-        self.jobs.fail_all(reason)
+        self.requests.fail_all(reason)
 
     def close(self) -> None:
         self._group.kill()
@@ -96,10 +96,10 @@ class Supervisor:
         while True:
             cause, detected = failure.reason, time.monotonic()
             self._restarting = f"The engine is restarting. {cause}"
-            _log.warning("%s Restarting it, with %d open requests.", cause, len(self.jobs))
+            _log.warning("%s Restarting it, with %d open requests.", cause, len(self.requests))
             self.restarts += 1
             self._earlier_counts, self._reported = self.stats.counts, Stats()
-            self.jobs.engine_lost(failure, self._group.statuses[0].newest_request)
+            self.requests.engine_lost(failure, self._group.statuses[0].newest_request)
             for pause in _PAUSES_SECONDS:
                 await asyncio.to_thread(self._group.kill)
                 await asyncio.sleep(pause)
@@ -129,15 +129,19 @@ class Supervisor:
             return Failed(f"The engine process could not be started: {error}.", UserError.exit_status), False
         return await self._attend(lambda share: None, started), self._group.is_ready
 
-    async def _planned_again(self) -> Sequence[Setup]:
-        if not self._distrusts_links and any(status.checks_links for status in self._group.statuses):
+    async def _planned_again(self) -> Sequence[WorkerConfig]:
+        if not self._distrusts_collectives and any(
+            status.checks_collectives for status in self._group.statuses
+        ):
             _log.warning(
-                "Warning: the engine ended while it checked the cards' collectives, so they are not used."
+                "Warning: the engine ended while it checked the GPUs' collectives, so they are not used."
             )
-            self._distrusts_links = True
-        setups = await asyncio.to_thread(self._next_setups)
+            self._distrusts_collectives = True
+        configs = await asyncio.to_thread(self._next_configs)
         return (
-            [replace(setup, links_through_host=True) for setup in setups] if self._distrusts_links else setups
+            [replace(config, collectives_through_host=True) for config in configs]
+            if self._distrusts_collectives
+            else configs
         )
 
     async def _attend(self, on_loading: Callable[[float], None], on_ready: Callable[[str], None]) -> Failed:
@@ -147,14 +151,14 @@ class Supervisor:
             match message:
                 case Step():
                     self._reported = message.stats
-                    for update in message.updates:
-                        self.jobs.deliver(update)
+                    for output in message.outputs:
+                        self.requests.deliver(output)
                 case Loading():
                     on_loading(message.share)
                 case Ready():
                     if self.vocabulary is not None:
                         group.send(self.vocabulary)
-                    self.jobs.engine_ready(group.send, group.limits)
+                    self.requests.engine_ready(group.send, group.limits)
                     on_ready(message.description)
 
         return await group.run(receive)

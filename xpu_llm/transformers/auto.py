@@ -93,10 +93,10 @@ class AutoLowBit:
         """transformers' model, with linear layers in `load_in_low_bit`, or in sym_int4 for `load_in_4bit`.
 
         A module is left alone if its name contains an entry of `modules_to_not_convert`. The output head
-        keeps 8 bits unless `mixed_precision` is False. `cpu_embedding` keeps the embedding off the card.
+        keeps 8 bits unless `mixed_precision` is False. `cpu_embedding` keeps the embedding off the GPU.
         A checkpoint that is quantized already keeps its values, and needs none of these.
         `optimize_model` lets `generate` run whole layers natively. `speculative` adds a 4-bit copy of a
-        float model, to guess its tokens. Other arguments go to transformers.
+        float model, to draft its tokens. Other arguments go to transformers.
         """
         name, request = pretrained_model_name_or_path, take_request(kwargs, load_in_4bit, load_in_low_bit)
         take_unsupported(kwargs)

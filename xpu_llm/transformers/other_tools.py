@@ -89,8 +89,8 @@ def _weight_files(name: Location, hub: dict[str, Any]) -> list[Path]:
             raise InputError(
                 f"{name} has no model.safetensors. Quantized weights are read only from safetensors."
             )
-        shards, folder = Fields.read(index).section("weight_map"), index.parent
-        for shard in sorted({shards.text(tensor) for tensor in shards.values}):
+        shard_shapes, folder = Fields.read(index).section("weight_map"), index.parent
+        for shard in sorted({shard_shapes.text(tensor) for tensor in shard_shapes.values}):
             find_file(name, shard, hub)
     return ModelSource(str(folder)).weight_files()
 

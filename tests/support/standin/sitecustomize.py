@@ -1,4 +1,4 @@
-"""Puts the stand-in card into each process that imports torch with this folder on its path."""
+"""Puts the stand-in GPU into each process that imports torch with this folder on its path."""
 
 import importlib.util
 import sys

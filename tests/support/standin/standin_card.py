@@ -1,4 +1,4 @@
-"""A card made of host memory, which refuses what the real one refuses and more.
+"""A GPU made of host memory, which refuses what the real one refuses and more.
 
 Its tensors are known by their storage. Kernels run in Triton's interpreter. `tests.support.cards` sets it up.
 """
@@ -21,10 +21,8 @@ FOLDER = Path(os.environ["STANDIN_FOLDER"])
 SETTINGS = json.loads((FOLDER / "settings.json").read_text())
 KIND = SETTINGS["kind"]
 MASK = os.environ.get({"xpu": "ZE_AFFINITY_MASK", "cuda": "CUDA_VISIBLE_DEVICES"}[KIND])
-CARDS = [
-    card for index, card in enumerate(SETTINGS["cards"]) if MASK is None or str(index) in MASK.split(",")
-]
-IS_A_SERIES = bool(CARDS) and 8 in CARDS[0]["sub_group_sizes"]
+GPUS = [gpu for index, gpu in enumerate(SETTINGS["cards"]) if MASK is None or str(index) in MASK.split(",")]
+IS_A_SERIES = bool(GPUS) and 8 in GPUS[0]["sub_group_sizes"]
 WAITS = {"item", "tolist", "cpu", "__int__", "__float__", "__bool__", "__index__"}
 
 
@@ -38,7 +36,7 @@ def require(condition, message):
         raise RuntimeError(message)
 
 
-class Card(TorchFunctionMode):
+class Gpu(TorchFunctionMode):
     def __init__(self):
         super().__init__()
         self.sizes, self.peak, self.cap = {}, 0, None
@@ -56,7 +54,7 @@ class Card(TorchFunctionMode):
             self.cap is not None or not storage.nbytes(),
             "the allocator has no cap, so an overflow would hang the host",
         )
-        require(len(CARDS) == 1, "the process sees more than one card")
+        require(len(GPUS) == 1, "the process sees more than one GPU")
         if IS_A_SERIES and storage.nbytes() > SETTINGS["max_allocation"]:
             raise RuntimeError("level_zero backend failed with error: 40 (UR_RESULT_ERROR_OUT_OF_RESOURCES)")
         if sum(self.sizes.values()) + storage.nbytes() > (self.cap or 0):
@@ -73,7 +71,7 @@ class Card(TorchFunctionMode):
         require(not self.lost, "level_zero backend failed with error: 20 (UR_RESULT_ERROR_DEVICE_LOST)")
 
     def moved(self, tensor, *args, **kwargs):
-        """The result of `to` if that names the card, or takes a tensor from it by a torch.device."""
+        """The result of `to` if that names the GPU, or takes a tensor from it by a torch.device."""
         device, dtype, *_ = torch._C._nn._parse_to(*args, **{k: v for k, v in kwargs.items() if k != "copy"})
         if device is None or not (device.type == KIND or self.holds(tensor)) or "cpu" in args[:1]:
             return None
@@ -149,12 +147,12 @@ OWN_OPS = {
     "_weight_int4pack_mm_with_scales_and_zeros": lambda original: int4_product,
     "scaled_dot_product_attention": fused_attention,
 }
-CARD = Card()
+GPU = Gpu()
 
 
 class Graph:
     def replay(self):
-        CARD.check_alive()
+        GPU.check_alive()
         note("graph")
         with torch._C.DisableTorchFunction():
             for work in self.work:
@@ -164,35 +162,35 @@ class Graph:
 @contextlib.contextmanager
 def capturing(graph, pool):
     require(SETTINGS["graphs"], "this driver cannot record a graph")
-    CARD.capture = graph.work = []
+    GPU.capture = graph.work = []
     try:
         yield
     finally:
-        CARD.capture = None
+        GPU.capture = None
 
 
 def set_fraction(fraction, device=None):
     if not isinstance(fraction, float):
         raise TypeError("Invalid type for fraction argument, must be `float`")
-    CARD.cap = fraction * CARDS[0]["total_memory"]
-    note(f"card {CARDS[0]['uuid']}")
+    GPU.cap = fraction * GPUS[0]["total_memory"]
+    note(f"GPU {GPUS[0]['uuid']}")
 
 
 def patch_torch(module):
     functions = {
-        "is_available": lambda: bool(CARDS),
-        "device_count": lambda: len(CARDS),
-        "get_device_properties": lambda index: SimpleNamespace(**CARDS[index]),
-        "mem_get_info": lambda index: (CARDS[index]["total_memory"],) * 2,
+        "is_available": lambda: bool(GPUS),
+        "device_count": lambda: len(GPUS),
+        "get_device_properties": lambda index: SimpleNamespace(**GPUS[index]),
+        "mem_get_info": lambda index: (GPUS[index]["total_memory"],) * 2,
         "set_per_process_memory_fraction": set_fraction,
         "get_per_process_memory_fraction": lambda device: 1.0,
-        "memory_reserved": lambda device: sum(CARD.sizes.values()),
-        "memory_allocated": lambda device: sum(CARD.sizes.values()),
-        "synchronize": CARD.check_alive,
+        "memory_reserved": lambda device: sum(GPU.sizes.values()),
+        "memory_allocated": lambda device: sum(GPU.sizes.values()),
+        "synchronize": GPU.check_alive,
         "empty_cache": lambda: None,
-        "max_memory_reserved": lambda: CARD.peak,
-        "reset_peak_memory_stats": lambda: setattr(CARD, "peak", sum(CARD.sizes.values())),
-        "Event": lambda: SimpleNamespace(record=lambda: None, synchronize=CARD.check_alive),
+        "max_memory_reserved": lambda: GPU.peak,
+        "reset_peak_memory_stats": lambda: setattr(GPU, "peak", sum(GPU.sizes.values())),
+        "Event": lambda: SimpleNamespace(record=lambda: None, synchronize=GPU.check_alive),
         {"xpu": "XPUGraph", "cuda": "CUDAGraph"}[KIND]: Graph,
         "graph": capturing,
         "graph_pool_handle": object,
@@ -201,11 +199,11 @@ def patch_torch(module):
         getattr(getattr(torch, KIND), name)  # only what torch really has
         setattr(getattr(torch, KIND), name, function)
     patch_collectives()
-    CARD.__enter__()
+    GPU.__enter__()
 
 
 def patch_collectives():
-    """The cards' libraries are gloo under their names, with the faults that the settings give each."""
+    """The GPUs' libraries are gloo under their names, with the faults that the settings give each."""
     dist, faults, chosen = torch.distributed, SETTINGS["collectives"], []
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     dist.is_xccl_available, dist.is_nccl_available = (lambda: "xccl" in faults), (lambda: "nccl" in faults)
@@ -218,10 +216,10 @@ def patch_collectives():
         chosen.append(name)
         join("gloo", **settings)
 
-    def on_card(transfer):
+    def on_gpu(transfer):
         def run(values, *arguments, **settings):
-            require(CARD.holds(values), "No backend type associated with device type cpu")
-            require(CARD.capture is None, "a collective was captured in a graph")
+            require(GPU.holds(values), "No backend type associated with device type cpu")
+            require(GPU.capture is None, "a collective was captured in a graph")
             note(chosen[-1])
             with torch._C.DisableTorchFunction():
                 transfer(values, *arguments, **settings)
@@ -232,7 +230,7 @@ def patch_collectives():
         return run
 
     dist.init_process_group = init_process_group
-    dist.all_reduce, dist.send, dist.recv = map(on_card, (dist.all_reduce, dist.send, dist.recv))
+    dist.all_reduce, dist.send, dist.recv = map(on_gpu, (dist.all_reduce, dist.send, dist.recv))
 
 
 def patch_interpreter(module):
@@ -250,13 +248,13 @@ def patch_interpreter(module):
 
         with torch._C.DisableTorchFunction():
             require(
-                all(CARD.holds(t) for t in operands if isinstance(t, torch.Tensor)), f"{name} got host memory"
+                all(GPU.holds(t) for t in operands if isinstance(t, torch.Tensor)), f"{name} got host memory"
             )
         require(not (IS_A_SERIES and (name == "linear_many" or constants.get("MATRIX_UNIT"))), "tl.dot")
         require(fault != "unbuildable", "the compiler failed")
         if fault == "fatal":
             os._exit(70)
-        work() if CARD.capture is None else CARD.capture.append(work)
+        work() if GPU.capture is None else GPU.capture.append(work)
 
     module.GridExecutor.__call__ = checked_launch
 

@@ -14,11 +14,11 @@ from xpu_llm.backends.cpu import abi, packing
 from xpu_llm.backends.cpu.library import Kernels, chosen_library
 from xpu_llm.backends.cpu.traits import CPU
 from xpu_llm.backends.host_memory import allocate_on_host
-from xpu_llm.backends.interface import Backend, Batch, BlockCopies, Matrix, SamplingRows, Scores, StateBatch
+from xpu_llm.backends.interface import Backend, Batch, BlockCopies, Logprobs, Matrix, SamplingRows, StateBatch
 from xpu_llm.layers.caches import scale_elements
 from xpu_llm.memory.buffer import Buffer
 from xpu_llm.quant.formats import SYM_INT4, SYM_INT8, WeightFormat
-from xpu_llm.spec.model import Activation, Attention, Experts, RecurrentState
+from xpu_llm.spec.model import Activation, Attention, GatedDeltaNet, MoE
 
 
 @dataclass(frozen=True)
@@ -224,7 +224,7 @@ class CpuBackend(Backend):
         count: Tensor,
         x: Tensor,
         scores: Tensor,
-        spec: Experts,
+        spec: MoE,
         activation: Activation,
         gate_up: Matrix,
         down: Matrix,
@@ -303,7 +303,7 @@ class CpuBackend(Backend):
     def delta_rule(
         self,
         batch: StateBatch,
-        spec: RecurrentState,
+        spec: GatedDeltaNet,
         qkv: Tensor,
         rates: Tensor,
         decay: Tensor,
@@ -337,13 +337,13 @@ class CpuBackend(Backend):
             **vars(rows),
         )
 
-    def log_probabilities(self, count: Tensor, logits: Tensor, tokens: Tensor, scores: Scores) -> None:
+    def log_probabilities(self, count: Tensor, logits: Tensor, tokens: Tensor, logprobs: Logprobs) -> None:
         self._call(
             "log_probabilities",
             count=count,
             logits=logits,
             vocabulary=logits.shape[1],
             tokens=tokens,
-            max_alternatives=scores.top_tokens.shape[1],
-            **vars(scores),
+            max_logprobs=logprobs.top_tokens.shape[1],
+            **vars(logprobs),
         )

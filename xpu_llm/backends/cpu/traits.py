@@ -4,7 +4,7 @@ from xpu_llm.base.run import Limits
 from xpu_llm.base.sizes import ceil_div, round_up
 from xpu_llm.quant.formats import WeightFormat
 from xpu_llm.spec.backends import BackendTraits
-from xpu_llm.spec.model import Attention, Experts
+from xpu_llm.spec.model import Attention, MoE
 
 
 class CpuTraits(BackendTraits):
@@ -28,7 +28,7 @@ class CpuTraits(BackendTraits):
         per_thread = 2 * (48 + 128) * round_up(attention.head_dim, 16) * 4
         return limits.threads * per_thread + (limits.sequences_per_step + 1) * 4
 
-    def experts_scratch_bytes(self, experts: Experts, hidden: int, tokens: int, element_bytes: int) -> int:
+    def experts_scratch_bytes(self, experts: MoE, hidden: int, tokens: int, element_bytes: int) -> int:
         # Per pair of a token and an expert: its routing, three rows of floats and a rounded row.
         pairs, rounded = tokens * experts.active, ceil_div(max(hidden, experts.width), 32) * 40
         return pairs * (24 + 4 * (hidden + 3 * experts.width) + rounded) + 4 * experts.count + 8 * 64

@@ -1,4 +1,4 @@
-"""The backend for the one card that this process sees."""
+"""The backend for the one GPU that this process sees."""
 
 from collections.abc import Callable, Sequence
 from ctypes import c_int64
@@ -12,19 +12,19 @@ from torch import Tensor
 from xpu_llm.backends.calls import Call, Recorder
 from xpu_llm.backends.gpu.candidates import Candidate, candidates, last_resort
 from xpu_llm.backends.gpu.library_ops import INT4_ZERO_POINT
-from xpu_llm.backends.gpu.memory import CardMemory
+from xpu_llm.backends.gpu.memory import GpuMemory
 from xpu_llm.backends.gpu.replay import Replay
 from xpu_llm.backends.gpu.traits import GPU
 from xpu_llm.backends.interface import Backend, BlockCopies, Matrix
 from xpu_llm.backends.plain_cache import copy_plain_blocks
-from xpu_llm.backends.selfcheck.autotune_cache import Remembered
+from xpu_llm.backends.selfcheck.autotune_cache import AutotuneCache
 from xpu_llm.backends.selfcheck.self_check import SelfCheck
 from xpu_llm.backends.selfcheck.trials import distinct_trials
 from xpu_llm.backends.triton import packing, tiles
 from xpu_llm.base.errors import UserError
 from xpu_llm.memory.buffer import Buffer
 from xpu_llm.platforms.torch_build import installed_versions, nvidia_driver_version
-from xpu_llm.spec.devices import CardUse
+from xpu_llm.spec.devices import GpuUse
 
 _GRAPH_TYPES = {"xpu": "XPUGraph", "cuda": "CUDAGraph"}
 
@@ -36,10 +36,12 @@ def tiles_for(kind: str, properties: Any) -> tiles.Tiles:
     return tiles.INTEL_A_SERIES if 8 in properties.sub_group_sizes else tiles.INTEL_XE
 
 
-def remembered_for(properties: Any, rank: int = 0) -> Remembered:
+def autotune_cache_for(properties: Any, rank: int = 0) -> AutotuneCache:
     """Ranks check their kernels at the same time, so each has a file of its own."""
     identity = (properties.name, getattr(properties, "driver_version", None), version("xpu-llm"))
-    return Remembered([*identity, installed_versions(), nvidia_driver_version(), *([rank] if rank else [])])
+    return AutotuneCache(
+        [*identity, installed_versions(), nvidia_driver_version(), *([rank] if rank else [])]
+    )
 
 
 class GpuBackend(Recorder, Backend):
@@ -47,20 +49,20 @@ class GpuBackend(Recorder, Backend):
 
     traits = GPU
 
-    def __init__(self, threads: int, progress: c_int64, use: CardUse) -> None:
+    def __init__(self, threads: int, progress: c_int64, use: GpuUse) -> None:
         super().__init__(lambda call: self._recorded.append(call))
         self.progress = progress
         self._use = use
-        self._api = getattr(torch, use.card.kind)
+        self._api = getattr(torch, use.gpu.kind)
         if not self._api.is_available():
-            raise UserError(f"The {use.card.name} is no longer there. `xpu-llm doctor` may say why.")
+            raise UserError(f"The {use.gpu.name} is no longer there. `xpu-llm doctor` may say why.")
         self._properties = self._api.get_device_properties(0)
         self.description = str(self._properties.name)
-        # An allocation beyond the card's memory can hang the host, so torch must refuse it first.
+        # An allocation beyond the GPU's memory can hang the host, so torch must refuse it first.
         # torch 2.8 cannot do that on XPU.
         if (cap := getattr(self._api, "set_per_process_memory_fraction", None)) is not None:
             cap(min(1.0, use.allowed_bytes / self._properties.total_memory))
-        self._memory = CardMemory(use.card.kind, progress)
+        self._memory = GpuMemory(use.gpu.kind, progress)
         self._zero_points: Tensor | None = None
         self._recorded: list[Call] = []
 
@@ -94,7 +96,7 @@ class GpuBackend(Recorder, Backend):
         self._api.empty_cache()
         self._api.reset_peak_memory_stats()
         replay = Replay(calls, self._api, self._memory, self.self_check, self.progress)
-        if self._use.graphs and (graph_type := getattr(self._api, _GRAPH_TYPES[self._use.card.kind], None)):
+        if self._use.graphs and (graph_type := getattr(self._api, _GRAPH_TYPES[self._use.gpu.kind], None)):
             replay.capture(graph_type, self._graph_pool)
         return replay
 
@@ -103,12 +105,12 @@ class GpuBackend(Recorder, Backend):
 
     @cached_property
     def self_check(self) -> SelfCheck:
-        card, view = self._use.card, self._memory.view
+        gpu, view = self._use.gpu, self._memory.view
         return SelfCheck(
-            list(candidates(card.kind, tiles_for(card.kind, self._properties), view, self._zero_points)),
+            list(candidates(gpu.kind, tiles_for(gpu.kind, self._properties), view, self._zero_points)),
             last_resort(view),
             self._run_alone,
-            remembered_for(self._properties, self._use.rank),
+            autotune_cache_for(self._properties, self._use.rank),
             self._use.thorough,
         )
 
@@ -117,9 +119,9 @@ class GpuBackend(Recorder, Backend):
         return self._api.graph_pool_handle()
 
     def _run_alone(self, candidate: Candidate, call: Call, repeats: int) -> None:
-        on_card = call.with_tensors(self._memory.on_card)
+        on_gpu = call.with_tensors(self._memory.on_gpu)
         self._memory.upload()
         for _ in range(repeats):
-            on_card.run(candidate.ops)
+            on_gpu.run(candidate.ops)
         self._memory.download(self._api)
         self.progress.value += 1

@@ -1,4 +1,4 @@
-"""The Triton kernels on a card."""
+"""The Triton kernels on a GPU."""
 
 from torch import Tensor
 

@@ -8,12 +8,12 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from xpu_llm.backends.gpu.memory import HostView
-from xpu_llm.backends.gpu.torch_ops import TorchOps, finish_product, slices
+from xpu_llm.backends.gpu.torch_ops import TorchOps, finish_matmul, slices
 from xpu_llm.backends.interface import Batch, Matrix
 from xpu_llm.backends.triton.packing import planes
 from xpu_llm.spec.model import Activation, Attention
 
-_PRODUCT_ELEMENTS = 1 << 23
+_MATMUL_ELEMENTS = 1 << 23
 INT4_ZERO_POINT = 8
 
 
@@ -44,11 +44,11 @@ class OneDnnInt4(TorchOps):
         assert scales is not None
         assert weight.format.group_size is not None
         zeros = self._zero_points[: scales.numel()].view(scales.shape)
-        for tokens in slices(self.view.bound(count), weight.rows, _PRODUCT_ELEMENTS):
+        for tokens in slices(self.view.bound(count), weight.rows, _MATMUL_ELEMENTS):
             product = torch._weight_int4pack_mm_with_scales_and_zeros(
                 x[tokens], words, weight.format.group_size, scales, zeros
             )
-            finish_product(product, bias, out[tokens], accumulate)
+            finish_matmul(product, bias, out[tokens], accumulate)
 
 
 class FusedAttention(TorchOps):
@@ -102,7 +102,7 @@ class Ipex(TorchOps):
     ) -> None:
         for rows in slices(self.view.bound(count), x.shape[1]):
             normed = self._functional.rms_norm(x[rows].reshape(-1, len(weight)), weight.to(x.dtype), epsilon)
-            finish_product(normed.view(-1, x.shape[1]), None, out[rows], accumulate)
+            finish_matmul(normed.view(-1, x.shape[1]), None, out[rows], accumulate)
 
     def gated_activation(
         self, count: Tensor, gate: Tensor, up: Tensor, activation: Activation, out: Tensor

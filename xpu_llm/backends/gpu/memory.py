@@ -1,4 +1,4 @@
-"""A table's buffers on a card, in the allocations that the planner has counted."""
+"""A table's buffers on a GPU, in the allocations that the planner has counted."""
 
 from collections.abc import Iterator, Sequence
 from ctypes import c_int64
@@ -17,14 +17,14 @@ _OCCASIONAL = ("sampling.history", "sampling.bias_tokens", "sampling.bias_values
 
 
 class HostView:
-    """What the host knows of a step, so that an op need not wait for the card to learn a size."""
+    """What the host knows of a step, so that an op need not wait for the GPU to learn a size."""
 
     def __init__(self) -> None:
         self.padded_rows: int | None = None  # while a graph is captured
         self._twins: dict[int, Tensor] = {}
 
-    def pair(self, on_card: Tensor, on_host: Tensor) -> None:
-        self._twins[id(on_card)] = on_host
+    def pair(self, on_gpu: Tensor, on_host: Tensor) -> None:
+        self._twins[id(on_gpu)] = on_host
 
     def of(self, tensor: Tensor) -> Tensor:
         return self._twins.get(id(tensor), tensor)
@@ -33,15 +33,15 @@ class HostView:
         return self.padded_rows or int(self.of(count))
 
 
-class CardMemory:
+class GpuMemory:
     """The caller gets a step's inputs and outputs in the host's memory. Each kind crosses in one copy."""
 
     def __init__(self, device: str, progress: c_int64) -> None:
         self.view = HostView()
         self._device = device
         self._progress = progress
-        self._on_card: dict[int, Tensor] = {}
-        self._blocks: dict[Flow, tuple[Tensor, Tensor]] = {}  # on the host, and on the card
+        self._on_gpu: dict[int, Tensor] = {}
+        self._blocks: dict[Flow, tuple[Tensor, Tensor]] = {}  # on the host, and on the GPU
         self._usual_bytes = 0  # of the inputs that every step has
 
     def allocate(self, buffers: Sequence[Buffer]) -> dict[str, Tensor]:
@@ -52,36 +52,36 @@ class CardMemory:
             if group := sorted((b for b in buffers if b.flow is flow), key=lambda b: b.name in _OCCASIONAL):
                 if flow is Flow.IN:
                     self._usual_bytes = sum(_padded_bytes(b) for b in group if b.name not in _OCCASIONAL)
-                card = self._zeros(group)
-                self._blocks[flow] = torch.zeros(len(card), dtype=torch.uint8, pin_memory=True), card
-                on_host, on_card = (_carve(block, group) for block in self._blocks[flow])
+                gpu = self._zeros(group)
+                self._blocks[flow] = torch.zeros(len(gpu), dtype=torch.uint8, pin_memory=True), gpu
+                on_host, on_gpu = (_carve(block, group) for block in self._blocks[flow])
                 for name, tensor in on_host.items():
-                    self._on_card[id(tensor)] = on_card[name]
-                    self.view.pair(on_card[name], tensor)
+                    self._on_gpu[id(tensor)] = on_gpu[name]
+                    self.view.pair(on_gpu[name], tensor)
                 tensors |= on_host
         return tensors
 
-    def on_card(self, tensor: Tensor) -> Tensor:
-        return self._on_card.get(id(tensor), tensor)
+    def on_gpu(self, tensor: Tensor) -> Tensor:
+        return self._on_gpu.get(id(tensor), tensor)
 
     def upload(self) -> None:
-        host, card = self._blocks[Flow.IN]
-        card.copy_(host, non_blocking=True)
+        host, gpu = self._blocks[Flow.IN]
+        gpu.copy_(host, non_blocking=True)
 
     def upload_step(self, occasional: Sequence[Tensor], rows: int) -> None:
         """What every step has, and the first rows of those occasional inputs that this one uses."""
-        host, card = self._blocks[Flow.IN]
-        card[: self._usual_bytes].copy_(host[: self._usual_bytes], non_blocking=True)
+        host, gpu = self._blocks[Flow.IN]
+        gpu[: self._usual_bytes].copy_(host[: self._usual_bytes], non_blocking=True)
         for tensor in occasional:
-            self.on_card(tensor)[:rows].copy_(tensor[:rows], non_blocking=True)
+            self.on_gpu(tensor)[:rows].copy_(tensor[:rows], non_blocking=True)
 
     def download(self, api: Any) -> None:
         """Waits for all work before it."""
         if Flow.OUT not in self._blocks:  # only a pipeline's last stage has results
             api.synchronize()
             return
-        host, card = self._blocks[Flow.OUT]
-        host.copy_(card)
+        host, gpu = self._blocks[Flow.OUT]
+        host.copy_(gpu)
 
     def _zeros(self, group: Sequence[Buffer]) -> Tensor:
         self._progress.value += 1

@@ -1,4 +1,4 @@
-"""A recorded step on a card: as a graph if it is small, and otherwise call by call."""
+"""A recorded step on a GPU: as a graph if it is small, and otherwise call by call."""
 
 import logging
 from collections import deque
@@ -9,7 +9,7 @@ from typing import Any
 
 from xpu_llm.backends.calls import Call
 from xpu_llm.backends.faults import is_device_lost
-from xpu_llm.backends.gpu.memory import CardMemory
+from xpu_llm.backends.gpu.memory import GpuMemory
 from xpu_llm.backends.selfcheck.self_check import SelfCheck
 from xpu_llm.backends.selfcheck.trials import PROMPTS
 
@@ -21,10 +21,10 @@ _log = logging.getLogger(__name__)
 
 class Replay:
     def __init__(
-        self, calls: Sequence[Call], api: Any, memory: CardMemory, check: SelfCheck, progress: c_int64
+        self, calls: Sequence[Call], api: Any, memory: GpuMemory, check: SelfCheck, progress: c_int64
     ) -> None:
         """`api` is torch.xpu or torch.cuda."""
-        self._all = [(call, call.with_tensors(memory.on_card)) for call in calls]
+        self._all = [(call, call.with_tensors(memory.on_gpu)) for call in calls]
         self._calls = [pair for pair in self._all if not pair[0].is_hosts]
         self._counts = list({id(call.count): call.count for call, _ in self._calls}.values())
         self._sampling = next((call for call in calls if call.op == "sample"), None)
@@ -35,7 +35,7 @@ class Replay:
         self._segments: dict[int, list[Callable[[], object]]] = {}  # by bucket
 
     def capture(self, graph_type: Any, pool: Any) -> None:
-        """The kernels read the true counts on the card, so a graph serves any step up to its bucket."""
+        """The kernels read the true counts on the GPU, so a graph serves any step up to its bucket."""
         for call, _ in self._calls:  # so that nothing is computed meanwhile
             call.count.zero_()
             if "batch" in call.operands:
@@ -78,20 +78,20 @@ class Replay:
 
     def _run_padded(self, calls: Sequence[tuple[Call, Call]], bucket: int) -> None:
         try:
-            for call, on_card in calls:
+            for call, on_gpu in calls:
                 self._memory.view.padded_rows = rows = min(bucket, call.capacity)
-                on_card.run(self._check.chosen(call, rows).ops)
+                on_gpu.run(self._check.chosen(call, rows).ops)
         finally:
             self._memory.view.padded_rows = None
 
     def _run_eagerly(self, rows: dict[int, int]) -> None:
-        """Progress is what the card has finished. Waiting for the event before last keeps its queue fed."""
+        """Progress is what the GPU has finished. Waiting for the event before last keeps its queue fed."""
         events: deque[Any] = deque()
-        for index, (call, on_card) in enumerate(self._all, 1):
+        for index, (call, on_gpu) in enumerate(self._all, 1):
             if call.is_hosts:
                 call.operands["action"]()
             elif count := rows[id(call.count)]:
-                on_card.run(self._check.chosen(call, count).ops)
+                on_gpu.run(self._check.chosen(call, count).ops)
             if index % _CALLS_PER_EVENT == 0:
                 events.append(self._api.Event())
                 events[-1].record()

@@ -1,4 +1,4 @@
-"""Products on a card for torch modules. Each kind passes the self-check when it first occurs."""
+"""Matmuls on a GPU for torch modules. Each kind passes the self-check when it first occurs."""
 
 import contextlib
 import threading
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from xpu_llm.backends.calls import Call
-from xpu_llm.backends.gpu.backend import remembered_for, tiles_for
+from xpu_llm.backends.gpu.backend import autotune_cache_for, tiles_for
 from xpu_llm.backends.gpu.candidates import Candidate, candidates, last_resort
 from xpu_llm.backends.gpu.library_ops import INT4_ZERO_POINT
 from xpu_llm.backends.gpu.memory import HostView
@@ -21,17 +21,17 @@ from xpu_llm.backends.standalone import Standalone
 from xpu_llm.backends.triton import packing
 from xpu_llm.quant.formats import WeightFormat
 
-_MOST_OF_AN_INTEL_CARD = 0.95
+_MOST_OF_AN_INTEL_GPU = 0.95
 
 
-class CardStandalone(Standalone):
+class GpuStandalone(Standalone):
     traits = GPU
 
     def __init__(self, device: torch.device) -> None:
         self._device, self._api = device, getattr(torch, device.type)
-        # An allocation beyond the card's memory can hang the host, so torch must refuse it first.
+        # An allocation beyond the GPU's memory can hang the host, so torch must refuse it first.
         if device.type == "xpu" and hasattr(self._api, "get_per_process_memory_fraction"):
-            share = min(self._api.get_per_process_memory_fraction(device.index), _MOST_OF_AN_INTEL_CARD)
+            share = min(self._api.get_per_process_memory_fraction(device.index), _MOST_OF_AN_INTEL_GPU)
             self._api.set_per_process_memory_fraction(share, device.index)
         properties = self._api.get_device_properties(device.index)
         self._view = HostView()
@@ -39,7 +39,7 @@ class CardStandalone(Standalone):
         self._plain = last_resort(self._view)
         found = candidates(device.type, tiles_for(device.type, properties), self._view, self._zero_points)
         self._check = SelfCheck(
-            list(found), self._plain, self._try, remembered_for(properties), thorough=False
+            list(found), self._plain, self._try, autotune_cache_for(properties), thorough=False
         )
         self._checking = threading.Lock()
         self._chosen: dict[tuple[object, ...], Ops] = {}
@@ -60,7 +60,7 @@ class CardStandalone(Standalone):
     def linear(self, x: Tensor, weight: Matrix, bias: Tensor | None) -> Tensor:
         inputs = x.reshape(-1, weight.columns).contiguous()
         key = weight.format, weight.rows, weight.columns, x.dtype, bias is None, size_of(len(inputs))
-        # Triton launches on the current card, wherever its operands are.
+        # Triton launches on the current GPU, wherever its operands are.
         with self._api.device(self._device.index) if self._has_peers else contextlib.nullcontext():
             if key not in self._chosen:
                 self._chosen[key] = self._choose(inputs, weight, bias)
@@ -102,7 +102,7 @@ class CardStandalone(Standalone):
             return self._check.chosen(call, len(x)).ops
 
     def _try(self, candidate: Candidate, call: Call, repeats: int) -> None:
-        on_card = Call(call.op, call.operands | {"count": self._count(int(call.count))})
+        on_gpu = Call(call.op, call.operands | {"count": self._count(int(call.count))})
         for _ in range(repeats):
-            on_card.run(candidate.ops)
+            on_gpu.run(candidate.ops)
         self._api.synchronize()

@@ -1,4 +1,4 @@
-"""The ops in plain torch on the card: what is left when nothing else works there.
+"""The ops in plain torch on the GPU: what is left when nothing else works there.
 
 They go through their operands in slices, so that their temporaries stay within GpuTraits' bound,
 and they use no float64.
@@ -19,15 +19,15 @@ from xpu_llm.backends.interface import (
     NO_BLOCK,
     NO_TOKEN,
     Batch,
+    Logprobs,
     Matrix,
     Ops,
     SamplingRows,
-    Scores,
     StateBatch,
 )
 from xpu_llm.backends.triton.packing import planes
 from xpu_llm.quant.formats import WeightFormat, plane_widths
-from xpu_llm.spec.model import Activation, Attention, Experts, RecurrentState
+from xpu_llm.spec.model import Activation, Attention, GatedDeltaNet, MoE
 
 _SLICE_ELEMENTS = 1 << 21
 
@@ -37,7 +37,7 @@ def slices(count: int, width: int, elements: int = _SLICE_ELEMENTS) -> Iterator[
     return (slice(first, min(first + step, count)) for first in range(0, count, step))
 
 
-def finish_product(product: Tensor, bias: Tensor | None, out: Tensor, accumulate: bool) -> None:
+def finish_matmul(product: Tensor, bias: Tensor | None, out: Tensor, accumulate: bool) -> None:
     if bias is not None:
         product += bias
     if accumulate:
@@ -52,7 +52,7 @@ def _fields(words: Tensor, width: int) -> Tensor:
 
 
 def _levels(codes: Tensor, format: WeightFormat) -> Tensor:
-    """Without a table in the card's memory, which would have to be uploaded while a graph is captured."""
+    """Without a table in the GPU's memory, which would have to be uploaded while a graph is captured."""
     if format.levels:
         levels = torch.zeros_like(codes, dtype=torch.float32)
         for code, level in enumerate(format.levels):
@@ -112,7 +112,7 @@ class TorchOps(Ops):
         for rows in slices(self.view.bound(count), x.shape[1]):
             values = x[rows].float().unflatten(1, (-1, len(weight)))
             normed = (values * (values.square().mean(2, keepdim=True) + epsilon).rsqrt()).mul_(weight)
-            finish_product(normed.flatten(1), None, out[rows], accumulate)
+            finish_matmul(normed.flatten(1), None, out[rows], accumulate)
 
     def linear(
         self,
@@ -140,7 +140,7 @@ class TorchOps(Ops):
                     expanded[rows] = _expand(weight, itemgetter(within))
             for tokens in slices(min(self.view.bound(count), len(x)), len(expanded), 2 * _SLICE_ELEMENTS):
                 product = x[tokens] @ expanded.T
-                finish_product(product, None if bias is None else bias[strip], out[tokens, strip], accumulate)
+                finish_matmul(product, None if bias is None else bias[strip], out[tokens, strip], accumulate)
 
     def gated_activation(
         self, count: Tensor, gate: Tensor, up: Tensor, activation: Activation, out: Tensor
@@ -156,14 +156,14 @@ class TorchOps(Ops):
         count: Tensor,
         x: Tensor,
         scores: Tensor,
-        spec: Experts,
+        spec: MoE,
         activation: Activation,
         gate_up: Matrix,
         down: Matrix,
         scratch: Tensor,
         out: Tensor,
     ) -> None:
-        """Expert by expert, so unlike the other ops it waits for the card."""
+        """Expert by expert, so unlike the other ops it waits for the GPU."""
 
         def times(inputs: Tensor, weight: Matrix, first: int, rows: int) -> Tensor:
             strips = (slice(first + s.start, first + s.stop) for s in slices(rows, weight.columns))
@@ -269,7 +269,7 @@ class TorchOps(Ops):
     def delta_rule(
         self,
         batch: StateBatch,
-        spec: RecurrentState,
+        spec: GatedDeltaNet,
         qkv: Tensor,
         rates: Tensor,
         decay: Tensor,
@@ -306,18 +306,18 @@ class TorchOps(Ops):
                 token = _draw(_masked(values, rows.mask[row]) if known.has_mask[row] else values, known, row)
             out[row] = torch.where(logits[row].isfinite().all(), token, NO_TOKEN)
 
-    def log_probabilities(self, count: Tensor, logits: Tensor, tokens: Tensor, scores: Scores) -> None:
-        for row, wanted in enumerate(self.view.of(scores.alternatives)[: self.view.bound(count)].tolist()):
+    def log_probabilities(self, count: Tensor, logits: Tensor, tokens: Tensor, logprobs: Logprobs) -> None:
+        for row, wanted in enumerate(self.view.of(logprobs.top_logprobs)[: self.view.bound(count)].tolist()):
             if wanted >= 0:
                 values, token = logits[row].log_softmax(0), tokens[row : row + 1]
-                chosen = scores.chosen[row : row + 1]
+                chosen = logprobs.chosen[row : row + 1]
                 chosen.copy_(
                     torch.where(token == NO_TOKEN, chosen, values.index_select(0, token.clamp(min=0)))
                 )
                 if wanted:
                     top = logits[row].sort(descending=True, stable=True).indices[:wanted]
-                    scores.top_tokens[row, :wanted] = top
-                    scores.top_values[row, :wanted] = values.index_select(0, top)
+                    logprobs.top_tokens[row, :wanted] = top
+                    logprobs.top_values[row, :wanted] = values.index_select(0, top)
 
 
 def _biased(logits: Tensor, rows: SamplingRows, known: SamplingRows, row: int) -> Tensor:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from xpu_llm.spec.model import RecurrentState
+from xpu_llm.spec.model import GatedDeltaNet
 
 CHUNK_TOKENS = 32
 
@@ -18,7 +18,7 @@ def convolve(x: Tensor, taps: Tensor, out: Tensor, tail: Tensor, tokens: slice) 
 
 
 def delta_rule(
-    spec: RecurrentState, qkv: Tensor, rates: Tensor, decay: Tensor, out: Tensor, state: Tensor, tokens: slice
+    spec: GatedDeltaNet, qkv: Tensor, rates: Tensor, decay: Tensor, out: Tensor, state: Tensor, tokens: slice
 ) -> Tensor:
     queries, keys, values = (
         qkv[tokens].float().split([spec.key_width, spec.key_width, spec.value_width], dim=1)
@@ -35,7 +35,7 @@ def delta_rule(
     return state
 
 
-def _unit_rows(heads: Tensor, spec: RecurrentState) -> Tensor:
+def _unit_rows(heads: Tensor, spec: GatedDeltaNet) -> Tensor:
     """As [token, value head, 1, dimension]."""
     heads = heads.unflatten(1, (spec.key_heads, 1, -1))
     heads = heads * (heads.square().sum(-1, keepdim=True) + 1e-6).rsqrt()

@@ -17,14 +17,14 @@ class GpuTraits(TritonTraits):
     alignment_bytes = 512
     page_bytes = 2 * MIB
     own_allocation_bytes: int = 10 * MIB
-    most_shared_bytes: int = 2 * GIB  # below every card's cap on one allocation
+    most_shared_bytes: int = 2 * GIB  # below every GPU's cap on one allocation
 
     def activation_dtype(self, precision: Precision) -> str:
         return precision.dtype
 
     def device_reserves(self, limits: Limits) -> dict[str, int]:
         # Users report 1.0 to 1.5 GiB outside torch on an Arc Pro B60.
-        collectives = GIB // 2 if limits.split.ranks > 1 else 0
+        collectives = GIB // 2 if limits.parallel.ranks > 1 else 0
         return {DRIVER_RESERVE: 960 * MIB, GRAPHS_RESERVE: 64 * MIB, "collectives": collectives}
 
     def zero_point_bytes(self, format: WeightFormat, rows: int, columns: int) -> int:

@@ -14,9 +14,9 @@ from xpu_llm.backends.interface import (
     Backend,
     Batch,
     BlockCopies,
+    Logprobs,
     Matrix,
     SamplingRows,
-    Scores,
     StateBatch,
 )
 from xpu_llm.backends.reference.recurrent import delta_step, scan
@@ -24,7 +24,7 @@ from xpu_llm.backends.reference.sampling import sample_row
 from xpu_llm.backends.reference.traits import REFERENCE
 from xpu_llm.memory.buffer import Buffer
 from xpu_llm.quant.codecs import codec
-from xpu_llm.spec.model import Activation, Attention, Experts, RecurrentState
+from xpu_llm.spec.model import Activation, Attention, GatedDeltaNet, MoE
 
 
 class ReferenceBackend(Backend):
@@ -79,12 +79,12 @@ class ReferenceBackend(Backend):
         out: Tensor,
         accumulate: bool = False,
     ) -> None:
-        for rows, product in self._products(x[:count], weight, range(weight.rows)):
+        for rows, product in self._matmuls(x[:count], weight, range(weight.rows)):
             if bias is not None:
                 product += bias[rows]
             out[:count, rows] = out[:count, rows] + product if accumulate else product
 
-    def _products(self, x: Tensor, weight: Matrix, rows: range) -> Iterator[tuple[slice, Tensor]]:
+    def _matmuls(self, x: Tensor, weight: Matrix, rows: range) -> Iterator[tuple[slice, Tensor]]:
         step = max(1, REFERENCE.slice_elements // max(weight.columns, len(x)))
         for first in rows[::step]:
             strip = slice(first, min(first + step, rows.stop))
@@ -104,7 +104,7 @@ class ReferenceBackend(Backend):
         count: Tensor,
         x: Tensor,
         scores: Tensor,
-        spec: Experts,
+        spec: MoE,
         activation: Activation,
         gate_up: Matrix,
         down: Matrix,
@@ -113,9 +113,7 @@ class ReferenceBackend(Backend):
     ) -> None:
         def times(inputs: Tensor, weight: Matrix, expert: int, rows: int) -> Tensor:
             first = (expert - spec.first_held) * (weight.rows // spec.held)
-            return torch.cat(
-                [p for _, p in self._products(inputs, weight, range(first, first + rows))], dim=1
-            )
+            return torch.cat([p for _, p in self._matmuls(inputs, weight, range(first, first + rows))], dim=1)
 
         scores = scores[:count, : spec.count]
         chosen = scores.sort(dim=1, descending=True, stable=True).indices[:, : spec.active]
@@ -183,7 +181,7 @@ class ReferenceBackend(Backend):
     def delta_rule(
         self,
         batch: StateBatch,
-        spec: RecurrentState,
+        spec: GatedDeltaNet,
         qkv: Tensor,
         rates: Tensor,
         decay: Tensor,
@@ -204,12 +202,12 @@ class ReferenceBackend(Backend):
             out[row] = sample_row(logits[row], rows, row)
             self.progress.value += 1
 
-    def log_probabilities(self, count: Tensor, logits: Tensor, tokens: Tensor, scores: Scores) -> None:
+    def log_probabilities(self, count: Tensor, logits: Tensor, tokens: Tensor, logprobs: Logprobs) -> None:
         for row in range(int(count)):
-            if (wanted := int(scores.alternatives[row])) < 0 or tokens[row] == NO_TOKEN:
+            if (wanted := int(logprobs.top_logprobs[row])) < 0 or tokens[row] == NO_TOKEN:
                 continue
             values = logits[row].log_softmax(0)
             top = logits[row].sort(descending=True, stable=True).indices[:wanted]
-            scores.chosen[row] = values[tokens[row]]
-            scores.top_tokens[row, :wanted] = top
-            scores.top_values[row, :wanted] = values[top]
+            logprobs.chosen[row] = values[tokens[row]]
+            logprobs.top_tokens[row, :wanted] = top
+            logprobs.top_values[row, :wanted] = values[top]

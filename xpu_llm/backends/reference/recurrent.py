@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from xpu_llm.backends.interface import NO_BLOCK, StateBatch
-from xpu_llm.spec.model import RecurrentState
+from xpu_llm.spec.model import GatedDeltaNet
 
 
 def scan(
@@ -26,7 +26,7 @@ def scan(
 
 
 def delta_step(
-    spec: RecurrentState, state: Tensor, qkv: Tensor, rates: Tensor, decay: Tensor
+    spec: GatedDeltaNet, state: Tensor, qkv: Tensor, rates: Tensor, decay: Tensor
 ) -> tuple[Tensor, Tensor]:
     """The state after one token, as [head, key, value], and the token's output."""
     query, key, value = qkv.split([spec.key_width, spec.key_width, spec.value_width])
@@ -38,7 +38,7 @@ def delta_step(
     return state, (query * state).sum(1).flatten() * spec.key_dim**-0.5
 
 
-def _unit(heads: Tensor, spec: RecurrentState) -> Tensor:
+def _unit(heads: Tensor, spec: GatedDeltaNet) -> Tensor:
     """As a column for each value head."""
     heads = heads * (heads.square().sum(1, keepdim=True) + 1e-6).rsqrt()
     return heads.repeat_interleave(spec.value_heads // spec.key_heads, 0).unsqueeze(2)

@@ -1,4 +1,4 @@
-"""The self-check's verdicts for one card, driver and software. The file is a cache: it may go at any time."""
+"""The self-check's verdicts for one GPU, driver and software. The file is a cache: it may go at any time."""
 
 import contextlib
 import hashlib
@@ -10,7 +10,7 @@ from pathlib import Path
 _VERSION = 1
 
 
-class Remembered:
+class AutotuneCache:
     def __init__(self, identity: Sequence[object]) -> None:
         folder = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "xpu-llm"
         digest = hashlib.sha256(repr([_VERSION, *identity]).encode()).hexdigest()[:16]
@@ -26,7 +26,7 @@ class Remembered:
 
     @contextlib.contextmanager
     def risking(self, trial: str) -> Iterator[None]:
-        """A compiler that crashes or a kernel that loses the card leaves this mark for the next start."""
+        """A compiler that crashes or a kernel that loses the GPU leaves this mark for the next start."""
         self.fatal.add(trial)
         self.save()
         yield

@@ -1,4 +1,4 @@
-"""Chooses for each call and size the fastest candidate that agrees with the reference on this card."""
+"""Chooses for each call and size the fastest candidate that agrees with the reference on this GPU."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -7,7 +7,7 @@ from functools import partial
 from xpu_llm.backends.calls import Call
 from xpu_llm.backends.faults import is_device_lost, is_out_of_memory
 from xpu_llm.backends.gpu.candidates import Candidate
-from xpu_llm.backends.selfcheck.autotune_cache import Remembered
+from xpu_llm.backends.selfcheck.autotune_cache import AutotuneCache
 from xpu_llm.backends.selfcheck.trials import Size, Trial, seconds_per_run, size_of
 from xpu_llm.base.errors import UserError
 from xpu_llm.spec.findings import Finding
@@ -23,7 +23,7 @@ class SelfCheck:
         candidates: Sequence[Candidate],
         last_resort: Candidate,
         run: Callable[[Candidate, Call, int], None],
-        remembered: Remembered,
+        autotune_cache: AutotuneCache,
         thorough: bool,
     ) -> None:
         """`run` computes a call so many times and waits. `thorough` forgets the past and times all."""
@@ -31,12 +31,12 @@ class SelfCheck:
         self._candidates = candidates
         self._last_resort = last_resort
         self._run = run
-        self._remembered = remembered
+        self._autotune_cache = autotune_cache
         self._thorough = thorough
         self._chosen: dict[tuple[str, Size], Candidate] = {}
         self._warned: set[tuple[str, str]] = set()
         if thorough:
-            remembered.forget()
+            autotune_cache.forget()
 
     def chosen(self, call: Call, rows: int) -> Candidate:
         return self._chosen[call.label, size_of(rows)]
@@ -47,7 +47,9 @@ class SelfCheck:
         key = f"{trial.call.label} at {trial.rows}"
         suitable = [candidate for candidate in self._candidates if candidate.takes(trial.call, trial.size)]
         # An earlier winner is not timed again. It is compared, since it may be compiled for other sizes.
-        known = [candidate for candidate in suitable if candidate.name == self._remembered.winners.get(key)]
+        known = [
+            candidate for candidate in suitable if candidate.name == self._autotune_cache.winners.get(key)
+        ]
         others = [candidate for candidate in suitable if candidate not in known]
         for group in (known, others, [self._last_resort]):
             findings = [
@@ -58,11 +60,11 @@ class SelfCheck:
                 finding, winner = min(correct, key=lambda pair: pair[0].seconds or 0)
                 finding.chosen = True
                 self._chosen[trial.call.label, trial.size] = winner
-                self._remembered.winners[key] = winner.name
-                self._remembered.save()
+                self._autotune_cache.winners[key] = winner.name
+                self._autotune_cache.save()
                 return
         raise UserError(
-            f"This card does not compute {key} rows correctly, even in plain torch: "
+            f"This GPU does not compute {key} rows correctly, even in plain torch: "
             f"{self.findings[-1].fault}. Update its driver, or use --device cpu."
         )
 
@@ -70,11 +72,11 @@ class SelfCheck:
         finding = Finding(trial.call.label, trial.rows, candidate.name)
         # By op and not by size: what took the process down once must not get a try for each size.
         risk = f"{trial.call.op} on {candidate.name}"
-        fatal = [other for other in self._remembered.fatal if other.endswith(f" on {candidate.name}")]
+        fatal = [other for other in self._autotune_cache.fatal if other.endswith(f" on {candidate.name}")]
         if (risk in fatal or len(fatal) >= _FATAL_OPS_TO_GIVE_UP) and candidate is not self._last_resort:
             finding.fault = "an earlier start ended while trying it (`xpu-llm doctor` tries it again)"
         else:
-            with self._remembered.risking(risk):
+            with self._autotune_cache.risking(risk):
                 try:
                     finding.fault = trial.fault(
                         lambda call: self._run(candidate, call, 1),

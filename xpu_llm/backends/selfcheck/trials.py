@@ -196,14 +196,14 @@ class Trial:
             ("given_token", -1),
         ):
             getattr(rows, name).fill_(value)
-        self._steer(rows, logits)
+        self._adjust(rows, logits)
         small = replace(rows, **{name: values[self._probes] for name, values in vars(rows).items()})
         expected = _ints(self._probes)
         _REFERENCE.sample(self._probe_count, self._probed(logits), small, operands["scratch"], expected)
         run(self.call)
         return [(operands["out"][self._probes] + 1, expected + 1)]
 
-    def _steer(self, rows: SamplingRows, logits: Tensor) -> None:
+    def _adjust(self, rows: SamplingRows, logits: Tensor) -> None:
         """In two probes a bias lifts two tokens above all others, and the mask takes the better one."""
         rows.bias_count.zero_()
         rows.has_mask.zero_()
@@ -219,19 +219,19 @@ class Trial:
 
     def _log_probabilities(self, run: Run, operands: dict[str, Any]) -> _Pairs:
         """Scores the tokens that the trial of `sample` has left, on logits of its own."""
-        scores, logits = operands["scores"], operands["logits"]
+        logprobs, logits = operands["logprobs"], operands["logits"]
         self._fill(logits, 2 + len(self._probes) + math.log(self.rows))
-        scores.alternatives.fill_(wanted := min(3, logits.shape[1]))
+        logprobs.top_logprobs.fill_(wanted := min(3, logits.shape[1]))
         run(self.call)
-        small = replace(scores, **{name: values[self._probes] for name, values in vars(scores).items()})
+        small = replace(logprobs, **{name: values[self._probes] for name, values in vars(logprobs).items()})
         tokens = operands["tokens"][self._probes]
         _REFERENCE.log_probabilities(self._probe_count, self._probed(logits), tokens, small)
 
         def values(of: Any, rows: Any) -> Tensor:
             return torch.cat([of.chosen[rows, None], of.top_values[rows, :wanted]], dim=1) - 1
 
-        top_tokens = scores.top_tokens[self._probes, :wanted], small.top_tokens[:, :wanted]
-        return [(values(scores, self._probes), values(small, slice(None))), top_tokens]
+        top_tokens = logprobs.top_tokens[self._probes, :wanted], small.top_tokens[:, :wanted]
+        return [(values(logprobs, self._probes), values(small, slice(None))), top_tokens]
 
     def _attention(self, run: Run, run_trusted: Run) -> _Pairs:
         """All sequences of the step are the ends of one text, in the same blocks."""

@@ -7,15 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from xpu_llm.backends.interface import Batch, Matrix, Ops, SamplingRows, Scores, StateBatch
+from xpu_llm.backends.interface import Batch, Logprobs, Matrix, Ops, SamplingRows, StateBatch
 from xpu_llm.backends.plain_cache import float8_as_bytes
 from xpu_llm.backends.triton import packing
 from xpu_llm.backends.triton.kernels import attention, experts, recurrent, rowwise, sampling, weights
-from xpu_llm.backends.triton.tiles import AttentionTile, Product, Tiles
+from xpu_llm.backends.triton.tiles import AttentionTile, Matmul, Tiles
 from xpu_llm.backends.triton.traits import TritonTraits
 from xpu_llm.base.sizes import ceil_div, round_up
 from xpu_llm.quant.formats import WeightFormat
-from xpu_llm.spec.model import Activation, Attention, Experts, RecurrentState
+from xpu_llm.spec.model import Activation, Attention, GatedDeltaNet, MoE
 
 _LEAST_DOT_SIZE = 16
 _MOST_PROGRAMS_ACROSS = 65535  # CUDA's bound on a grid's second and third axes
@@ -100,8 +100,8 @@ class TritonOps(Ops):
         out: Tensor,
         accumulate: bool = False,
     ) -> None:
-        tile = self._product_tile(tokens := self.bound(count), tokens)
-        sizes = self._product_sizes(tile, weight, weight.rows)
+        tile = self._matmul_tile(tokens := self.bound(count), tokens)
+        sizes = self._matmul_sizes(tile, weight, weight.rows)
         self._run(
             weights.linear_few if tile is self.tiles.few else weights.linear_many,
             (ceil_div(tokens, sizes.get("TILE_TOKENS", 1)), ceil_div(weight.rows, sizes["TILE_ROWS"])),
@@ -132,7 +132,7 @@ class TritonOps(Ops):
         count: Tensor,
         x: Tensor,
         scores: Tensor,
-        spec: Experts,
+        spec: MoE,
         activation: Activation,
         gate_up: Matrix,
         down: Matrix,
@@ -156,7 +156,7 @@ class TritonOps(Ops):
             "TILE": _covering(spec.count),
         }
         self._run(experts.route, (tokens,), 1, (count, scores, choices, shares), **shape, **routing)
-        if (tile := self._product_tile(tokens, pairs // spec.count)) is not tiles.few:
+        if (tile := self._matmul_tile(tokens, pairs // spec.count)) is not tiles.few:
             operands = (count, choices, order, starts)
             self._run(
                 experts.sort_pairs,
@@ -170,7 +170,7 @@ class TritonOps(Ops):
             (x, gate_up, spec.width, activation, activated),
             (activated, down, hidden, None, results),
         ):
-            sizes = self._product_sizes(tile, weight, width, accumulators=2 if applied else 1)
+            sizes = self._matmul_sizes(tile, weight, width, accumulators=2 if applied else 1)
             constants = sizes | shape | {"WIDTH": width, "ACTIVATION": applied}
             row_tiles, planes = ceil_div(width, sizes["TILE_ROWS"]), packing.planes(weight)
             if tile is tiles.few:
@@ -286,7 +286,7 @@ class TritonOps(Ops):
     def delta_rule(
         self,
         batch: StateBatch,
-        spec: RecurrentState,
+        spec: GatedDeltaNet,
         qkv: Tensor,
         rates: Tensor,
         decay: Tensor,
@@ -329,27 +329,35 @@ class TritonOps(Ops):
             rows.frequency_penalty,
             rows.history_length,
         )
-        steering = (rows.bias_count, rows.bias_values, rows.has_mask)
-        operands = (count, logits, marks, *settings, *penalties, rows.given_token, *steering, out)
+        adjustments = (rows.bias_count, rows.bias_values, rows.has_mask)
+        operands = (count, logits, marks, *settings, *penalties, rows.given_token, *adjustments, out)
         self._run(sampling.sample, (bound,), warps, operands, **sizes, SEARCH_BITS=self.tiles.search_bits)
 
-    def log_probabilities(self, count: Tensor, logits: Tensor, tokens: Tensor, scores: Scores) -> None:
+    def log_probabilities(self, count: Tensor, logits: Tensor, tokens: Tensor, logprobs: Logprobs) -> None:
         self._run(
             sampling.log_probabilities,
             (self.bound(count),),
             self.tiles.logit_warps,
-            (count, logits, tokens, scores.alternatives, scores.chosen, scores.top_tokens, scores.top_values),
+            (
+                count,
+                logits,
+                tokens,
+                logprobs.top_logprobs,
+                logprobs.chosen,
+                logprobs.top_tokens,
+                logprobs.top_values,
+            ),
             **self._logit_sizes(logits),
-            MOST_ALTERNATIVES=scores.top_tokens.shape[1],
+            MAX_LOGPROBS=logprobs.top_tokens.shape[1],
         )
 
-    def _product_tile(self, tokens: int, tokens_per_matrix: int) -> Product:
+    def _matmul_tile(self, tokens: int, tokens_per_matrix: int) -> Matmul:
         if tokens <= self.tiles.few.tokens or not self.tiles.matrix_unit:
             return self.tiles.few
         return self.tiles.batch if tokens_per_matrix <= 2 * self.tiles.batch.tokens else self.tiles.prompt
 
-    def _product_sizes(
-        self, tile: Product, weight: Matrix, outputs: int, accumulators: int = 1
+    def _matmul_sizes(
+        self, tile: Matmul, weight: Matrix, outputs: int, accumulators: int = 1
     ) -> dict[str, Any]:
         sizes, columns = _shape(weight), tile.columns
         rows = min(tile.rows, _covering(outputs, _LEAST_DOT_SIZE))

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
-class Product:
+class Matmul:
     tokens: int
     rows: int
     columns: int
@@ -31,9 +31,9 @@ class Patch:
 class Tiles:
     # Without one that Triton can use, the kernels multiply and sum, one token or query per program.
     matrix_unit: bool
-    few: Product  # its columns count lanes, each with a word of codes or 8 floats; up to so many tokens
-    batch: Product  # up to twice its tokens
-    prompt: Product
+    few: Matmul  # its columns count lanes, each with a word of codes or 8 floats; up to so many tokens
+    batch: Matmul  # up to twice its tokens
+    prompt: Matmul
     decoding_attention: AttentionTile
     prompt_attention: AttentionTile
     convolution: Patch  # tokens by channels
@@ -50,9 +50,9 @@ class Tiles:
 
 NVIDIA = Tiles(
     matrix_unit=True,
-    few=Product(2, 8, 128, 4),
-    batch=Product(16, 32, 128, 4),
-    prompt=Product(128, 128, 64, 8),
+    few=Matmul(2, 8, 128, 4),
+    batch=Matmul(16, 32, 128, 4),
+    prompt=Matmul(128, 128, 64, 8),
     decoding_attention=AttentionTile(16, 32, 4),
     prompt_attention=AttentionTile(64, 32, 4),
     convolution=Patch(16, 64, 4),
@@ -67,9 +67,9 @@ NVIDIA = Tiles(
 # Arc B-series, Arc Pro B and Max.
 INTEL_XE = Tiles(
     matrix_unit=True,
-    few=Product(2, 8, 128, 8),
-    batch=Product(16, 64, 32, 8),
-    prompt=Product(64, 64, 32, 32),
+    few=Matmul(2, 8, 128, 8),
+    batch=Matmul(16, 64, 32, 8),
+    prompt=Matmul(64, 64, 32, 32),
     decoding_attention=AttentionTile(1, 16, 32),
     prompt_attention=AttentionTile(64, 16, 8),
     convolution=Patch(8, 64, 16),
@@ -92,9 +92,9 @@ INTEL_A_SERIES = replace(
 # Each operation costs the interpreter the same, whatever its size.
 INTERPRETER = Tiles(
     matrix_unit=True,
-    few=Product(0, 1, 1, 1),
-    batch=Product(16, 1024, 512, 1),
-    prompt=Product(256, 1024, 512, 1),
+    few=Matmul(0, 1, 1, 1),
+    batch=Matmul(16, 1024, 512, 1),
+    prompt=Matmul(256, 1024, 512, 1),
     decoding_attention=AttentionTile(16, 512, 1),
     prompt_attention=AttentionTile(256, 512, 1),
     convolution=Patch(256, 1024, 1),

@@ -5,7 +5,7 @@ from types import MappingProxyType
 from xpu_llm.base.run import Limits
 from xpu_llm.base.sizes import MIB
 from xpu_llm.spec.backends import BackendTraits
-from xpu_llm.spec.model import Attention, Experts
+from xpu_llm.spec.model import Attention, MoE
 
 
 class TritonTraits(BackendTraits):
@@ -18,7 +18,7 @@ class TritonTraits(BackendTraits):
         queries = limits.sequences_per_step * attention.query_heads
         return queries * self.context_parts * (attention.head_dim + 2) * 4
 
-    def experts_scratch_bytes(self, experts: Experts, hidden: int, tokens: int, element_bytes: int) -> int:
+    def experts_scratch_bytes(self, experts: MoE, hidden: int, tokens: int, element_bytes: int) -> int:
         # Per pair of a token and an expert: its routing, its activated row and its result.
         per_pair = 12 + element_bytes * (experts.width + hidden)
         return tokens * experts.active * per_pair + 4 * (experts.count + 1) + 5 * 64

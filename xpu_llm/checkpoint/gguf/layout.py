@@ -7,7 +7,7 @@ from xpu_llm.base.errors import InputError
 from xpu_llm.checkpoint.gguf.file import GgufFile, GgufTensor
 from xpu_llm.checkpoint.gguf.settings import ROPE_TENSORS, architecture_of
 from xpu_llm.quant.formats import BLOCK_COLUMNS, FORMATS
-from xpu_llm.spec.model import Attention, ModelSpec, RecurrentState
+from xpu_llm.spec.model import Attention, GatedDeltaNet, ModelSpec
 from xpu_llm.spec.weights import Weight, rows_before, stacked_weights
 
 _STATE_INPUTS = ("state_query", "state_key", "state_value", "state_gate")
@@ -139,11 +139,11 @@ def _checked(file: GgufFile, name: str, weight: Weight, rows: int) -> GgufTensor
     return tensor
 
 
-def _row_swap(architecture: str, mixer: Attention | RecurrentState | None, part: str) -> Swap | None:
+def _row_swap(architecture: str, mixer: Attention | GatedDeltaNet | None, part: str) -> Swap | None:
     # llama.cpp turns a Llama's neighbouring dimensions together, and transformers a head's two halves.
     if architecture == "llama" and isinstance(mixer, Attention) and part in ("query", "key"):
         return Swap(2, mixer.head_dim // 2)
-    if not (isinstance(mixer, RecurrentState) and _deals_out_heads(architecture, mixer)):
+    if not (isinstance(mixer, GatedDeltaNet) and _deals_out_heads(architecture, mixer)):
         return None
     if part == "convolution":
         return _value_heads(mixer, mixer.value_dim, first=2 * mixer.key_width)
@@ -153,10 +153,10 @@ def _row_swap(architecture: str, mixer: Attention | RecurrentState | None, part:
 
 
 def _column_swap(
-    architecture: str, mixer: Attention | RecurrentState | None, part: str, tensor: GgufTensor
+    architecture: str, mixer: Attention | GatedDeltaNet | None, part: str, tensor: GgufTensor
 ) -> Swap | None:
     if part != "state_output" or not (
-        isinstance(mixer, RecurrentState) and _deals_out_heads(architecture, mixer)
+        isinstance(mixer, GatedDeltaNet) and _deals_out_heads(architecture, mixer)
     ):
         return None
     if tensor.type.scheme is not None and mixer.value_dim % BLOCK_COLUMNS:
@@ -167,12 +167,12 @@ def _column_swap(
     return _value_heads(mixer, 1)
 
 
-def _deals_out_heads(architecture: str, mixer: RecurrentState) -> bool:
+def _deals_out_heads(architecture: str, mixer: GatedDeltaNet) -> bool:
     """Whether value heads go to the key heads in turn. In transformers a key head's lie together."""
     return architecture in ("qwen35", "qwen35moe") and mixer.value_heads != mixer.key_heads
 
 
-def _value_heads(mixer: RecurrentState, unit: int, first: int = 0) -> Swap:
+def _value_heads(mixer: GatedDeltaNet, unit: int, first: int = 0) -> Swap:
     return Swap(mixer.key_heads, mixer.value_heads // mixer.key_heads, unit, first)
 
 

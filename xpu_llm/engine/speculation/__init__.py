@@ -1,1 +1,1 @@
-"""Guessing a reply's next tokens, so that one step can confirm several."""
+"""Drafting a reply's next tokens, so that one step can confirm several."""

@@ -1,4 +1,4 @@
-"""Guesses with a small model, which has a cache of its own and reads a request only when drafts may pay."""
+"""Drafts with a small model, which has a cache of its own and reads a request only when drafts may pay."""
 
 import math
 import time
@@ -6,10 +6,10 @@ from bisect import bisect
 from collections.abc import Sequence
 
 from xpu_llm.engine.core import StepRunner
-from xpu_llm.engine.sampler import Pick
+from xpu_llm.engine.sampler import LogitsRequest
 from xpu_llm.engine.speculation.costs import StepCosts
-from xpu_llm.engine.speculation.drafts import Draft, Forecast
-from xpu_llm.ipc.messages import Setup, Token
+from xpu_llm.engine.speculation.drafts import Draft, DraftBudget
+from xpu_llm.ipc.messages import Token, WorkerConfig
 from xpu_llm.scheduler.request import Request
 from xpu_llm.scheduler.scheduler import make_group, shared_prefix
 from xpu_llm.scheduler.step_plan import Row, StepPlan, Swaps
@@ -18,22 +18,22 @@ _GRADE_BOUNDS = [math.log(probability) for probability in (0.2, 0.4, 0.6, 0.8, 0
 
 
 class DraftModel:
-    # A grade is for the probability that the small model gives its own guess.
+    # A grade is for the probability that the small model gives its own draft token.
     priors: Sequence[float] = (0.25, 0.4, 0.55, 0.7, 0.85, 0.95)
 
-    def __init__(self, setup: Setup, runner: StepRunner, vocab_size: int) -> None:
+    def __init__(self, config: WorkerConfig, runner: StepRunner, vocab_size: int) -> None:
         """`vocab_size` is the large model's. The two may be padded differently."""
-        self._limits, self._runner, self._vocab_size = setup.limits, runner, vocab_size
-        self._groups = [make_group(cache, setup.limits, setup.reuse_prefixes) for cache in runner.caches]
+        self._limits, self._runner, self._vocab_size = config.limits, runner, vocab_size
+        self._groups = [make_group(cache, config.limits, config.reuse_prefixes) for cache in runner.caches]
         self._costs = StepCosts()
         # Each shares its request's tokens, and counts those that the small model has computed.
         self._shadows: dict[int, Request] = {}
-        self._guessed: dict[int, list[int]] = {}  # the tokens that follow them in its cache
+        self._drafted: dict[int, list[int]] = {}  # the tokens that follow them in its cache
 
-    def fill(self, drafts: Sequence[Draft], forecast: Forecast) -> None:
+    def fill(self, drafts: Sequence[Draft], budget: DraftBudget) -> None:
         context = self._limits.max_model_len
         going_on = [draft for draft in drafts if len(draft.request.tokens) + draft.most <= context]
-        if not (going_on := self._worth_a_step(going_on, drafts, forecast)):
+        if not (going_on := self._worth_a_step(going_on, drafts, budget)):
             self._costs.skip()
         while going_on:
             rows = self._rows(going_on)
@@ -44,23 +44,23 @@ class DraftModel:
                 StepPlan(tuple(rows.values()), (Swaps(),) * len(self._groups)),
             )
             going_on = [draft for draft in going_on if draft.request.id in rows]
-            tokens = self._runner.start(plan, {}, _picks(going_on, plan))()
+            tokens = self._runner.start(plan, {}, _logits_requests(going_on, plan))()
             self._costs.add(plan.tokens, time.perf_counter() - started)
-            forecast.drafting_seconds += self._costs.seconds(len(rows))
-            going_on = self._worth_a_step(self._commit(going_on, plan, tokens), drafts, forecast)
+            budget.drafting_seconds += self._costs.seconds(len(rows))
+            going_on = self._worth_a_step(self._commit(going_on, plan, tokens), drafts, budget)
 
     def drop(self, request_id: int) -> None:
-        self._guessed.pop(request_id, None)
+        self._drafted.pop(request_id, None)
         if (shadow := self._shadows.pop(request_id, None)) is not None:
             for group in self._groups:
                 group.release(shadow)
 
     def _worth_a_step(
-        self, going_on: list[Draft], drafts: Sequence[Draft], forecast: Forecast
+        self, going_on: list[Draft], drafts: Sequence[Draft], budget: DraftBudget
     ) -> list[Draft]:
-        rate = forecast.best(drafts)[1]
-        least = rate * (forecast.costs.seconds_per_token + self._costs.seconds_per_token)
-        gains = [(draft, draft.chance * draft.record.mean_chance - least) for draft in going_on]
+        rate = budget.best(drafts)[1]
+        least = rate * (budget.costs.seconds_per_token + self._costs.seconds_per_token)
+        gains = [(draft, draft.chance * draft.acceptance.mean_chance - least) for draft in going_on]
         paying = [(draft, gain) for draft, gain in gains if gain > 0 and len(draft.tokens) < draft.most]
         fixed_seconds = self._costs.seconds(len(paying)) - len(paying) * self._costs.seconds_per_token
         is_worth = sum(gain for _, gain in paying) > rate * fixed_seconds
@@ -88,8 +88,8 @@ class DraftModel:
         if (shadow := self._shadows.get(draft.request.id)) is None:
             return self._admit(draft.request, keep={other.request.id for other in drafts})
         if not draft.tokens:
-            for guess in self._guessed.pop(shadow.id, ()):
-                if shadow.computed >= shadow.reusable or guess != shadow.tokens[shadow.computed]:
+            for draft_token in self._drafted.pop(shadow.id, ()):
+                if shadow.computed >= shadow.reusable or draft_token != shadow.tokens[shadow.computed]:
                     break
                 shadow.computed += 1
             for group in self._groups:
@@ -110,23 +110,23 @@ class DraftModel:
 
     def _commit(self, drafts: list[Draft], plan: StepPlan, tokens: list[Token]) -> list[Draft]:
         """Returns the drafts that have got a token."""
-        grown, picked = [], iter(tokens)
+        grown, sampled = [], iter(tokens)
         for draft, row in zip(drafts, plan.rows, strict=True):
             if draft.tokens:
-                self._guessed[row.request_id] = list(draft.tokens)
+                self._drafted[row.request_id] = list(draft.tokens)
             else:
                 self._shadows[row.request_id].computed = row.end
-            if row.samples and 0 <= (token := next(picked)).id < self._vocab_size:
+            if row.samples and 0 <= (token := next(sampled)).id < self._vocab_size:
                 draft.add(token.id, bisect(_GRADE_BOUNDS, token.logprob or 0))
                 grown.append(draft)
         return grown
 
 
-def _picks(drafts: list[Draft], plan: StepPlan) -> list[Pick]:
+def _logits_requests(drafts: list[Draft], plan: StepPlan) -> list[LogitsRequest]:
     """With the request's own seed, so that the two models draw alike where they agree."""
-    picks, step_tokens = [], 0
+    logits_requests, step_tokens = [], 0
     for draft, row in zip(drafts, plan.rows, strict=True):
         step_tokens += row.length
         if row.samples:
-            picks.append(Pick(step_tokens - 1, 0, None, draft.sampling, row.end))
-    return picks
+            logits_requests.append(LogitsRequest(step_tokens - 1, 0, None, draft.sampling, row.end))
+    return logits_requests

@@ -1,9 +1,9 @@
-"""Guesses that a reply goes on as it did where its last tokens occurred before."""
+"""Drafts that a reply goes on as it did where its last tokens occurred before."""
 
 from array import array
 from collections.abc import Sequence
 
-from xpu_llm.engine.speculation.drafts import Draft, Forecast
+from xpu_llm.engine.speculation.drafts import Draft, DraftBudget
 from xpu_llm.spec.speculation import Speculation
 
 _TOKEN_BYTES = array("i").itemsize
@@ -17,8 +17,8 @@ class PromptLookup:
     def __init__(self, settings: Speculation) -> None:
         self._settings = settings
 
-    def fill(self, drafts: Sequence[Draft], forecast: Forecast) -> None:
-        least_chance, best_grade = forecast.least_chance, len(self.priors) - 1
+    def fill(self, drafts: Sequence[Draft], budget: DraftBudget) -> None:
+        least_chance, best_grade = budget.least_chance, len(self.priors) - 1
         for draft in drafts:
             tokens = draft.request.tokens
             after, length = longest_match(tokens, self._settings.least_match, self._settings.most_match)

@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from pydantic import Field, StrictInt, field_validator, model_validator
 
-from xpu_llm.base.run import MAX_ALTERNATIVES, MAX_BIASES
+from xpu_llm.base.run import MAX_BIASES, MAX_LOGPROBS
 from xpu_llm.frontend.protocol.body import Body, Count, Items, ModelRequest, give
 from xpu_llm.frontend.protocol.conversation import Conversation
 from xpu_llm.frontend.protocol.foreign_fields import refuse_unsupported, under_our_names
@@ -12,7 +12,7 @@ from xpu_llm.frontend.protocol.output_format import OutputFormat
 
 MAX_CHOICES = 256  # prompts times n
 
-Alternatives = Annotated[StrictInt, Field(ge=0, le=MAX_ALTERNATIVES)]
+TopLogprobs = Annotated[StrictInt, Field(ge=0, le=MAX_LOGPROBS)]
 Bias = Annotated[float, Field(ge=-100, le=100)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 StopString = Annotated[str, Field(max_length=1024)]
@@ -74,7 +74,7 @@ class GenerationRequest(SamplingFields, OutputFormat, ModelRequest):
 class CompletionRequest(GenerationRequest):
     prompt: Annotated[list[str | list[int]], Field(max_length=MAX_CHOICES)]
     echo: bool = False
-    logprobs: Alternatives | None = None
+    logprobs: TopLogprobs | None = None
     add_special_tokens: bool = True
 
     @field_validator(
@@ -97,7 +97,7 @@ class CompletionRequest(GenerationRequest):
 class ChatRequest(GenerationRequest, Conversation):
     max_tokens: Annotated[StrictInt, Field(ge=1)] | None = None
     logprobs: bool = False
-    top_logprobs: Alternatives = 0
+    top_logprobs: TopLogprobs = 0
     parallel_tool_calls: bool = True
     include_reasoning: bool = True
     thinking_token_budget: Annotated[StrictInt, Field(ge=-1)] = -1  # -1: any number

@@ -105,7 +105,7 @@ async def serve(
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, None)
     _return_large_blocks()
-    server = _HttpServer(app, _most_connections(engine.jobs.limits))
+    server = _HttpServer(app, _most_connections(engine.requests.limits))
     http = asyncio.create_task(server.serve([listener]))
     running = asyncio.create_task(engine.run(on_loading, on_ready))
 
@@ -116,9 +116,9 @@ async def serve(
 
     await wait(None, http, running)
     server.should_exit = True
-    if engine.jobs:
+    if engine.requests:
         _log.warning(
-            "Shutting down. %d open requests get %g seconds to finish.", len(engine.jobs), drain_seconds
+            "Shutting down. %d open requests get %g seconds to finish.", len(engine.requests), drain_seconds
         )
     await wait(drain_seconds, http, running)  # a second signal ends this early
     failure = running.result() if running.done() else None

@@ -35,7 +35,7 @@ class _ChoicesRenderer(Renderer):
         self._tokenizer = model.tokenizer
         self._stream_options = request.stream_options
         self._returns_token_ids = request.return_token_ids
-        self._has_logprobs = generation.choices[0].job.alternatives is not None
+        self._has_logprobs = generation.choices[0].request.top_logprobs is not None
         self._calls: Counter[int] = Counter()  # so far, by choice
         self._envelope = {
             "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
@@ -93,7 +93,10 @@ class _ChoicesRenderer(Renderer):
         return self._choice(delta, self._chunk_text(delta, first), logprobs, first)
 
     def _choice(self, delta: Delta, text: Json, logprobs: Json | None, first: bool) -> Json:
-        job, logprobs = self.generation.choices[delta.index].job, logprobs if self._has_logprobs else None
+        request, logprobs = (
+            self.generation.choices[delta.index].request,
+            logprobs if self._has_logprobs else None,
+        )
         reason = (
             "tool_calls"
             if delta.finish_reason == "stop" and self._calls[delta.index]
@@ -103,7 +106,7 @@ class _ChoicesRenderer(Renderer):
         if self._returns_token_ids:
             choice |= {
                 "token_ids": delta.generated_ids,
-                "prompt_token_ids": list(job.prompt) if first else None,
+                "prompt_token_ids": list(request.prompt) if first else None,
             }
         return choice
 
@@ -134,7 +137,7 @@ class CompletionRenderer(_ChoicesRenderer):
             if token.logprob is None:  # nothing predicts a prompt's first token
                 return None
             values: dict[str, float] = {}
-            for id, logprob in (*token.alternatives, (token.id, token.logprob)):
+            for id, logprob in (*token.top_logprobs, (token.id, token.logprob)):
                 values.setdefault(text(id), logprob)
             return values
 
@@ -191,7 +194,7 @@ class ChatRenderer(_ChoicesRenderer):
         return {
             "content": lambda tokens: [
                 entry(token.id, token.logprob)
-                | {"top_logprobs": [entry(*pair) for pair in token.alternatives]}
+                | {"top_logprobs": [entry(*pair) for pair in token.top_logprobs]}
                 for token, _ in tokens
             ]
         }

@@ -81,10 +81,7 @@ class ResponseEvents:
         return closing + item.open()
 
     def _state(self, kind: str) -> Json:
-        return {
-            "type": f"response.{kind}",
-            "response": self.response(),
-        }
+        return {"type": f"response.{kind}", "response": self.response()}
 
     def _numbered(self, events: list[Json]) -> list[Json]:
         return [event | {"sequence_number": next(self._numbers)} for event in events]

@@ -218,8 +218,8 @@ struct LogProbabilitiesArgs {
     const float* logits;
     int64_t vocabulary;
     const int32_t* tokens;
-    const int32_t* alternatives;
-    int64_t max_alternatives;
+    const int32_t* top_logprobs;
+    int64_t max_logprobs;
     float* chosen;
     int32_t* top_tokens;
     float* top_values;

@@ -158,19 +158,19 @@ XL_EXPORT void xl_sample(Pool* pool, const SampleArgs* args) {
 XL_EXPORT void xl_log_probabilities(Pool* pool, const LogProbabilitiesArgs* args) {
     const int64_t count = args->vocabulary;
     pool->run(*args->count, [&](int64_t row, int) {
-        const int32_t alternatives = args->alternatives[row];
-        if (alternatives < 0 || args->tokens[row] == kNoToken) return;
+        const int32_t top_logprobs = args->top_logprobs[row];
+        if (top_logprobs < 0 || args->tokens[row] == kNoToken) return;
         const float* logits = args->logits + row * count;
         const float largest = largest_of(logits, count);
         Floats total{};
         for (int64_t i = 0; i < count; i += kLanes) total += exp_nonpositive(load(logits + i, count - i, -INFINITY) - largest);
         const float log_total = std::log(sum_lanes(total));
         args->chosen[row] = logits[args->tokens[row]] - largest - log_total;
-        if (alternatives == 0) return;
-        int32_t* top = args->top_tokens + row * args->max_alternatives;
-        select_top(logits, count, alternatives, top);
-        for (int32_t i = 0; i < alternatives; ++i) {
-            args->top_values[row * args->max_alternatives + i] = logits[top[i]] - largest - log_total;
+        if (top_logprobs == 0) return;
+        int32_t* top = args->top_tokens + row * args->max_logprobs;
+        select_top(logits, count, top_logprobs, top);
+        for (int32_t i = 0; i < top_logprobs; ++i) {
+            args->top_values[row * args->max_logprobs + i] = logits[top[i]] - largest - log_total;
         }
     });
 }

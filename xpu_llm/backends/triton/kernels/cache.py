@@ -1,7 +1,7 @@
 """Reads and writes keys and values in the layout of backends/plain_cache.py.
 
 A `head` counts through the keys' heads and then the values'. 8-bit floats come as bytes with their
-EXPONENT_BITS, since not every card's compiler has their types.
+EXPONENT_BITS, since not every GPU's compiler has their types.
 """
 
 import triton

@@ -191,12 +191,12 @@ def _next_best(logits, above, after, VOCABULARY, TILE):
 
 @triton.jit
 def log_probabilities(
-    count, logits, tokens, alternatives, chosen, top_tokens, top_values,
-    VOCABULARY: tl.constexpr, MOST_ALTERNATIVES: tl.constexpr, TILE: tl.constexpr,
+    count, logits, tokens, top_logprobs, chosen, top_tokens, top_values,
+    VOCABULARY: tl.constexpr, MAX_LOGPROBS: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0)
     if row < tl.load(count):
-        token, wanted = tl.load(tokens + row), tl.load(alternatives + row)
+        token, wanted = tl.load(tokens + row), tl.load(top_logprobs + row)
         if (token != NO_TOKEN) & (wanted >= 0):
             logits += row * VOCABULARY
             best, best_token = _next_best(logits, float("inf"), 0, VOCABULARY, TILE)
@@ -210,5 +210,5 @@ def log_probabilities(
             for place in range(wanted):
                 if place > 0:
                     value, best_token = _next_best(logits, value, best_token, VOCABULARY, TILE)
-                tl.store(top_tokens + row * MOST_ALTERNATIVES + place, best_token)
-                tl.store(top_values + row * MOST_ALTERNATIVES + place, value - best - log_total)
+                tl.store(top_tokens + row * MAX_LOGPROBS + place, best_token)
+                tl.store(top_values + row * MAX_LOGPROBS + place, value - best - log_total)

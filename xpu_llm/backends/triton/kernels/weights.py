@@ -1,4 +1,4 @@
-"""Products with packed weights, and the embedding. ../packing.py describes the layout.
+"""Matmuls with packed weights, and the embedding. ../packing.py describes the layout.
 
 BITS is 0 for floats.
 """
@@ -75,7 +75,7 @@ def multiply_many(
 
 
 @triton.jit
-def _store_product(total, bias, out, tokens, rows, inside, ROWS, OUT_STRIDE, ACCUMULATE):
+def _store_matmul(total, bias, out, tokens, rows, inside, ROWS, OUT_STRIDE, ACCUMULATE):
     target = out + tokens.to(tl.int64) * OUT_STRIDE + rows
     if bias is not None:
         total += tl.load(bias + rows, rows < ROWS, 0.0)
@@ -119,7 +119,7 @@ def linear_few(
             x + token.to(tl.int64) * COLUMNS, values, high_bits, scales, minimums, rows,
             ROWS, COLUMNS, BITS, GROUP_SIZE, EXPONENT_BITS, LEVELS, TILE_COLUMNS,
         )  # fmt: skip
-        _store_product(total, bias, out, token, rows, rows < ROWS, ROWS, OUT_STRIDE, ACCUMULATE)
+        _store_matmul(total, bias, out, token, rows, rows < ROWS, ROWS, OUT_STRIDE, ACCUMULATE)
 
 
 @triton.jit
@@ -138,4 +138,4 @@ def linear_many(
             rows, ROWS, COLUMNS, BITS, GROUP_SIZE, EXPONENT_BITS, LEVELS, TILE_COLUMNS,
         )  # fmt: skip
         inside = (tokens < token_count) & (rows[None, :] < ROWS)
-        _store_product(total, bias, out, tokens, rows[None, :], inside, ROWS, OUT_STRIDE, ACCUMULATE)
+        _store_matmul(total, bias, out, tokens, rows[None, :], inside, ROWS, OUT_STRIDE, ACCUMULATE)

@@ -19,7 +19,7 @@ class BitsAndBytes8(Layout):
         module.check("weight", ("I8",), (module.rows, module.columns))
         module.check("SCB", FLOATS, (module.rows,))
         if module.has("weight_format") and bool(module["weight_format"].any()):
-            raise module.fault("weight_format", "names a card's own tiling. Only rows are supported")
+            raise module.fault("weight_format", "names a GPU's own tiling. Only rows are supported")
 
     def read(self, rows: slice) -> CodedRows:
         scales = self.module["SCB"][rows, None].float() / 127
