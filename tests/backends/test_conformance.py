@@ -17,7 +17,7 @@ from tests.support.ops import (
     poisoned_cache,
     scratch,
 )
-from xpu_llm.backends.interface import BlockCopies
+from xpu_llm.backends.ops import BlockCopies
 from xpu_llm.memory.buffer import Buffer, Kind
 from xpu_llm.quant.bit_planes import pack_codes
 from xpu_llm.quant.codecs import codec, grouped_codec

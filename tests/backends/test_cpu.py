@@ -23,10 +23,11 @@ from tests.support.ops import (
 )
 from xpu_llm.backends.cpu.backend import CpuBackend
 from xpu_llm.backends.cpu.library import INSTRUCTION_SET_VARIABLE, library_path, runnable_instruction_sets
-from xpu_llm.backends.interface import NO_BLOCK
+from xpu_llm.backends.ops import NO_BLOCK
 from xpu_llm.base.errors import InputError
+from xpu_llm.layers.gated_delta_net import GatedDeltaNet
+from xpu_llm.layers.moe import MoE
 from xpu_llm.quant.formats import SYM_INT4
-from xpu_llm.spec.model import GatedDeltaNet, MoE
 
 
 @every_format

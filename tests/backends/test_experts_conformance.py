@@ -5,8 +5,8 @@ import torch
 from torch.testing import assert_close
 
 from tests.support.ops import REFERENCE, every_format, experts
+from xpu_llm.layers.moe import MoE
 from xpu_llm.quant.formats import FORMATS, SYM_INT4
-from xpu_llm.spec.model import MoE
 
 FLOAT32 = FORMATS["float32"]
 

@@ -4,8 +4,8 @@ import pytest
 from torch.testing import assert_close
 
 from tests.support.ops import REFERENCE, RecurrentSequences
-from xpu_llm.backends.interface import NO_BLOCK
-from xpu_llm.spec.model import GatedDeltaNet
+from xpu_llm.backends.ops import NO_BLOCK
+from xpu_llm.layers.gated_delta_net import GatedDeltaNet
 
 
 @pytest.mark.parametrize(

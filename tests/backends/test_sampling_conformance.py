@@ -5,7 +5,7 @@ from torch.testing import assert_close
 
 from tests.support import slow
 from tests.support.ops import REFERENCE, ints, sample
-from xpu_llm.backends.interface import NO_TOKEN, Logprobs
+from xpu_llm.backends.ops import NO_TOKEN, Logprobs
 
 DRAWS = 200
 EVENLY = (torch.arange(DRAWS) + 0.5) / DRAWS

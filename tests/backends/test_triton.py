@@ -21,11 +21,12 @@ from tests.support.ops import (
     matrix,
     sample,
 )
-from xpu_llm.backends.interface import NO_BLOCK
+from xpu_llm.backends.ops import NO_BLOCK
 from xpu_llm.backends.triton import tiles
 from xpu_llm.backends.triton.interpreted import InterpretedBackend
+from xpu_llm.layers.gated_delta_net import GatedDeltaNet
+from xpu_llm.layers.moe import MoE
 from xpu_llm.quant.formats import FORMATS
-from xpu_llm.spec.model import GatedDeltaNet, MoE
 
 pytestmark = pytest.mark.skipif(not os.environ.get("TRITON_INTERPRET"), reason="this process compiles")
 

@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 from tests.support import slow
 from tests.support.checkpoints import write_checkpoint
 from tests.support.engines import ids, make_engine, run_requests
-from xpu_llm.base.run import Sampling
+from xpu_llm.base.sampling import Sampling
 from xpu_llm.engine.sampler import LogitsRequest, uniforms
 from xpu_llm.ipc.messages import EngineRequest
 

@@ -9,7 +9,7 @@ from tests.support.engines import ids, make_engine, run_requests
 from tests.support.families import write_model
 from tests.support.plans import SHAPES, write_config
 from xpu_llm.base.errors import InputError
-from xpu_llm.base.run import Sampling
+from xpu_llm.base.sampling import Sampling
 from xpu_llm.ipc.messages import EngineRequest, Submit
 from xpu_llm.transformers import AutoModelForCausalLM
 

@@ -10,12 +10,12 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from tests.support.engines import make_drafts_cheap
 from tests.support.ops import attention_spec
 from tests.support.simulation import BLOCK, SimulatedCaches, next_token
-from xpu_llm.base.run import Limits, Sampling
+from xpu_llm.base.run import Limits
+from xpu_llm.base.sampling import Sampling
 from xpu_llm.engine.core import Engine
 from xpu_llm.engine.speculation.draft_model import DraftModel
 from xpu_llm.ipc.messages import Abort, EngineRequest, Failed, Token, WorkerConfig
-from xpu_llm.layers.caches import cache_of
-from xpu_llm.spec.model import GatedDeltaNet
+from xpu_llm.layers.gated_delta_net import GatedDeltaNet
 from xpu_llm.spec.speculation import Speculation
 from xpu_llm.supervisor.open_requests import OpenRequests
 
@@ -30,7 +30,7 @@ class SimulatedDraftRunner:
     """It draft tokens wrong where the context's length is a multiple of three."""
 
     def __init__(self, limits, mixers):
-        self.caches = dict.fromkeys((cache_of(mixer, limits) for mixer in mixers), 0)
+        self.caches = dict.fromkeys((mixer.cache(limits) for mixer in mixers), 0)
         self._cache = SimulatedCaches(limits, self.caches)
 
     def start(self, plan, chosen, logits_requests):
@@ -50,7 +50,7 @@ class CrashError(Exception):
 
 class SimulatedRunner:
     def __init__(self, limits, mixers, swap_blocks, short_context):
-        self.caches = dict.fromkeys((cache_of(mixer, limits) for mixer in mixers), swap_blocks)
+        self.caches = dict.fromkeys((mixer.cache(limits) for mixer in mixers), swap_blocks)
         self.short_context = short_context
         self.newest_request = 0
         self._cache = SimulatedCaches(limits, self.caches)

@@ -12,7 +12,8 @@ from msgspec.structs import replace
 from tests.support.engines import ids, make_engine, run_requests
 from tests.support.families import write_model
 from tests.support.threaded_ranks import make_split_engine
-from xpu_llm.base.run import ParallelConfig, Sampling
+from xpu_llm.base.run import ParallelConfig
+from xpu_llm.base.sampling import Sampling
 from xpu_llm.base.sizes import GIB
 from xpu_llm.checkpoint.source import ModelSource
 from xpu_llm.engine import open_grammars

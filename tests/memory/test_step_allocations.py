@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 from tests.support.engines import make_engine, run_requests
 from tests.support.families import write_model
-from xpu_llm.base.run import Sampling
+from xpu_llm.base.sampling import Sampling
 from xpu_llm.ipc.messages import EngineRequest
 
 # The step's Python objects: its plan and its outputs. The table has them under "open requests".

@@ -9,10 +9,10 @@ import transformers
 
 from tests.support.plans import SHAPES, named_spec, planned, spec_of
 from xpu_llm.base.sizes import GIB
+from xpu_llm.layers.attention import Attention
 from xpu_llm.memory import report
 from xpu_llm.memory.buffer import Kind
 from xpu_llm.spec.families import FAMILIES
-from xpu_llm.spec.model import Attention
 
 # From public vLLM start-up logs; each row names its source.
 OBSERVED = json.loads((Path(__file__).parent / "data/observed.json").read_text())

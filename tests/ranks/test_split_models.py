@@ -11,7 +11,8 @@ from tests.support import quick_only, slow
 from tests.support.engines import ids, make_engine, run_requests
 from tests.support.families import MODELS, write_model
 from tests.support.threaded_ranks import make_split_engine
-from xpu_llm.base.run import ParallelConfig, Sampling
+from xpu_llm.base.run import ParallelConfig
+from xpu_llm.base.sampling import Sampling
 from xpu_llm.ipc.messages import EngineRequest, Submit
 
 # The small models have 6 heads over 2 KV heads, or 4 over 2 in a recurrent layer.

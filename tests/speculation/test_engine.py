@@ -8,7 +8,7 @@ from transformers import AutoTokenizer
 
 from tests.support.engines import ids, make_engine, run_requests
 from tests.support.families import write_model
-from xpu_llm.base.run import Sampling
+from xpu_llm.base.sampling import Sampling
 from xpu_llm.ipc.messages import EngineRequest
 from xpu_llm.spec.speculation import Speculation
 

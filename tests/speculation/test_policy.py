@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.engines import FixedCosts
-from xpu_llm.base.run import Sampling
+from xpu_llm.base.sampling import Sampling
 from xpu_llm.engine.speculation.costs import StepCosts
 from xpu_llm.engine.speculation.drafts import AcceptanceStats, Draft, DraftBudget
 from xpu_llm.engine.speculation.lookup import PromptLookup, longest_match

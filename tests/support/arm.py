@@ -13,7 +13,8 @@ import torch
 from tests.support import REPOSITORY
 from xpu_llm.backends.cpu import abi, packing
 from xpu_llm.backends.cpu.backend import CpuBackend, _to_c
-from xpu_llm.backends.interface import Backend, Matrix
+from xpu_llm.backends.interface import Backend
+from xpu_llm.backends.ops import Matrix
 
 COMPILER = "aarch64-linux-gnu-g++"
 

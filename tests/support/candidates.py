@@ -8,9 +8,9 @@ from xpu_llm.backends.calls import Recorder
 from xpu_llm.backends.gpu.backend import tiles_for
 from xpu_llm.backends.gpu.compiled_ops import CompiledOps
 from xpu_llm.backends.gpu.library_ops import FusedAttention, Ipex
-from xpu_llm.backends.gpu.memory import HostView
-from xpu_llm.backends.gpu.torch_ops import TorchOps
+from xpu_llm.backends.gpu.plane_ops import PlaneOps
 from xpu_llm.backends.gpu.traits import GPU
+from xpu_llm.backends.host_view import HostView
 from xpu_llm.backends.triton.interpreted import InterpretedBackend
 from xpu_llm.platforms.torch_build import ipex_is_usable
 
@@ -33,7 +33,7 @@ class CandidateBackend(Recorder, InterpretedBackend):
     def __init__(self, name, place):
         self.receive, self.progress, self._place = self._run_there, c_int64(), place
         self._ops = {
-            "torch": TorchOps,
+            "torch": PlaneOps,
             "fused": lambda view: FusedAttention(view, None),
             "ipex": Ipex,
             "compiled": lambda view: CompiledOps(

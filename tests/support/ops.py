@@ -6,15 +6,17 @@ from dataclasses import fields
 import pytest
 import torch
 
-from xpu_llm.backends.interface import NO_BLOCK, Batch, Matrix, SamplingRows, StateBatch
+from xpu_llm.backends.ops import NO_BLOCK, Batch, Matrix, SamplingRows, StateBatch
 from xpu_llm.backends.reference.backend import ReferenceBackend
-from xpu_llm.base.run import Limits, Sampling
+from xpu_llm.base.run import Limits
+from xpu_llm.base.sampling import Sampling
 from xpu_llm.base.sizes import ceil_div, round_up
+from xpu_llm.layers.attention import Attention
 from xpu_llm.layers.caches import scale_elements
+from xpu_llm.layers.rope import Rope
+from xpu_llm.layers.weight import EXPERT_ROW_MULTIPLE
 from xpu_llm.quant.codecs import codec
 from xpu_llm.quant.formats import FORMATS, GROUP_SIZES
-from xpu_llm.spec.model import Attention, Rope
-from xpu_llm.spec.weights import EXPERT_ROW_MULTIPLE
 
 THREADS = 3  # so that tasks divide unevenly
 REFERENCE = ReferenceBackend(THREADS, c_int64())

@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from xpu_llm.spec.model import Activation
+from xpu_llm.layers.kind import Activation
 
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": torch.nn.functional.silu,

@@ -8,8 +8,9 @@ from typing import Any
 
 from torch import Tensor
 
-from xpu_llm.backends.interface import BufferSet, Matrix, Ops
-from xpu_llm.spec.model import Attention, GatedDeltaNet, MoE
+from xpu_llm.backends.ops import OP_NAMES, BufferSet, Matrix, Ops
+from xpu_llm.backends.torch_ops import TorchOps
+from xpu_llm.layers.kind import LayerKind
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,18 +48,11 @@ class Call:
             match value:
                 case Matrix():
                     words.append(f"{value.rows}x{value.columns} {value.format.name}")
-                case Attention():
-                    words.append(
-                        f"{value.query_heads}/{value.kv_heads}x{value.head_dim} {_name(operands['cache'])}"
-                    )
-                    words += [f"window {value.window}"] if value.window else []
-                case GatedDeltaNet():
-                    words.append(f"{value.value_heads}/{value.key_heads}x{value.key_dim}x{value.value_dim}")
-                case MoE():
-                    words.append(f"{value.active} of {value.count}")
-                    words += [f"from {value.first_held}"] if value.first_held else []
+                case LayerKind():
+                    words.append(value.label)
                 case str():
                     words.append(value)
+        words += [_name(operands["cache"])] if "cache" in operands else []
         if self.op == "norm" and len(operands["weight"]) < data.shape[1]:
             words.append(f"by {len(operands['weight'])}")
         words += [f"from {operands['first']}"] if operands.get("first") else []
@@ -93,24 +87,12 @@ def _passed_on(op: str) -> Any:
     return method
 
 
-class Recorder(Ops):
+class Recorder(TorchOps):
     """Hands each op to `receive` instead of computing it."""
 
     def __init__(self, receive: Callable[[Call], None]) -> None:
         self.receive = receive
 
-    between = _passed_on("between")
-    embed = _passed_on("embed")
-    gather_rows = _passed_on("gather_rows")
-    gather_columns = _passed_on("gather_columns")
-    norm = _passed_on("norm")
-    linear = _passed_on("linear")
-    gated_activation = _passed_on("gated_activation")
-    soft_cap = _passed_on("soft_cap")
-    experts = _passed_on("experts")
-    rope_store = _passed_on("rope_store")
-    attention = _passed_on("attention")
-    convolve = _passed_on("convolve")
-    delta_rule = _passed_on("delta_rule")
-    sample = _passed_on("sample")
-    log_probabilities = _passed_on("log_probabilities")
+
+for _op in (*OP_NAMES, "between"):
+    setattr(Recorder, _op, _passed_on(_op))

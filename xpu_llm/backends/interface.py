@@ -1,18 +1,15 @@
-"""The ops that a backend supplies. They work on buffers that the caller owns.
+"""A backend: ops, memory and a layout for weights. Each has a default in plain torch."""
 
-An op takes its row count, positions and block tables from int32 buffers, never from Python values,
-so a recorded step can be replayed on new contents. Rows past the count are left alone.
-"""
-
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from ctypes import c_int64
-from dataclasses import dataclass, fields
 from pkgutil import resolve_name
-from typing import Self
 
 from torch import Tensor
 
+from xpu_llm.backends.host_memory import allocate_on_host
+from xpu_llm.backends.ops import BlockCopies
+from xpu_llm.backends.plain_cache import copy_plain_blocks
+from xpu_llm.backends.torch_ops import TorchOps
 from xpu_llm.backends.vector_math import settle_vector_math
 from xpu_llm.base.errors import InputError
 from xpu_llm.memory.buffer import Buffer
@@ -20,239 +17,9 @@ from xpu_llm.quant.codecs import codec
 from xpu_llm.quant.formats import WeightFormat
 from xpu_llm.spec.backends import BackendTraits
 from xpu_llm.spec.devices import GpuUse
-from xpu_llm.spec.model import Activation, Attention, GatedDeltaNet, MoE
 
 
-@dataclass(frozen=True)
-class Matrix:
-    """Weights in the backend's own layout."""
-
-    storage: Tensor
-    format: WeightFormat
-    rows: int
-    columns: int
-
-
-@dataclass(frozen=True)
-class BufferSet:
-    @classmethod
-    def bind(cls, tensors: Mapping[str, Tensor], *prefixes: str) -> Self:
-        """Each field is under one of the prefixes."""
-        names = ((f"{prefix}.{field.name}", field.name) for field in fields(cls) for prefix in prefixes)
-        return cls(**{field: tensors[name] for name, field in names if name in tensors})
-
-
-@dataclass(frozen=True)
-class Batch(BufferSet):
-    """A step's tokens. Those of sequence s are query_starts[s] to query_starts[s + 1], in order."""
-
-    token_count: Tensor
-    positions: Tensor
-    slots: Tensor  # block * block size + offset
-    sequence_count: Tensor
-    query_starts: Tensor
-    block_tables: Tensor  # the entries before a window may name any block
-
-
-NO_BLOCK = -1
-
-
-@dataclass(frozen=True)
-class StateBatch(BufferSet):
-    """A step's sequences as in `Batch`, with the blocks of their recurrent states.
-
-    No block is written twice in a step, and one that is written is read by no other sequence.
-    """
-
-    token_count: Tensor
-    sequence_count: Tensor
-    query_starts: Tensor
-    sources: Tensor  # by sequence: the state before its tokens; NO_BLOCK: zeros
-    targets: Tensor  # by sequence: for the state after them
-    snapshots: Tensor  # by token: for the state after it, or NO_BLOCK
-
-
-@dataclass(frozen=True)
-class BlockCopies(BufferSet):
-    """Pairs of blocks. No target occurs twice."""
-
-    count: Tensor
-    source_blocks: Tensor
-    target_blocks: Tensor
-
-
-@dataclass(frozen=True)
-class SamplingRows(BufferSet):
-    """How a row of logits is sampled: bias, penalties, mask, temperature, top-k, top-p, min-p, in turn."""
-
-    temperature: Tensor  # 0: the most likely token, the lowest among equals
-    top_k: Tensor  # 0: all. Here and in top_p, tokens that tie with the last kept one are kept
-    top_p: Tensor
-    min_p: Tensor
-    uniform: Tensor  # in [0, 1): where to cut the kept probabilities, summed in token order
-    repetition_penalty: Tensor  # on the whole history
-    presence_penalty: Tensor  # these two on the history after the prompt
-    frequency_penalty: Tensor
-    history: Tensor
-    history_length: Tensor  # 0: no penalties
-    prompt_length: Tensor
-    given_token: Tensor  # if not negative, the result, as when a prompt is scored
-    bias_count: Tensor  # how many of a row's next two hold
-    bias_tokens: Tensor  # none occurs twice
-    bias_values: Tensor
-    has_mask: Tensor
-    mask: Tensor  # bit t % 32 of word t // 32 is set if token t may be chosen; at least one may
-
-
-@dataclass(frozen=True)
-class Logprobs(BufferSet):
-    """Log-probabilities under the model's own distribution, before any sampling setting."""
-
-    top_logprobs: Tensor  # how many top tokens a row wants; negative: not even `chosen`
-    chosen: Tensor
-    top_tokens: Tensor
-    top_values: Tensor
-
-
-NO_TOKEN = -1  # sampled from a row whose logits are not all finite
-
-
-class Ops(ABC):
-    """A cache is [2, KV heads, slots, head size] in any inner order. In 8-bit floats, what is too large
-    becomes the largest. In int8 each key and value has two more bytes, for a bfloat16 scale: its
-    largest size over 127.
-
-    Where an op says so, an operand may be some columns of wider rows.
-    """
-
-    def between(self, action: Callable[[], object]) -> None:
-        """Work of the host's, such as a collective, in its place among the ops. It divides a recording."""
-        action()
-
-    @abstractmethod
-    def embed(
-        self, count: Tensor, token_ids: Tensor, table: Matrix, out: Tensor, scale: float = 1, first: int = 0
-    ) -> None:
-        """The table has the tokens from `first` on. For a token that it lacks, `out` is left alone."""
-
-    @abstractmethod
-    def gather_rows(self, count: Tensor, indices: Tensor, x: Tensor, out: Tensor) -> None: ...
-
-    @abstractmethod
-    def gather_columns(self, count: Tensor, indices: Tensor, x: Tensor, out: Tensor) -> None: ...
-
-    @abstractmethod
-    def norm(
-        self, count: Tensor, x: Tensor, weight: Tensor, epsilon: float, out: Tensor, accumulate: bool = False
-    ) -> None:
-        """RMS norm of each stretch of a row as long as `weight`. `out` may be `x`; both may be columns."""
-
-    @abstractmethod
-    def linear(
-        self,
-        count: Tensor,
-        x: Tensor,
-        weight: Matrix,
-        bias: Tensor | None,
-        scratch: Tensor,
-        out: Tensor,
-        accumulate: bool = False,
-    ) -> None:
-        """x @ weight.T + bias, written to `out` or added to it; `out` may be columns.
-
-        Integer formats may round x to 8 bits.
-        """
-
-    @abstractmethod
-    def gated_activation(
-        self, count: Tensor, gate: Tensor, up: Tensor, activation: Activation, out: Tensor
-    ) -> None:
-        """activation(gate) * up. Both may be columns, `gate` also a single one. `out` may be `up`."""
-
-    @abstractmethod
-    def soft_cap(self, count: Tensor, logits: Tensor, cap: float) -> None:
-        """cap * tanh(logits / cap), in place."""
-
-    @abstractmethod
-    def experts(
-        self,
-        count: Tensor,
-        x: Tensor,
-        scores: Tensor,
-        spec: MoE,
-        activation: Activation,
-        gate_up: Matrix,
-        down: Matrix,
-        scratch: Tensor,
-        out: Tensor,
-    ) -> None:
-        """Adds to `out` the networks of each token's best experts, weighted by the softmax of their scores.
-
-        Among equals the lowest expert is the best. Experts that are not held add nothing. Each held one
-        has as many rows of a matrix, perhaps with unused ones at their end.
-        """
-
-    @abstractmethod
-    def rope_store(self, batch: Batch, spec: Attention, cos_sin: Tensor, qkv: Tensor, cache: Tensor) -> None:
-        """Rotates queries and keys in place, and stores keys and values in their slots.
-
-        A row of `cos_sin` holds a position's cosines, then its sines. Within the rope's width,
-        dimension i pairs with i + half.
-
-        For an int8 cache, queries and keys then go through the orthonormal Walsh-Hadamard transform, in
-        stretches of the largest power of two that divides the head's size. That keeps their products, and
-        spreads out the few large dimensions that would otherwise set a key's scale.
-        """
-
-    @abstractmethod
-    def attention(
-        self,
-        batch: Batch,
-        spec: Attention,
-        block_size: int,
-        qkv: Tensor,
-        cache: Tensor,
-        scratch: Tensor,
-        out: Tensor,
-    ) -> None:
-        """Causal attention of the queries in `qkv` over their sequences' cached keys and values."""
-
-    @abstractmethod
-    def convolve(self, batch: StateBatch, x: Tensor, taps: Matrix, tails: Tensor, out: Tensor) -> None:
-        """silu of each channel's causal convolution. `x` may be columns.
-
-        `taps` is float32 [channel, tap], the oldest first. A block of `tails` has the latest inputs.
-        """
-
-    @abstractmethod
-    def delta_rule(
-        self,
-        batch: StateBatch,
-        spec: GatedDeltaNet,
-        qkv: Tensor,
-        rates: Tensor,
-        decay: Tensor,
-        states: Tensor,
-        out: Tensor,
-    ) -> None:
-        """The gated delta rule (Yang et al., 2024), on queries and keys that it brings to unit length.
-
-        A row of `rates` has each head's b, then its a; `decay` has each one's log rate, then its offset.
-        A token scales the state by exp(-exp(log rate) * softplus(a + offset)), and moves what it holds for
-        the key sigmoid(b) of the way to the value. `states` is [block, head, ...] in any inner order.
-        """
-
-    @abstractmethod
-    def sample(
-        self, count: Tensor, logits: Tensor, rows: SamplingRows, scratch: Tensor, out: Tensor
-    ) -> None: ...
-
-    @abstractmethod
-    def log_probabilities(self, count: Tensor, logits: Tensor, tokens: Tensor, logprobs: Logprobs) -> None:
-        """Top logprobs come best first, the lowest token among equals. Rows of NO_TOKEN are skipped."""
-
-
-class Backend(Ops):
+class Backend(TorchOps):
     """Constructed as `Backend(threads, progress)`; one for a GPU also gets its `CardUse`.
 
     The work itself must raise `progress`, inside long ops too: when it stands still for --step-timeout,
@@ -260,26 +27,19 @@ class Backend(Ops):
     """
 
     traits: BackendTraits
-    progress: c_int64
-    description: str
+    description = "plain torch"
 
-    @abstractmethod
+    def __init__(self, threads: int, progress: c_int64) -> None:
+        self.progress = progress
+
     def allocate(self, buffers: Sequence[Buffer]) -> dict[str, Tensor]:
         """Zeroed tensors by name, really in memory."""
+        return allocate_on_host(buffers, self.traits, self.progress)
 
     def quantize(self, format: WeightFormat, weight: Tensor) -> Tensor:
         """The codec's canonical bytes, for a backend that has a faster way to them."""
         return codec(format).quantize(weight)
 
-    @abstractmethod
-    def pack(self, matrix: Matrix, first_row: int, encoded: Tensor) -> None:
-        """Stores rows that are given in the format's canonical bytes."""
-
-    @abstractmethod
-    def unpack(self, matrix: Matrix, rows: slice = slice(None)) -> Tensor:
-        """The canonical bytes that were packed, in the host's memory."""
-
-    @abstractmethod
     def finish_loading(self) -> None:
         """Called once, between the last `pack` and the first step."""
 
@@ -287,9 +47,9 @@ class Backend(Ops):
         """Returns a function that has the effect of calling `ops`, which does nothing but call ops."""
         return ops
 
-    @abstractmethod
     def copy_blocks(self, copies: BlockCopies, block_size: int, source: Tensor, target: Tensor) -> None:
         """Between two caches that differ only in their slots, and perhaps in which memory holds them."""
+        copy_plain_blocks(copies, block_size, source, target, self.progress)
 
     def peak_bytes(self) -> int | None:
         """The most that a GPU's allocator has held since the last recording."""

@@ -8,7 +8,7 @@ from ctypes import c_int64
 import torch
 from torch import Tensor
 
-from xpu_llm.backends.interface import BlockCopies
+from xpu_llm.backends.ops import BlockCopies
 from xpu_llm.layers.caches import scale_elements
 
 _LEAST_SCALE = 1e-30

@@ -5,26 +5,19 @@ from abc import ABC, abstractmethod
 import torch
 from torch import Tensor
 
-from xpu_llm.backends.interface import Matrix
+from xpu_llm.backends.layout import WeightLayout
+from xpu_llm.backends.ops import Matrix
 from xpu_llm.quant.formats import WeightFormat
 from xpu_llm.spec.backends import BackendTraits
 
 
-class Standalone(ABC):
+class Standalone(WeightLayout, ABC):
     """For one device. Any thread may call it."""
 
     traits: BackendTraits
 
     def empty_matrix(self, format: WeightFormat, rows: int, columns: int) -> Matrix:
         return Matrix(self._allocate(self.traits.matrix_bytes(format, rows, columns)), format, rows, columns)
-
-    @abstractmethod
-    def pack(self, matrix: Matrix, first_row: int, encoded: Tensor) -> None:
-        """Stores rows that are given in the format's canonical bytes."""
-
-    @abstractmethod
-    def unpack(self, matrix: Matrix, rows: slice) -> Tensor:
-        """The canonical bytes that were packed, in the host's memory."""
 
     @abstractmethod
     def linear(self, x: Tensor, weight: Matrix, bias: Tensor | None) -> Tensor:

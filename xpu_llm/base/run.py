@@ -1,4 +1,4 @@
-"""The sizes that bound a run, and how one request is sampled."""
+"""The sizes that bound a run."""
 
 from dataclasses import dataclass
 
@@ -90,21 +90,3 @@ class Limits:
     @property
     def logit_rows(self) -> int:
         return min(max(self.max_num_seqs, _LEAST_LOGIT_ROWS), self.max_num_batched_tokens)
-
-
-@dataclass(frozen=True)
-class Sampling:
-    """The defaults choose the most likely token."""
-
-    temperature: float = 0.0
-    top_k: int = 0
-    top_p: float = 1.0
-    min_p: float = 0.0
-    repetition_penalty: float = 1.0
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    seed: int = 0
-
-    @property
-    def has_penalty(self) -> bool:
-        return self.repetition_penalty != 1 or self.presence_penalty != 0 or self.frequency_penalty != 0

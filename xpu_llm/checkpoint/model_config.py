@@ -10,9 +10,12 @@ from xpu_llm.checkpoint.gguf.file import is_gguf
 from xpu_llm.checkpoint.quantized.config import read_quantization
 from xpu_llm.checkpoint.saved_model import reject_ipex_llm_model
 from xpu_llm.checkpoint.stored_layout import as_configured
+from xpu_llm.layers.attention import Attention
+from xpu_llm.layers.kind import Activation
+from xpu_llm.layers.rope import YarnScaling
 from xpu_llm.quant.formats import FLOAT_DTYPES
 from xpu_llm.spec.families import FAMILIES
-from xpu_llm.spec.model import Activation, Attention, ModelSpec, YarnScaling
+from xpu_llm.spec.model import ModelSpec
 from xpu_llm.spec.rope_config import read_rope
 from xpu_llm.spec.support import SERVED
 

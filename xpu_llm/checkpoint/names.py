@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from xpu_llm.spec.model import Attention, ModelSpec
+from xpu_llm.layers.weight import Weight, rows_before
+from xpu_llm.spec.model import ModelSpec
 from xpu_llm.spec.modules import BESIDE_LAYERS, HEAD, IN_LAYERS, Prefix, modules_of
-from xpu_llm.spec.weights import Weight, rows_before
 
 _BARE_PARAMETERS = ("log_rate", "step_offset")
 # Their parts alternate, head by head. In other fused modules one part follows the other.
@@ -37,8 +37,7 @@ def sources(model: ModelSpec, weight: Weight, part: str, expert: int, prefix: Pr
     fused = {p: rows for p, rows in weight.stack.parts.items() if modules[p.removesuffix("_bias")] == module}
     total, heads = sum(fused.values()), 1
     if module in _FUSED_BY_HEAD and len(fused) > 1:
-        mixer = model.layers[weight.layer].mixer
-        heads = mixer.query_heads if isinstance(mixer, Attention) else mixer.key_heads
+        heads = model.layers[weight.layer].mixer.fused_heads
     suffix = "" if part in _BARE_PARAMETERS else ".bias" if part.endswith("_bias") else ".weight"
     shape = (total, 1, *columns) if part == "convolution" else (total, *columns)
     first = rows_before(fused, part) // heads

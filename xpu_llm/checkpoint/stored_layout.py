@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 from xpu_llm.checkpoint.quantized.methods import Ours, Quantization
+from xpu_llm.layers.layer import Layer
 from xpu_llm.quant.formats import FORMATS, StoredFormats, WeightFormat
 from xpu_llm.quant.schemes import Scheme
-from xpu_llm.spec.model import Layer, ModelSpec
+from xpu_llm.spec.model import ModelSpec
 from xpu_llm.spec.modules import BESIDE_LAYERS, HEAD, Prefix, modules_of
-from xpu_llm.spec.weights import stacked_weights
 
 # From a layer's index, or None beside the layers, and the name of a part. None: it is stored in floats.
 SchemeOf = Callable[[int | None, str], Scheme | None]
@@ -61,7 +61,7 @@ def conversions(model: ModelSpec, layers: Iterable[Layer]) -> list[str]:
 
 def _layer(layer: Layer, index: int, hidden: int, scheme_of: SchemeOf) -> Layer:
     held: dict[str, Scheme | None] = {}
-    for weight in stacked_weights(layer, hidden, FORMATS["float32"], FORMATS["float32"]):
+    for weight in layer.weights(hidden, FORMATS["float32"], FORMATS["float32"]):
         if weight.format is None or weight.stays_float:
             continue
         stored = {part: scheme_of(index, part) for part in weight.parts}

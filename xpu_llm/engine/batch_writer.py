@@ -6,9 +6,8 @@ from typing import Any
 import numpy
 from numpy.typing import NDArray
 
-from xpu_llm.backends.interface import NO_BLOCK, Batch, StateBatch
+from xpu_llm.backends.ops import NO_BLOCK, Batch, StateBatch
 from xpu_llm.engine.sampler import fill
-from xpu_llm.layers.caches import short_context
 from xpu_llm.models.decoder import Decoder
 from xpu_llm.scheduler.step_plan import Blocks, Row, StateBlocks
 
@@ -16,7 +15,7 @@ from xpu_llm.scheduler.step_plan import Blocks, Row, StateBlocks
 class BatchWriter:
     def __init__(self, decoder: Decoder) -> None:
         self._decoder = decoder
-        self._short_context = short_context(decoder.model, decoder.limits)
+        self._short_context = decoder.model.short_context_within(decoder.limits)
         # By group and row. Most tables are the very same from step to step, and need not be written.
         self._written: list[list[Blocks]] = [
             [()] * decoder.limits.sequences_per_step for _ in decoder.batches

@@ -8,7 +8,7 @@ from typing import Protocol
 
 from msgspec.structs import replace
 
-from xpu_llm.backends.interface import NO_TOKEN
+from xpu_llm.backends.ops import NO_TOKEN
 from xpu_llm.engine.open_grammars import OpenGrammars
 from xpu_llm.engine.sampler import LogitsAdjustments, LogitsRequest
 from xpu_llm.engine.speculation.drafts import Drafter

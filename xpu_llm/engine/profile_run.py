@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from xpu_llm.base.run import MAX_LOGPROBS, Limits, Sampling
+from xpu_llm.base.run import MAX_LOGPROBS, Limits
+from xpu_llm.base.sampling import Sampling
 from xpu_llm.engine.sampler import LogitsAdjustments, LogitsRequest
 from xpu_llm.layers.caches import Cache, PagedCache
 from xpu_llm.scheduler.step_plan import Blocks, Row, StateBlocks, StepPlan, Swaps

@@ -24,7 +24,6 @@ from xpu_llm.engine.sampler import LogitsRequest, Sampler
 from xpu_llm.engine.swap_space import SwapSpace
 from xpu_llm.ipc.messages import Token, WorkerConfig
 from xpu_llm.ipc.worker_health import WorkerHealth
-from xpu_llm.layers.caches import short_context
 from xpu_llm.memory.buffer import Kind, Lifetime
 from xpu_llm.memory.table import buffers
 from xpu_llm.models.decoder import Decoder
@@ -92,7 +91,7 @@ class Runner:
         self._swap_space = SwapSpace(decoder, backend) if config.limits.swaps else None
         # Each cache, with its blocks in the swap space.
         self.caches = self._swap_space.blocks if self._swap_space else dict.fromkeys(decoder.batches, 0)
-        self.short_context = short_context(model, config.limits)
+        self.short_context = model.short_context_within(config.limits)
         # It only replays, which leaves the GIL free while the device works.
         self._thread = ThreadPoolExecutor(1, "step") if config.overlap else None
         self._health = health

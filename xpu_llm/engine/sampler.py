@@ -11,12 +11,11 @@ import numpy
 from numpy.typing import NDArray
 from torch import Tensor
 
-from xpu_llm.backends.interface import Logprobs, Ops, SamplingRows
-from xpu_llm.base.run import Sampling
+from xpu_llm.backends.ops import Logprobs, Ops, SamplingRows
+from xpu_llm.base.sampling import SAMPLING_FIELDS, Sampling
 from xpu_llm.ipc.messages import Token
 from xpu_llm.models.decoder import Decoder
 
-_SETTINGS = ("temperature", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
 _HASHER, _NO_DRAW = blake2b(digest_size=3), bytes(3)
 
 
@@ -136,10 +135,9 @@ class Sampler:
         """They change only when a request comes or goes."""
         if len(settings) == len(self._settings) and all(map(is_, settings, self._settings)):
             return
-        self._settings, vocab_size = settings, self.logits.shape[1]
-        for name in _SETTINGS:
+        self._settings = settings
+        for name in SAMPLING_FIELDS:
             fill(getattr(self._rows, name), list(map(attrgetter(name), settings)))
-        fill(self._rows.top_k, [min(sampling.top_k, vocab_size) for sampling in settings])
 
     def _adjust(self, row: int, position: int, adjustments: LogitsAdjustments) -> None:
         rows = self._arrays

@@ -6,7 +6,8 @@ from functools import partial
 
 from torch import Tensor
 
-from xpu_llm.backends.interface import Backend, BlockCopies
+from xpu_llm.backends.interface import Backend
+from xpu_llm.backends.ops import BlockCopies
 from xpu_llm.engine.sampler import fill
 from xpu_llm.layers.caches import Cache, PagedCache
 from xpu_llm.models.decoder import Decoder

@@ -9,7 +9,7 @@ from random import Random
 
 from msgspec import structs
 
-from xpu_llm.base.run import Sampling
+from xpu_llm.base.sampling import Sampling
 from xpu_llm.frontend.chat.style import ChatStyle, Reading
 from xpu_llm.frontend.choice import Choice
 from xpu_llm.frontend.defaults import GenerationDefaults
@@ -162,7 +162,6 @@ class ServedModel:
             stop_tokens |= self.defaults.end_tokens | {t for t in [self.tokenizer.end_token] if t is not None}
         given = request.model_dump(include=set(SamplingFields.model_fields), exclude_unset=True)
         settings = self.defaults.sampling | given
-        settings["top_k"] = max(settings["top_k"], 0)
         seed = self.seeds.getrandbits(64) if request.seed is None else request.seed
         samplings = (Sampling(**settings, seed=(seed + index) % (1 << 64)) for index in range(request.n))
         token_ids = array("i", prompt.token_ids)  # a tenth of a list's size, which counts in a long queue

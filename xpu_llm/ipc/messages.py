@@ -8,7 +8,8 @@ from operator import add
 import msgspec
 from msgspec.structs import astuple
 
-from xpu_llm.base.run import Limits, Sampling
+from xpu_llm.base.run import Limits
+from xpu_llm.base.sampling import Sampling
 from xpu_llm.checkpoint.save_folder import SaveOrder
 from xpu_llm.checkpoint.stamps import Stamp
 from xpu_llm.quant.formats import Precision

@@ -13,7 +13,7 @@ from xpu_llm.cli.parser import nearest, one_of, whole_number
 from xpu_llm.launch.sources import source_named
 from xpu_llm.quant.format_names import LOW_BIT_NAMES
 from xpu_llm.quant.formats import SYM_INT4, RequestedPrecision
-from xpu_llm.spec.model import GatedDeltaNet, ModelSpec
+from xpu_llm.spec.model import ModelSpec
 from xpu_llm.spec.speculation import DraftSpec, Speculation
 from xpu_llm.spec.support import engine_gaps
 
@@ -132,7 +132,7 @@ def _check_draft(draft: ModelSpec, model: ModelSpec, name: str) -> None:
 
 
 def _is_hybrid(model: ModelSpec) -> bool:
-    return any(isinstance(mixer, GatedDeltaNet) for mixer in model.mixers)
+    return not all(mixer.can_trim_cache for mixer in model.mixers)
 
 
 def _checked(values: dict[str, Any], key: str, kind: type, parse: Callable[[str], Any]) -> Any:

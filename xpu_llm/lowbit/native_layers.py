@@ -1,10 +1,10 @@
-"""All layers of a Llama-like transformers model as one native call, on the CPU.
+"""Runs a transformers model's layers through the engine's decoder, as one native call on the CPU.
 
 Run module by module, a token spends as long in Python as in the products.
 """
 
 from collections.abc import Callable
-from dataclasses import replace
+from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
@@ -12,12 +12,23 @@ from torch import Tensor, nn
 
 from xpu_llm.backends.cpu.standalone import backend_on_torch_threads, in_float32
 from xpu_llm.backends.cpu.traits import CPU
-from xpu_llm.backends.interface import Batch
+from xpu_llm.backends.ops import Batch
 from xpu_llm.base.run import Limits
 from xpu_llm.base.sizes import ceil_div
+from xpu_llm.layers.attention import Attention
+from xpu_llm.layers.layer import Layer
+from xpu_llm.layers.mlp import MLP
+from xpu_llm.layers.rope import Rope
+from xpu_llm.layers.weight import layer_buffer_name
 from xpu_llm.lowbit.layers import LowBitLinear
-from xpu_llm.quant.formats import SYM_INT8
-from xpu_llm.spec.model import Attention, Rope
+from xpu_llm.memory.activations import step_buffers
+from xpu_llm.models.decoder import Decoder
+from xpu_llm.models.slabs import Slab
+from xpu_llm.quant.formats import SYM_INT8, RequestedPrecision
+from xpu_llm.spec.model import ModelSpec
+from xpu_llm.spec.modules import IN_LAYERS
+from xpu_llm.spec.shards import ModelShard, shape_of
+from xpu_llm.spec.weights import layer_weights
 
 _STEP_TOKENS = 256
 _BLOCK = 16  # a tile of the kernels' cache, so that blocks can be copied and read as such
@@ -45,8 +56,10 @@ def runs_natively(decoder: Any) -> bool:
     parts = [
         pair for layer in decoder.layers for pair in layer.named_modules() if not pair[0].endswith(".packed")
     ]
-    return all(
-        is_known(name, module) and is_untouched(module) for name, module in [*parts, ("", decoder.norm)]
+    parts.append(("", decoder.norm))
+    epsilons = {module.variance_epsilon for _, module in parts if hasattr(module, "variance_epsilon")}
+    return len(epsilons) == 1 and all(
+        is_known(name, module) and is_untouched(module) for name, module in parts
     )
 
 
@@ -54,41 +67,32 @@ class NativeLayers:
     """With the keys and values of one batch of sequences. Block i of sequence s is i * sequences + s."""
 
     def __init__(self, decoder: Any, sequences: int, dtype: torch.dtype) -> None:
-        config, first = decoder.config, decoder.layers[0]
-        self._decoder, self._sequences = decoder, sequences
-        self._backend = backend_on_torch_threads()
-        dim = first.self_attn.head_dim
-        self._specs = [
-            Attention(
-                config.num_attention_heads,
-                config.num_key_value_heads,
-                dim,
-                Rope(dim, 0),  # the model's own module gives the angles
-                getattr(
-                    layer.self_attn,
-                    "sliding_window",
-                    config.sliding_window if config.model_type == "mistral" else None,
-                ),
-            )
-            for layer in decoder.layers[: config.num_hidden_layers]
-        ]
-        spec, hidden, inner = (
-            self._specs[0],
-            config.hidden_size,
-            max(layer.mlp.up_proj.out_features for layer in decoder.layers),
+        self._sequences, self._backend = sequences, backend_on_torch_threads()
+        layers = decoder.layers[: decoder.config.num_hidden_layers]
+        self._shard = shard = ModelShard(
+            _spec_of(decoder.config, layers), RequestedPrecision().resolve("float32")
         )
-        self._hidden, self._normed, self._cos_sin = (_floats(width) for width in (hidden, hidden, dim))
-        self._projected, self._mixed = (
-            _floats(max(spec.qkv_width, 2 * inner)),
-            _floats(max(spec.query_width, inner)),
+        # With this context, layers with and without a window share one table.
+        self._limits = limits = Limits(torch.get_num_threads(), 1, _STEP_TOKENS, sequences, _BLOCK, 1)
+        table = step_buffers(shard.model, shape_of(shard), limits, "float32")
+        self._tensors = tensors = {b.name: torch.empty(b.shape, dtype=getattr(torch, b.dtype)) for b in table}
+        widest, attention = (
+            max(tensors[f"step.{name}"].shape[1] for name in ("hidden", "mixed")),
+            layers[0].self_attn,
         )
-        self._reordered = _floats(widest := max(hidden, self._mixed.shape[1]))
-        limits = Limits(torch.get_num_threads(), 1, _STEP_TOKENS, sequences, _BLOCK, 1)
-        product = CPU.linear_scratch_bytes(SYM_INT8, _STEP_TOKENS, widest)
-        self._scratch = torch.empty(
-            max(product, CPU.attention_scratch_bytes(spec, limits)), dtype=torch.uint8
-        )
-        self._caches = [torch.zeros(2, spec.kv_heads, 0, dim, dtype=dtype) for _ in self._specs]
+        scratch_bytes = shard.layers[0].mixer.scratch_bytes(widest, "float32", limits, CPU)
+        scratch_bytes = max(scratch_bytes, CPU.linear_scratch_bytes(SYM_INT8, _STEP_TOKENS, widest))
+        tensors["scratch"] = torch.empty(scratch_bytes, dtype=torch.uint8)
+        tensors["step.reordered"] = torch.empty(_STEP_TOKENS, widest, dtype=torch.float32)
+        # The model's own module gives the angles, so a row of them belongs to a token of the step.
+        tensors["rope.0"] = torch.empty(_STEP_TOKENS, attention.head_dim, dtype=torch.float32)
+        tensors["batch.rope_rows"] = torch.arange(_STEP_TOKENS, dtype=torch.int32)
+        tensors["final_norm"] = in_float32(decoder.norm.weight.detach())
+        self._stacks: dict[str, list[Slab]] = {}
+        for index, layer in enumerate(layers):
+            self._bind(index, layer)
+            empty = torch.zeros(2, decoder.config.num_key_value_heads, 0, attention.head_dim, dtype=dtype)
+            tensors[layer_buffer_name(index, "kv_cache")] = empty
         self._grow(1)
 
     def run(self, hidden: Tensor, cos_sin: Tensor, owners: list[int], positions: list[int]) -> Tensor:
@@ -113,14 +117,17 @@ class NativeLayers:
                 (batch.block_tables, self._tables[[who[at] for at in starts]]),
             ):
                 buffer.numpy()[: len(values)] = values
-            self._hidden[:count], self._cos_sin[:count] = hidden[step], cos_sin[step]
+            self._tensors["step.hidden"][:count], self._tensors["rope.0"][:count] = (
+                hidden[step],
+                cos_sin[step],
+            )
             self._replay()
-            out[step] = self._normed[:count]
+            out[step] = self._tensors["step.normed"][:count]
         return out
 
     def keys_and_values(self, layer: int) -> Tensor:
         """[2, sequences, positions, heads, head size]."""
-        keys, values = self._caches[layer]
+        keys, values = self._tensors[layer_buffer_name(layer, "kv_cache")]
         heads, _, dim = keys.shape
         keys = keys.view(heads, -1, self._sequences, dim, _BLOCK).transpose(-1, -2)
         both = torch.stack([keys, values.view(heads, -1, self._sequences, _BLOCK, dim)])
@@ -129,72 +136,50 @@ class NativeLayers:
     def _grow(self, blocks: int) -> None:
         blocks += max(8, ceil_div(blocks, 4))
         vars(self).pop("_replay", None)  # it holds the old caches
-        for index, old in enumerate(self._caches):
-            room = blocks * self._sequences * _BLOCK - old.shape[2]
-            self._caches[index] = torch.nn.functional.pad(old, (0, 0, 0, room))
+        for name in [name for name in self._tensors if name.endswith(".kv_cache")]:
+            room = blocks * self._sequences * _BLOCK - self._tensors[name].shape[2]
+            self._tensors[name] = torch.nn.functional.pad(self._tensors[name], (0, 0, 0, room))
         tables = torch.arange(blocks * self._sequences, dtype=torch.int32).view(blocks, -1).T.contiguous()
-        self._tables = tables.numpy()
-        self._batch = Batch(
-            token_count=_ints(1),
-            positions=_ints(_STEP_TOKENS),
-            slots=_ints(_STEP_TOKENS),
-            sequence_count=_ints(1),
-            query_starts=_ints(_STEP_TOKENS + 1),
-            block_tables=tables[:_STEP_TOKENS].clone(),
-        )
+        self._tables, self._tensors["full.block_tables"] = tables.numpy(), tables[:_STEP_TOKENS].clone()
+        self._batch = Batch.bind(self._tensors, "batch", "full")
         self._replay: Callable[[], None] = self._backend.record(self._ops)
 
     def _ops(self) -> None:
-        ops, batch, count = self._backend, self._batch, self._batch.token_count
-        # A row of the angles belongs to a token of the step, not to a position.
-        by_token = replace(batch, positions=torch.arange(_STEP_TOKENS, dtype=torch.int32))
-        for layer, spec, cache in zip(self._decoder.layers, self._specs, self._caches, strict=False):
-            attention, network = layer.self_attn, layer.mlp
-            self._norm(layer.input_layernorm)
-            qkv, mixed = (
-                self._project(attention.q_proj, attention.k_proj, attention.v_proj),
-                _front(self._mixed, spec.query_width),
-            )
-            ops.rope_store(by_token, spec, self._cos_sin, qkv, cache)
-            ops.attention(batch, spec, _BLOCK, qkv, cache, self._scratch, mixed)
-            self._linear(attention.o_proj, mixed, self._hidden, accumulate=True)
-            self._norm(layer.post_attention_layernorm)
-            mixed = _front(self._mixed, network.up_proj.out_features)
-            gate, up = self._project(network.gate_proj, network.up_proj).chunk(2, dim=1)
-            ops.gated_activation(count, gate, up, "silu", mixed)
-            self._linear(network.down_proj, mixed, self._hidden, accumulate=True)
-        self._norm(self._decoder.norm)
-
-    def _norm(self, norm: Any) -> None:
-        weight = in_float32(norm.weight.detach())
-        self._backend.norm(self._batch.token_count, self._hidden, weight, norm.variance_epsilon, self._normed)
-
-    def _project(self, *layers: LowBitLinear) -> Tensor:
-        """Their results side by side."""
-        widths = [layer.out_features for layer in layers]
-        joined = _front(self._projected, sum(widths))
-        for layer, out in zip(layers, joined.split(widths, dim=1), strict=True):
-            self._linear(layer, self._normed, out)
-        return joined
-
-    def _linear(self, layer: LowBitLinear, x: Tensor, out: Tensor, accumulate: bool = False) -> None:
-        bias = None if layer.bias is None else in_float32(layer.bias.detach())
-        if (order := layer.packed.order) is not None:
-            reordered = _front(self._reordered, len(order))
-            self._backend.gather_columns(self._batch.token_count, order, x, reordered)
-            x = reordered
-        self._backend.linear(
-            self._batch.token_count, x, layer.packed.matrix, bias, self._scratch, out, accumulate
+        decoder = Decoder(self._shard, self._limits, self._backend, self._tensors, stacks=self._stacks)
+        for index in self._shard.layers:
+            decoder.run_layer(index)
+        hidden, weight, normed = (
+            self._tensors[name] for name in ("step.hidden", "final_norm", "step.normed")
         )
+        self._backend.norm(self._batch.token_count, hidden, weight, decoder.model.norm_epsilon, normed)
+
+    def _bind(self, index: int, layer: nn.Module) -> None:
+        for weight in layer_weights(
+            self._shard.layers[index], self._shard.model.hidden_size, self._shard.precision
+        ):
+            name = layer_buffer_name(index, weight.name)
+            parts: list[Any] = [layer.get_submodule(IN_LAYERS[part]) for part in weight.parts]
+            if weight.format is None:
+                self._tensors[name] = in_float32(parts[0].weight.detach())
+                continue
+            ends = pairwise(accumulate((part.out_features for part in parts), initial=0))
+            pairs = zip(parts, ends, strict=True)
+            self._stacks[name] = [Slab(range(*rows), p.packed.matrix, p.packed.order) for p, rows in pairs]
+            if any(part.bias is not None for part in parts):
+                biases = [torch.zeros(p.out_features) if p.bias is None else p.bias.detach() for p in parts]
+                self._tensors[f"{name}_bias"] = in_float32(torch.cat(biases))
 
 
-def _floats(width: int) -> Tensor:
-    return torch.empty(_STEP_TOKENS, width, dtype=torch.float32)
-
-
-def _ints(length: int) -> Tensor:
-    return torch.zeros(length, dtype=torch.int32)
-
-
-def _front(buffer: Tensor, width: int) -> Tensor:
-    return buffer.view(-1)[: _STEP_TOKENS * width].view(_STEP_TOKENS, width)
+def _spec_of(config: Any, layers: Any) -> ModelSpec:
+    """From the modules, which a program may have changed."""
+    heads, dim = (config.num_attention_heads, config.num_key_value_heads), layers[0].self_attn.head_dim
+    window = config.sliding_window if config.model_type == "mistral" else None
+    kinds = tuple(
+        Layer(
+            Attention(*heads, dim, Rope(dim, 1), getattr(layer.self_attn, "sliding_window", window)),
+            MLP(layer.mlp.up_proj.out_features),
+        )
+        for layer in layers
+    )
+    epsilon = layers[0].input_layernorm.variance_epsilon
+    return ModelSpec(config.model_type, 0, config.hidden_size, kinds, epsilon, False, 1, "float32")

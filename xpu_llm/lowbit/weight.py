@@ -7,7 +7,7 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
-from xpu_llm.backends.interface import Matrix
+from xpu_llm.backends.ops import Matrix
 from xpu_llm.backends.standalone import Standalone
 from xpu_llm.base.errors import InputError
 from xpu_llm.quant.codecs import codec

@@ -6,38 +6,19 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from xpu_llm.base.run import MAX_BIASES, MAX_LOGPROBS, Limits
-from xpu_llm.base.sizes import DTYPE_BYTES, MIB, ceil_div
-from xpu_llm.layers.caches import PagedCache, caches, short_context
+from xpu_llm.base.sampling import SAMPLING_FIELDS
+from xpu_llm.base.sizes import MIB, ceil_div
+from xpu_llm.layers.caches import PagedCache
+from xpu_llm.layers.kind import StepBuffer
 from xpu_llm.memory.buffer import Buffer, Flow, Kind, Place
 from xpu_llm.quant.formats import Precision, WeightFormat
-from xpu_llm.spec.backends import BackendTraits
-from xpu_llm.spec.model import Attention, GatedDeltaNet, ModelSpec, MoE
+from xpu_llm.spec.backends import BackendTraits, default_temporary_bytes
+from xpu_llm.spec.model import ModelSpec
 from xpu_llm.spec.shards import ShardShape
 from xpu_llm.spec.weights import layer_weights
 
 _EXCHANGED_BYTES = 2 * MIB  # at a time
-
-
-class _Block(NamedTuple):
-    """A mixer or a dense network: the widths after its projection up, and before the one down."""
-
-    projected: int
-    mixed: int
-
-
-def _blocks(shard: ShardShape) -> Iterator[_Block]:
-    for layer in shard.layers:
-        mixer, network = layer.mixer, layer.feed_forward
-        if isinstance(mixer, Attention):
-            yield _Block(mixer.qkv_width, mixer.query_width)
-        else:
-            yield _Block(mixer.convolution_channels + mixer.value_width, mixer.value_width)
-        width = network.shared_width if isinstance(network, MoE) else network.width
-        yield _Block(2 * width, width)
-
-
-def _experts(shard: ShardShape) -> list[MoE]:
-    return [layer.feed_forward for layer in shard.layers if isinstance(layer.feed_forward, MoE)]
+_DECODER_OPS = ("embed", "norm", "gather_rows", "gather_columns", "soft_cap", "sample", "log_probabilities")
 
 
 class _Matmul(NamedTuple):
@@ -79,33 +60,23 @@ def step_buffers(model: ModelSpec, shard: ShardShape, limits: Limits, dtype: str
         sequence_count=(1,),
         query_starts=(sequences + 1,),
     )
-    for cache in caches(model, limits):
+    for cache in model.caches(limits):
         shapes: dict[str, tuple[int, ...]] = (
             {"slots": (tokens,), "block_tables": (sequences, limits.blocks_per_request)}
             if isinstance(cache, PagedCache)
             else {"snapshots": (tokens,), "sources": (sequences,), "targets": (sequences,)}
         )
         yield from _named(cache.name, "int32", Flow.IN, **shapes)
-    blocks = list(_blocks(shard))
-    yield from _named(
-        "step",
-        dtype,
-        hidden=(tokens, hidden),
-        normed=(tokens, hidden),
-        # Mixers and networks take turns with these two.
-        projected=(tokens, max(block.projected for block in blocks)),
-        mixed=(tokens, max(block.mixed for block in blocks)),
-    )
+    step = dict.fromkeys(("hidden", "normed"), StepBuffer(hidden))
+    for name, buffer in (pair for kind in shard.kinds for pair in kind.buffers().items()):
+        step[name] = max(buffer, step.get(name, buffer))
+    for name, (width, own_dtype) in step.items():
+        yield Buffer(f"step.{name}", Kind.ACTIVATIONS, (tokens, width), own_dtype or dtype)
     if limits.parallel.ranks > 1:  # where gloo sends from and receives
         yield Buffer(
             "exchange", Kind.ACTIVATIONS, (limits.parallel.tensor, _EXCHANGED_BYTES), place=Place.HOST
         )
-    if experts := _experts(shard):
-        yield from _named("step", "float32", scores=(tokens, max(network.scores for network in experts)))
-    if states := [layer.mixer for layer in shard.layers if isinstance(layer.mixer, GatedDeltaNet)]:
-        yield from _named("step", dtype, convolved=(tokens, max(s.convolution_channels for s in states)))
-        yield from _named("step", "float32", rates=(tokens, max(2 * s.value_heads for s in states)))
-    if short_rows := short_context(model, limits) or 0:
+    if short_rows := model.short_context_within(limits) or 0:
         yield from _named("batch", "int32", Flow.IN, rope_rows=(tokens,))
     for index, rope in enumerate(model.ropes):
         rows = short_rows + limits.max_model_len
@@ -129,24 +100,13 @@ def head_buffers(model: ModelSpec, shard: ShardShape, limits: Limits, dtype: str
         yield from _named("head", "float32", own_logits=(rows, shard.vocab_rows))
     yield from _named("head", "int32", Flow.IN, count=(1,), rows=each)
     yield from _named("head", "int32", Flow.OUT, tokens=each)
-    yield from _named(
-        "sampling",
-        "float32",
-        Flow.IN,
-        temperature=each,
-        top_p=each,
-        min_p=each,
-        uniform=each,
-        repetition_penalty=each,
-        presence_penalty=each,
-        frequency_penalty=each,
-        bias_values=(rows, MAX_BIASES),
-    )
+    for name, field in SAMPLING_FIELDS.items():
+        yield from _named("sampling", field.dtype, Flow.IN, **{name: each})
+    yield from _named("sampling", "float32", Flow.IN, uniform=each, bias_values=(rows, MAX_BIASES))
     yield from _named(
         "sampling",
         "int32",
         Flow.IN,
-        top_k=each,
         history=(rows, limits.max_model_len),
         history_length=each,
         prompt_length=each,
@@ -172,15 +132,14 @@ def op_buffers(
     model: ModelSpec, precision: Precision, shard: ShardShape, limits: Limits, traits: BackendTraits
 ) -> Iterator[Buffer]:
     """The scratch that ops are handed, and a bound on what they allocate themselves."""
-    tokens, hidden, blocks = limits.max_num_batched_tokens, model.hidden_size, list(_blocks(shard))
-    attentions = [layer.mixer for layer in shard.layers if isinstance(layer.mixer, Attention)]
-    sizes = [traits.attention_scratch_bytes(attention, limits) for attention in attentions]
+    tokens, hidden, dtype = (
+        limits.max_num_batched_tokens,
+        model.hidden_size,
+        traits.activation_dtype(precision),
+    )
+    sizes = [kind.scratch_bytes(hidden, dtype, limits, traits) for kind in shard.kinds]
     matmuls = _matmuls(hidden, precision, shard)
     sizes += (traits.linear_scratch_bytes(p.format, 1 if p.by_expert else tokens, p.columns) for p in matmuls)
-    for experts in _experts(shard):
-        # The same for every routing, since each token goes to as many experts.
-        element_bytes = DTYPE_BYTES[traits.activation_dtype(precision)]
-        sizes.append(traits.experts_scratch_bytes(experts, hidden, tokens, element_bytes))
     if shard.last:
         sizes.append(traits.sample_scratch_bytes(model.vocab_size, limits))
         sizes.append(
@@ -194,6 +153,8 @@ def op_buffers(
         )
     if zero_points := max(needs):
         yield Buffer("zero_points", Kind.ACTIVATIONS, (zero_points,), "int8")
-    widest = max(hidden, *(block.projected for block in blocks), *(2 * e.width for e in _experts(shard)))
-    head_dim = max((attention.head_dim for attention in attentions), default=0)
-    yield Buffer("op temporaries", Kind.RESERVE, (traits.temporary_bytes(widest, head_dim, limits),))
+    widest, head_dim = map(max, (hidden, 0), *(kind.operand_sizes for kind in shard.kinds))
+    temporary_bytes = traits.temporary_bytes(widest, head_dim, limits)
+    if not all(traits.supports(op, kind) for kind in shard.kinds for op in (*kind.ops, *_DECODER_OPS)):
+        temporary_bytes = max(temporary_bytes, default_temporary_bytes(head_dim, limits))
+    yield Buffer("op temporaries", Kind.RESERVE, (temporary_bytes,))

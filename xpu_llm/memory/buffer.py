@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from enum import StrEnum
 
 from xpu_llm.base.sizes import DTYPE_BYTES
-from xpu_llm.spec.weights import layer_buffer_name
+from xpu_llm.layers.weight import layer_buffer_name
 
 
 class Kind(StrEnum):

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 
 from xpu_llm.base.run import Limits
 from xpu_llm.base.sizes import MIB
-from xpu_llm.layers.caches import caches
 from xpu_llm.memory.buffer import Buffer, Kind, Lifetime, Place
 from xpu_llm.platforms.torch_build import torch_build
 from xpu_llm.spec.backends import GRAPHS_RESERVE, BackendTraits
@@ -70,7 +69,7 @@ def of_rank(limits: Limits, traits: BackendTraits) -> Iterator[Buffer]:
 
 
 def of_draft(model: ModelSpec, limits: Limits, traits: BackendTraits) -> Iterator[Buffer]:
-    blocks = sum(cache.blocks for cache in caches(model, limits))
+    blocks = sum(cache.blocks for cache in model.caches(limits))
     yield _on_host("drafting", _DRAFTER_BYTES + _THREAD_BYTES * limits.threads + _BLOCK_BYTES * blocks)
     if traits.on_gpu:
         # Its small buffers, inputs and outputs have allocations of their own.
@@ -120,7 +119,7 @@ def of_server(model: ModelSpec, limits: Limits) -> list[Buffer]:
         _on_host("loading the tokenizer", _tokenizer_loading_bytes(model.vocab_size), Lifetime.LOAD),
         _on_host("vocabulary for grammars", _GRAMMAR_VOCABULARY_BYTES_PER_TOKEN * model.vocab_size),
         _on_host("grammars", grammar_allowance_bytes(limits), Lifetime.SERVE),
-        _on_host("block bookkeeping", _BLOCK_BYTES * sum(cache.blocks for cache in caches(model, limits))),
+        _on_host("block bookkeeping", _BLOCK_BYTES * sum(cache.blocks for cache in model.caches(limits))),
         _on_host("open requests", limits.max_num_seqs * per_request, Lifetime.SERVE),
         _on_host("queued requests", queue, Lifetime.SERVE),
         _on_host("spare connections", _CONNECTION_BYTES * SPARE_CONNECTIONS, Lifetime.SERVE),

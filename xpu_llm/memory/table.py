@@ -5,17 +5,18 @@ from dataclasses import replace
 from functools import lru_cache
 
 from xpu_llm.base.run import Limits, ParallelConfig
-from xpu_llm.base.sizes import DTYPE_BYTES, GIB
-from xpu_llm.layers.caches import cache_of, scale_elements
+from xpu_llm.base.sizes import GIB
+from xpu_llm.layers.caches import PagedCache
+from xpu_llm.layers.weight import Weight
 from xpu_llm.memory import activations, reserves
 from xpu_llm.memory.buffer import Buffer, Kind, Lifetime, Place
 from xpu_llm.quant.formats import Precision
 from xpu_llm.quant.strips import LOAD_SLICE_ELEMENTS
 from xpu_llm.spec.backends import BackendTraits
-from xpu_llm.spec.model import Attention, ModelSpec
+from xpu_llm.spec.model import ModelSpec
 from xpu_llm.spec.shards import ShardShape, shard_shapes
 from xpu_llm.spec.speculation import DraftSpec
-from xpu_llm.spec.weights import Weight, end_weights, layer_weights
+from xpu_llm.spec.weights import end_weights, layer_weights
 
 DRAFT_PREFIX = "draft."
 _TENSORS_PER_QUANTIZED_MATRIX = 3  # codes, scales and zero points
@@ -54,12 +55,9 @@ def draft_buffers(draft: DraftSpec, run: Limits, traits: BackendTraits) -> Itera
 
 def kv_bytes_per_token(precision: Precision, shard: ShardShape) -> int:
     """For a token that is inside every window."""
-    elements = sum(
-        2 * mixer.kv_heads * (mixer.head_dim + scale_elements(precision.kv_dtype)) * len(indices)
-        for layer, indices in shard.layers.items()
-        if isinstance(mixer := layer.mixer, Attention)
+    return sum(
+        layer.mixer.kv_bytes_per_token(precision.kv_dtype) * len(at) for layer, at in shard.layers.items()
     )
-    return elements * DTYPE_BYTES[precision.kv_dtype]
 
 
 def weight_bytes_per_token(model: ModelSpec, precision: Precision, shard: ShardShape) -> int:
@@ -115,15 +113,8 @@ def cache_buffers(
     precision: Precision, shard: ShardShape, limits: Limits, traits: BackendTraits
 ) -> Iterator[Buffer]:
     for layer, indices in shard.layers.items():
-        blocks = cache_of(mixer := layer.mixer, limits).blocks
-        if isinstance(mixer, Attention):
-            width = mixer.head_dim + scale_elements(precision.kv_dtype)
-            shape = (2, mixer.kv_heads, traits.cache_slots(blocks * limits.block_size), width)
-            yield Buffer("kv_cache", Kind.KV_CACHE, shape, precision.kv_dtype, layers=indices)
-        else:
-            state = (blocks, mixer.value_heads, mixer.key_dim, mixer.value_dim)
-            tail = (blocks, mixer.convolution_width - 1, mixer.convolution_channels)
-            yield Buffer("state", Kind.STATE, state, "float32", layers=indices)
-            yield Buffer(
-                "convolution_tail", Kind.STATE, tail, traits.activation_dtype(precision), layers=indices
-            )
+        mixer = layer.mixer
+        kind = Kind.KV_CACHE if isinstance(mixer.cache(limits), PagedCache) else Kind.STATE
+        held = mixer.cache_buffers(limits, precision.kv_dtype, traits.activation_dtype(precision), traits)
+        for name, (shape, dtype) in zip(mixer.cache_names, held, strict=True):
+            yield Buffer(name, kind, shape, dtype, layers=indices)

@@ -11,15 +11,16 @@ from xpu_llm.base.sizes import ceil_div
 from xpu_llm.checkpoint.column_slice import ColumnSlice
 from xpu_llm.checkpoint.names import Source, sources
 from xpu_llm.checkpoint.reader import Checkpoint, FileTensor, StoredTensor
+from xpu_llm.layers.weight import Weight, rows_before
 from xpu_llm.models.decoder import Decoder
 from xpu_llm.models.slabs import pack_rows
 from xpu_llm.quant.formats import Precision
 from xpu_llm.quant.strips import strips
 from xpu_llm.spec.families import FAMILIES
-from xpu_llm.spec.model import ModelSpec, MoE
+from xpu_llm.spec.model import ModelSpec
 from xpu_llm.spec.modules import PREFIXES
 from xpu_llm.spec.shards import ModelShard
-from xpu_llm.spec.weights import Weight, model_weights, rows_before, shard_weights
+from xpu_llm.spec.weights import model_weights, shard_weights
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,7 +61,7 @@ def shard_parts(shard: ModelShard, checkpoint: Checkpoint) -> Iterator[Part]:
     wholes = {(w.layer, name): w for w in model_weights(model, shard.precision) for name in w.parts}
     for weight in shard_weights(shard):
         network = None if weight.layer is None else shard.layers[weight.layer].feed_forward
-        experts = network.held_range if weight.experts and isinstance(network, MoE) else range(1)
+        experts = network.held_range if network and weight.experts else range(1)
         for (place, expert), name in product(enumerate(experts), weight.parts):
             whole = wholes.get((weight.layer, name)) or wholes[None, "embedding"]  # a tied head's copy
             places = list(sources(model, whole, name if name in whole.parts else "embedding", expert, prefix))

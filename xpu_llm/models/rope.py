@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from xpu_llm.spec.model import LinearScaling, Llama3Scaling, LongScaling, Rope, YarnScaling
+from xpu_llm.layers.rope import LinearScaling, Llama3Scaling, LongScaling, Rope, YarnScaling
 
 _POSITIONS_AT_A_TIME = 1024
 

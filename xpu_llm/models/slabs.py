@@ -6,19 +6,22 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from xpu_llm.backends.interface import Backend, Matrix
-from xpu_llm.spec.weights import Weight
+from xpu_llm.backends.interface import Backend
+from xpu_llm.backends.ops import Matrix
+from xpu_llm.layers.weight import Weight
 
 
 class Slab(NamedTuple):
     rows: range  # of the whole matrix
     matrix: Matrix
+    order: Tensor | None = None  # for each of its columns, that of the input
 
 
 def bind_slabs(weight: Weight, most_bytes: int | None, tensors: Mapping[str, Tensor]) -> list[Slab]:
     assert weight.format is not None
+    order = tensors[weight.order_name] if weight.is_permuted else None
     return [
-        Slab(rows, Matrix(tensors[name], weight.format, len(rows), weight.columns))
+        Slab(rows, Matrix(tensors[name], weight.format, len(rows), weight.columns), order)
         for name, rows in weight.slabs(most_bytes).items()
     ]
 

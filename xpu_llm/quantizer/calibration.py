@@ -10,13 +10,14 @@ import torch
 from torch import Tensor
 
 from xpu_llm.backends.calls import Call, Recorder
-from xpu_llm.backends.interface import Backend, Matrix
+from xpu_llm.backends.interface import Backend
+from xpu_llm.backends.ops import Matrix
 from xpu_llm.base.errors import InputError
+from xpu_llm.layers.moe import MoE
 from xpu_llm.models.decoder import Decoder
 from xpu_llm.quantizer.calibration_floats import FloatWeights
 from xpu_llm.quantizer.calibration_sizes import rows_at_a_time
 from xpu_llm.quantizer.error_feedback import ErrorFeedback, InputStatistics
-from xpu_llm.spec.model import MoE
 
 # An expert with fewer tokens also gets those that came nearest to choosing it.
 _LEAST_EXPERT_TOKENS = 512

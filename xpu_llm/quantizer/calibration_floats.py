@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from xpu_llm.backends.calls import Call, Recorder
-from xpu_llm.backends.interface import Matrix, Ops
+from xpu_llm.backends.ops import Matrix, Ops
 from xpu_llm.backends.reference.backend import ReferenceBackend
+from xpu_llm.layers.weight import Weight
 from xpu_llm.models.decoder import Decoder
 from xpu_llm.models.loader import Part
 from xpu_llm.quant.formats import FORMATS
 from xpu_llm.quant.strips import strips
-from xpu_llm.spec.weights import Weight
 
 
 class FloatWeights:
@@ -25,7 +25,7 @@ class FloatWeights:
         self._parts: dict[int, dict[int, list[Part]]] = defaultdict(lambda: defaultdict(list))  # by expert
         for part in parts:
             if part.weight.format is not None:
-                ((_, matrix),) = decoder.slabs[part.weight.buffer_name]  # only a GPU needs several
+                ((_, matrix, _),) = decoder.slabs[part.weight.buffer_name]  # only a GPU needs several
                 self._parts[matrix.storage.data_ptr()][part.expert].append(part)
 
     def weight(self, matrix: Matrix) -> Weight:

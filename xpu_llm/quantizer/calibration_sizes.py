@@ -3,9 +3,10 @@
 from xpu_llm.backends.reference.traits import REFERENCE
 from xpu_llm.base.run import Limits
 from xpu_llm.base.sizes import MIB
+from xpu_llm.layers.weight import Weight
 from xpu_llm.quant.formats import Precision
-from xpu_llm.spec.model import ModelSpec, MoE
-from xpu_llm.spec.weights import Weight, model_weights
+from xpu_llm.spec.model import ModelSpec
+from xpu_llm.spec.weights import model_weights
 
 _FLOAT_BYTES = 4
 # Rounding goes column by column, so it is fastest on many rows at once.
@@ -33,14 +34,8 @@ def calibration_bytes(model: ModelSpec, precision: Precision, sequences: int, li
     length = limits.max_model_len
     weights = (w for w in model_weights(model, precision) if w.layer is not None and w.format is not None)
     floats = sequences * length * model.hidden_size + max(map(_working_floats, weights))
-    networks = [layer.feed_forward for layer in model.layers if isinstance(layer.feed_forward, MoE)]
-    floats += max(
-        (
-            sequences * length * (model.hidden_size + n.count + 3 * n.active) + 4 * length * n.width
-            for n in networks
-        ),
-        default=0,
-    )
+    networks = {layer.feed_forward for layer in model.layers}
+    floats += max(network.calibration_floats(model.hidden_size, sequences, length) for network in networks)
     return floats * _FLOAT_BYTES
 
 

@@ -3,28 +3,42 @@
 The entry point group `xpu_llm.backends` names one `BackendTraits` object per backend.
 """
 
-from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from types import MappingProxyType
 
 from xpu_llm.base.errors import InputError
 from xpu_llm.base.run import Limits
+from xpu_llm.base.sizes import MIB
+from xpu_llm.layers.attention import Attention
+from xpu_llm.layers.kind import LayerKind
+from xpu_llm.layers.moe import MoE
 from xpu_llm.quant.formats import Precision, WeightFormat
-from xpu_llm.spec.model import Attention, MoE
 
+# Those that every backend here has a kernel for.
+BASIC_OPS = frozenset(
+    (
+        *("embed", "gather_rows", "gather_columns", "norm", "linear", "gated_activation", "soft_cap"),
+        *("experts", "rope_store", "attention", "convolve", "delta_rule", "sample", "log_probabilities"),
+    )
+)
 DRIVER_RESERVE = "driver and kernels"  # the part of a GPU that is taken outside torch's allocator
 GRAPHS_RESERVE = "graphs"
 
 
-class BackendTraits(ABC):
+class BackendTraits:
     implementation: str  # "module:class" of the Backend
     on_gpu = False
+    kernels: Container[str] = ()  # the ops for which it does not use the default
     environment: Mapping[str, str] = MappingProxyType({})  # of the engine's process
     # Buffers are carved from one allocation, but for those of `own_allocation_bytes` or more.
     alignment_bytes = 64
     page_bytes = 4096
     own_allocation_bytes: int | None = None
     most_shared_bytes: int | None = None  # beyond it, another shared allocation begins
+
+    def supports(self, op: str, layer: LayerKind | None) -> bool:
+        """Whether it has a kernel for that op in such a layer. If not, the plan has room for the default."""
+        return op in self.kernels
 
     def activation_dtype(self, precision: Precision) -> str:
         return "float32"
@@ -57,9 +71,14 @@ class BackendTraits(ABC):
     def sample_scratch_bytes(self, vocab_size: int, limits: Limits) -> int:
         return 0
 
-    @abstractmethod
     def temporary_bytes(self, widest_activation: int, head_dim: int, limits: Limits) -> int:
-        """A bound on what the ops allocate themselves while one layer runs."""
+        """A bound on what its kernels allocate themselves while one layer runs."""
+        return 0
+
+
+def default_temporary_bytes(head_dim: int, limits: Limits) -> int:
+    """The slices of torch_ops.py in an allocator's segments, and one KV head's context in two types."""
+    return 96 * MIB + limits.max_model_len * (12 * head_dim + 32)
 
 
 def backend_traits(name: str) -> BackendTraits:

@@ -6,7 +6,11 @@ from typing import Any
 
 from xpu_llm.base.config_file import Fields
 from xpu_llm.base.errors import InputError
-from xpu_llm.spec.model import MLP, Attention, GatedDeltaNet, Layer, MoE
+from xpu_llm.layers.attention import Attention
+from xpu_llm.layers.gated_delta_net import GatedDeltaNet
+from xpu_llm.layers.layer import Layer
+from xpu_llm.layers.mlp import MLP
+from xpu_llm.layers.moe import MoE
 from xpu_llm.spec.rope_config import read_local_rope
 
 

@@ -4,7 +4,7 @@ import math
 
 from xpu_llm.base.config_file import Fields
 from xpu_llm.base.errors import InputError
-from xpu_llm.spec.model import (
+from xpu_llm.layers.rope import (
     LinearScaling,
     Llama3Scaling,
     LongScaling,

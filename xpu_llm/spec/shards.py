@@ -1,14 +1,16 @@
 """What each rank holds when a model is split by tensor and by pipeline stage."""
 
 from collections import defaultdict
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
 from xpu_llm.base.errors import InputError
 from xpu_llm.base.run import ParallelConfig
-from xpu_llm.layers.cuts import LayerCut, cut_layer, share
+from xpu_llm.layers.cuts import share
+from xpu_llm.layers.kind import LayerKind
+from xpu_llm.layers.layer import Layer, LayerCut, cut_layer
 from xpu_llm.quant.formats import Precision
-from xpu_llm.spec.model import Layer, ModelSpec, MoE
+from xpu_llm.spec.model import ModelSpec
 
 
 @dataclass(frozen=True)
@@ -73,6 +75,10 @@ class ShardShape:
     first: bool
     last: bool
 
+    @cached_property
+    def kinds(self) -> list[LayerKind]:
+        return list(dict.fromkeys(kind for layer in self.layers for kind in layer.kinds.values()))
+
 
 @lru_cache(maxsize=256)
 def shard_shapes(model: ModelSpec, precision: Precision, parallel: ParallelConfig) -> tuple[ShardShape, ...]:
@@ -80,9 +86,9 @@ def shard_shapes(model: ModelSpec, precision: Precision, parallel: ParallelConfi
         raise InputError(
             f"--tensor-parallel-size {parallel.tensor} is more than the model's {model.fewest_heads} heads."
         )
-    if parallel.pipeline > len(model.layers):
+    if parallel.pipeline > (count := len(model.layers)):
         raise InputError(
-            f"--pipeline-parallel-size {parallel.pipeline} is more than the model's {len(model.layers)} layers."
+            f"--pipeline-parallel-size {parallel.pipeline} is more than the model's {count} layers."
         )
     found = []
     for stage in range(parallel.pipeline):
@@ -93,7 +99,7 @@ def shard_shapes(model: ModelSpec, precision: Precision, parallel: ParallelConfi
         for place in range(parallel.tensor):
             shard = ModelShard(model, precision, parallel, stage * parallel.tensor + place)
             slices = tuple(
-                _shape(cut_layer(layer, parallel.tensor, place, precision.layers).layer) for layer in kinds
+                cut_layer(layer, parallel.tensor, place, precision.layers).layer for layer in kinds
             )
             alike[shard.vocab_rows, slices].append(shard.rank)
         for (vocab_rows, slices), ranks in alike.items():
@@ -112,9 +118,3 @@ def shape_of(shard: ModelShard) -> ShardShape:
     return next(
         s for s in shard_shapes(shard.model, shard.precision, shard.parallel) if shard.rank in s.ranks
     )
-
-
-def _shape(layer: Layer) -> Layer:
-    """Which experts a rank holds does not change their size."""
-    network = layer.feed_forward
-    return replace(layer, feed_forward=replace(network, first_held=0)) if isinstance(network, MoE) else layer

@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator
 
+from xpu_llm.layers.rope import OtherScaling
 from xpu_llm.spec.families import FAMILIES
-from xpu_llm.spec.model import ModelSpec, OtherScaling
+from xpu_llm.spec.model import ModelSpec
 
 _ROPE_TYPES = "default, dynamic, linear, llama3, longrope, yarn"
 SERVED = ", ".join(

@@ -3,6 +3,8 @@
 import ctypes
 from typing import Any
 
+from xpu_llm.base.sampling import SAMPLING_FIELDS
+
 ENCODINGS = {
     name: value
     for value, name in enumerate(
@@ -141,14 +143,8 @@ OP_ARGUMENTS = {
         count=_POINTER,
         logits=_POINTER,
         vocabulary=_INT,
-        temperature=_POINTER,
-        top_k=_POINTER,
-        top_p=_POINTER,
-        min_p=_POINTER,
+        **dict.fromkeys(SAMPLING_FIELDS, _POINTER),
         uniform=_POINTER,
-        repetition_penalty=_POINTER,
-        presence_penalty=_POINTER,
-        frequency_penalty=_POINTER,
         history=_POINTER,
         history_capacity=_INT,
         history_length=_POINTER,

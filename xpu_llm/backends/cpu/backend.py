@@ -3,6 +3,7 @@
 import ctypes
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -12,13 +13,16 @@ from torch import Tensor
 
 from xpu_llm.backends.cpu import abi, packing
 from xpu_llm.backends.cpu.library import Kernels, chosen_library
+from xpu_llm.backends.cpu.packing import PanelLayout
 from xpu_llm.backends.cpu.traits import CPU
-from xpu_llm.backends.host_memory import allocate_on_host
-from xpu_llm.backends.interface import Backend, Batch, BlockCopies, Logprobs, Matrix, SamplingRows, StateBatch
+from xpu_llm.backends.interface import Backend
+from xpu_llm.backends.ops import OP_NAMES, Batch, BlockCopies, Logprobs, Matrix, SamplingRows, StateBatch
+from xpu_llm.layers.attention import Attention
 from xpu_llm.layers.caches import scale_elements
-from xpu_llm.memory.buffer import Buffer
+from xpu_llm.layers.gated_delta_net import GatedDeltaNet
+from xpu_llm.layers.kind import Activation
+from xpu_llm.layers.moe import MoE
 from xpu_llm.quant.formats import SYM_INT4, SYM_INT8, WeightFormat
-from xpu_llm.spec.model import Activation, Attention, GatedDeltaNet, MoE
 
 
 @dataclass(frozen=True)
@@ -75,7 +79,7 @@ def _check_scratch(scratch: Tensor, needed_bytes: int) -> None:
         raise ValueError(f"the op needs {needed_bytes} bytes of scratch and was given {scratch.nbytes}")
 
 
-class CpuBackend(Backend):
+class CpuBackend(PanelLayout, Backend):
     traits = CPU
 
     def __init__(
@@ -85,9 +89,6 @@ class CpuBackend(Backend):
         self._kernels = Kernels(library or chosen_library(), threads, progress, team)
         self._recorded: list[tuple[str, dict[str, Any]]] | None = None
         self.description = f"native {self._kernels.instruction_set} kernels, {threads} threads"
-
-    def allocate(self, buffers: Sequence[Buffer]) -> dict[str, Tensor]:
-        return allocate_on_host(buffers, self.traits, self.progress)
 
     def quantize(self, format: WeightFormat, weight: Tensor) -> Tensor:
         (rows, columns), size = weight.shape, format.group_size
@@ -110,12 +111,6 @@ class CpuBackend(Backend):
             out=out,
         )
         return out
-
-    def pack(self, matrix: Matrix, first_row: int, encoded: Tensor) -> None:
-        packing.pack(matrix, first_row, encoded)
-
-    def unpack(self, matrix: Matrix, rows: slice = slice(None)) -> Tensor:
-        return packing.unpack(matrix, rows)
 
     def finish_loading(self) -> None:
         torch.set_num_threads(1)  # its threads would spin against the pool's after each small copy
@@ -347,3 +342,12 @@ class CpuBackend(Backend):
             max_logprobs=logprobs.top_tokens.shape[1],
             **vars(logprobs),
         )
+
+
+def _on_the_host(op: str) -> Callable[..., None]:
+    return lambda self, *values, **named: self.between(partial(getattr(Backend, op), self, *values, **named))
+
+
+# An op without a kernel keeps its place in a recording.
+for _op in OP_NAMES - vars(CpuBackend).keys():
+    setattr(CpuBackend, _op, _on_the_host(_op))

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from xpu_llm.backends.cpu import abi
 from xpu_llm.backends.cpu.traits import CPU
-from xpu_llm.backends.interface import Matrix
+from xpu_llm.backends.layout import WeightLayout
+from xpu_llm.backends.ops import Matrix
 from xpu_llm.base.sizes import ceil_div
 from xpu_llm.quant.codecs import grouped_codec
 from xpu_llm.quant.formats import WeightFormat
@@ -25,30 +26,30 @@ def describe(matrix: Matrix) -> ctypes.Structure:
     return abi.Matrix(*head, format.group_size, format.bits, format.has_minimum, _levels(format).data_ptr())
 
 
-def pack(matrix: Matrix, first_row: int, encoded: Tensor) -> None:
-    planes = _planes(matrix)
-    if matrix.format.group_size is None:
-        sources = [encoded.view(planes[0].dtype)]
-    else:
-        header, codes = grouped_codec(matrix.format).split(encoded)
-        codes = _flip_sign(matrix.format, codes).clone(memory_format=torch.contiguous_format)
-        sources = [header, codes.view(planes[1].dtype)]
-    for panels, lanes, rows in _runs(first_row, len(encoded)):
-        for plane, source in zip(planes, sources, strict=True):
-            target = plane[panels, lanes]
-            target.copy_(source[rows].view(target.shape))
+class PanelLayout(WeightLayout):
+    def pack(self, matrix: Matrix, first_row: int, encoded: Tensor) -> None:
+        planes = _planes(matrix)
+        if matrix.format.group_size is None:
+            sources = [encoded.view(planes[0].dtype)]
+        else:
+            header, codes = grouped_codec(matrix.format).split(encoded)
+            codes = _flip_sign(matrix.format, codes).clone(memory_format=torch.contiguous_format)
+            sources = [header, codes.view(planes[1].dtype)]
+        for panels, lanes, rows in _runs(first_row, len(encoded)):
+            for plane, source in zip(planes, sources, strict=True):
+                target = plane[panels, lanes]
+                target.copy_(source[rows].view(target.shape))
 
-
-def unpack(matrix: Matrix, rows: slice) -> Tensor:
-    wanted = torch.arange(*rows.indices(matrix.rows))
-    planes = [
-        plane[wanted // _PANEL, wanted % _PANEL].clone(memory_format=torch.contiguous_format)
-        for plane in _planes(matrix)
-    ]
-    if matrix.format.group_size is None:
-        return planes[0].view(torch.uint8)
-    header, codes = planes
-    return grouped_codec(matrix.format).join(header, _flip_sign(matrix.format, codes.view(torch.uint8)))
+    def unpack(self, matrix: Matrix, rows: slice = slice(None)) -> Tensor:
+        wanted = torch.arange(*rows.indices(matrix.rows))
+        planes = [
+            plane[wanted // _PANEL, wanted % _PANEL].clone(memory_format=torch.contiguous_format)
+            for plane in _planes(matrix)
+        ]
+        if matrix.format.group_size is None:
+            return planes[0].view(torch.uint8)
+        header, codes = planes
+        return grouped_codec(matrix.format).join(header, _flip_sign(matrix.format, codes.view(torch.uint8)))
 
 
 def _encoding(format: WeightFormat) -> str:

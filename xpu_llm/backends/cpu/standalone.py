@@ -15,9 +15,10 @@ from torch import Tensor
 from xpu_llm.backends.cpu import abi, packing
 from xpu_llm.backends.cpu.backend import CpuBackend
 from xpu_llm.backends.cpu.library import Kernels, chosen_library
+from xpu_llm.backends.cpu.packing import PanelLayout
 from xpu_llm.backends.cpu.traits import CPU
 from xpu_llm.backends.host_memory import allocate_on_host
-from xpu_llm.backends.interface import Matrix
+from xpu_llm.backends.ops import Matrix
 from xpu_llm.backends.standalone import Standalone
 from xpu_llm.memory.buffer import Buffer, Kind
 
@@ -42,17 +43,11 @@ def in_float32(tensor: Tensor) -> Tensor:
     return tensor.float().contiguous()
 
 
-class CpuStandalone(Standalone):
+class CpuStandalone(PanelLayout, Standalone):
     traits = CPU
 
     def __init__(self) -> None:
         self._local = threading.local()
-
-    def pack(self, matrix: Matrix, first_row: int, encoded: Tensor) -> None:
-        packing.pack(matrix, first_row, encoded)
-
-    def unpack(self, matrix: Matrix, rows: slice) -> Tensor:
-        return packing.unpack(matrix, rows)
 
     def linear(self, x: Tensor, weight: Matrix, bias: Tensor | None) -> Tensor:
         inputs, tokens = in_float32(x), x.numel() // weight.columns

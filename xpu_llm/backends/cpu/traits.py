@@ -2,15 +2,17 @@
 
 from xpu_llm.base.run import Limits
 from xpu_llm.base.sizes import ceil_div, round_up
+from xpu_llm.layers.attention import Attention
+from xpu_llm.layers.moe import MoE
 from xpu_llm.quant.formats import WeightFormat
-from xpu_llm.spec.backends import BackendTraits
-from xpu_llm.spec.model import Attention, MoE
+from xpu_llm.spec.backends import BASIC_OPS, BackendTraits
 
 
 class CpuTraits(BackendTraits):
     """The sizes of csrc/layout.h. Each op checks its scratch against the library's own figure."""
 
     implementation = "xpu_llm.backends.cpu.backend:CpuBackend"
+    kernels = BASIC_OPS
     panel_rows = 32
 
     def matrix_bytes(self, format: WeightFormat, rows: int, columns: int) -> int:
@@ -36,9 +38,6 @@ class CpuTraits(BackendTraits):
     def sample_scratch_bytes(self, vocab_size: int, limits: Limits) -> int:
         # Per thread a weight and a count for each token.
         return limits.threads * round_up(vocab_size, 16) * 8
-
-    def temporary_bytes(self, widest_activation: int, head_dim: int, limits: Limits) -> int:
-        return 0
 
 
 CPU = CpuTraits()

@@ -15,12 +15,12 @@ from xpu_llm.backends.gpu.library_ops import INT4_ZERO_POINT
 from xpu_llm.backends.gpu.memory import GpuMemory
 from xpu_llm.backends.gpu.replay import Replay
 from xpu_llm.backends.gpu.traits import GPU
-from xpu_llm.backends.interface import Backend, BlockCopies, Matrix
-from xpu_llm.backends.plain_cache import copy_plain_blocks
+from xpu_llm.backends.interface import Backend
 from xpu_llm.backends.selfcheck.autotune_cache import AutotuneCache
 from xpu_llm.backends.selfcheck.self_check import SelfCheck
 from xpu_llm.backends.selfcheck.trials import distinct_trials
-from xpu_llm.backends.triton import packing, tiles
+from xpu_llm.backends.triton import tiles
+from xpu_llm.backends.triton.packing import PlaneLayout
 from xpu_llm.base.errors import UserError
 from xpu_llm.memory.buffer import Buffer
 from xpu_llm.platforms.torch_build import installed_versions, nvidia_driver_version
@@ -44,7 +44,7 @@ def autotune_cache_for(properties: Any, rank: int = 0) -> AutotuneCache:
     )
 
 
-class GpuBackend(Recorder, Backend):
+class GpuBackend(Recorder, PlaneLayout, Backend):
     """Ops run only from recordings. Recording overwrites activations and the cache: it checks them there."""
 
     traits = GPU
@@ -72,12 +72,6 @@ class GpuBackend(Recorder, Backend):
             self._zero_points = tensors["zero_points"].fill_(INT4_ZERO_POINT)
         return tensors
 
-    def pack(self, matrix: Matrix, first_row: int, encoded: Tensor) -> None:
-        packing.pack(matrix, first_row, encoded)
-
-    def unpack(self, matrix: Matrix, rows: slice = slice(None)) -> Tensor:
-        return packing.unpack(matrix, rows)
-
     def finish_loading(self) -> None:
         self._api.synchronize()
 
@@ -99,9 +93,6 @@ class GpuBackend(Recorder, Backend):
         if self._use.graphs and (graph_type := getattr(self._api, _GRAPH_TYPES[self._use.gpu.kind], None)):
             replay.capture(graph_type, self._graph_pool)
         return replay
-
-    def copy_blocks(self, copies: BlockCopies, block_size: int, source: Tensor, target: Tensor) -> None:
-        copy_plain_blocks(copies, block_size, source, target, self.progress)
 
     @cached_property
     def self_check(self) -> SelfCheck:

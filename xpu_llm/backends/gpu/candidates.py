@@ -8,9 +8,10 @@ from torch import Tensor
 
 from xpu_llm.backends.calls import Call
 from xpu_llm.backends.gpu.library_ops import FusedAttention, Ipex, OneDnnInt4
-from xpu_llm.backends.gpu.memory import HostView
-from xpu_llm.backends.gpu.torch_ops import TorchOps
-from xpu_llm.backends.interface import Ops
+from xpu_llm.backends.gpu.plane_ops import PlaneOps
+from xpu_llm.backends.gpu.traits import GPU
+from xpu_llm.backends.host_view import HostView
+from xpu_llm.backends.ops import Ops
 from xpu_llm.backends.selfcheck.trials import PROMPTS, Size
 from xpu_llm.backends.triton.tiles import Tiles
 from xpu_llm.platforms.torch_build import ipex_is_usable
@@ -22,18 +23,19 @@ _log = logging.getLogger(__name__)
 class Candidate:
     name: str
     ops: Ops
-    takes: Callable[[Call, Size], bool]
+    supports: Callable[[Call, Size], bool]
     # Whether it reads nothing on the host, and may compute padded rows, so that a graph can hold it.
     capturable: bool
 
 
 def last_resort(view: HostView) -> Candidate:
-    return Candidate("plain torch", TorchOps(view), lambda call, size: True, capturable=False)
+    return Candidate("plain torch", PlaneOps(view), lambda call, size: True, capturable=False)
 
 
 def candidates(kind: str, tiles: Tiles, view: HostView, zero_points: Tensor | None) -> Iterator[Candidate]:
     def suits_triton(call: Call, size: Size) -> bool:
-        return tiles.matrix_unit or size is not PROMPTS or call.op not in ("linear", "attention")
+        is_slow = not tiles.matrix_unit and size is PROMPTS and call.op in ("linear", "attention")
+        return GPU.supports(call.op, call.operands.get("spec")) and not is_slow
 
     def suits_matmul(call: Call, size: Size) -> bool:
         """Decoding never expands weights."""
@@ -54,7 +56,7 @@ def candidates(kind: str, tiles: Tiles, view: HostView, zero_points: Tensor | No
         compiled = CompiledOps(view, tiles)
         decoding = compiled.attend_decoding
         yield Candidate("Triton", compiled, suits_triton, capturable=True)
-    yield Candidate("matmul", TorchOps(view), suits_matmul, capturable=True)
+    yield Candidate("matmul", PlaneOps(view), suits_matmul, capturable=True)
     if kind == "xpu":
         yield Candidate(
             "fused attention", FusedAttention(view, decoding), is_prompt_attention, capturable=False

@@ -7,17 +7,19 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from xpu_llm.backends.gpu.memory import HostView
-from xpu_llm.backends.gpu.torch_ops import TorchOps, finish_matmul, slices
-from xpu_llm.backends.interface import Batch, Matrix
+from xpu_llm.backends.gpu.plane_ops import PlaneOps
+from xpu_llm.backends.host_view import HostView
+from xpu_llm.backends.ops import Batch, Matrix
+from xpu_llm.backends.torch_ops import finish_matmul, slices
 from xpu_llm.backends.triton.packing import planes
-from xpu_llm.spec.model import Activation, Attention
+from xpu_llm.layers.attention import Attention
+from xpu_llm.layers.kind import Activation
 
 _MATMUL_ELEMENTS = 1 << 23
 INT4_ZERO_POINT = 8
 
 
-class OneDnnInt4(TorchOps):
+class OneDnnInt4(PlaneOps):
     """The one way to the A-series' matrix unit with 4-bit weights."""
 
     def __init__(self, view: HostView, zero_points: Tensor) -> None:
@@ -51,7 +53,7 @@ class OneDnnInt4(TorchOps):
             finish_matmul(product, bias, out[tokens], accumulate)
 
 
-class FusedAttention(TorchOps):
+class FusedAttention(PlaneOps):
     """Prompts on torch's fused attention, and decoding sequences on our own kernel if there is one."""
 
     attention_elements = 1 << 24  # only a mask is that large, and its heads share it
@@ -90,7 +92,7 @@ class FusedAttention(TorchOps):
             )[0]
 
 
-class Ipex(TorchOps):
+class Ipex(PlaneOps):
     """Import it only if `spec.torch_build.ipex_is_usable` says so: a mismatched IPEX ends the process."""
 
     def __init__(self, view: HostView) -> None:

@@ -9,28 +9,12 @@ from torch import Tensor
 
 from xpu_llm.backends.gpu.traits import GPU
 from xpu_llm.backends.host_memory import allocate_on_host
+from xpu_llm.backends.host_view import HostView
 from xpu_llm.base.sizes import round_up
 from xpu_llm.memory.buffer import Buffer, Flow, Place
 
 # Large and seldom used, so they lie behind the other inputs, and cross only when a step asks for them.
 _OCCASIONAL = ("sampling.history", "sampling.bias_tokens", "sampling.bias_values", "sampling.mask")
-
-
-class HostView:
-    """What the host knows of a step, so that an op need not wait for the GPU to learn a size."""
-
-    def __init__(self) -> None:
-        self.padded_rows: int | None = None  # while a graph is captured
-        self._twins: dict[int, Tensor] = {}
-
-    def pair(self, on_gpu: Tensor, on_host: Tensor) -> None:
-        self._twins[id(on_gpu)] = on_host
-
-    def of(self, tensor: Tensor) -> Tensor:
-        return self._twins.get(id(tensor), tensor)
-
-    def bound(self, count: Tensor) -> int:
-        return self.padded_rows or int(self.of(count))
 
 
 class GpuMemory:

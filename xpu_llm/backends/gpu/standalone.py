@@ -12,19 +12,19 @@ from xpu_llm.backends.calls import Call
 from xpu_llm.backends.gpu.backend import autotune_cache_for, tiles_for
 from xpu_llm.backends.gpu.candidates import Candidate, candidates, last_resort
 from xpu_llm.backends.gpu.library_ops import INT4_ZERO_POINT
-from xpu_llm.backends.gpu.memory import HostView
 from xpu_llm.backends.gpu.traits import GPU
-from xpu_llm.backends.interface import Matrix, Ops
+from xpu_llm.backends.host_view import HostView
+from xpu_llm.backends.ops import Matrix, Ops
 from xpu_llm.backends.selfcheck.self_check import SelfCheck
 from xpu_llm.backends.selfcheck.trials import Trial, size_of
 from xpu_llm.backends.standalone import Standalone
-from xpu_llm.backends.triton import packing
+from xpu_llm.backends.triton.packing import PlaneLayout
 from xpu_llm.quant.formats import WeightFormat
 
 _MOST_OF_AN_INTEL_GPU = 0.95
 
 
-class GpuStandalone(Standalone):
+class GpuStandalone(PlaneLayout, Standalone):
     traits = GPU
 
     def __init__(self, device: torch.device) -> None:
@@ -50,12 +50,6 @@ class GpuStandalone(Standalone):
         size = max(GPU.zero_point_bytes(format, rows, columns), len(self._zero_points))
         self._zero_points.resize_(size).fill_(INT4_ZERO_POINT)
         return super().empty_matrix(format, rows, columns)
-
-    def pack(self, matrix: Matrix, first_row: int, encoded: Tensor) -> None:
-        packing.pack(matrix, first_row, encoded)
-
-    def unpack(self, matrix: Matrix, rows: slice) -> Tensor:
-        return packing.unpack(matrix, rows)
 
     def linear(self, x: Tensor, weight: Matrix, bias: Tensor | None) -> Tensor:
         inputs = x.reshape(-1, weight.columns).contiguous()

@@ -4,7 +4,7 @@ from xpu_llm.backends.triton.traits import TritonTraits
 from xpu_llm.base.run import Limits
 from xpu_llm.base.sizes import GIB, MIB, ceil_div
 from xpu_llm.quant.formats import SYM_INT4, Precision, WeightFormat
-from xpu_llm.spec.backends import DRIVER_RESERVE, GRAPHS_RESERVE
+from xpu_llm.spec.backends import DRIVER_RESERVE, GRAPHS_RESERVE, default_temporary_bytes
 
 
 class GpuTraits(TritonTraits):
@@ -35,8 +35,7 @@ class GpuTraits(TritonTraits):
         return 2048 * columns * 2 if format.group_size else 0
 
     def temporary_bytes(self, widest_activation: int, head_dim: int, limits: Limits) -> int:
-        # Slices of torch_ops.py in the allocator's segments, and one KV head's context in two types.
-        return 96 * MIB + limits.max_model_len * (12 * head_dim + 32)
+        return default_temporary_bytes(head_dim, limits)  # any kernel may fail the self-check
 
 
 GPU = GpuTraits()

@@ -1,6 +1,6 @@
 """The ops in plain torch, computed in float32. Weights stay in their canonical bytes."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from ctypes import c_int64
 
 import torch
@@ -8,23 +8,16 @@ from torch import Tensor
 
 from xpu_llm.backends import plain_cache
 from xpu_llm.backends.activations import ACTIVATIONS
-from xpu_llm.backends.host_memory import allocate_on_host
-from xpu_llm.backends.interface import (
-    NO_TOKEN,
-    Backend,
-    Batch,
-    BlockCopies,
-    Logprobs,
-    Matrix,
-    SamplingRows,
-    StateBatch,
-)
+from xpu_llm.backends.interface import Backend
+from xpu_llm.backends.ops import NO_TOKEN, Batch, Logprobs, Matrix, SamplingRows, StateBatch
 from xpu_llm.backends.reference.recurrent import delta_step, scan
 from xpu_llm.backends.reference.sampling import sample_row
 from xpu_llm.backends.reference.traits import REFERENCE
-from xpu_llm.memory.buffer import Buffer
+from xpu_llm.layers.attention import Attention
+from xpu_llm.layers.gated_delta_net import GatedDeltaNet
+from xpu_llm.layers.kind import Activation
+from xpu_llm.layers.moe import MoE
 from xpu_llm.quant.codecs import codec
-from xpu_llm.spec.model import Activation, Attention, GatedDeltaNet, MoE
 
 
 class ReferenceBackend(Backend):
@@ -34,15 +27,6 @@ class ReferenceBackend(Backend):
         self.progress = progress
         self._threads = threads
         self.description = f"reference ops in torch, {threads} threads"
-
-    def allocate(self, buffers: Sequence[Buffer]) -> dict[str, Tensor]:
-        return allocate_on_host(buffers, self.traits, self.progress)
-
-    def pack(self, matrix: Matrix, first_row: int, encoded: Tensor) -> None:
-        self.unpack(matrix)[first_row : first_row + len(encoded)] = encoded
-
-    def unpack(self, matrix: Matrix, rows: slice = slice(None)) -> Tensor:
-        return matrix.storage.view(matrix.rows, -1)[rows]
 
     def finish_loading(self) -> None:
         torch.set_num_threads(self._threads)
@@ -193,9 +177,6 @@ class ReferenceBackend(Backend):
             return state
 
         scan(batch, states, advance, self.progress)
-
-    def copy_blocks(self, copies: BlockCopies, block_size: int, source: Tensor, target: Tensor) -> None:
-        plain_cache.copy_plain_blocks(copies, block_size, source, target, self.progress)
 
     def sample(self, count: Tensor, logits: Tensor, rows: SamplingRows, scratch: Tensor, out: Tensor) -> None:
         for row in range(int(count)):

@@ -6,8 +6,8 @@ from ctypes import c_int64
 import torch
 from torch import Tensor
 
-from xpu_llm.backends.interface import NO_BLOCK, StateBatch
-from xpu_llm.spec.model import GatedDeltaNet
+from xpu_llm.backends.ops import NO_BLOCK, StateBatch
+from xpu_llm.layers.gated_delta_net import GatedDeltaNet
 
 
 def scan(

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from xpu_llm.backends.interface import NO_TOKEN, SamplingRows
+from xpu_llm.backends.ops import NO_TOKEN, SamplingRows
 
 
 def sample_row(logits: Tensor, rows: SamplingRows, row: int) -> int:

@@ -1,11 +1,12 @@
 """What the planner knows of the reference backend. No torch."""
 
 from xpu_llm.base.run import Limits
-from xpu_llm.spec.backends import BackendTraits
+from xpu_llm.spec.backends import BASIC_OPS, BackendTraits
 
 
 class ReferenceTraits(BackendTraits):
     implementation = "xpu_llm.backends.reference.backend:ReferenceBackend"
+    kernels = BASIC_OPS
     slice_elements = 1 << 20  # of a weight matrix, expanded at a time
 
     def temporary_bytes(self, widest_activation: int, head_dim: int, limits: Limits) -> int:

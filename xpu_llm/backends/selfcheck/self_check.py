@@ -45,7 +45,7 @@ class SelfCheck:
         if (trial.call.label, trial.size) in self._chosen:
             return
         key = f"{trial.call.label} at {trial.rows}"
-        suitable = [candidate for candidate in self._candidates if candidate.takes(trial.call, trial.size)]
+        suitable = [candidate for candidate in self._candidates if candidate.supports(trial.call, trial.size)]
         # An earlier winner is not timed again. It is compared, since it may be compiled for other sizes.
         known = [
             candidate for candidate in suitable if candidate.name == self._autotune_cache.winners.get(key)

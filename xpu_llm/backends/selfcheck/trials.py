@@ -9,15 +9,17 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from ctypes import c_int64
 from dataclasses import dataclass, replace
-from itertools import accumulate
+from itertools import accumulate, product
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from xpu_llm.backends.calls import Call
-from xpu_llm.backends.interface import NO_BLOCK, Backend, Batch, Matrix, SamplingRows, StateBatch
+from xpu_llm.backends.interface import Backend
+from xpu_llm.backends.ops import NO_BLOCK, Batch, Matrix, SamplingRows, StateBatch
 from xpu_llm.backends.reference.backend import ReferenceBackend
+from xpu_llm.base.sampling import SAMPLING_FIELDS, Sampling
 from xpu_llm.base.sizes import ceil_div
 
 Run = Callable[[Call], None]  # returns when the op has ended
@@ -45,11 +47,8 @@ _PATTERN_ELEMENTS = 1 << 20
 _STRIP_ROWS = 48
 _CONTEXT = 256
 _TIMING_SECONDS = 0.03
-_SAMPLINGS = (
-    {"temperature": 0.8, "top_k": 40, "top_p": 0.9, "min_p": 0.01, "repetition_penalty": 1.3},
-    {"temperature": 0, "top_k": 0, "top_p": 1, "min_p": 0, "repetition_penalty": 1},
-    {"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0, "repetition_penalty": 1},
-)
+_TRIED = Sampling(**{name: field.tried for name, field in SAMPLING_FIELDS.items()})  # type: ignore[arg-type]
+_SAMPLINGS = (_TRIED, Sampling(presence_penalty=2), Sampling(temperature=1, frequency_penalty=2))
 _REFERENCE = ReferenceBackend(1, c_int64())
 
 
@@ -183,19 +182,13 @@ class Trial:
     def _sample(self, run: Run, operands: dict[str, Any]) -> _Pairs:
         rows, logits = operands["rows"], operands["logits"]
         self._fill(logits, 6)  # so peaked that rounding does not move a draw
-        for row in range(self.rows):
-            for name, value in _SAMPLINGS[row % len(_SAMPLINGS)].items():
-                getattr(rows, name)[row] = value
+        for row, name in product(range(self.rows), SAMPLING_FIELDS):
+            getattr(rows, name)[row] = getattr(_SAMPLINGS[row % len(_SAMPLINGS)], name)
         rows.uniform.uniform_(generator=self._random)
         rows.history[: self.rows, :3] = self._probed(logits)[0].argmax()
         rows.history_length.fill_(min(3, rows.history.shape[1]))
-        for name, value in (
-            ("presence_penalty", 2),
-            ("frequency_penalty", 2),
-            ("prompt_length", 1),
-            ("given_token", -1),
-        ):
-            getattr(rows, name).fill_(value)
+        rows.prompt_length.fill_(1)
+        rows.given_token.fill_(-1)
         self._adjust(rows, logits)
         small = replace(rows, **{name: values[self._probes] for name, values in vars(rows).items()})
         expected = _ints(self._probes)

@@ -7,15 +7,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from xpu_llm.backends.interface import Batch, Logprobs, Matrix, Ops, SamplingRows, StateBatch
+from xpu_llm.backends.ops import Batch, Logprobs, Matrix, SamplingRows, StateBatch
 from xpu_llm.backends.plain_cache import float8_as_bytes
+from xpu_llm.backends.torch_ops import TorchOps
 from xpu_llm.backends.triton import packing
 from xpu_llm.backends.triton.kernels import attention, experts, recurrent, rowwise, sampling, weights
+from xpu_llm.backends.triton.packing import PlaneLayout
 from xpu_llm.backends.triton.tiles import AttentionTile, Matmul, Tiles
 from xpu_llm.backends.triton.traits import TritonTraits
 from xpu_llm.base.sizes import ceil_div, round_up
+from xpu_llm.layers.attention import Attention
+from xpu_llm.layers.gated_delta_net import GatedDeltaNet
+from xpu_llm.layers.kind import Activation
+from xpu_llm.layers.moe import MoE
 from xpu_llm.quant.formats import WeightFormat
-from xpu_llm.spec.model import Activation, Attention, GatedDeltaNet, MoE
 
 _LEAST_DOT_SIZE = 16
 _MOST_PROGRAMS_ACROSS = 65535  # CUDA's bound on a grid's second and third axes
@@ -40,21 +45,17 @@ def _covering(size: int, least: int = 1) -> int:
     return max(least, 1 << (size - 1).bit_length())
 
 
-class TritonOps(Ops):
+class TritonOps(PlaneLayout, TorchOps):
     tiles: Tiles
 
     @abstractmethod
     def launch(self, launch: Launch) -> None: ...
 
-    @abstractmethod
-    def bound(self, count: Tensor) -> int:
-        """At least the value that a count will have on the device. It sizes grids and picks kernels."""
-
     def embed(
         self, count: Tensor, token_ids: Tensor, table: Matrix, out: Tensor, scale: float = 1, first: int = 0
     ) -> None:
         tile = min(self.tiles.row, _covering(table.columns, 32))
-        grid = (self.bound(count), ceil_div(table.columns, tile))
+        grid = (self.view.bound(count), ceil_div(table.columns, tile))
         operands = (count, token_ids, *packing.planes(table), out)
         self._run(
             weights.embed,
@@ -79,7 +80,7 @@ class TritonOps(Ops):
         tile = min(self.tiles.row, _covering(width := len(weight)))
         self._run(
             rowwise.norm,
-            (self.bound(count), x.shape[1] // width),
+            (self.view.bound(count), x.shape[1] // width),
             max(1, self.tiles.row_warps * tile // self.tiles.row),
             (count, x, weight, out),
             EPSILON=epsilon,
@@ -100,7 +101,7 @@ class TritonOps(Ops):
         out: Tensor,
         accumulate: bool = False,
     ) -> None:
-        tile = self._matmul_tile(tokens := self.bound(count), tokens)
+        tile = self._matmul_tile(tokens := self.view.bound(count), tokens)
         sizes = self._matmul_sizes(tile, weight, weight.rows)
         self._run(
             weights.linear_few if tile is self.tiles.few else weights.linear_many,
@@ -139,7 +140,7 @@ class TritonOps(Ops):
         scratch: Tensor,
         out: Tensor,
     ) -> None:
-        tokens, hidden, tiles = min(self.bound(count), len(x)), x.shape[1], self.tiles
+        tokens, hidden, tiles = min(self.view.bound(count), len(x)), x.shape[1], self.tiles
         pairs = tokens * spec.active
         choices, order, starts, shares, activated, results = _carve(
             scratch,
@@ -198,7 +199,7 @@ class TritonOps(Ops):
         stretch = spec.head_dim & -spec.head_dim if cache.dtype == torch.int8 else 1
         self._run(
             rowwise.rope_store,
-            (self.bound(batch.token_count), ceil_div(heads, tile_heads)),
+            (self.view.bound(batch.token_count), ceil_div(heads, tile_heads)),
             self.tiles.row_warps,
             (batch.token_count, batch.positions, batch.slots, cos_sin, qkv, float8_as_bytes(cache)),
             **_heads(spec, qkv, cache),
@@ -218,7 +219,7 @@ class TritonOps(Ops):
         scratch: Tensor,
         out: Tensor,
     ) -> None:
-        if (tokens := self.bound(batch.token_count)) > 1:
+        if (tokens := self.view.bound(batch.token_count)) > 1:
             tile, queries = self.tiles.prompt_attention, tokens * spec.query_heads // spec.kv_heads
             grid = (queries // tile.queries + self._sequences(batch), spec.kv_heads)
             constants = _attention_constants(batch, spec, block_size, qkv, cache, tile)
@@ -269,7 +270,10 @@ class TritonOps(Ops):
         )
 
     def convolve(self, batch: StateBatch, x: Tensor, taps: Matrix, tails: Tensor, out: Tensor) -> None:
-        tile, is_decoding = self.tiles.convolution, self.bound(batch.token_count) <= self.tiles.few.tokens
+        tile, is_decoding = (
+            self.tiles.convolution,
+            self.view.bound(batch.token_count) <= self.tiles.few.tokens,
+        )
         channels = min(tile.columns, _covering(taps.rows))
         self._run(
             recurrent.convolve,
@@ -310,7 +314,7 @@ class TritonOps(Ops):
 
     def sample(self, count: Tensor, logits: Tensor, rows: SamplingRows, scratch: Tensor, out: Tensor) -> None:
         bound, sizes, warps = (
-            min(self.bound(count), len(logits)),
+            min(self.view.bound(count), len(logits)),
             self._logit_sizes(logits),
             self.tiles.logit_warps,
         )
@@ -336,7 +340,7 @@ class TritonOps(Ops):
     def log_probabilities(self, count: Tensor, logits: Tensor, tokens: Tensor, logprobs: Logprobs) -> None:
         self._run(
             sampling.log_probabilities,
-            (self.bound(count),),
+            (self.view.bound(count),),
             self.tiles.logit_warps,
             (
                 count,
@@ -376,7 +380,7 @@ class TritonOps(Ops):
         }
 
     def _sequences(self, batch: Batch | StateBatch) -> int:
-        return min(self.bound(batch.sequence_count), len(batch.query_starts) - 1)
+        return min(self.view.bound(batch.sequence_count), len(batch.query_starts) - 1)
 
     def _logit_sizes(self, logits: Tensor) -> dict[str, int]:
         return {"VOCABULARY": logits.shape[1], "TILE": min(self.tiles.logits, _covering(logits.shape[1]))}
@@ -385,7 +389,7 @@ class TritonOps(Ops):
         """A program for each tile of each row. The count is the first operand, and the output the last."""
         width = operands[-1].shape[1]
         tile = min(self.tiles.row, _covering(width))
-        grid = (self.bound(operands[0]), ceil_div(width, tile))
+        grid = (self.view.bound(operands[0]), ceil_div(width, tile))
         self._run(kernel, grid, self.tiles.row_warps, operands, WIDTH=width, TILE=tile, **constants)
 
     def _run(

@@ -6,12 +6,16 @@ the lowest bits. For sym_int4 this is also what oneDNN's product on XPU takes, s
 """
 
 import struct
+from collections.abc import Callable
+from functools import partial
+from operator import itemgetter
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from xpu_llm.backends.interface import Matrix
+from xpu_llm.backends.layout import WeightLayout
+from xpu_llm.backends.ops import Matrix
 from xpu_llm.base.sizes import ceil_div
 from xpu_llm.quant.bit_planes import join_bits, pack_codes, split_bits, unpack_codes
 from xpu_llm.quant.codecs import grouped_codec
@@ -51,34 +55,71 @@ def levels_constant(format: WeightFormat) -> int | None:
     return int.from_bytes(struct.pack(f"<{len(format.levels)}f", *format.levels), "little") or None
 
 
-def pack(matrix: Matrix, first_row: int, encoded: Tensor) -> None:
-    format, target, rows = matrix.format, planes(matrix), slice(first_row, first_row + len(encoded))
-    if format.group_size is None:
-        target.values.view(torch.uint8)[rows] = encoded
-        return
-    header, packed = grouped_codec(format).split(encoded)
-    for plane, values in zip(target.header, header.unbind(-1), strict=True):
-        plane[:, rows] = values.T
-    parts = split_bits(_flip_sign(format, unpack_codes(packed, format.bits).flatten(1)), format.bits)
-    for plane, part, width in zip(target.codes, parts, plane_widths(format.bits), strict=True):
-        joined, *fields = part.unflatten(1, (-1, 8 // width)).unbind(-1)
-        for index, field in enumerate(fields, 1):
-            joined = joined | field << index * width
-        plane.view(torch.uint8)[rows] = joined
+class PlaneLayout(WeightLayout):
+    def pack(self, matrix: Matrix, first_row: int, encoded: Tensor) -> None:
+        format, target, rows = matrix.format, planes(matrix), slice(first_row, first_row + len(encoded))
+        if format.group_size is None:
+            target.values.view(torch.uint8)[rows] = encoded
+            return
+        header, packed = grouped_codec(format).split(encoded)
+        for plane, values in zip(target.header, header.unbind(-1), strict=True):
+            plane[:, rows] = values.T
+        parts = split_bits(_flip_sign(format, unpack_codes(packed, format.bits).flatten(1)), format.bits)
+        for plane, part, width in zip(target.codes, parts, plane_widths(format.bits), strict=True):
+            joined, *fields = part.unflatten(1, (-1, 8 // width)).unbind(-1)
+            for index, field in enumerate(fields, 1):
+                joined = joined | field << index * width
+            plane.view(torch.uint8)[rows] = joined
+
+    def unpack(self, matrix: Matrix, rows: slice = slice(None)) -> Tensor:
+        format, source = matrix.format, planes(matrix)
+        if format.group_size is None:
+            return source.values.view(torch.uint8)[rows].cpu()
+        parts = []
+        for plane, width in zip(source.codes, plane_widths(format.bits), strict=True):
+            joined = plane.view(torch.uint8)[rows].cpu()
+            fields = [joined >> shift & (1 << width) - 1 for shift in range(0, 8, width)]
+            parts.append(torch.stack(fields, dim=-1).flatten(1))
+        codes = _flip_sign(format, join_bits(parts, format.bits)).unflatten(1, (-1, format.group_size))
+        header = torch.stack([plane[:, rows].cpu().T for plane in source.header], dim=-1)
+        return grouped_codec(format).join(header.flatten().view(header.shape), pack_codes(codes, format.bits))
+
+    def expand(self, matrix: Matrix, rows: slice | Tensor) -> Tensor:
+        pick: Callable[[Tensor], Tensor]
+        pick = itemgetter(rows) if isinstance(rows, slice) else partial(torch.index_select, dim=0, index=rows)
+        format, stored = matrix.format, planes(matrix)
+        if stored.scales is None:
+            return pick(stored.values)
+        low = plane_widths(format.bits)[0]
+        codes = _fields(pick(stored.values), low)
+        if stored.high_bits is not None:
+            codes.add_(_fields(pick(stored.high_bits), format.bits - low), alpha=1 << low)
+        values = _levels(codes, format).view(len(codes), len(stored.scales), -1)
+        values.mul_(pick(stored.scales.transpose(0, 1)).unsqueeze(-1))
+        if stored.minimums is not None:
+            values.add_(pick(stored.minimums.transpose(0, 1)).unsqueeze(-1))
+        return values.flatten(1)[:, : matrix.columns]
 
 
-def unpack(matrix: Matrix, rows: slice) -> Tensor:
-    format, source = matrix.format, planes(matrix)
-    if format.group_size is None:
-        return source.values.view(torch.uint8)[rows].cpu()
-    parts = []
-    for plane, width in zip(source.codes, plane_widths(format.bits), strict=True):
-        joined = plane.view(torch.uint8)[rows].cpu()
-        fields = [joined >> shift & (1 << width) - 1 for shift in range(0, 8, width)]
-        parts.append(torch.stack(fields, dim=-1).flatten(1))
-    codes = _flip_sign(format, join_bits(parts, format.bits)).unflatten(1, (-1, format.group_size))
-    header = torch.stack([plane[:, rows].cpu().T for plane in source.header], dim=-1)
-    return grouped_codec(format).join(header.flatten().view(header.shape), pack_codes(codes, format.bits))
+def _fields(words: Tensor, width: int) -> Tensor:
+    shifts = torch.arange(0, 32, width, dtype=torch.int32, device=words.device)
+    return (words.unsqueeze(-1) >> shifts).bitwise_and_((1 << width) - 1).flatten(1)
+
+
+def _levels(codes: Tensor, format: WeightFormat) -> Tensor:
+    """Without a table in the GPU's memory, which would have to be uploaded while a graph is captured."""
+    if format.levels:
+        levels = torch.zeros_like(codes, dtype=torch.float32)
+        for code, level in enumerate(format.levels):
+            levels.masked_fill_(codes == code, level)
+        return levels
+    if exponent := format.exponent_bits:
+        # As the float16 with the same sign, exponent field and mantissa.
+        sign = 1 << format.bits - 1
+        halves = (codes & sign - 1).bitwise_left_shift_(11 + exponent - format.bits)
+        halves = halves.sub_(codes.bitwise_and_(sign), alpha=1 << 16 - format.bits).short()
+        return halves.view(torch.float16).float().mul_(2.0 ** (15 - min(30, (1 << exponent) - 1)))
+    return codes.float().sub_(0 if format.has_minimum else 1 << format.bits - 1)
 
 
 def _flip_sign(format: WeightFormat, codes: Tensor) -> Tensor:

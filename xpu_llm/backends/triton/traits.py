@@ -4,13 +4,15 @@ from types import MappingProxyType
 
 from xpu_llm.base.run import Limits
 from xpu_llm.base.sizes import MIB
-from xpu_llm.spec.backends import BackendTraits
-from xpu_llm.spec.model import Attention, MoE
+from xpu_llm.layers.attention import Attention
+from xpu_llm.layers.moe import MoE
+from xpu_llm.spec.backends import BASIC_OPS, BackendTraits
 
 
 class TritonTraits(BackendTraits):
     """The scratch of the kernels in backends/triton."""
 
+    kernels = BASIC_OPS
     context_parts = 16
 
     def attention_scratch_bytes(self, attention: Attention, limits: Limits) -> int:

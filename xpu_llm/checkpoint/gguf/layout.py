@@ -2,13 +2,15 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from xpu_llm.base.errors import InputError
 from xpu_llm.checkpoint.gguf.file import GgufFile, GgufTensor
 from xpu_llm.checkpoint.gguf.settings import ROPE_TENSORS, architecture_of
+from xpu_llm.layers.gated_delta_net import GatedDeltaNet
+from xpu_llm.layers.weight import Weight, rows_before
 from xpu_llm.quant.formats import BLOCK_COLUMNS, FORMATS
-from xpu_llm.spec.model import Attention, GatedDeltaNet, ModelSpec
-from xpu_llm.spec.weights import Weight, rows_before, stacked_weights
+from xpu_llm.spec.model import ModelSpec
 
 _STATE_INPUTS = ("state_query", "state_key", "state_value", "state_gate")
 # Each tensor with the parts that it may hold. A part lies in the first of its tensors that the file has.
@@ -103,7 +105,7 @@ def find_places(file: GgufFile, model: ModelSpec) -> Places:
             fused = {p: n for p, n in weight.parts.items() if p.removesuffix("_bias") in holders[holder]}
             total, heads = sum(fused.values()), 1
             if holder in _FUSED_BY_HEAD and mixer is not None:
-                heads = mixer.query_heads if isinstance(mixer, Attention) else mixer.key_heads
+                heads = mixer.fused_heads
             tensor = _checked(file, names[holder], weight, total)
             rows = rows_before(fused, part) // heads, fused[part] // heads, total // heads
             swaps = _row_swap(architecture, mixer, bare), _column_swap(architecture, mixer, bare, tensor)
@@ -118,7 +120,7 @@ def _weights(model: ModelSpec) -> Iterator[tuple[int | None, Weight]]:
         yield None, Weight(name, {name: model.vocab_size}, hidden, floats)
     yield None, Weight("final_norm", {"final_norm": hidden})
     for index, layer in enumerate(model.layers):
-        yield from ((index, weight) for weight in stacked_weights(layer, hidden, floats, floats))
+        yield from ((index, weight) for weight in layer.weights(hidden, floats, floats))
 
 
 def _tensor_name(layer: int | None, holder: str, part: str) -> str:
@@ -139,25 +141,20 @@ def _checked(file: GgufFile, name: str, weight: Weight, rows: int) -> GgufTensor
     return tensor
 
 
-def _row_swap(architecture: str, mixer: Attention | GatedDeltaNet | None, part: str) -> Swap | None:
+def _row_swap(architecture: str, mixer: Any, part: str) -> Swap | None:
+    """A part's name says which kind of layer it belongs to."""
     # llama.cpp turns a Llama's neighbouring dimensions together, and transformers a head's two halves.
-    if architecture == "llama" and isinstance(mixer, Attention) and part in ("query", "key"):
+    if architecture == "llama" and part in ("query", "key"):
         return Swap(2, mixer.head_dim // 2)
-    if not (isinstance(mixer, GatedDeltaNet) and _deals_out_heads(architecture, mixer)):
-        return None
-    if part == "convolution":
+    if part == "convolution" and _deals_out_heads(architecture, mixer):
         return _value_heads(mixer, mixer.value_dim, first=2 * mixer.key_width)
-    if part in _BY_VALUE_HEAD:
+    if part in _BY_VALUE_HEAD and _deals_out_heads(architecture, mixer):
         return _value_heads(mixer, mixer.value_dim if part in _STATE_INPUTS else 1)
     return None
 
 
-def _column_swap(
-    architecture: str, mixer: Attention | GatedDeltaNet | None, part: str, tensor: GgufTensor
-) -> Swap | None:
-    if part != "state_output" or not (
-        isinstance(mixer, GatedDeltaNet) and _deals_out_heads(architecture, mixer)
-    ):
+def _column_swap(architecture: str, mixer: Any, part: str, tensor: GgufTensor) -> Swap | None:
+    if part != "state_output" or not _deals_out_heads(architecture, mixer):
         return None
     if tensor.type.scheme is not None and mixer.value_dim % BLOCK_COLUMNS:
         raise InputError(

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Protocol
 
-from xpu_llm.base.run import Sampling
+from xpu_llm.base.sampling import Sampling
 from xpu_llm.engine.speculation.costs import StepCosts
 from xpu_llm.scheduler.request import Request
 

@@ -1,10 +1,11 @@
 """The bodies of the two OpenAI requests."""
 
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
-from pydantic import Field, StrictInt, field_validator, model_validator
+from pydantic import Field, StrictInt, create_model, field_validator, model_validator
 
 from xpu_llm.base.run import MAX_BIASES, MAX_LOGPROBS
+from xpu_llm.base.sampling import SAMPLING_FIELDS
 from xpu_llm.frontend.protocol.body import Body, Count, Items, ModelRequest, give
 from xpu_llm.frontend.protocol.conversation import Conversation
 from xpu_llm.frontend.protocol.foreign_fields import refuse_unsupported, under_our_names
@@ -14,20 +15,18 @@ MAX_CHOICES = 256  # prompts times n
 
 TopLogprobs = Annotated[StrictInt, Field(ge=0, le=MAX_LOGPROBS)]
 Bias = Annotated[float, Field(ge=-100, le=100)]
-Penalty = Annotated[float, Field(ge=-2, le=2)]
 StopString = Annotated[str, Field(max_length=1024)]
 
 
-class SamplingFields(Body):
-    """Those that a model's generation_config.json may give defaults for."""
+# Those that a model's generation_config.json may give defaults for.
+if TYPE_CHECKING:
 
-    temperature: Annotated[float, Field(ge=0, le=100)] = 1.0
-    top_p: Annotated[float, Field(ge=0, le=1)] = 1.0
-    top_k: Annotated[int, Field(ge=-1, lt=1 << 31)] = 0
-    min_p: Annotated[float, Field(ge=0, le=1)] = 0.0
-    repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] = 1.0
-    presence_penalty: Penalty = 0.0
-    frequency_penalty: Penalty = 0.0
+    class SamplingFields(Body): ...
+else:
+    _fields = {
+        n: (type(f.default), Field(f.default, ge=f.low, le=f.high)) for n, f in SAMPLING_FIELDS.items()
+    }
+    SamplingFields = create_model("SamplingFields", __base__=Body, **_fields)
 
 
 class StreamOptions(Body):

@@ -190,14 +190,14 @@ struct SampleArgs {
     const int32_t* count;
     const float* logits;
     int64_t vocabulary;
-    const float* temperature;
+    const float* temperature;  // from here on, in the order of base/sampling.py
     const int32_t* top_k;
     const float* top_p;
     const float* min_p;
-    const float* uniform;
     const float* repetition_penalty;
     const float* presence_penalty;
     const float* frequency_penalty;
+    const float* uniform;
     const int32_t* history;
     int64_t history_capacity;
     const int32_t* history_length;

@@ -1,38 +1,30 @@
-"""The ops in plain torch on the GPU: what is left when nothing else works there.
+"""Each op's default, in plain torch. It runs wherever a backend has no kernel, or a wrong one.
 
-They go through their operands in slices, so that their temporaries stay within GpuTraits' bound,
+They go through their operands in slices, so that their temporaries stay within `default_temporary_bytes`,
 and they use no float64.
 """
 
 from collections.abc import Callable, Iterator
+from ctypes import c_int64
 from functools import partial
-from operator import itemgetter
 
 import torch
 from torch import Tensor
 
-from xpu_llm.backends import plain_cache
+from xpu_llm.backends import plain_cache, torch_recurrent
 from xpu_llm.backends.activations import ACTIVATIONS
-from xpu_llm.backends.gpu import torch_recurrent
-from xpu_llm.backends.gpu.memory import HostView
-from xpu_llm.backends.interface import (
-    NO_BLOCK,
-    NO_TOKEN,
-    Batch,
-    Logprobs,
-    Matrix,
-    Ops,
-    SamplingRows,
-    StateBatch,
-)
-from xpu_llm.backends.triton.packing import planes
-from xpu_llm.quant.formats import WeightFormat, plane_widths
-from xpu_llm.spec.model import Activation, Attention, GatedDeltaNet, MoE
+from xpu_llm.backends.host_view import HostView
+from xpu_llm.backends.layout import WeightLayout
+from xpu_llm.backends.ops import NO_BLOCK, NO_TOKEN, Batch, Logprobs, Matrix, Ops, SamplingRows, StateBatch
+from xpu_llm.layers.attention import Attention
+from xpu_llm.layers.gated_delta_net import GatedDeltaNet
+from xpu_llm.layers.kind import Activation
+from xpu_llm.layers.moe import MoE
 
-_SLICE_ELEMENTS = 1 << 21
+SLICE_ELEMENTS = 1 << 21
 
 
-def slices(count: int, width: int, elements: int = _SLICE_ELEMENTS) -> Iterator[slice]:
+def slices(count: int, width: int, elements: int = SLICE_ELEMENTS) -> Iterator[slice]:
     step = max(1, elements // width)
     return (slice(first, min(first + step, count)) for first in range(0, count, step))
 
@@ -46,48 +38,10 @@ def finish_matmul(product: Tensor, bias: Tensor | None, out: Tensor, accumulate:
         out.copy_(product)
 
 
-def _fields(words: Tensor, width: int) -> Tensor:
-    shifts = torch.arange(0, 32, width, dtype=torch.int32, device=words.device)
-    return (words.unsqueeze(-1) >> shifts).bitwise_and_((1 << width) - 1).flatten(1)
-
-
-def _levels(codes: Tensor, format: WeightFormat) -> Tensor:
-    """Without a table in the GPU's memory, which would have to be uploaded while a graph is captured."""
-    if format.levels:
-        levels = torch.zeros_like(codes, dtype=torch.float32)
-        for code, level in enumerate(format.levels):
-            levels.masked_fill_(codes == code, level)
-        return levels
-    if exponent := format.exponent_bits:
-        # As the float16 with the same sign, exponent field and mantissa.
-        sign = 1 << format.bits - 1
-        halves = (codes & sign - 1).bitwise_left_shift_(11 + exponent - format.bits)
-        halves = halves.sub_(codes.bitwise_and_(sign), alpha=1 << 16 - format.bits).short()
-        return halves.view(torch.float16).float().mul_(2.0 ** (15 - min(30, (1 << exponent) - 1)))
-    return codes.float().sub_(0 if format.has_minimum else 1 << format.bits - 1)
-
-
-def _expand(matrix: Matrix, pick: Callable[[Tensor], Tensor]) -> Tensor:
-    """Some rows in float32. `pick` takes them from a tensor that has one for each of the matrix."""
-    format, stored = matrix.format, planes(matrix)
-    if stored.scales is None:
-        return pick(stored.values)
-    low = plane_widths(format.bits)[0]
-    codes = _fields(pick(stored.values), low)
-    if stored.high_bits is not None:
-        codes.add_(_fields(pick(stored.high_bits), format.bits - low), alpha=1 << low)
-    values = _levels(codes, format).view(len(codes), len(stored.scales), -1)
-    values.mul_(pick(stored.scales.transpose(0, 1)).unsqueeze(-1))
-    if stored.minimums is not None:
-        values.add_(pick(stored.minimums.transpose(0, 1)).unsqueeze(-1))
-    return values.flatten(1)[:, : matrix.columns]
-
-
-class TorchOps(Ops):
-    attention_elements = _SLICE_ELEMENTS  # scores at a time
-
-    def __init__(self, view: HostView) -> None:
-        self.view = view
+class TorchOps(Ops, WeightLayout):
+    attention_elements = SLICE_ELEMENTS  # scores at a time
+    view = HostView()
+    progress = c_int64()  # a backend has its own
 
     def embed(
         self, count: Tensor, token_ids: Tensor, table: Matrix, out: Tensor, scale: float = 1, first: int = 0
@@ -95,7 +49,7 @@ class TorchOps(Ops):
         for rows in slices(self.view.bound(count), table.columns):
             wanted = token_ids[rows] - first
             held = wanted.clamp(0, table.rows - 1)
-            values = _expand(table, partial(torch.index_select, dim=0, index=held)).float().mul_(scale)
+            values = self.expand(table, held).float().mul_(scale)
             out[rows] = torch.where((held == wanted).unsqueeze(1), values.to(out.dtype), out[rows])
 
     def gather_rows(self, count: Tensor, indices: Tensor, x: Tensor, out: Tensor) -> None:
@@ -124,23 +78,12 @@ class TorchOps(Ops):
         out: Tensor,
         accumulate: bool = False,
     ) -> None:
-        """Low-bit weights are expanded into the scratch, a strip of rows at a time."""
-        values, _, scales, _ = planes(weight)
-        room = scratch.nbytes // x.itemsize if scales is not None else _SLICE_ELEMENTS
-        if scales is None and values.dtype == x.dtype:
-            room = values.numel()
-        for strip in slices(weight.rows, weight.columns, room):
-            if scales is None:
-                expanded = values[strip].to(x.dtype)
-            else:
-                height = strip.stop - strip.start
-                expanded = scratch[: height * weight.columns * x.itemsize].view(x.dtype).view(height, -1)
-                for rows in slices(height, weight.columns):
-                    within = slice(strip.start + rows.start, strip.start + rows.stop)
-                    expanded[rows] = _expand(weight, itemgetter(within))
-            for tokens in slices(min(self.view.bound(count), len(x)), len(expanded), 2 * _SLICE_ELEMENTS):
+        for strip in slices(weight.rows, weight.columns):
+            expanded = self.expand(weight, strip).to(x.dtype)
+            for tokens in slices(self.view.bound(count), len(expanded)):
                 product = x[tokens] @ expanded.T
                 finish_matmul(product, None if bias is None else bias[strip], out[tokens, strip], accumulate)
+                self.progress.value += 1
 
     def gated_activation(
         self, count: Tensor, gate: Tensor, up: Tensor, activation: Activation, out: Tensor
@@ -167,7 +110,7 @@ class TorchOps(Ops):
 
         def times(inputs: Tensor, weight: Matrix, first: int, rows: int) -> Tensor:
             strips = (slice(first + s.start, first + s.stop) for s in slices(rows, weight.columns))
-            return torch.cat([inputs @ _expand(weight, itemgetter(s)).to(x.dtype).T for s in strips], dim=1)
+            return torch.cat([inputs @ self.expand(weight, s).to(x.dtype).T for s in strips], dim=1)
 
         for rows in slices(self.view.bound(count), max(2 * spec.width, x.shape[1], 4 * spec.count)):
             own_scores = scores[rows, : spec.count]
@@ -252,6 +195,7 @@ class TorchOps(Ops):
                     spec, queries[rows, head].transpose(0, 1), keys[seen], values[seen], visible
                 )
                 results[rows, head] = mixed.transpose(0, 1)
+                self.progress.value += 1
 
     def attend(
         self, spec: Attention, queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor
@@ -263,8 +207,8 @@ class TorchOps(Ops):
         return scores.masked_fill_(~visible, -torch.inf).softmax(-1) @ values.float()
 
     def convolve(self, batch: StateBatch, x: Tensor, taps: Matrix, tails: Tensor, out: Tensor) -> None:
-        advance = partial(torch_recurrent.convolve, x, planes(taps).values, out)
-        self._scan(batch, tails, advance, max(1, _SLICE_ELEMENTS // taps.rows))
+        advance = partial(torch_recurrent.convolve, x, self.expand(taps, slice(None)), out)
+        self._scan(batch, tails, advance, max(1, SLICE_ELEMENTS // taps.rows))
 
     def delta_rule(
         self,

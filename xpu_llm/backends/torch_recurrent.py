@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from xpu_llm.spec.model import GatedDeltaNet
+from xpu_llm.layers.gated_delta_net import GatedDeltaNet
 
 CHUNK_TOKENS = 32
 

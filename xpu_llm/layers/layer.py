@@ -1,0 +1,62 @@
+"""One layer of a decoder: a mixer and a feed-forward network, each behind a norm."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import TYPE_CHECKING
+
+from xpu_llm.layers.cuts import ColumnCuts, RowCuts
+from xpu_llm.layers.kind import LayerKind
+from xpu_llm.layers.weight import Weight, vector_weight
+from xpu_llm.quant.formats import WeightFormat
+from xpu_llm.quant.schemes import Scheme
+
+if TYPE_CHECKING:
+    from xpu_llm.models.context import ForwardContext
+
+
+@dataclass(frozen=True)
+class Layer:
+    mixer: LayerKind
+    feed_forward: LayerKind
+    post_norms: bool = False
+    # In a quantized checkpoint, how each part of a matrix is stored. Those without an entry are floats.
+    schemes: frozenset[tuple[str, Scheme]] | None = None
+
+    @property
+    def kinds(self) -> dict[str, LayerKind]:
+        return {"mixer": self.mixer, "feed_forward": self.feed_forward}
+
+    def weights(self, hidden: int, format: WeightFormat, floats: WeightFormat) -> Iterator[Weight]:
+        for place in self.kinds:
+            yield vector_weight(f"{place}_norm", hidden)
+            if self.post_norms:
+                yield vector_weight(f"{place}_post_norm", hidden)
+        for kind in self.kinds.values():
+            yield from kind.weights(hidden, format, floats)
+
+    def forward(self, context: "ForwardContext") -> None:
+        for place, kind in self.kinds.items():
+            context.norm(f"{place}_norm", context.hidden, context.normed)
+            kind.forward(context, f"{place}_post_norm" if self.post_norms else None)
+
+
+@dataclass(frozen=True)
+class LayerCut:
+    layer: Layer
+    rows: RowCuts
+    columns: ColumnCuts
+
+
+@lru_cache(maxsize=4096)
+def cut_layer(layer: Layer, ranks: int, place: int, format: WeightFormat) -> LayerCut:
+    if ranks == 1:
+        return LayerCut(layer, {}, {})
+    mixer, rows, columns = layer.mixer.shard(ranks, place, format)
+    network, network_rows, network_columns = layer.feed_forward.shard(ranks, place, format)
+    rows, columns = rows | network_rows, columns | network_columns
+    schemes = layer.schemes and frozenset(
+        (part, scheme.cut_at(columns[part].start) if part in columns else scheme)
+        for part, scheme in layer.schemes
+    )
+    return LayerCut(replace(layer, mixer=mixer, feed_forward=network, schemes=schemes), rows, columns)

@@ -1,0 +1,48 @@
+"""A gated feed-forward network."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Self
+
+from xpu_llm.layers.cuts import ColumnCuts, RowCuts, share_width
+from xpu_llm.layers.kind import LayerKind, StepBuffer
+from xpu_llm.layers.weight import Weight, linear_weights
+from xpu_llm.quant.formats import WeightFormat
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from xpu_llm.models.context import ForwardContext
+
+
+@dataclass(frozen=True)
+class MLP(LayerKind):
+    width: int  # 0 on a rank that got none, since there are more ranks than groups
+    bias: bool = False
+    prefix: str = ""  # of its weights' parts
+
+    ops = ("linear", "gated_activation")
+
+    def weights(self, hidden: int, format: WeightFormat, floats: WeightFormat) -> Iterator[Weight]:
+        if self.width:
+            gate_up = {f"{self.prefix}gate": self.width, f"{self.prefix}up": self.width}
+            yield from linear_weights("gate_up", gate_up, hidden, format, self.bias)
+            yield from linear_weights("down", {f"{self.prefix}down": hidden}, self.width, format, self.bias)
+
+    def shard(self, ranks: int, place: int, format: WeightFormat) -> tuple[Self, RowCuts, ColumnCuts]:
+        own = share_width(self.width, ranks, place, format)
+        rows: RowCuts = {f"{self.prefix}gate": (own,), f"{self.prefix}up": (own,)}
+        return replace(self, width=len(own)), rows, {f"{self.prefix}down": own}
+
+    def buffers(self) -> dict[str, StepBuffer]:
+        return {"projected": StepBuffer(2 * self.width), "mixed": StepBuffer(self.width)}
+
+    def forward(self, context: "ForwardContext", post_norm: str | None) -> None:
+        context.add("down", self.activate(context) if self.width else None, post_norm)
+
+    def activate(self, context: "ForwardContext") -> "Tensor":
+        gate_up, mixed = context.buffers(self)
+        context.linear("gate_up", context.normed, gate_up)
+        gate, up = gate_up.chunk(2, dim=1)
+        context.ops.gated_activation(context.count, gate, up, context.activation, mixed)
+        return mixed

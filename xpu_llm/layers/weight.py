@@ -1,0 +1,94 @@
+"""A weight as the engine holds it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from xpu_llm.base.sizes import ceil_div, round_up
+from xpu_llm.quant.formats import WeightFormat
+
+EXPERT_ROW_MULTIPLE = 32  # so that each expert starts where a panel of the CPU's layout does
+_SLAB_ROW_MULTIPLE = EXPERT_ROW_MULTIPLE
+
+
+@dataclass(frozen=True)
+class Weight:
+    """A matrix, or without `format` a float32 vector. Its `parts` are stacked, each with its row count."""
+
+    name: str
+    parts: dict[str, int]
+    columns: int = 1
+    format: WeightFormat | None = None
+    layer: int | None = None
+    experts: int = 0  # if any, the matrix has each one's rows in turn
+    expert_bytes: int = 0  # of one in the larger of the experts' two matrices, which are cut alike
+    share_read: float = 1  # by one token
+    stays_float: bool = False  # too small and too sensitive to quantize
+    # Parts that differ in format or in the order of their columns cannot be stacked: each is a piece.
+    piece_of: "Weight | None" = None
+    is_permuted: bool = False  # then its `order_name` has, for each of its columns, that of the input
+
+    @property
+    def stack(self) -> "Weight":
+        return self.piece_of or self
+
+    @property
+    def first_row(self) -> int:
+        """In the stack."""
+        return rows_before(self.stack.parts, next(iter(self.parts)))
+
+    @property
+    def order_name(self) -> str:
+        return f"{self.buffer_name}_order"
+
+    @property
+    def rows(self) -> int:
+        return sum(self.parts.values())
+
+    @property
+    def expert_stride(self) -> int:
+        return round_up(self.rows, EXPERT_ROW_MULTIPLE)
+
+    @property
+    def held_rows(self) -> int:
+        return self.experts * self.expert_stride or self.rows
+
+    @property
+    def buffer_name(self) -> str:
+        return self.name if self.layer is None else layer_buffer_name(self.layer, self.name)
+
+    def slabs(self, most_bytes: int | None) -> dict[str, range]:
+        """The buffers that hold a matrix, each with its rows. An expert is never cut."""
+        assert self.format is not None
+        rows, unit = self.held_rows, self.expert_stride if self.experts else _SLAB_ROW_MULTIPLE
+        units, unit_bytes = (
+            ceil_div(rows, unit),
+            self.expert_bytes or self.format.matrix_bytes(unit, self.columns),
+        )
+        if most_bytes is None or self.stays_float or units * unit_bytes <= most_bytes:
+            return {self.buffer_name: range(rows)}
+        count = ceil_div(units, max(1, most_bytes // unit_bytes))
+        step = unit * ceil_div(units, count)  # alike, so that they share kernels
+        return {
+            f"{self.buffer_name}.{index}": range(first, min(first + step, rows))
+            for index, first in enumerate(range(0, rows, step))
+        }
+
+
+def rows_before(parts: dict[str, int], part: str) -> int:
+    return sum(list(parts.values())[: list(parts).index(part)])
+
+
+def layer_buffer_name(layer: int, name: str) -> str:
+    return f"layers.{layer}.{name}"
+
+
+def vector_weight(name: str, length: int) -> Weight:
+    return Weight(name, {name: length})
+
+
+def linear_weights(
+    name: str, parts: dict[str, int], columns: int, format: WeightFormat, bias: bool
+) -> Iterator[Weight]:
+    yield Weight(name, parts, columns, format)
+    if bias:
+        yield Weight(f"{name}_bias", {f"{part}_bias": rows for part, rows in parts.items()})
