@@ -3,8 +3,6 @@ import pytest
 from tests.support.plans import parse, planned
 from xpu_llm.base.errors import InputError
 from xpu_llm.base.sizes import parse_bytes
-from xpu_llm.cli import flags
-from xpu_llm.launch.run_config import model_name
 
 
 def precision(words):
@@ -14,13 +12,13 @@ def precision(words):
 
 def test_spellings():
     options = parse("my_model --max_num_batched_tokens=10000 --max-model 99 --device CPU -tp 1 --api_key=a_b")
-    assert (model_name(options), options.api_key) == ("my_model", "a_b")
+    assert (options.model_name, options.api_key) == ("my_model", "a_b")
     assert (options.max_num_batched_tokens, options.max_model_len, options.device) == (10000, 99, "CPU")
 
 
 def test_the_last_model_named_counts():
     assert {
-        model_name(parse(words)) for words in ("b", "--model b", "a --model b", "--model a --port 1 b")
+        parse(words).model_name for words in ("b", "--model b", "a --model b", "--model a --port 1 b")
     } == {"b"}
 
 
@@ -33,12 +31,8 @@ def test_precision():
 
 
 def test_flags_without_effect_are_named():
-    assert not list(
-        flags.flags_without_effect(parse("--preemption-mode swap --swap-space 1 --async-scheduling"))
-    )
-    idle = flags.flags_without_effect(
-        parse("--disable-log-stats --gpu-memory-utilization 0.9 --swap-space 1")
-    )
+    assert not list(parse("--preemption-mode swap --swap-space 1 --async-scheduling").without_effect())
+    idle = parse("--disable-log-stats --gpu-memory-utilization 0.9 --swap-space 1").without_effect()
     assert [flag.split()[0] for flag in idle] == [
         "--disable-log-stats",
         "--gpu-memory-utilization",

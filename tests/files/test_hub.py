@@ -13,7 +13,7 @@ from tests.support.servers import failed_start, serving
 from tests.support.starting import configs_for
 from xpu_llm import InputError
 from xpu_llm.frontend.tokenizer_loading import load_pretrained
-from xpu_llm.launch.run_config import tokenizer_source, weights_source
+from xpu_llm.launch.run_config import weights_source
 from xpu_llm.transformers import AutoModelForCausalLM
 
 NAME = "team/model"
@@ -42,8 +42,8 @@ def start(words=""):
     """All that a start fetches. Gives the chat template and the end token."""
     configs_for(f"{NAME} {words}")
     options = parse(f"{NAME} {words}")
-    template = load_pretrained(tokenizer_source(options), False).chat_template
-    settings = weights_source(options).find("generation_config.json")
+    template = load_pretrained(options.tokenizer_source(), False).chat_template
+    settings = options.weights_source().find("generation_config.json")
     return template, settings and json.loads(settings.read_text())["eos_token_id"]
 
 

@@ -9,8 +9,8 @@ from pathlib import Path
 from tests.support import REPOSITORY
 from xpu_llm.base.sizes import GIB
 from xpu_llm.checkpoint.model_config import read_model_spec
-from xpu_llm.cli import flags
-from xpu_llm.cli.parser import Parser
+from xpu_llm.cli.parser import Parser, args_of
+from xpu_llm.launch.args import ServerArgs
 from xpu_llm.launch.run_config import read_run_config
 from xpu_llm.memory.planner import plan
 
@@ -38,9 +38,8 @@ named_spec = functools.cache(spec_of)
 
 def parse(words):
     parser = Parser()
-    flags.add_plan_flags(parser)
-    flags.add_run_flags(parser)
-    return parser.parse(words.split())
+    parser.add_flags(ServerArgs)
+    return args_of(ServerArgs, parser.parse(words.split()))
 
 
 def wish_for(model, words="", available=64 * GIB):

@@ -13,6 +13,7 @@ from xpu_llm.base.errors import InputError
 from xpu_llm.checkpoint.file_names import (
     ADAPTER_CONFIG_FILE,
     CONFIG_FILE,
+    GENERATION_CONFIG_FILE,
     SHARD_INDEX_FILE,
     TEMPLATE_FOLDER,
     TOKENIZER_FILES,
@@ -230,3 +231,15 @@ def readable_by_transformers(name: str) -> Iterator[str]:
             else:
                 Path(view, path.name).symlink_to(path.absolute())
         yield view
+
+
+def side_files(model: ModelSource, tokenizer: ModelSource) -> dict[str, str]:
+    """What goes with the config and the weights, by name.
+
+    Fetch them before the weights: without the hub, a cache that has those is taken to be complete.
+    """
+    model.reject_adapter()
+    files = {} if tokenizer.tokenizer_gguf_file() else tokenizer.tokenizer_files()
+    if not model.gguf_file() and (path := model.find(GENERATION_CONFIG_FILE)):
+        files[GENERATION_CONFIG_FILE] = path
+    return {name: str(path.absolute()) for name, path in files.items()}

@@ -13,7 +13,8 @@ from xpu_llm.bench.comparison import Result, compare
 from xpu_llm.bench.endpoint import Endpoint
 from xpu_llm.bench.read_speed import read_bytes_per_second
 from xpu_llm.bench.workloads import WORKLOADS
-from xpu_llm.cli.parser import Parser, one_of, whole_number
+from xpu_llm.cli.parser import Parser, argument_type
+from xpu_llm.launch.checks import one_of, whole_number
 
 
 def run(words: Sequence[str]) -> int:
@@ -25,14 +26,24 @@ def run(words: Sequence[str]) -> int:
     flag(
         "--peer-url", action="append", default=[], help="a server to compare with; of several the best counts"
     )
-    flag("--workload", action="append", type=one_of(by_name), help=f"{', '.join(by_name)} (default: all)")
-    flag("--runs", type=whole_number(1), default=3, help="the median of so many counts (default: 3)")
+    flag(
+        "--workload",
+        action="append",
+        type=argument_type(one_of(by_name)),
+        help=f"{', '.join(by_name)} (default: all)",
+    )
+    flag(
+        "--runs",
+        type=argument_type(whole_number(1)),
+        default=3,
+        help="the median of so many counts (default: 3)",
+    )
     flag("--model", help="default: the first that each server lists")
     flag("--api-key", help="for the server at --url")
     flag("--peer-api-key", help="for the peers")
     flag(
         "--vocab-size",
-        type=whole_number(32),
+        type=argument_type(whole_number(32)),
         default=32000,
         help="prompts use ids below this (default: 32000)",
     )

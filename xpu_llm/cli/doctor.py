@@ -20,9 +20,9 @@ from xpu_llm.base.sizes import format_bytes
 from xpu_llm.checkpoint.gguf.config import gguf_config, read_gguf_layout
 from xpu_llm.checkpoint.gguf.file import is_gguf
 from xpu_llm.checkpoint.model_config import read_model_spec
-from xpu_llm.cli import flags
 from xpu_llm.cli.parser import Parser
 from xpu_llm.ipc.messages import Examined
+from xpu_llm.launch.args import EngineArgs
 from xpu_llm.launch.placement import Placement
 from xpu_llm.launch.run_config import read_run_config
 from xpu_llm.launch.worker_configs import first_configs
@@ -52,7 +52,7 @@ _CONFIG = {
     "max_position_embeddings": 512,
     "torch_dtype": "float16",
 }
-_RUN = "--max-num-seqs 16 --max-num-batched-tokens 512"
+_RUN = EngineArgs(max_num_seqs=16, max_num_batched_tokens=512, load_format="dummy")
 _EXAMINATION_SECONDS = 1800
 
 
@@ -142,17 +142,14 @@ def _survey() -> dict[str, Any]:
 
 def _examine(options: Namespace) -> Examined:
     """In another process, so that a crash there is a finding too."""
-    parser = Parser()
-    flags.add_run_flags(parser)
     values, format = _model_to_check(options.config.expanduser()) if options.config else (_CONFIG, "sym_int4")
-    low_bit = ["--load-in-low-bit", format] if format else []
-    words = [*_RUN.split(), *low_bit, "--device", options.device]
+    args = replace(_RUN, load_in_low_bit=format, device=options.device)
     with tempfile.TemporaryDirectory() as folder:
         (config := Path(folder, "config.json")).write_text(json.dumps(values))
-        run_options = parser.parse([*words, "--model", folder, "--load-format", "dummy"])
-        if not (planned := plan(read_run_config(run_options, read_model_spec(config)))).fits:
+        args = replace(args, model=folder)
+        if not (planned := plan(read_run_config(args, read_model_spec(config)))).fits:
             raise RefusedError(report.verdict(planned, "the self-check"))
-        (worker_config,) = first_configs(run_options, planned, Placement(run_options))
+        (worker_config,) = first_configs(args, planned, Placement(args))
         worker_config.gpu_use = worker_config.gpu_use and replace(worker_config.gpu_use, thorough=True)
         try:
             done = subprocess.run(

@@ -1,15 +1,32 @@
-"""An argument parser that takes flags as vLLM's does, and checks values with plain messages."""
+"""An argument parser that takes flags as vLLM's does, and makes them from the fields of a dataclass."""
 
 import argparse
-import difflib
 import json
-import math
 import re
-from collections.abc import Callable, Collection, Container, Iterator, Mapping, Sequence
-from typing import Any, NoReturn
+from collections.abc import Callable, Container, Iterator, Sequence
+from inspect import get_annotations
+from typing import Any, NoReturn, TypeVar
 
 from xpu_llm.base.errors import InputError
-from xpu_llm.base.sizes import MIB, parse_bytes
+from xpu_llm.base.sizes import MIB
+from xpu_llm.launch.checks import json_object, nearest
+from xpu_llm.launch.flag import flags_of, spelled
+
+_Args = TypeVar("_Args")
+
+
+def args_of(kind: type[_Args], options: argparse.Namespace) -> _Args:
+    return kind(**{name: getattr(options, name) for name in flags_of(kind) if name in options})
+
+
+def argument_type(check: Callable[[str], Any]) -> Callable[[str], Any]:
+    def parse(text: str) -> Any:
+        try:
+            return check(text)
+        except InputError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+
+    return parse
 
 
 class Parser(argparse.ArgumentParser):
@@ -17,6 +34,21 @@ class Parser(argparse.ArgumentParser):
 
     One whose metavar is JSON may also be given key by key: --flag.a.b VALUE, or --flag.a+ ITEM,ITEM.
     """
+
+    def add_flags(self, kind: type, leave_out: Container[str] = ()) -> None:
+        self.add_argument("model", nargs="?", default=argparse.SUPPRESS, metavar="MODEL", help="as --model")
+        flags = {name: described for name, described in flags_of(kind).items() if name not in leave_out}
+        for section in kind.__mro__[:-1]:
+            add = self.add_argument_group(section.__doc__).add_argument
+            for name in (name for name in get_annotations(section) if name in flags):
+                one = flags[name]
+                how: dict[str, Any] = {"default": getattr(kind, name), "help": one.help or argparse.SUPPRESS}
+                if one.check is None:
+                    how["action"] = argparse.BooleanOptionalAction if one.can_be_negated else "store_true"
+                else:
+                    nargs = "+" if one.takes_several else None
+                    how |= {"type": argument_type(one.check), "metavar": one.metavar, "nargs": nargs}
+                add(spelled(name), *filter(None, [one.alias]), **how)
 
     def parse(self, words: Sequence[str]) -> argparse.Namespace:
         dashed = [re.sub(r"^--[\w-]+", lambda flag: flag[0].replace("_", "-"), word) for word in words]
@@ -49,7 +81,7 @@ class Parser(argparse.ArgumentParser):
     def _whole_object(self, flag: str, words: Sequence[str]) -> dict[str, Any]:
         """What the flag's single keys are added to."""
         whole = Parser(prog=self.prog, add_help=False, allow_abbrev=False)
-        whole.add_argument(flag, dest="values", type=json_object, default={})
+        whole.add_argument(flag, dest="values", type=argument_type(json_object), default={})
         return dict(whole.parse_known_args(words)[0].values)
 
     def words_for(self, options: argparse.Namespace, leave_out: Container[str]) -> Iterator[str]:
@@ -64,13 +96,7 @@ class Parser(argparse.ArgumentParser):
             elif isinstance(value, dict):
                 yield json.dumps(value)
             elif action.nargs != 0:
-                yield f"{value >> 20}MiB" if action.type is size and value % MIB == 0 else str(value)
-
-    def switch_words(self, flag: str, is_on: bool) -> list[str]:
-        """For a flag given as True or False. Words that will not parse, if it is no switch."""
-        if (action := self._option_string_actions.get(flag)) is None or action.nargs != 0:
-            return [f"{flag}={is_on}"]
-        return [flag] if is_on else list(action.option_strings[1:])
+                yield f"{value >> 20}MiB" if action.metavar == "SIZE" and value % MIB == 0 else str(value)
 
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message}\nSee `{self.prog} --help`.")
@@ -89,69 +115,3 @@ def _set_key(values: dict[str, Any], keys: Sequence[str], text: str, appends: bo
         values[keys[-1]] = json.loads(text)
     except (ValueError, RecursionError):
         values[keys[-1]] = text
-
-
-def json_object(text: str) -> dict[str, Any]:
-    try:
-        values = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise argparse.ArgumentTypeError(f"""It must be a JSON object, '{{"key": 1}}' ({error}).""") from None
-    if not isinstance(values, dict):
-        raise argparse.ArgumentTypeError(f"""It must be a JSON object, '{{"key": 1}}', not {text}.""")
-    return values
-
-
-def nearest(word: str, known: Collection[str]) -> str:
-    close = [name for name in known if name.endswith(f"_{word}")] or difflib.get_close_matches(
-        word, known, n=1
-    )
-    return f" Did you mean {close[0]}?" if close else ""
-
-
-def whole_number(least: int, most: int = (1 << 31) - 1) -> Callable[[str], int]:
-    def parse(text: str) -> int:
-        if not (re.fullmatch(r"-?[0-9]{1,20}", text) and least <= int(text) <= most):
-            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from {least} to {most}.")
-        return int(text)
-
-    return parse
-
-
-def number(lowest: float, highest: float, may_be_lowest: bool = False) -> Callable[[str], float]:
-    def parse(text: str) -> float:
-        try:
-            value = float(text)
-        except ValueError:
-            value = math.nan
-        if not (lowest < value <= highest or (may_be_lowest and value == lowest)):
-            start = "from" if may_be_lowest else "above"
-            raise argparse.ArgumentTypeError(
-                f"{text!r} is not a number {start} {lowest:g} up to {highest:g}."
-            )
-        return value
-
-    return parse
-
-
-def size(text: str) -> int:
-    try:
-        count = parse_bytes(text)
-    except (ValueError, OverflowError):
-        count = 0
-    if count <= 0:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a positive size such as 6GiB or 512MiB.")
-    return count
-
-
-def one_of(meanings: Mapping[str, Any]) -> Callable[[str], Any]:
-    """Looks a name up, ignoring case."""
-
-    def parse(text: str) -> Any:
-        if text.lower() not in meanings:
-            supported = ", ".join(meanings)
-            raise argparse.ArgumentTypeError(
-                f"{text!r} is not supported. Supported: {supported}.{nearest(text.lower(), meanings)}"
-            )
-        return meanings[text.lower()]
-
-    return parse

@@ -13,10 +13,13 @@ from xpu_llm.base.sizes import format_bytes
 from xpu_llm.checkpoint.description import describe
 from xpu_llm.checkpoint.gguf.file import is_gguf
 from xpu_llm.checkpoint.model_config import read_model_spec
-from xpu_llm.cli import flags, plan_display
-from xpu_llm.cli.parser import Parser
+from xpu_llm.cli import plan_display
+from xpu_llm.cli.parser import Parser, args_of, argument_type
 from xpu_llm.launch import speculation
-from xpu_llm.launch.run_config import model_name, read_run_config, weights_source
+from xpu_llm.launch.args import PlanArgs, ServerArgs
+from xpu_llm.launch.checks import whole_number
+from xpu_llm.launch.flag import flags_of
+from xpu_llm.launch.run_config import read_run_config
 from xpu_llm.memory import report, sizing
 from xpu_llm.memory.plan import Plan, RunConfig
 from xpu_llm.memory.planner import plan
@@ -28,20 +31,25 @@ _USUAL_CONTEXT = 8192  # for --users without --context
 
 def run(words: Sequence[str]) -> int:
     parser = Parser(prog="xpu-llm plan", description="Works out a run's memory without loading any weights.")
-    flags.add_plan_flags(parser)
-    flags.add_run_flags(parser)
+    parser.add_argument("--json", action="store_true", help="print JSON")
+    parser.add_argument("--html", metavar="FILE", help="also write the plan as a page with charts")
+    tokens = argument_type(whole_number(1))
+    parser.add_argument(
+        "--context", type=tokens, dest="max_model_len", metavar="TOKENS", help="--max-model-len"
+    )
+    parser.add_flags(ServerArgs)
     options = parser.parse(words)
-    name = model_name(options)
+    if lists_gpus := bool(options.users and options.device is None and not options.card_memory):
+        options.device, options.backend = "cpu", None  # whatever this machine has is beside the point
+    name = (args := args_of(ServerArgs, options)).model_name
     path = Path(name).expanduser()
     is_config = path.is_file() and not (is_gguf(path) or path.suffix.lower() in (".safetensors", ".bin"))
     if is_config and not options.low_bit_model_path:
         model = read_model_spec(path, options.hf_overrides)
     else:
-        model = describe(source := weights_source(options)).model
+        model = describe(source := args.weights_source()).model
         source.reject_adapter()
-    if lists_gpus := bool(options.users and options.device is None and not options.card_memory):
-        options.device, options.backend = "cpu", None  # whatever this machine has is beside the point
-    config = read_run_config(options, model)
+    config = read_run_config(args, model)
     if is_config and path.name == "config.json":
         name = str(path.parent)
     fits = _find_gpus(options, config, name) if lists_gpus else _judge(parser, options, config, name)
@@ -52,7 +60,7 @@ def _judge(parser: Parser, options: Namespace, config: RunConfig, name: str) -> 
     planned = plan(config)
     found = [] if planned.fits else suggestions(planned)
     details = _details(planned, found, _serve_command(parser, options, planned, name))
-    if idle := list(speculation.without_effect(options, config.model)):
+    if idle := list(speculation.without_effect(args_of(ServerArgs, options), config.model)):
         details += ["", f"Without effect: {', '.join(idle)}."]
     _write_page(options, planned, name, details)
     if options.json:
@@ -121,7 +129,9 @@ def _serve_command(parser: Parser, options: Namespace, planned: Plan, name: str)
     gpu = planned.config.budget.gpu
     device = ["--device", gpu.kind if gpu else "cpu"] if gpu or options.device else []
     # A key must not end up in a report that people pass around.
-    given = parser.words_for(options, leave_out={"model", "device", "api_key", *flags.PLAN_ONLY})
+    given = parser.words_for(
+        options, leave_out={"model", "device", "api_key", "json", "html", *flags_of(PlanArgs)}
+    )
     return shlex.join(["xpu-llm", "serve", "--model", name, *device, *given, *report.chosen_flags(planned)])
 
 

@@ -5,7 +5,7 @@ import os
 import shutil
 import sys
 import tempfile
-from argparse import SUPPRESS, Namespace
+from argparse import Namespace
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -15,13 +15,13 @@ from xpu_llm.base.sizes import format_bytes
 from xpu_llm.checkpoint.description import describe
 from xpu_llm.checkpoint.file_names import WEIGHTS_FILE
 from xpu_llm.checkpoint.save_folder import SaveOrder, check_target
-from xpu_llm.checkpoint.source import ModelSource
-from xpu_llm.cli.model_flags import add_file_flags
-from xpu_llm.cli.parser import Parser, one_of, size, whole_number
+from xpu_llm.checkpoint.source import ModelSource, side_files
+from xpu_llm.cli.parser import Parser, args_of, argument_type
 from xpu_llm.cli.quantize_process import run_quantizer
 from xpu_llm.frontend.tokenizer import Tokenizer
 from xpu_llm.ipc.messages import Failed, WorkerConfig
-from xpu_llm.launch.sources import side_files, source_named, tokenizer_named
+from xpu_llm.launch.args import FileArgs
+from xpu_llm.launch.checks import one_of, size, whole_number
 from xpu_llm.launch.without_torch import keep_torch_out
 from xpu_llm.launch.worker_configs import file_fields
 from xpu_llm.memory import report
@@ -42,8 +42,8 @@ def run(words: Sequence[str]) -> int:
     if not options.model:
         raise InputError("Name a model first, as in xpu-llm quantize HuggingFaceTB/SmolLM2-135M-Instruct.")
     text = read_text(options.calibrate) if isinstance(options.calibrate, Path) else None
-    source = source_named(options, options.model, options.revision, is_model=True)
-    tokenizer_source = tokenizer_named(options) if options.tokenizer else source
+    source = (files := args_of(FileArgs, options)).source(options.model, options.revision, is_model=True)
+    tokenizer_source = files.named_tokenizer() or source
     _checked_plan(options, source, tokenizer_source)  # before anything more is downloaded
     folder = Path(options.output).expanduser()
     save = SaveOrder(str(folder), side_files(source, tokenizer_source), options.overwrite)
@@ -77,11 +77,13 @@ def run(words: Sequence[str]) -> int:
 def _parser() -> Parser:
     parser = Parser(prog="xpu-llm quantize", description="Saves a float model in a low-bit format.")
     flag = parser.add_argument
-    flag("model", nargs="?", default=SUPPRESS, metavar="MODEL", help="the same as --model")
-    flag("--model", help="a hub id or a folder")
     flag("--load-in-low-bit", required=True, metavar="FORMAT", help=_GROUPED)
     flag("--output", "-o", required=True, metavar="DIR", help="the folder to save to")
-    flag("--group-size", type=one_of({str(size): size for size in GROUP_SIZES}), help="weights per scale")
+    flag(
+        "--group-size",
+        type=argument_type(one_of({str(size): size for size in GROUP_SIZES})),
+        help="weights per scale",
+    )
     flag(
         "--calibrate",
         nargs="?",
@@ -91,10 +93,18 @@ def _parser() -> Parser:
         metavar="TEXT",
         help="fit the weights to a text file, or without one to a text that the model writes",
     )
-    flag("--threads", type=whole_number(1, 1024), help="default: the physical cores that may be used")
-    flag("--memory-limit", type=size, metavar="SIZE", help="for all processes together, such as 6GiB")
-    add_file_flags(parser)
-    parser.set_defaults(load_format=None)
+    flag(
+        "--threads",
+        type=argument_type(whole_number(1, 1024)),
+        help="default: the physical cores that may be used",
+    )
+    flag(
+        "--memory-limit",
+        type=argument_type(size),
+        metavar="SIZE",
+        help="for all processes together, such as 6GiB",
+    )
+    parser.add_flags(FileArgs, leave_out={"load_format"})
     return parser
 
 

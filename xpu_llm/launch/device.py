@@ -1,26 +1,26 @@
 """From --device and --backend to a GPU, or to the CPU."""
 
 import sys
-from argparse import Namespace
 from dataclasses import replace
 
 from xpu_llm.backends.gpu.traits import GPU
 from xpu_llm.base.errors import InputError
+from xpu_llm.launch.args import EngineArgs
 from xpu_llm.platforms.present_gpus import usable_gpus
 from xpu_llm.platforms.torch_build import torch_build
 from xpu_llm.spec.backends import BackendTraits, backend_traits
 from xpu_llm.spec.devices import GPU_KINDS, Gpu, catalogue, find_gpu
 
 
-def chosen_gpus(options: Namespace, count: int) -> tuple[list[Gpu], bool]:
+def chosen_gpus(args: EngineArgs, count: int) -> tuple[list[Gpu], bool]:
     """Each rank's GPU if there are any, and whether the run is on this machine."""
-    name, is_here = (options.device or "auto").lower(), False
-    if name == "auto" and options.backend is not None:
-        name = options.backend if options.backend in GPU_KINDS else "cpu"
-    if options.card_memory and name in ("auto", *GPU_KINDS):
-        gpus = [Gpu("the described GPU", "xpu" if name == "auto" else name, options.card_memory)] * count
+    name, is_here = (args.device or "auto").lower(), False
+    if name == "auto" and args.backend is not None:
+        name = args.backend if args.backend in GPU_KINDS else "cpu"
+    if args.card_memory and name in ("auto", *GPU_KINDS):
+        gpus = [Gpu("the described GPU", "xpu" if name == "auto" else name, args.card_memory)] * count
     elif name in ("auto", "cpu"):
-        if options.card_memory or options.card_bandwidth:
+        if args.card_memory or args.card_bandwidth:
             raise InputError(
                 "--card-memory and --card-bandwidth describe a GPU. On the CPU, use --memory-limit."
             )
@@ -28,27 +28,27 @@ def chosen_gpus(options: Namespace, count: int) -> tuple[list[Gpu], bool]:
     elif is_here := name in GPU_KINDS:
         gpus = _named_gpus(name, count)
     else:
-        gpus = [find_gpu(options.device)] * count
-    return [_amended(gpu, options) for gpu in gpus], is_here
+        gpus = [find_gpu(args.device or name)] * count
+    return [_amended(gpu, args) for gpu in gpus], is_here
 
 
-def _amended(gpu: Gpu, options: Namespace) -> Gpu:
-    speed = options.card_bandwidth * 1e9 if options.card_bandwidth else gpu.bytes_per_second
-    return replace(gpu, memory_bytes=options.card_memory or gpu.memory_bytes, bytes_per_second=speed)
+def _amended(gpu: Gpu, args: EngineArgs) -> Gpu:
+    speed = args.card_bandwidth * 1e9 if args.card_bandwidth else gpu.bytes_per_second
+    return replace(gpu, memory_bytes=args.card_memory or gpu.memory_bytes, bytes_per_second=speed)
 
 
-def backend_name(options: Namespace, gpu: Gpu | None) -> str:
+def backend_name(args: EngineArgs, gpu: Gpu | None) -> str:
     """On a GPU, `triton` is the GPU's own backend, which runs those kernels."""
-    if gpu is not None and options.backend in (None, "triton"):
+    if gpu is not None and args.backend in (None, "triton"):
         return gpu.kind
-    return str(options.backend or "cpu")
+    return str(args.backend or "cpu")
 
 
-def chosen_traits(options: Namespace, gpu: Gpu | None) -> BackendTraits:
-    name = backend_name(options, gpu)
+def chosen_traits(args: EngineArgs, gpu: Gpu | None) -> BackendTraits:
+    name = backend_name(args, gpu)
     traits = GPU if gpu is not None and name == gpu.kind else backend_traits(name)
     if traits.on_gpu != (gpu is not None) or (gpu is not None and name in GPU_KINDS and name != gpu.kind):
-        raise InputError(f"--backend {name} does not run on --device {options.device}.")
+        raise InputError(f"--backend {name} does not run on --device {args.device}.")
     return traits
 
 

@@ -1,12 +1,12 @@
 """Where a run's ranks go, and what the machines and the GPUs there offer now."""
 
 import weakref
-from argparse import Namespace
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
 from xpu_llm.base.errors import InputError, UserError
+from xpu_llm.launch.args import EngineArgs
 from xpu_llm.launch.device import chosen_gpus
 from xpu_llm.memory.budget import DEFAULT_UTILIZATION, Budget
 from xpu_llm.platforms.host import available_memory_bytes, usable_cores
@@ -18,21 +18,17 @@ from xpu_llm.supervisor.executor import Executor
 from xpu_llm.supervisor.local_executor import LocalExecutor
 
 
-def wants_ray(options: Namespace) -> bool:
-    return (options.distributed_executor_backend or ("ray" if options.worker_use_ray else "mp")) == "ray"
-
-
 class Placement:
     """On this machine, as processes of the server. A plan for a GPU that is not present uses it too."""
 
-    def __init__(self, options: Namespace) -> None:
+    def __init__(self, args: EngineArgs) -> None:
         self.executor: Executor = LocalExecutor()
-        self._options = options
-        self._ranks: int = options.tensor_parallel_size * options.pipeline_parallel_size
+        self._args = args
+        self._ranks: int = args.tensor_parallel_size * args.pipeline_parallel_size
         self._environments: dict[int, dict[str, str]] = {}
 
     def budget(self) -> Budget:
-        gpus, is_here = chosen_gpus(self._options, self._ranks)
+        gpus, is_here = chosen_gpus(self._args, self._ranks)
         return self._budget(available_memory_bytes() if is_here else None, gpus)
 
     def later_budget(self, first: Budget) -> Budget:
@@ -48,10 +44,10 @@ class Placement:
         """Of each rank. Those on one machine share its cores out."""
         sharers = Counter(resource.machine for resource in budget.resources)
         shares = [
-            (self._options.threads or resource.cores) // sharers[resource.machine]
+            (self._args.threads or resource.cores) // sharers[resource.machine]
             for resource in budget.resources
         ]
-        return max(1, min(shares, default=(self._options.threads or usable_cores()) // self._ranks))
+        return max(1, min(shares, default=(self._args.threads or usable_cores()) // self._ranks))
 
     def environment(self, budget: Budget, rank: int) -> dict[str, str]:
         """It shows a rank its GPU alone. On a cluster, the rank's own machine sees to that."""
@@ -65,20 +61,20 @@ class Placement:
     ) -> Budget:
         return Budget(
             available_bytes,
-            self._options.memory_limit,
+            self._args.memory_limit,
             tightest(gpus) if gpus else None,
-            self._options.gpu_memory_utilization or DEFAULT_UTILIZATION,
+            self._args.gpu_memory_utilization or DEFAULT_UTILIZATION,
             tuple(gpus),
             tuple(resources),
-            wants_ray(self._options),
+            self._args.wants_ray,
         )
 
 
 class RayPlacement(Placement):
     """Creating it joins a cluster, or starts one."""
 
-    def __init__(self, options: Namespace) -> None:
-        super().__init__(options)
+    def __init__(self, args: EngineArgs) -> None:
+        super().__init__(args)
         try:
             from xpu_llm.supervisor.ray_executor import RayExecutor
         except ModuleNotFoundError as error:
@@ -92,8 +88,8 @@ class RayPlacement(Placement):
         if self._ray.owns_cluster:
             self._ray.survey(None)
             return replace(super().budget(), available_bytes=self._available_before)
-        kind = (self._options.device or "auto").lower()
-        if kind == "auto" and self._options.backend is None and self._ray.has_gpus:
+        kind = (self._args.device or "auto").lower()
+        if kind == "auto" and self._args.backend is None and self._ray.has_gpus:
             kind = torch_build() or kind
         return self._on_cluster(kind if kind in GPU_KINDS else None)
 

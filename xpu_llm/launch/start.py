@@ -1,7 +1,6 @@
 """From flags to a loading engine. `serve` and `LLM` start alike because both come here."""
 
 import sys
-from argparse import Namespace
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -11,18 +10,15 @@ from msgspec.structs import replace
 from xpu_llm.base.errors import InputError, RefusedError
 from xpu_llm.checkpoint.description import describe
 from xpu_llm.checkpoint.save_folder import SaveOrder, check_target
-from xpu_llm.cli import flags
+from xpu_llm.checkpoint.source import side_files
 from xpu_llm.launch import speculation
+from xpu_llm.launch.args import EngineArgs
 from xpu_llm.launch.first_files import FirstFiles
-from xpu_llm.launch.placement import Placement, RayPlacement, wants_ray
+from xpu_llm.launch.placement import Placement, RayPlacement
 from xpu_llm.launch.run_config import (
-    model_name,
     plain_tokenizer_bytes,
     read_run_config,
-    tokenizer_source,
-    weights_source,
 )
-from xpu_llm.launch.sources import side_files
 from xpu_llm.launch.worker_configs import first_configs, restart_configs
 from xpu_llm.memory import report
 from xpu_llm.memory.plan import Plan
@@ -39,23 +35,21 @@ class CheckedPlan:
     summary: list[str]
 
 
-def checked_plan(options: Namespace) -> CheckedPlan:
+def checked_plan(args: EngineArgs) -> CheckedPlan:
     """A plan that may start. Weights are downloaded only once a plan fits, and only if it depends on them."""
-    if (options.device or "auto").lower() not in ("auto", "cpu", *GPU_KINDS):
-        raise InputError(
-            f"--device {options.device} can only be planned. To serve, use auto, cpu, xpu or cuda."
-        )
-    described = describe(source := weights_source(options))
-    placement = RayPlacement(options) if wants_ray(options) else Placement(options)
+    if (args.device or "auto").lower() not in ("auto", "cpu", *GPU_KINDS):
+        raise InputError(f"--device {args.device} can only be planned. To serve, use auto, cpu, xpu or cuda.")
+    described = describe(source := args.weights_source())
+    placement = RayPlacement(args) if args.wants_ray else Placement(args)
     model = described.model
-    planned = plan(read_run_config(options, model, placement))
+    planned = plan(read_run_config(args, model, placement))
     on_gpu = planned.config.budget.gpu is not None
-    if idle := [*flags.flags_without_effect(options, on_gpu), *speculation.without_effect(options, model)]:
+    if idle := [*args.without_effect(on_gpu), *speculation.without_effect(args, model)]:
         print(f"These flags have no effect here: {', '.join(idle)}.", file=sys.stderr)
-    _check(options, planned)
-    side_files(source, tokenizer_source(options))
+    _check(args, planned)
+    side_files(source, args.tokenizer_source())
     config = planned.config
-    if (draft := speculation.draft_source(options, model)) and options.load_format != "dummy":
+    if (draft := speculation.draft_source(args, model)) and args.load_format != "dummy":
         draft.reject_adapter()
         if not describe(draft).is_final:
             draft.weight_files()
@@ -63,57 +57,57 @@ def checked_plan(options: Namespace) -> CheckedPlan:
         source.weight_files()
         model = describe(source).model
     # The files that have arrived may show more than the config did.
-    found = model, speculation.read_draft(options, model, config.precision), plain_tokenizer_bytes(options)
+    found = model, speculation.read_draft(args, model, config.precision), plain_tokenizer_bytes(args)
     if found != (config.model, config.draft, config.plain_tokenizer_bytes):
-        _check(options, planned := plan(read_run_config(options, model, placement)))
-    if options.low_bit_save_path is not None:
-        check_target(_save_order(options), planned.precision, source.folder)
-    lines = _verdict(options, planned)
+        _check(args, planned := plan(read_run_config(args, model, placement)))
+    if args.low_bit_save_path is not None:
+        check_target(_save_order(args), planned.precision, source.folder)
+    lines = _verdict(args, planned)
     if not planned.fits:
         print(f"Warning: {lines.pop(0).removeprefix('Refused: ')}", file=sys.stderr)
         print("Starting anyway, as --allow-overcommit asks. The system may kill the server.", file=sys.stderr)
     return CheckedPlan(planned, placement, [*lines, report.capacity(planned), *report.choices(planned)])
 
 
-def start_engine(options: Namespace, checked: CheckedPlan) -> Supervisor:
+def start_engine(args: EngineArgs, checked: CheckedPlan) -> Supervisor:
     """Downloads what is missing. Call it on a thread that lasts as long as the engine shall."""
-    configs = first_configs(options, checked.plan, checked.placement)
+    configs = first_configs(args, checked.plan, checked.placement)
     files = FirstFiles(configs[0].stamps | (draft.stamps if (draft := configs[0].draft) else {}))
-    next_configs = partial(restart_configs, options, configs, checked.plan, checked.placement, files)
-    if options.low_bit_save_path is not None:  # only the first process saves
-        configs = [replace(configs[0], save=_save_order(options))]
-    return Supervisor(checked.placement.executor, configs, next_configs, options.step_timeout)
+    next_configs = partial(restart_configs, args, configs, checked.plan, checked.placement, files)
+    if args.low_bit_save_path is not None:  # only the first process saves
+        configs = [replace(configs[0], save=_save_order(args))]
+    return Supervisor(checked.placement.executor, configs, next_configs, args.step_timeout)
 
 
-def _verdict(options: Namespace, planned: Plan) -> list[str]:
-    return [report.verdict(planned, model_name(options)), f"  {report.breakdown(planned.device)}"]
+def _verdict(args: EngineArgs, planned: Plan) -> list[str]:
+    return [report.verdict(planned, args.model_name), f"  {report.breakdown(planned.device)}"]
 
 
-def _check(options: Namespace, planned: Plan) -> None:
+def _check(args: EngineArgs, planned: Plan) -> None:
     lacking = [f"This version does not support {gap}." for gap in report.gaps(planned)]
     # Overcommitting may find more memory, but not more blocks than the user fixed.
-    if not planned.fits and not (options.allow_overcommit and planned.holds_its_users):
+    if not planned.fits and not (args.allow_overcommit and planned.holds_its_users):
         way_out = report.way_out(planned, suggestions(planned))
-        raise RefusedError("\n".join([*_verdict(options, planned), *way_out, *lacking]))
+        raise RefusedError("\n".join([*_verdict(args, planned), *way_out, *lacking]))
     if lacking:
         raise InputError("\n".join(lacking))
-    if options.low_bit_save_path is not None:
-        _check_saving(options, planned)
+    if args.low_bit_save_path is not None:
+        _check_saving(args, planned)
 
 
-def _save_order(options: Namespace) -> SaveOrder:
-    files = side_files(weights_source(options), tokenizer_source(options))
-    return SaveOrder(str(Path(options.low_bit_save_path).expanduser()), files, options.overwrite)
+def _save_order(args: EngineArgs) -> SaveOrder:
+    files = side_files(args.weights_source(), args.tokenizer_source())
+    return SaveOrder(str(Path(args.low_bit_save_path or "").expanduser()), files, args.overwrite)
 
 
-def _check_saving(options: Namespace, planned: Plan) -> None:
+def _check_saving(args: EngineArgs, planned: Plan) -> None:
     if planned.config.model.stored is not None:
         raise InputError("--low-bit-save-path needs a float model, and this one is low-bit already.")
-    if weights_source(options).gguf_file() is not None:
+    if args.weights_source().gguf_file() is not None:
         raise InputError("--low-bit-save-path needs a model in safetensors, and this one is a GGUF file.")
-    if options.load_format == "dummy":
+    if args.load_format == "dummy":
         raise InputError("--low-bit-save-path would save the random weights of --load-format dummy.")
     if planned.config.precision.low_bit is None:
         raise InputError("--low-bit-save-path needs a format, as in --load-in-low-bit sym_int4.")
-    if planned.limits.parallel.ranks > 1 or wants_ray(options):
+    if planned.limits.parallel.ranks > 1 or args.wants_ray:
         raise InputError("--low-bit-save-path needs one rank on this machine. Use `xpu-llm quantize` first.")

@@ -3,7 +3,6 @@
 import json
 import logging
 import os
-from argparse import Namespace
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,10 +13,10 @@ from xpu_llm.checkpoint.description import overrides_for
 from xpu_llm.checkpoint.gguf.file import is_gguf
 from xpu_llm.checkpoint.source import ModelSource
 from xpu_llm.ipc.messages import WorkerConfig
+from xpu_llm.launch.args import EngineArgs
 from xpu_llm.launch.device import backend_name
 from xpu_llm.launch.first_files import FirstFiles
 from xpu_llm.launch.placement import Placement
-from xpu_llm.launch.run_config import model_name, weights_source
 from xpu_llm.launch.speculation import draft_source, in_effect
 from xpu_llm.memory import report
 from xpu_llm.memory.plan import Plan
@@ -30,24 +29,24 @@ _COLLECTIVES_VARIABLE = "XPU_LLM_COLLECTIVES"
 _log = logging.getLogger(__name__)
 
 
-def first_configs(options: Namespace, planned: Plan, placement: Placement) -> list[WorkerConfig]:
+def first_configs(args: EngineArgs, planned: Plan, placement: Placement) -> list[WorkerConfig]:
     """Downloads what is missing."""
     if (collectives := os.environ.get(_COLLECTIVES_VARIABLE, "").lower()) not in ("", "auto", "gloo"):
         raise InputError(f"{_COLLECTIVES_VARIABLE} must be auto or gloo, not {collectives!r}.")
-    model, is_dummy = planned.config.model, options.load_format == "dummy"
-    files, speculative = file_fields(weights_source(options), model, is_dummy), in_effect(options, model)
+    model, is_dummy = planned.config.model, args.load_format == "dummy"
+    files, speculative = file_fields(args.weights_source(), model, is_dummy), in_effect(args, model)
     first, *others = (
         WorkerConfig(
             **files,
-            backend=backend_name(options, planned.config.budget.gpu),
+            backend=backend_name(args, planned.config.budget.gpu),
             precision=planned.precision,
             limits=planned.limits,
-            reuse_prefixes=options.enable_prefix_caching,
-            overlap=options.async_scheduling
+            reuse_prefixes=args.enable_prefix_caching,
+            overlap=args.async_scheduling
             and rank == 0
             and planned.limits.parallel.pipeline == 1
             and not speculative,
-            gpu_use=_gpu_use(options, planned, rank),
+            gpu_use=_gpu_use(args, planned, rank),
             environment={
                 **planned.config.traits.environment,
                 **placement.environment(planned.config.budget, rank),
@@ -58,7 +57,7 @@ def first_configs(options: Namespace, planned: Plan, placement: Placement) -> li
         for rank in range(planned.limits.parallel.ranks)
     )
     if speculative:
-        if (source := draft_source(options, model)) and (draft := planned.config.draft):
+        if (source := draft_source(args, model)) and (draft := planned.config.draft):
             files, limits = file_fields(source, draft.model, is_dummy), draft.limits(planned.limits)
             first.draft = replace(first, **files, precision=draft.precision, limits=limits)
         first.speculation = speculative.speculation
@@ -66,17 +65,17 @@ def first_configs(options: Namespace, planned: Plan, placement: Placement) -> li
 
 
 def restart_configs(
-    options: Namespace, configs: Sequence[WorkerConfig], first: Plan, placement: Placement, files: FirstFiles
+    args: EngineArgs, configs: Sequence[WorkerConfig], first: Plan, placement: Placement, files: FirstFiles
 ) -> list[WorkerConfig]:
-    name, stamps = model_name(options), files.stamps_now(configs[0].stamps)
+    name, stamps = args.model_name, files.stamps_now(configs[0].stamps)
     planned = plan_restart(first, placement.later_budget(first.config.budget))
-    if not (planned.fits or options.allow_overcommit):
+    if not (planned.fits or args.allow_overcommit):
         raise RefusedError(f"Out of memory: too little is free now. {report.verdict(planned, name)}")
     if planned.limits != first.limits:
         lines = report.verdict(planned, name), report.capacity(planned)
         _log.warning("Less memory is free now, so the run is planned again. %s %s", *lines)
     again = [
-        replace(config, stamps=stamps, limits=planned.limits, gpu_use=_gpu_use(options, planned, config.rank))
+        replace(config, stamps=stamps, limits=planned.limits, gpu_use=_gpu_use(args, planned, config.rank))
         for config in configs
     ]
     if (small := again[0].draft) and (draft := planned.config.draft):
@@ -98,12 +97,10 @@ def file_fields(source: ModelSource, model: ModelSpec, is_dummy: bool = False) -
     }
 
 
-def _gpu_use(options: Namespace, planned: Plan, rank: int) -> GpuUse | None:
+def _gpu_use(args: EngineArgs, planned: Plan, rank: int) -> GpuUse | None:
     budget = planned.config.budget.of_rank(rank, planned.limits.parallel.ranks)
     if budget.gpu is None:
         return None
     used_bytes = planned.host.peak_bytes if budget.is_one_memory else planned.of_rank(rank).peak_bytes
     planned_bytes, spare_bytes = planned.allocator_bytes(rank), max(0, budget.device_bytes - used_bytes)
-    return GpuUse(
-        budget.gpu, planned_bytes, planned_bytes + spare_bytes, not options.enforce_eager, rank=rank
-    )
+    return GpuUse(budget.gpu, planned_bytes, planned_bytes + spare_bytes, not args.enforce_eager, rank=rank)

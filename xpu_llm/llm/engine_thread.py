@@ -3,7 +3,6 @@
 import asyncio
 import os
 import threading
-from argparse import Namespace
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
 from contextlib import closing
@@ -11,6 +10,7 @@ from typing import Any, TypeVar
 
 from xpu_llm.base.errors import InputError, RefusedError, UserError
 from xpu_llm.frontend.served_model import ServedModel
+from xpu_llm.launch.args import EngineArgs
 from xpu_llm.launch.frontend import served_model
 from xpu_llm.launch.start import CheckedPlan, start_engine
 
@@ -20,14 +20,14 @@ _CLOSED = "This LLM has been closed."
 
 
 class EngineThread:
-    def __init__(self, options: Namespace, checked: CheckedPlan, on_loading: Callable[[float], None]) -> None:
+    def __init__(self, args: EngineArgs, checked: CheckedPlan, on_loading: Callable[[float], None]) -> None:
         self.ready: Future[ServedModel] = Future()
         self._owner = os.getpid()
         self._closing: Future[None] = Future()
         self._admission = threading.Lock()
         self._loop: asyncio.AbstractEventLoop | None = None
         self._thread = threading.Thread(
-            target=self._run, args=(options, checked, on_loading), name="xpu-llm", daemon=True
+            target=self._run, args=(args, checked, on_loading), name="xpu-llm", daemon=True
         )
         self._thread.start()
 
@@ -55,10 +55,10 @@ class EngineThread:
         if self._loop is not None and threading.current_thread() is not self._thread:
             self._thread.join()
 
-    def _run(self, options: Namespace, checked: CheckedPlan, on_loading: Callable[[float], None]) -> None:
+    def _run(self, args: EngineArgs, checked: CheckedPlan, on_loading: Callable[[float], None]) -> None:
         try:
-            with closing(start_engine(options, checked)) as engine:
-                asyncio.run(self._supervise(served_model(options, checked.plan, engine), on_loading))
+            with closing(start_engine(args, checked)) as engine:
+                asyncio.run(self._supervise(served_model(args, checked.plan, engine), on_loading))
         except Exception as error:
             if self.ready.done():
                 raise

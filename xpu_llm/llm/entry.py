@@ -2,12 +2,10 @@
 
 import copy
 import itertools
-import json
 import operator
 import os
 import sys
 import weakref
-from argparse import Namespace
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, Self
@@ -15,11 +13,11 @@ from typing import Any, Self
 from tqdm.auto import tqdm
 
 from xpu_llm.base.errors import InputError
-from xpu_llm.cli.flags import add_run_flags
-from xpu_llm.cli.parser import Parser
 from xpu_llm.frontend.errors import ApiError
 from xpu_llm.frontend.protocol.conversation import Conversation
 from xpu_llm.frontend.tokenizer import Prompt
+from xpu_llm.launch.args import PlanArgs, ServerArgs
+from xpu_llm.launch.flag import flags_of, from_keywords
 from xpu_llm.launch.start import checked_plan
 from xpu_llm.llm.batch import Order, run_orders
 from xpu_llm.llm.engine_thread import EngineThread
@@ -38,13 +36,15 @@ class LLM:
     def __init__(
         self, model: str | os.PathLike[str], *, use_tqdm_on_load: bool = True, **settings: Any
     ) -> None:
-        options = _options(settings | {"model": model})
-        checked = checked_plan(options)
+        if unknown := settings.keys() & {"host", "port", "api_key", "shutdown_timeout", *flags_of(PlanArgs)}:
+            raise InputError(f"LLM does not take {', '.join(sorted(unknown))}, which only a command has.")
+        args = from_keywords(ServerArgs, settings | {"model": model})
+        checked = checked_plan(args)
         print(*checked.summary, sep="\n", file=sys.stderr)
         with tqdm(
             desc="Loading the weights", total=100, unit="%", leave=False, disable=not use_tqdm_on_load
         ) as bar:
-            self._engine = EngineThread(options, checked, lambda share: _show(bar, share))
+            self._engine = EngineThread(args, checked, lambda share: _show(bar, share))
             weakref.finalize(self, self._engine.close)
             try:
                 self._model = self._engine.ready.result()
@@ -152,23 +152,3 @@ def _naming_prompt(index: int) -> Iterator[None]:
         yield
     except (ApiError, InputError) as error:
         raise InputError(f"Prompt {index}: {error}") from None
-
-
-def _options(settings: dict[str, Any]) -> Namespace:
-    if unknown := settings.keys() & {"host", "port", "api_key", "shutdown_timeout", "help"}:
-        raise InputError(f"LLM does not take {', '.join(sorted(unknown))}: it is no server.")
-    parser = Parser(prog="xpu-llm serve", allow_abbrev=False)
-    add_run_flags(parser)
-    words = []
-    for name, value in settings.items():
-        flag = f"--{name.replace('_', '-')}"
-        if value is None:
-            continue
-        if isinstance(value, bool):
-            words += parser.switch_words(flag, value)
-        elif isinstance(value, list | tuple):
-            words += [flag, *map(str, value)]
-        else:
-            text = json.dumps(value) if isinstance(value, dict) else str(value)
-            words.append(f"{flag}={text.removeprefix('torch.') if name.endswith('dtype') else text}")
-    return parser.parse(words)

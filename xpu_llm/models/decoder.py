@@ -36,7 +36,12 @@ class Decoder:
             for cache in self.model.caches(limits)
         }
         self.slabs: dict[str, list[Slab]] = {}  # by weight
-        step = tensors["batch.token_count"], tensors["step.hidden"], tensors["step.normed"], tensors["scratch"]
+        step = (
+            tensors["batch.token_count"],
+            tensors["step.hidden"],
+            tensors["step.normed"],
+            tensors["scratch"],
+        )
         self._context = ForwardContext(
             shard, limits, ops, tensors, stacks or self._bind(), communicator, *step
         )

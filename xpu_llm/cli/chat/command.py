@@ -5,11 +5,13 @@ import secrets
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 
-from xpu_llm.cli import flags
 from xpu_llm.cli.chat.client import ChatClient
 from xpu_llm.cli.chat.server import own_server
 from xpu_llm.cli.chat.session import Session
-from xpu_llm.cli.parser import Parser, number, whole_number
+from xpu_llm.cli.parser import Parser, argument_type
+from xpu_llm.launch.args import PlanArgs, ServerArgs
+from xpu_llm.launch.checks import number, whole_number
+from xpu_llm.launch.flag import flags_of
 
 _DEFAULT_URL = "http://127.0.0.1:8000"
 _URL = re.compile(r"https?://.*|(localhost|[0-9.]+|\[[0-9a-f:]+\]):[0-9]+(/.*)?", re.IGNORECASE)
@@ -49,7 +51,12 @@ def _parser() -> Parser:
     flag = parser.add_argument_group("chat").add_argument
     flag("--url", help=f"a running server (default, unless a model is named: {_DEFAULT_URL})")
     flag("--system", metavar="TEXT", help="the system message")
-    flag("--temperature", type=number(0, 100, may_be_lowest=True), help="default: the model's")
-    flag("--max-tokens", type=whole_number(1), metavar="TOKENS", help="per reply (default: the context)")
-    flags.add_run_flags(parser)
+    flag("--temperature", type=argument_type(number(0, 100, may_be_lowest=True)), help="default: the model's")
+    flag(
+        "--max-tokens",
+        type=argument_type(whole_number(1)),
+        metavar="TOKENS",
+        help="per reply (default: the context)",
+    )
+    parser.add_flags(ServerArgs, leave_out=flags_of(PlanArgs))
     return parser
