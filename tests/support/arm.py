@@ -84,7 +84,7 @@ class ArmBackend(CpuBackend):
         self._host = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
 
     def _call(self, op, **operands):
-        arguments = abi.OP_ARGUMENTS[op](**{name: _to_c(value) for name, value in operands.items()})
+        arguments = abi.arguments_of(op)(**{name: _to_c(value) for name, value in operands.items()})
         storages = (tensor.untyped_storage() for value in operands.values() for tensor in tensors_in(value))
         spans = sorted({(storage.data_ptr(), storage.nbytes()) for storage in storages})
         pieces = [f"xl_{op}".encode(), bytes(arguments), *(ctypes.string_at(*span) for span in spans)]

@@ -2,11 +2,10 @@
 
 import ctypes
 import re
-import threading
+import shutil
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any, cast
 
 import msgspec
@@ -25,22 +24,21 @@ _JSON_STRING = rb'"[^"\\]*(?:\\.[^"\\]*)*"'
 # A merge is ["a", "b"], or in older files "a b". Anything else matches too, so that it fails to load.
 _MERGE = re.compile(rb"\[\s*%b\s*,\s*%b\s*\]|%b|[^\s,\]]" % (_JSON_STRING, _JSON_STRING, _JSON_STRING))
 _RawFields = dict[str, msgspec.Raw]
-_REDIRECTING = threading.Lock()
 
 
-def load_merges_last(load: Callable[[], Any]) -> Any:
-    """What `load` gives, in the memory that the plan allows.
+def load_merges_last(load: Callable[[], Any], whole: Path, read: Path) -> Any:
+    """What `load` gives if the file that it reads is a copy of `whole`, in the memory that the plan allows.
 
     transformers holds several copies of the merges, hundreds of MiB for a large vocabulary. So it gets
     a file with only the first, and the others are put in afterwards.
     """
-    with _shortened_tokenizer_file() as originals:
-        pretrained = load()
-    if not originals:
-        return pretrained
-    backend = getattr(pretrained, "backend_tokenizer", None)
-    if backend is None or len(originals) > 1 or not _has_only_first_merge(backend, originals[0]):
-        return load()  # this class does not take the merges as they are
+    backend = None
+    with suppress(msgspec.DecodeError, KeyError, StopIteration):  # it has no merges
+        _write_with_first_merge(whole, read)
+        backend = getattr(pretrained := load(), "backend_tokenizer", None)
+    if backend is None or not _has_only_first_merge(backend, whole):  # some classes change the merges
+        shutil.copyfile(whole, read)
+        return load()
     settings = {name: value for name in _BPE_SETTINGS if (value := getattr(backend.model, name)) is not None}
     # Some classes keep the dictionary that they were built from. No language model's reads it again.
     vars(pretrained).pop("_vocab", None)
@@ -48,43 +46,10 @@ def load_merges_last(load: Callable[[], Any]) -> Any:
     vocabulary = backend.get_vocab(with_added_tokens=False)
     backend.model = tokenizers.models.BPE()  # frees the old one before the new one is built
     return_freed_memory()
-    merges = _Merges(originals[0], vocabulary)
+    merges = _Merges(whole, vocabulary)
     return_freed_memory()
     backend.model = tokenizers.models.BPE(vocabulary, cast(Sequence[tuple[str, str]], merges), **settings)
     return pretrained
-
-
-@contextmanager
-def _shortened_tokenizer_file() -> Iterator[list[Path]]:
-    """Meanwhile transformers finds, on this thread, a copy with one merge. Yields the files so replaced.
-
-    A folder of copies would not do: the model's name has a say in which class transformers logits requests.
-    """
-    from transformers.utils import hub
-
-    originals: list[Path] = []
-    copies: dict[str, str] = {}
-    thread = threading.current_thread()
-
-    def shortened(file: str) -> str:
-        if file not in copies and Path(file).name == "tokenizer.json":
-            copy = Path(folder, f"{len(copies)}.json")
-            with suppress(msgspec.DecodeError, KeyError, StopIteration):  # damaged, or without merges
-                _write_with_first_merge(Path(file), copy)
-                originals.append(Path(file))
-                copies[file] = str(copy)
-        return copies.get(file, file)
-
-    def find_shortened(*arguments: Any, **options: Any) -> list[str] | None:
-        files = find(*arguments, **options)
-        return list(map(shortened, files)) if files and threading.current_thread() is thread else files
-
-    with _REDIRECTING, TemporaryDirectory() as folder:
-        find, hub.cached_files = hub.cached_files, find_shortened
-        try:
-            yield originals
-        finally:
-            hub.cached_files = find
 
 
 def _write_with_first_merge(path: Path, copy: Path) -> None:

@@ -38,6 +38,8 @@ def pretrained_without_weights() -> Iterator[None]:
     """Meanwhile, transformers' from_pretrained reads only the configs in this thread."""
     from transformers import PreTrainedModel
 
+    from xpu_llm.lowbit.transformers_internals import model_from_config
+
     original, thread = vars(PreTrainedModel)["from_pretrained"], threading.get_ident()
 
     def build(cls: Any, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any) -> Any:
@@ -52,7 +54,7 @@ def pretrained_without_weights() -> Iterator[None]:
             config = cls.config_class.from_pretrained(config or name, **settings)
         vars(config).pop("quantization_config", None)
         chosen = {key: kwargs[key] for key in ["attn_implementation"] if key in kwargs}
-        model = cls._from_config(config, **chosen).eval()
+        model = model_from_config(cls, config, **chosen).eval()
         read_generation_config(model, name, hub)
         return model
 

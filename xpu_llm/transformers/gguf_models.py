@@ -18,7 +18,7 @@ from xpu_llm.checkpoint.gguf.vocabulary import generation_config
 from xpu_llm.checkpoint.source import ModelSource
 from xpu_llm.lowbit.convert import Recipe, choose_targets, warn_of_surprises
 from xpu_llm.lowbit.locating import find_file, hub_arguments
-from xpu_llm.transformers.checkpoint_names import CheckpointNames
+from xpu_llm.lowbit.transformers_internals import CheckpointNames
 from xpu_llm.transformers.configs import Location, empty_model, read_config, take_dtype
 from xpu_llm.transformers.placement import find_tensors, place_tensors
 from xpu_llm.transformers.request import Request

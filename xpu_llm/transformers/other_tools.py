@@ -15,7 +15,7 @@ from xpu_llm.checkpoint.reader import PACKED_SUFFIXES
 from xpu_llm.checkpoint.source import ModelSource
 from xpu_llm.lowbit.empty_init import read_generation_config
 from xpu_llm.lowbit.locating import find_file, hub_arguments
-from xpu_llm.transformers.checkpoint_names import CheckpointNames
+from xpu_llm.lowbit.transformers_internals import CheckpointNames
 from xpu_llm.transformers.configs import (
     Location,
     empty_model,

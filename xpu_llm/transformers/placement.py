@@ -13,9 +13,9 @@ from xpu_llm.backends.cpu.traits import CPU
 from xpu_llm.base.errors import InputError
 from xpu_llm.checkpoint.reader import Checkpoint, StoredTensor
 from xpu_llm.lowbit.convert import is_conv1d, is_embedding, is_linear
+from xpu_llm.lowbit.transformers_internals import CheckpointNames, Place
 from xpu_llm.quant.formats import WeightFormat
 from xpu_llm.quant.schemes import Scheme
-from xpu_llm.transformers.checkpoint_names import CheckpointNames, Place
 
 
 @dataclass(frozen=True)

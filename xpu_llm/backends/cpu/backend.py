@@ -42,7 +42,7 @@ class _Recording:
         self._kernels = kernels
         self._operands = calls  # keeps the tensors alive
         self._arguments = [
-            abi.OP_ARGUMENTS[op](**{name: _to_c(value) for name, value in operands.items()})
+            abi.arguments_of(op)(**{name: _to_c(value) for name, value in operands.items()})
             for op, operands in calls
         ]
         self._calls = (abi.Call * len(calls))()

@@ -1,8 +1,8 @@
 """Moves weights between their canonical bytes and the panels of csrc/layout.h."""
 
-import ctypes
 from collections.abc import Iterator
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,7 +18,7 @@ from xpu_llm.quant.formats import WeightFormat
 _PANEL = CPU.panel_rows
 
 
-def describe(matrix: Matrix) -> ctypes.Structure:
+def describe(matrix: Matrix) -> Any:
     format = matrix.format
     head = matrix.storage.data_ptr(), abi.ENCODINGS[_encoding(format)], matrix.rows, matrix.columns
     if format.group_size is None:

@@ -80,7 +80,7 @@ class CpuStandalone(PanelLayout, Standalone):
 
     def _run(self, op: str, rows: int, *operands: object) -> None:
         kernels, count = self._kernels(), ctypes.c_int32(rows)
-        arguments = abi.OP_ARGUMENTS[op](ctypes.addressof(count), *operands)
+        arguments = abi.arguments_of(op)(ctypes.addressof(count), *operands)
         getattr(kernels.library, f"xl_{op}")(ctypes.c_void_p(kernels.pool), ctypes.byref(arguments))
 
     def _kernels(self) -> Kernels:

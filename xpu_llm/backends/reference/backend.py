@@ -40,12 +40,6 @@ class ReferenceBackend(Backend):
             values = codec(table.format).dequantize(self.unpack(table)[rows[held]], table.columns)
             out[:count][held] = (values * scale).to(out.dtype)
 
-    def gather_rows(self, count: Tensor, indices: Tensor, x: Tensor, out: Tensor) -> None:
-        out[:count] = x[indices[:count]]
-
-    def gather_columns(self, count: Tensor, indices: Tensor, x: Tensor, out: Tensor) -> None:
-        out[:count] = x[:count, indices]
-
     def norm(
         self, count: Tensor, x: Tensor, weight: Tensor, epsilon: float, out: Tensor, accumulate: bool = False
     ) -> None:
@@ -79,9 +73,6 @@ class ReferenceBackend(Backend):
         self, count: Tensor, gate: Tensor, up: Tensor, activation: Activation, out: Tensor
     ) -> None:
         out[:count] = ACTIVATIONS[activation](gate[:count]) * up[:count]
-
-    def soft_cap(self, count: Tensor, logits: Tensor, cap: float) -> None:
-        logits[:count].div_(cap).tanh_().mul_(cap)
 
     def experts(
         self,

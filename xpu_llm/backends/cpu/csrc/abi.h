@@ -1,4 +1,4 @@
-// The C interface of the kernel library; ../abi.py mirrors it field by field.
+// The C interface of the kernel library; ../abi.py reads its structures: keep to one member a line.
 //
 // Every field is 8 bytes wide, so neither side has padding to get wrong. What changes between
 // steps (row counts, positions, block tables) is read through pointers, so a call can be replayed.
@@ -190,7 +190,7 @@ struct SampleArgs {
     const int32_t* count;
     const float* logits;
     int64_t vocabulary;
-    const float* temperature;  // from here on, in the order of base/sampling.py
+    const float* temperature;
     const int32_t* top_k;
     const float* top_p;
     const float* min_p;
@@ -234,8 +234,10 @@ struct QuantizeArgs {
     uint8_t* out;
 };
 
+using Op = void(Pool*, const void* args);
+
 struct Call {
-    void (*op)(Pool*, const void* args);
+    Op* op;
     const void* args;
 };
 

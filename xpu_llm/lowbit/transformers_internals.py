@@ -1,4 +1,4 @@
-"""Where transformers puts a checkpoint's tensors: it renames some, and stacks or splits others."""
+"""All that uses transformers' internal names. Test it before raising the version in pyproject.toml."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -22,6 +22,8 @@ class Place:
 
 
 class CheckpointNames:
+    """Where transformers puts a checkpoint's tensors: it renames some, and stacks or splits others."""
+
     def __init__(self, model: Any, key_mapping: dict[str, str] | None) -> None:
         """For a model on the meta device."""
         self._model, self._state = model, model.state_dict()
@@ -55,3 +57,7 @@ class CheckpointNames:
     def _renamed(self, name: str) -> tuple[str, str | None]:
         prefix = self._model.base_model_prefix
         return rename_source_key(name, self._renamings, self._converters, prefix, self._state)
+
+
+def model_from_config(model_class: Any, config: Any, **settings: Any) -> Any:
+    return model_class._from_config(config, **settings)
