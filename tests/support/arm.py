@@ -12,7 +12,8 @@ import torch
 
 from tests.support import REPOSITORY
 from xpu_llm.backends.cpu import abi, packing
-from xpu_llm.backends.cpu.backend import CpuBackend, _to_c
+from xpu_llm.backends.cpu.arguments import _to_c
+from xpu_llm.backends.cpu.backend import CpuBackend
 from xpu_llm.backends.interface import Backend
 from xpu_llm.backends.ops import Matrix
 

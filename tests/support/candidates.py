@@ -10,7 +10,7 @@ from xpu_llm.backends.gpu.compiled_ops import CompiledOps
 from xpu_llm.backends.gpu.library_ops import FusedAttention, Ipex
 from xpu_llm.backends.gpu.plane_ops import PlaneOps
 from xpu_llm.backends.gpu.traits import GPU
-from xpu_llm.backends.host_view import HostView
+from xpu_llm.backends.torch_ops import HostView
 from xpu_llm.backends.triton.interpreted import InterpretedBackend
 from xpu_llm.platforms.torch_build import ipex_is_usable
 
@@ -31,7 +31,7 @@ class CandidateBackend(Recorder, InterpretedBackend):
     traits = GPU
 
     def __init__(self, name, place):
-        self.receive, self.progress, self._place = self._run_there, c_int64(), place
+        self._receive, self.progress, self._place = self._run_there, c_int64(), place
         self._ops = {
             "torch": PlaneOps,
             "fused": lambda view: FusedAttention(view, None),

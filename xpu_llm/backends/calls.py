@@ -91,7 +91,10 @@ class Recorder(TorchOps):
     """Hands each op to `receive` instead of computing it."""
 
     def __init__(self, receive: Callable[[Call], None]) -> None:
-        self.receive = receive
+        self._receive = receive
+
+    def receive(self, call: Call) -> None:
+        self._receive(call)
 
 
 for _op in (*OP_NAMES, "between"):

@@ -4,13 +4,13 @@ from collections.abc import Callable, Sequence
 from ctypes import c_int64
 from pkgutil import resolve_name
 
+import torch
 from torch import Tensor
 
 from xpu_llm.backends.host_memory import allocate_on_host
 from xpu_llm.backends.ops import BlockCopies
 from xpu_llm.backends.plain_cache import copy_plain_blocks
 from xpu_llm.backends.torch_ops import TorchOps
-from xpu_llm.backends.vector_math import settle_vector_math
 from xpu_llm.base.errors import InputError
 from xpu_llm.memory.buffer import Buffer
 from xpu_llm.quant.codecs import codec
@@ -54,6 +54,15 @@ class Backend(TorchOps):
     def peak_bytes(self) -> int | None:
         """The most that a GPU's allocator has held since the last recording."""
         return None
+
+
+def settle_vector_math() -> None:
+    """Makes MKL choose its kernels on one thread.
+
+    If two threads make the first call, one may get a kernel with errors of 2e-4 (pytorch/pytorch#188792).
+    That call is usually for the rotary table, so replies would differ from one start to the next.
+    """
+    torch.ones(1, dtype=torch.float32, device="cpu").cos().sin().exp()
 
 
 def create_backend(

@@ -12,8 +12,6 @@ import torch
 from torch import Tensor
 
 from xpu_llm.backends import plain_cache, torch_recurrent
-from xpu_llm.backends.activations import ACTIVATIONS
-from xpu_llm.backends.host_view import HostView
 from xpu_llm.backends.layout import WeightLayout
 from xpu_llm.backends.ops import NO_BLOCK, NO_TOKEN, Batch, Logprobs, Matrix, Ops, SamplingRows, StateBatch
 from xpu_llm.layers.attention import Attention
@@ -22,6 +20,13 @@ from xpu_llm.layers.kind import Activation
 from xpu_llm.layers.moe import MoE
 
 SLICE_ELEMENTS = 1 << 21
+
+
+ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    "silu": torch.nn.functional.silu,
+    "gelu_tanh": partial(torch.nn.functional.gelu, approximate="tanh"),
+    "sigmoid": torch.sigmoid,
+}
 
 
 def slices(count: int, width: int, elements: int = SLICE_ELEMENTS) -> Iterator[slice]:
@@ -36,6 +41,23 @@ def finish_matmul(product: Tensor, bias: Tensor | None, out: Tensor, accumulate:
         out += product
     else:
         out.copy_(product)
+
+
+class HostView:
+    """What the host knows of a step, so that an op need not wait for the GPU to learn a size."""
+
+    def __init__(self) -> None:
+        self.padded_rows: int | None = None  # while a graph is captured
+        self._twins: dict[int, Tensor] = {}
+
+    def pair(self, on_gpu: Tensor, on_host: Tensor) -> None:
+        self._twins[id(on_gpu)] = on_host
+
+    def of(self, tensor: Tensor) -> Tensor:
+        return self._twins.get(id(tensor), tensor)
+
+    def bound(self, count: Tensor) -> int:
+        return self.padded_rows or int(self.of(count))
 
 
 class TorchOps(Ops, WeightLayout):

@@ -1,10 +1,12 @@
 """Arithmetic on sizes, and their written form."""
 
 import re
+from collections.abc import Iterator
 
 MIB = 1 << 20
 GIB = 1 << 30
 
+LOAD_SLICE_ELEMENTS = 1 << 18  # few enough to stay in the processor's cache
 DTYPE_BYTES = {
     "uint8": 1,
     "int32": 4,
@@ -39,3 +41,9 @@ def format_bytes(count: int) -> str:
     if count >= GIB:
         return f"{count / GIB:.2f} GiB"
     return f"{count / MIB:.0f} MiB" if count >= MIB else f"{ceil_div(count, 1024)} KiB"
+
+
+def strips(rows: range, columns: int) -> Iterator[slice]:
+    """Matrices are read, converted and packed a few rows at a time."""
+    step = max(1, LOAD_SLICE_ELEMENTS // columns)
+    return (slice(first, min(first + step, rows.stop)) for first in rows[::step])

@@ -7,11 +7,10 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from xpu_llm.base.sizes import ceil_div
+from xpu_llm.base.sizes import LOAD_SLICE_ELEMENTS, ceil_div
 from xpu_llm.checkpoint.reader import StoredTensor
 from xpu_llm.quant.codecs import codec
 from xpu_llm.quant.formats import FORMATS, WeightFormat
-from xpu_llm.quant.strips import LOAD_SLICE_ELEMENTS
 
 
 @lru_cache(maxsize=2)

@@ -11,9 +11,8 @@ from xpu_llm.launch.device import chosen_gpus
 from xpu_llm.memory.budget import DEFAULT_UTILIZATION, Budget
 from xpu_llm.platforms.host import available_memory_bytes, usable_cores
 from xpu_llm.platforms.present_gpus import isolating_environment, tightest, visible_gpus
-from xpu_llm.platforms.rank_resources import RankResources
 from xpu_llm.platforms.torch_build import torch_build
-from xpu_llm.spec.devices import GPU_KINDS, Gpu
+from xpu_llm.spec.devices import GPU_KINDS, Gpu, RankResources
 from xpu_llm.supervisor.executor import Executor
 from xpu_llm.supervisor.local_executor import LocalExecutor
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from xpu_llm.base.errors import InputError
-from xpu_llm.launch.checks import whole_number
+from xpu_llm.launch.checks import json_object, whole_number
 from xpu_llm.spec.speculation import Speculation
 
 LOOKUP, DRAFT_MODEL = "ngram", "draft_model"
@@ -32,14 +32,7 @@ class SpeculativeConfig:
 
 
 def speculative_config(text: str) -> SpeculativeConfig:
-    try:
-        given = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        given = error
-    if not isinstance(given, dict):
-        cause = f" ({given})" if isinstance(given, Exception) else ""
-        raise InputError(f"""It must be a JSON object such as '{{"method": "ngram"}}'{cause}.""")
-    values = {key: value for key, value in given.items() if value is not None}
+    values = {key: value for key, value in json_object(text).items() if value is not None}
     method, model, revision, quantization = (_checked(values, key, str, str) for key in TEXT_KEYS)
     most_drafts, least, most = (_checked(values, key, int, whole_number(1)) for key in NUMBER_KEYS)
     if model in DRAFT_METHODS and method in (None, LOOKUP):

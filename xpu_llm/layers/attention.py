@@ -2,20 +2,16 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 from xpu_llm.base.run import Limits
 from xpu_llm.base.sizes import DTYPE_BYTES, ceil_div
 from xpu_llm.layers.caches import PagedCache, scale_elements
 from xpu_llm.layers.cuts import ColumnCuts, RowCuts, scaled, share_heads
-from xpu_llm.layers.kind import CacheBuffer, LayerKind, StepBuffer
+from xpu_llm.layers.kind import CacheBuffer, Context, LayerKind, StepBuffer, Traits
 from xpu_llm.layers.rope import Rope
 from xpu_llm.layers.weight import Weight, linear_weights, vector_weight
 from xpu_llm.quant.formats import WeightFormat
-
-if TYPE_CHECKING:
-    from xpu_llm.models.context import ForwardContext
-    from xpu_llm.spec.backends import BackendTraits
 
 # A cache for one full-length request has room for so many windows, so that shorter requests can share it.
 _LEAST_WINDOWS = 4
@@ -100,9 +96,7 @@ class Attention(LayerKind):
         step = ceil_div(limits.max_num_batched_tokens, limits.block_size)
         return PagedCache(min(limits.kv_blocks, held + step), self.window)
 
-    def cache_buffers(
-        self, limits: Limits, kv_dtype: str, dtype: str, traits: "BackendTraits"
-    ) -> list[CacheBuffer]:
+    def cache_buffers(self, limits: Limits, kv_dtype: str, dtype: str, traits: Traits) -> list[CacheBuffer]:
         slots = traits.cache_slots(self.cache(limits).blocks * limits.block_size)
         return [((2, self.kv_heads, slots, self.head_dim + scale_elements(kv_dtype)), kv_dtype)]
 
@@ -112,10 +106,10 @@ class Attention(LayerKind):
     def buffers(self) -> dict[str, StepBuffer]:
         return {"projected": StepBuffer(self.qkv_width), "mixed": StepBuffer(self.query_width)}
 
-    def scratch_bytes(self, hidden: int, dtype: str, limits: Limits, traits: "BackendTraits") -> int:
+    def scratch_bytes(self, hidden: int, dtype: str, limits: Limits, traits: Traits) -> int:
         return traits.attention_scratch_bytes(self, limits)
 
-    def forward(self, context: "ForwardContext", post_norm: str | None) -> None:
+    def forward(self, context: Context, post_norm: str | None) -> None:
         ops, (qkv, mixed), cache = context.ops, context.buffers(self), context.tensor("kv_cache")
         batch = context.batch(self.cache(context.limits))
         context.linear("qkv", context.normed, qkv)

@@ -2,18 +2,14 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 from xpu_llm.base.run import Limits
 from xpu_llm.layers.caches import StateCache
 from xpu_llm.layers.cuts import ColumnCuts, RowCuts, scaled, share_heads
-from xpu_llm.layers.kind import CacheBuffer, LayerKind, StepBuffer
+from xpu_llm.layers.kind import CacheBuffer, Context, LayerKind, StepBuffer, Traits
 from xpu_llm.layers.weight import Weight, vector_weight
 from xpu_llm.quant.formats import FORMATS, WeightFormat
-
-if TYPE_CHECKING:
-    from xpu_llm.models.context import ForwardContext
-    from xpu_llm.spec.backends import BackendTraits
 
 
 @dataclass(frozen=True)
@@ -81,9 +77,7 @@ class GatedDeltaNet(LayerKind):
     def cache(self, limits: Limits) -> StateCache:
         return StateCache(limits.sequences_per_step + limits.state_snapshots, limits.state_snapshots)
 
-    def cache_buffers(
-        self, limits: Limits, kv_dtype: str, dtype: str, traits: "BackendTraits"
-    ) -> list[CacheBuffer]:
+    def cache_buffers(self, limits: Limits, kv_dtype: str, dtype: str, traits: Traits) -> list[CacheBuffer]:
         blocks = self.cache(limits).blocks
         state = blocks, self.value_heads, self.key_dim, self.value_dim
         return [(state, "float32"), ((blocks, self.convolution_width - 1, self.convolution_channels), dtype)]
@@ -96,7 +90,7 @@ class GatedDeltaNet(LayerKind):
             "rates": StepBuffer(2 * self.value_heads, "float32"),
         }
 
-    def forward(self, context: "ForwardContext", post_norm: str | None) -> None:
+    def forward(self, context: Context, post_norm: str | None) -> None:
         ops, (projected, mixed, qkv, rates) = context.ops, context.buffers(self)
         channels, batch = self.convolution_channels, context.state_batch(self.cache(context.limits))
         context.linear("state_input", context.normed, projected)

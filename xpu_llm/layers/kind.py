@@ -3,7 +3,7 @@
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, ClassVar, Literal, NamedTuple, Self
+from typing import TYPE_CHECKING, ClassVar, Literal, NamedTuple, Self, TypeAlias
 
 from xpu_llm.base.run import Limits
 from xpu_llm.layers.caches import Cache
@@ -13,8 +13,15 @@ from xpu_llm.layers.weight import Weight
 from xpu_llm.quant.formats import WeightFormat
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from xpu_llm.models.context import ForwardContext
     from xpu_llm.spec.backends import BackendTraits
+
+# These lie above this package, or in torch.
+Context: TypeAlias = "ForwardContext"
+Traits: TypeAlias = "BackendTraits"
+TokenRows: TypeAlias = "Tensor"
 
 Activation = Literal["silu", "gelu_tanh", "sigmoid"]
 CacheBuffer = tuple[tuple[int, ...], str]  # its shape and dtype
@@ -45,21 +52,19 @@ class LayerKind(ABC):
     def buffers(self) -> dict[str, StepBuffer]: ...
 
     @abstractmethod
-    def forward(self, context: "ForwardContext", post_norm: str | None) -> None:
+    def forward(self, context: Context, post_norm: str | None) -> None:
         """Reads `context.normed`, and adds its result to the hidden states."""
 
     def cache(self, limits: Limits) -> Cache | None:
         return None
 
-    def cache_buffers(
-        self, limits: Limits, kv_dtype: str, dtype: str, traits: "BackendTraits"
-    ) -> list[CacheBuffer]:
+    def cache_buffers(self, limits: Limits, kv_dtype: str, dtype: str, traits: Traits) -> list[CacheBuffer]:
         return []
 
     def kv_bytes_per_token(self, kv_dtype: str) -> int:
         return 0
 
-    def scratch_bytes(self, hidden: int, dtype: str, limits: Limits, traits: "BackendTraits") -> int:
+    def scratch_bytes(self, hidden: int, dtype: str, limits: Limits, traits: Traits) -> int:
         """For its ops other than `linear`."""
         return 0
 

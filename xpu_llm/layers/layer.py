@@ -3,16 +3,12 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import TYPE_CHECKING
 
 from xpu_llm.layers.cuts import ColumnCuts, RowCuts
-from xpu_llm.layers.kind import LayerKind
+from xpu_llm.layers.kind import Context, LayerKind
 from xpu_llm.layers.weight import Weight, vector_weight
 from xpu_llm.quant.formats import WeightFormat
 from xpu_llm.quant.schemes import Scheme
-
-if TYPE_CHECKING:
-    from xpu_llm.models.context import ForwardContext
 
 
 @dataclass(frozen=True)
@@ -35,7 +31,7 @@ class Layer:
         for kind in self.kinds.values():
             yield from kind.weights(hidden, format, floats)
 
-    def forward(self, context: "ForwardContext") -> None:
+    def forward(self, context: Context) -> None:
         for place, kind in self.kinds.items():
             context.norm(f"{place}_norm", context.hidden, context.normed)
             kind.forward(context, f"{place}_post_norm" if self.post_norms else None)

@@ -2,17 +2,12 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 from xpu_llm.layers.cuts import ColumnCuts, RowCuts, share_width
-from xpu_llm.layers.kind import LayerKind, StepBuffer
+from xpu_llm.layers.kind import Context, LayerKind, StepBuffer, TokenRows
 from xpu_llm.layers.weight import Weight, linear_weights
 from xpu_llm.quant.formats import WeightFormat
-
-if TYPE_CHECKING:
-    from torch import Tensor
-
-    from xpu_llm.models.context import ForwardContext
 
 
 @dataclass(frozen=True)
@@ -37,10 +32,10 @@ class MLP(LayerKind):
     def buffers(self) -> dict[str, StepBuffer]:
         return {"projected": StepBuffer(2 * self.width), "mixed": StepBuffer(self.width)}
 
-    def forward(self, context: "ForwardContext", post_norm: str | None) -> None:
+    def forward(self, context: Context, post_norm: str | None) -> None:
         context.add("down", self.activate(context) if self.width else None, post_norm)
 
-    def activate(self, context: "ForwardContext") -> "Tensor":
+    def activate(self, context: Context) -> TokenRows:
         gate_up, mixed = context.buffers(self)
         context.linear("gate_up", context.normed, gate_up)
         gate, up = gate_up.chunk(2, dim=1)

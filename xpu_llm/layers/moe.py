@@ -2,21 +2,15 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 from xpu_llm.base.run import Limits
 from xpu_llm.base.sizes import DTYPE_BYTES
 from xpu_llm.layers.cuts import ColumnCuts, RowCuts, share
-from xpu_llm.layers.kind import LayerKind, StepBuffer
+from xpu_llm.layers.kind import Context, LayerKind, StepBuffer, TokenRows, Traits
 from xpu_llm.layers.mlp import MLP
 from xpu_llm.layers.weight import Weight
 from xpu_llm.quant.formats import WeightFormat
-
-if TYPE_CHECKING:
-    from torch import Tensor
-
-    from xpu_llm.models.context import ForwardContext
-    from xpu_llm.spec.backends import BackendTraits
 
 
 @dataclass(frozen=True)
@@ -70,14 +64,14 @@ class MoE(LayerKind):
     def buffers(self) -> dict[str, StepBuffer]:
         return self._shared.buffers() | {"scores": StepBuffer(self.scores, "float32")}
 
-    def scratch_bytes(self, hidden: int, dtype: str, limits: Limits, traits: "BackendTraits") -> int:
+    def scratch_bytes(self, hidden: int, dtype: str, limits: Limits, traits: Traits) -> int:
         """The same for every routing, since each token goes to as many experts."""
         return traits.experts_scratch_bytes(self, hidden, limits.max_num_batched_tokens, DTYPE_BYTES[dtype])
 
     def calibration_floats(self, hidden: int, sequences: int, length: int) -> int:
         return sequences * length * (hidden + self.count + 3 * self.active) + 4 * length * self.width
 
-    def forward(self, context: "ForwardContext", post_norm: str | None) -> None:
+    def forward(self, context: Context, post_norm: str | None) -> None:
         assert post_norm is None, "experts add straight to the hidden states"
         *_, scores = context.buffers(self)
         context.linear("router", context.normed, scores)
@@ -91,7 +85,7 @@ class MoE(LayerKind):
             context.linear("down", mixed, context.hidden, accumulate=True)
         context.all_reduce(context.hidden)
 
-    def _route(self, context: "ForwardContext", scores: "Tensor") -> None:
+    def _route(self, context: Context, scores: TokenRows) -> None:
         ups, downs = context.slabs("experts_gate_up"), context.slabs("experts_down")
         stride = ups[-1].rows.stop // self.held
         for (rows, gate_up, _), (_, down, _) in zip(ups, downs, strict=True):

@@ -3,7 +3,7 @@
 import os
 from typing import Any
 
-from xpu_llm.backends.vector_math import settle_vector_math
+from xpu_llm.backends.interface import settle_vector_math
 from xpu_llm.base.errors import InputError
 from xpu_llm.lowbit import fitting, saving
 from xpu_llm.lowbit.convert import head_of

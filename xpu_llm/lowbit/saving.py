@@ -12,6 +12,7 @@ from safetensors import safe_open
 from torch import Tensor, nn
 
 from xpu_llm.base.errors import InputError
+from xpu_llm.base.sizes import strips
 from xpu_llm.checkpoint import saved_file
 from xpu_llm.checkpoint.file_names import WEIGHTS_FILE
 from xpu_llm.checkpoint.reader import SafetensorsCheckpoint
@@ -24,7 +25,6 @@ from xpu_llm.lowbit.saved_formats import regrouped, saved_formats
 from xpu_llm.lowbit.saved_tokenizer import write_tokenizer
 from xpu_llm.lowbit.weight import LowBitWeight
 from xpu_llm.quant.formats import StoredFormats, WeightFormat
-from xpu_llm.quant.strips import strips
 
 # Buffers that a model computes itself are saved too if small: `.half()` rounds rotary frequencies.
 _SMALL_BUFFER_BYTES = 1 << 16

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from xpu_llm.backends.ops import Matrix
 from xpu_llm.backends.standalone import Standalone
 from xpu_llm.base.errors import InputError
+from xpu_llm.base.sizes import strips
 from xpu_llm.quant.codecs import codec
 from xpu_llm.quant.formats import WeightFormat
-from xpu_llm.quant.strips import strips
 from xpu_llm.spec.devices import GPU_KINDS
 
 HOST = torch.device("cpu")

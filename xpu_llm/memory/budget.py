@@ -2,8 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from xpu_llm.platforms.rank_resources import RankResources
-from xpu_llm.spec.devices import Gpu
+from xpu_llm.spec.devices import Gpu, RankResources
 
 DEFAULT_UTILIZATION = 0.9
 _SHARE_OF_HOST = 0.9

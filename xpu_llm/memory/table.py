@@ -5,13 +5,12 @@ from dataclasses import replace
 from functools import lru_cache
 
 from xpu_llm.base.run import Limits, ParallelConfig
-from xpu_llm.base.sizes import GIB
+from xpu_llm.base.sizes import GIB, LOAD_SLICE_ELEMENTS
 from xpu_llm.layers.caches import PagedCache
 from xpu_llm.layers.weight import Weight
 from xpu_llm.memory import activations, reserves
 from xpu_llm.memory.buffer import Buffer, Kind, Lifetime, Place
 from xpu_llm.quant.formats import Precision
-from xpu_llm.quant.strips import LOAD_SLICE_ELEMENTS
 from xpu_llm.spec.backends import BackendTraits
 from xpu_llm.spec.model import ModelSpec
 from xpu_llm.spec.shards import ShardShape, shard_shapes

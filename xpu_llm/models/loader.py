@@ -7,7 +7,7 @@ from itertools import product
 from torch import Tensor
 
 from xpu_llm.backends.interface import Backend
-from xpu_llm.base.sizes import ceil_div
+from xpu_llm.base.sizes import ceil_div, strips
 from xpu_llm.checkpoint.column_slice import ColumnSlice
 from xpu_llm.checkpoint.names import Source, sources
 from xpu_llm.checkpoint.reader import Checkpoint, FileTensor, StoredTensor
@@ -15,7 +15,6 @@ from xpu_llm.layers.weight import Weight, rows_before
 from xpu_llm.models.decoder import Decoder
 from xpu_llm.models.slabs import pack_rows
 from xpu_llm.quant.formats import Precision
-from xpu_llm.quant.strips import strips
 from xpu_llm.spec.families import FAMILIES
 from xpu_llm.spec.model import ModelSpec
 from xpu_llm.spec.modules import PREFIXES

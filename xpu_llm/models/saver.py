@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from xpu_llm.backends.interface import Backend
+from xpu_llm.base.sizes import strips
 from xpu_llm.checkpoint.file_names import CONFIG_FILE, WEIGHTS_FILE
 from xpu_llm.checkpoint.names import Source, sources
 from xpu_llm.checkpoint.save_folder import SaveOrder, copy_files, saving_into
@@ -21,7 +22,6 @@ from xpu_llm.models.decoder import Decoder
 from xpu_llm.models.loader import Part
 from xpu_llm.models.slabs import unpack_rows
 from xpu_llm.quant.formats import Precision
-from xpu_llm.quant.strips import strips
 from xpu_llm.spec.modules import Prefix
 
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"

@@ -11,11 +11,11 @@ from torch import Tensor
 from xpu_llm.backends.calls import Call, Recorder
 from xpu_llm.backends.ops import Matrix, Ops
 from xpu_llm.backends.reference.backend import ReferenceBackend
+from xpu_llm.base.sizes import strips
 from xpu_llm.layers.weight import Weight
 from xpu_llm.models.decoder import Decoder
 from xpu_llm.models.loader import Part
 from xpu_llm.quant.formats import FORMATS
-from xpu_llm.quant.strips import strips
 
 
 class FloatWeights:

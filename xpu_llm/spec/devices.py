@@ -105,3 +105,13 @@ def _gpu(fields: Fields, default_name: str) -> Gpu:
         else None,
         integrated=fields.flag("integrated", False),
     )
+
+
+@dataclass(frozen=True)
+class RankResources:
+    machine: str  # its id in the cluster
+    address: str
+    available_bytes: int  # on the whole machine, as are the cores
+    cores: int
+    gpu: Gpu | None = None
+    has_server: bool = False

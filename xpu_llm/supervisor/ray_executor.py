@@ -14,7 +14,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from xpu_llm.base.errors import InputError, UserError
 from xpu_llm.checkpoint.stamps import Stamp
 from xpu_llm.ipc.messages import Failed, WorkerConfig
-from xpu_llm.platforms.rank_resources import RankResources
+from xpu_llm.spec.devices import RankResources
 from xpu_llm.supervisor.executor import Executor, Rank, Status
 from xpu_llm.supervisor.ray_cluster import join_or_start
 from xpu_llm.supervisor.ray_host import RankHost

@@ -12,7 +12,7 @@ from xpu_llm.checkpoint.stamps import Stamp, stamp_of
 from xpu_llm.ipc.messages import WorkerConfig
 from xpu_llm.platforms.host import available_memory_bytes, usable_cores
 from xpu_llm.platforms.present_gpus import isolating_environment, usable_gpus
-from xpu_llm.platforms.rank_resources import RankResources
+from xpu_llm.spec.devices import RankResources
 from xpu_llm.supervisor.executor import Status
 from xpu_llm.supervisor.local_executor import LocalRank
 

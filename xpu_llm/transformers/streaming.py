@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 
 from xpu_llm.base.errors import InputError
+from xpu_llm.base.sizes import strips
 from xpu_llm.lowbit import fitting
 from xpu_llm.lowbit.convert import correct_tying, head_of, replace_layer
 from xpu_llm.lowbit.locating import hub_arguments
 from xpu_llm.lowbit.weight import LowBitWeight
 from xpu_llm.quant.schemes import Scheme
-from xpu_llm.quant.strips import strips
 from xpu_llm.transformers.configs import CODE_ARGUMENTS
 from xpu_llm.transformers.placement import Found, Placement
 

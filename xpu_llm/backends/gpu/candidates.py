@@ -10,9 +10,9 @@ from xpu_llm.backends.calls import Call
 from xpu_llm.backends.gpu.library_ops import FusedAttention, Ipex, OneDnnInt4
 from xpu_llm.backends.gpu.plane_ops import PlaneOps
 from xpu_llm.backends.gpu.traits import GPU
-from xpu_llm.backends.host_view import HostView
 from xpu_llm.backends.ops import Ops
 from xpu_llm.backends.selfcheck.trials import PROMPTS, Size
+from xpu_llm.backends.torch_ops import HostView
 from xpu_llm.backends.triton.tiles import Tiles
 from xpu_llm.platforms.torch_build import ipex_is_usable
 

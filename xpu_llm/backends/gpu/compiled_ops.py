@@ -1,6 +1,6 @@
 """The Triton kernels on a GPU."""
 
-from xpu_llm.backends.host_view import HostView
+from xpu_llm.backends.torch_ops import HostView
 from xpu_llm.backends.triton.ops import Launch, TritonOps
 from xpu_llm.backends.triton.options import compiler_options
 from xpu_llm.backends.triton.tiles import Tiles

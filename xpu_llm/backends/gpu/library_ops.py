@@ -8,9 +8,8 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from xpu_llm.backends.gpu.plane_ops import PlaneOps
-from xpu_llm.backends.host_view import HostView
 from xpu_llm.backends.ops import Batch, Matrix
-from xpu_llm.backends.torch_ops import finish_matmul, slices
+from xpu_llm.backends.torch_ops import HostView, finish_matmul, slices
 from xpu_llm.backends.triton.packing import planes
 from xpu_llm.layers.attention import Attention
 from xpu_llm.layers.kind import Activation

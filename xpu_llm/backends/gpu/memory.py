@@ -9,7 +9,7 @@ from torch import Tensor
 
 from xpu_llm.backends.gpu.traits import GPU
 from xpu_llm.backends.host_memory import allocate_on_host
-from xpu_llm.backends.host_view import HostView
+from xpu_llm.backends.torch_ops import HostView
 from xpu_llm.base.sizes import round_up
 from xpu_llm.memory.buffer import Buffer, Flow, Place
 

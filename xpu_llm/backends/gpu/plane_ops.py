@@ -2,9 +2,8 @@
 
 from torch import Tensor
 
-from xpu_llm.backends.host_view import HostView
 from xpu_llm.backends.ops import Matrix
-from xpu_llm.backends.torch_ops import SLICE_ELEMENTS, TorchOps, finish_matmul, slices
+from xpu_llm.backends.torch_ops import SLICE_ELEMENTS, HostView, TorchOps, finish_matmul, slices
 from xpu_llm.backends.triton.packing import PlaneLayout, planes
 
 

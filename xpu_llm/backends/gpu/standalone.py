@@ -13,11 +13,11 @@ from xpu_llm.backends.gpu.backend import autotune_cache_for, tiles_for
 from xpu_llm.backends.gpu.candidates import Candidate, candidates, last_resort
 from xpu_llm.backends.gpu.library_ops import INT4_ZERO_POINT
 from xpu_llm.backends.gpu.traits import GPU
-from xpu_llm.backends.host_view import HostView
 from xpu_llm.backends.ops import Matrix, Ops
 from xpu_llm.backends.selfcheck.self_check import SelfCheck
 from xpu_llm.backends.selfcheck.trials import Trial, size_of
 from xpu_llm.backends.standalone import Standalone
+from xpu_llm.backends.torch_ops import HostView
 from xpu_llm.backends.triton.packing import PlaneLayout
 from xpu_llm.quant.formats import WeightFormat
 

@@ -1,4 +1,4 @@
-"""The ops in plain torch, computed in float32. Weights stay in their canonical bytes."""
+"""The ops as plainly as they can be written, in float32. The simplest ones are their defaults."""
 
 from collections.abc import Iterator
 from ctypes import c_int64
@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from xpu_llm.backends import plain_cache
-from xpu_llm.backends.activations import ACTIVATIONS
 from xpu_llm.backends.interface import Backend
-from xpu_llm.backends.ops import NO_TOKEN, Batch, Logprobs, Matrix, SamplingRows, StateBatch
+from xpu_llm.backends.ops import Batch, Matrix, SamplingRows, StateBatch
 from xpu_llm.backends.reference.recurrent import delta_step, scan
 from xpu_llm.backends.reference.sampling import sample_row
 from xpu_llm.backends.reference.traits import REFERENCE
+from xpu_llm.backends.torch_ops import ACTIVATIONS
 from xpu_llm.layers.attention import Attention
 from xpu_llm.layers.gated_delta_net import GatedDeltaNet
 from xpu_llm.layers.kind import Activation
@@ -30,15 +30,6 @@ class ReferenceBackend(Backend):
 
     def finish_loading(self) -> None:
         torch.set_num_threads(self._threads)
-
-    def embed(
-        self, count: Tensor, token_ids: Tensor, table: Matrix, out: Tensor, scale: float = 1, first: int = 0
-    ) -> None:
-        rows = token_ids[:count] - first
-        held = (rows >= 0) & (rows < table.rows)
-        if held.any():
-            values = codec(table.format).dequantize(self.unpack(table)[rows[held]], table.columns)
-            out[:count][held] = (values * scale).to(out.dtype)
 
     def norm(
         self, count: Tensor, x: Tensor, weight: Tensor, epsilon: float, out: Tensor, accumulate: bool = False
@@ -69,11 +60,6 @@ class ReferenceBackend(Backend):
             yield strip, x @ codec(weight.format).dequantize(self.unpack(weight, strip), weight.columns).T
             self.progress.value += 1
 
-    def gated_activation(
-        self, count: Tensor, gate: Tensor, up: Tensor, activation: Activation, out: Tensor
-    ) -> None:
-        out[:count] = ACTIVATIONS[activation](gate[:count]) * up[:count]
-
     def experts(
         self,
         count: Tensor,
@@ -100,19 +86,6 @@ class ReferenceBackend(Backend):
             gate, up = times(x[tokens], gate_up, expert, 2 * spec.width).chunk(2, dim=1)
             result = times(ACTIVATIONS[activation](gate) * up, down, expert, x.shape[1])
             out[tokens] += result.mul_(weights[tokens, ranks, None])
-
-    def rope_store(self, batch: Batch, spec: Attention, cos_sin: Tensor, qkv: Tensor, cache: Tensor) -> None:
-        count = batch.token_count
-        heads = qkv[:count, : spec.query_width + 2 * spec.kv_width].unflatten(1, (-1, spec.head_dim))
-        cos, sin = cos_sin[batch.positions[:count], None].chunk(2, dim=-1)
-        queries_and_keys = heads[:, : spec.query_heads + spec.kv_heads]
-        rotated = queries_and_keys[..., : spec.rope.width]
-        first, second = rotated.chunk(2, dim=-1)
-        rotated[:] = torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
-        if cache.dtype == torch.int8:
-            queries_and_keys[:] = plain_cache.spread(queries_and_keys)
-        keys_and_values = heads[:, spec.query_heads :].unflatten(1, (2, spec.kv_heads))
-        plain_cache.store(cache, batch.slots[:count], keys_and_values.permute(1, 2, 0, 3))
 
     def attention(
         self,
@@ -173,13 +146,3 @@ class ReferenceBackend(Backend):
         for row in range(int(count)):
             out[row] = sample_row(logits[row], rows, row)
             self.progress.value += 1
-
-    def log_probabilities(self, count: Tensor, logits: Tensor, tokens: Tensor, logprobs: Logprobs) -> None:
-        for row in range(int(count)):
-            if (wanted := int(logprobs.top_logprobs[row])) < 0 or tokens[row] == NO_TOKEN:
-                continue
-            values = logits[row].log_softmax(0)
-            top = logits[row].sort(descending=True, stable=True).indices[:wanted]
-            logprobs.chosen[row] = values[tokens[row]]
-            logprobs.top_tokens[row, :wanted] = top
-            logprobs.top_values[row, :wanted] = values[top]

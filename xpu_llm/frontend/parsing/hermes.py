@@ -25,11 +25,9 @@ class Hermes(ToolFormat):
                 yield from reply.skip_markup(_END)
 
     def grammar(self, tools: Sequence[Tool], several: bool, token_of: lark.TokenOf, embed: lark.Embed) -> str:
-        rules = [
-            f"start: {lark.repeated('tagged', _NEWLINE, several)}",
-            f"tagged: {lark.marker(_START, token_of)} body",
-        ]
-        return "\n".join([*rules, *_body_rules(tools, token_of, embed)])
+        return "\n".join(
+            [*lark.tagged_calls(_START, several, token_of), *_body_rules(tools, token_of, embed)]
+        )
 
     def free_grammar(
         self, tools: Sequence[Tool], token_of: lark.TokenOf, embed: lark.Embed, between: Sequence[int]

@@ -52,6 +52,14 @@ def repeated(item: str, separator: str, several: bool) -> str:
     return f"{item} ({separator} {item})*" if several else item
 
 
+def tagged_calls(opening: str, several: bool, token_of: TokenOf) -> list[str]:
+    """The rule `start`: lines that each have the marker and a `body`."""
+    return [
+        f"start: {repeated('tagged', literal(chr(10)), several)}",
+        f"tagged: {marker(opening, token_of)} body",
+    ]
+
+
 def call_rules(tools: Sequence[Tool], head: Callable[[str], str], tail: str, embed: Embed) -> list[str]:
     """The rule `call`: `head` of a tool's name, its arguments as JSON, and `tail`."""
     calls = [f"{head(tool.name)} arguments_{index} {tail}" for index, tool in enumerate(tools)]

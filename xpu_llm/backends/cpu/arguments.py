@@ -1,0 +1,102 @@
+"""From an op's operands to its C structure.
+
+A member is the operand of its name, a field of an operand, or what the op's function here works out.
+"""
+
+from collections.abc import Callable
+from dataclasses import is_dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from xpu_llm.backends.calls import Call
+from xpu_llm.backends.cpu import abi, packing
+from xpu_llm.backends.cpu.library import Kernels
+from xpu_llm.backends.ops import Batch, Logprobs, Matrix, SamplingRows
+from xpu_llm.layers.attention import Attention
+from xpu_llm.layers.caches import scale_elements
+from xpu_llm.layers.moe import MoE
+
+Members = dict[str, Any]  # with "needs": the library's function for its scratch, and that one's arguments
+
+
+def _linear(x: Tensor, weight: Matrix, out: Tensor, **_: Any) -> Members:
+    needs = ("linear", *x.shape) if weight.format.group_size else None
+    return {"out": out[:1], "out_stride": out.stride(0), "needs": needs}  # its rows may lie in wider ones
+
+
+def _experts(x: Tensor, spec: MoE, **_: Any) -> Members:
+    needs = "experts", len(x) * spec.active, spec.count, x.shape[1], spec.width
+    return {"experts": spec.count, "capacity": len(x), "needs": needs}
+
+
+def _attention(batch: Batch, spec: Attention, threads: int, **_: Any) -> Members:
+    sequences, blocks = batch.block_tables.shape
+    scores = {"window": spec.window or 0, "scale": spec.score_scale, "cap": spec.score_cap or 0}
+    return scores | {"blocks_per_table": blocks, "needs": ("attention", threads, spec.head_dim, sequences)}
+
+
+def _sample(logits: Tensor, rows: SamplingRows, out: Tensor, threads: int, **_: Any) -> Members:
+    sizes = {"history_capacity": rows.history.shape[1], "bias_capacity": rows.bias_tokens.shape[1]}
+    return sizes | {
+        "vocabulary": logits.shape[1],
+        "tokens": out,
+        "needs": ("sample", threads, logits.shape[1]),
+    }
+
+
+def _log_probabilities(logits: Tensor, logprobs: Logprobs, **_: Any) -> Members:
+    return {"vocabulary": logits.shape[1], "max_logprobs": logprobs.top_tokens.shape[1]}
+
+
+KERNELS: dict[str, Callable[..., Members]] = {
+    **dict.fromkeys(("embed", "convolve", "delta_rule", "copy_blocks", "quantize"), lambda **_: {}),
+    **dict.fromkeys(("gather_rows", "gather_columns"), lambda x, **_: {"width": x.shape[1]}),
+    "norm": lambda x, weight, **_: {"width": len(weight), "stretches": x.shape[1] // len(weight)},
+    "linear": _linear,
+    "gated_activation": lambda gate, out, **_: {"has_one_gate": gate.shape[1] == 1, "width": out.shape[1]},
+    "soft_cap": lambda logits, **_: {"width": logits.shape[1]},
+    "experts": _experts,
+    "rope_store": lambda batch, spec, **_: {"count": batch.token_count, "rope_width": spec.rope.width},
+    "attention": _attention,
+    "sample": _sample,
+    "log_probabilities": _log_probabilities,
+}
+
+
+def arguments(call: Call, kernels: Kernels) -> Any:
+    members: Members = {}
+    for operand in filter(is_dataclass, call.operands.values()):
+        members |= vars(operand)
+    members |= call.operands | KERNELS[call.op](threads=kernels.threads, **call.operands)
+    if needs := members.get("needs"):
+        size = getattr(kernels.library, f"xl_{needs[0]}_scratch_bytes")(*needs[1:])
+        if (given := members["scratch"].nbytes) < size:
+            raise ValueError(f"the op needs {size} bytes of scratch and was given {given}")
+    if "activation" in members:
+        members["activation"] = abi.ACTIVATIONS[members["activation"]]
+    return _structure(abi.arguments_of(call.op), members)
+
+
+def _structure(kind: Any, members: Members) -> Any:
+    return kind(*(_to_c(own, members[name]) for name, own in kind._fields_))
+
+
+def _to_c(kind: Any, value: Any) -> Any:
+    if kind is abi.Matrix:
+        return packing.describe(value)
+    if kind is abi.Cache:
+        (_, heads, slots, width), dtype = value.shape, str(value.dtype).removeprefix("torch.")
+        return kind(value.data_ptr(), abi.CACHE_ENCODINGS[dtype], heads, slots, width - scale_elements(dtype))
+    if kind is abi.Rows:
+        return kind(_to_c(None, value[:1]), value.stride(0))
+    if kind is abi.StateBatch:
+        return _structure(kind, vars(value))
+    if not isinstance(value, Tensor):
+        return value
+    if not value.is_contiguous() or value.dtype not in (torch.float32, torch.int32, torch.uint8):
+        raise ValueError(
+            f"the CPU kernels take contiguous float32 and int32 operands, not this {value.dtype}"
+        )
+    return value.data_ptr()
