@@ -15,8 +15,9 @@ from xpu_llm.checkpoint.gguf.config import gguf_config, read_gguf_spec
 from xpu_llm.checkpoint.gguf.reader import GgufCheckpoint
 from xpu_llm.checkpoint.stored_layout import conversions
 from xpu_llm.ipc.messages import EngineRequest
-from xpu_llm.models.loader import find_parts
+from xpu_llm.models.loader import shard_parts
 from xpu_llm.quant.codecs import codec
+from xpu_llm.spec.shards import ModelShard
 
 # Each with the changes that leave only what a file can say.
 CASES = {
@@ -84,7 +85,7 @@ def test_a_file_of_mixed_types_equals_transformers_on_the_same_weights(tmp_path,
         assert_close(values.view(truth[first:].shape), truth[first:])
 
     # A random model magnifies what widening rounds off, so transformers gets the weights as they are held.
-    for part in find_parts(spec, config_for(path, dtype="float32").precision, checkpoint):
+    for part in shard_parts(ModelShard(spec, config_for(path, dtype="float32").precision), checkpoint):
         if (format := part.weight.format) is not None and format.group_size is not None:
             for run, _ in part.runs(part.source):
                 truth = by_name[part.source.name][rows := slice(run.start, run.stop)]

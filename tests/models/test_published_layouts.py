@@ -16,8 +16,9 @@ from tests.support.families import write_model
 from tests.support.plans import spec_of, write_config
 from xpu_llm.base.errors import InputError
 from xpu_llm.ipc.messages import EngineRequest
-from xpu_llm.models.loader import find_parts
+from xpu_llm.models.loader import shard_parts
 from xpu_llm.quant.formats import RequestedPrecision
+from xpu_llm.spec.shards import ModelShard
 
 # Shape fields, and tensor names with their shapes where those are known. Each entry names its sources.
 PUBLISHED = json.loads((Path(__file__).parent / "data/published.json").read_text())
@@ -59,7 +60,10 @@ def test_a_published_config_means_what_transformers_reads_in_it(tmp_path, name):
 def test_every_tensor_of_the_text_model_is_found_and_no_other(name):
     model, index = spec_of(PUBLISHED[name]["config"]), Index(PUBLISHED[name]["tensors"])
     list(
-        find_parts(replace(model, layers=model.layers[:4]), RequestedPrecision().resolve(model.dtype), index)
+        shard_parts(
+            ModelShard(replace(model, layers=model.layers[:4]), RequestedPrecision().resolve(model.dtype)),
+            index,
+        )
     )
     assert index.read == {name for name in index.tensors if not re.search("visual|vision|modal|^mtp", name)}
 

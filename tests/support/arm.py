@@ -11,8 +11,8 @@ import pytest
 import torch
 
 from tests.support import REPOSITORY
-from xpu_llm.backends.cpu import abi, packing
-from xpu_llm.backends.cpu.arguments import _to_c
+from xpu_llm.backends.cpu import packing
+from xpu_llm.backends.cpu.arguments import arguments as arguments_for
 from xpu_llm.backends.cpu.backend import CpuBackend
 from xpu_llm.backends.interface import Backend
 from xpu_llm.backends.ops import Matrix
@@ -84,8 +84,10 @@ class ArmBackend(CpuBackend):
         command = host_command("neoverse-n1", "neon", "threads", str(threads))
         self._host = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
 
-    def _call(self, op, **operands):
-        arguments = abi.arguments_of(op)(**{name: _to_c(value) for name, value in operands.items()})
+    def receive(self, call):
+        if call.is_hosts:
+            return call.operands["action"]()
+        op, operands, arguments = call.op, call.operands, arguments_for(call, self._kernels)
         storages = (tensor.untyped_storage() for value in operands.values() for tensor in tensors_in(value))
         spans = sorted({(storage.data_ptr(), storage.nbytes()) for storage in storages})
         pieces = [f"xl_{op}".encode(), bytes(arguments), *(ctypes.string_at(*span) for span in spans)]

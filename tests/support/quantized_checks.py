@@ -9,10 +9,11 @@ from xpu_llm.checkpoint.model_config import read_model_spec
 from xpu_llm.checkpoint.opening import open_checkpoint
 from xpu_llm.checkpoint.quantized.reader import QuantizedTensor
 from xpu_llm.ipc.messages import EngineRequest
-from xpu_llm.models.loader import find_parts
+from xpu_llm.models.loader import shard_parts
 from xpu_llm.models.slabs import unpack_rows
 from xpu_llm.quant.codecs import codec
 from xpu_llm.quant.formats import RequestedPrecision
+from xpu_llm.spec.shards import ModelShard
 
 
 def assert_holds(folder, expected):
@@ -21,7 +22,9 @@ def assert_holds(folder, expected):
     assert not model.unsupported
     runner = make_engine(folder, None, max_model_len=64, max_num_batched_tokens=16, kv_blocks=4)._runner
     checkpoint, seen = open_checkpoint(model, config, sorted(folder.glob("*.safetensors"))), set()
-    for part in find_parts(model, RequestedPrecision().resolve(model.dtype, model.stored), checkpoint):
+    for part in shard_parts(
+        ModelShard(model, RequestedPrecision().resolve(model.dtype, model.stored)), checkpoint
+    ):
         if not isinstance(part.stored, QuantizedTensor):
             continue
         weight, module = part.weight, part.source.name.removesuffix(".weight")

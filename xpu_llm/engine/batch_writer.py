@@ -53,11 +53,9 @@ class BatchWriter:
     def _write_tables(
         self, batch: Batch, rows: Sequence[Row], group: int, sequences: NDArray[Any], positions: NDArray[Any]
     ) -> None:
-        tables, written, size = (
-            batch.block_tables.numpy(),
-            self._written[group],
-            self._decoder.limits.block_size,
-        )
+        tables = batch.block_tables.numpy()
+        written = self._written[group]
+        size = self._decoder.limits.block_size
         for sequence, row in enumerate(rows):
             if (table := row.blocks[group]) is not written[sequence]:
                 assert isinstance(table, tuple)

@@ -20,17 +20,10 @@ def largest_step(limits: Limits, caches: Sequence[Cache]) -> tuple[StepPlan, lis
     context = limits.max_model_len
     tokens = min(limits.max_num_batched_tokens, limits.sequences_per_step * context)
     lengths = [min(context, tokens - first) for first in range(0, tokens, context)]
+    tables = [tuple(blocks(cache, row) for cache in caches) for row in range(len(lengths))]
     rows = tuple(
-        Row(
-            -1,
-            context - length,
-            context,
-            (0,) * length,
-            tuple(blocks(c, row) for c in caches),
-            range(0),
-            True,
-        )
-        for row, length in enumerate(lengths)
+        Row(-1, context - length, context, (0,) * length, own, range(0), True)
+        for length, own in zip(lengths, tables, strict=True)
     )
     sampling = Sampling(temperature=1.0, top_k=50, top_p=0.9, repetition_penalty=1.1)
     adjustments = LogitsAdjustments([0] * context, bias={0: 1}, barred=frozenset([0]))

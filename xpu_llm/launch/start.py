@@ -15,10 +15,7 @@ from xpu_llm.launch import speculation
 from xpu_llm.launch.args import EngineArgs
 from xpu_llm.launch.first_files import FirstFiles
 from xpu_llm.launch.placement import Placement, RayPlacement
-from xpu_llm.launch.run_config import (
-    plain_tokenizer_bytes,
-    read_run_config,
-)
+from xpu_llm.launch.run_config import plain_tokenizer_bytes, read_run_config
 from xpu_llm.launch.worker_configs import first_configs, restart_configs
 from xpu_llm.memory import report
 from xpu_llm.memory.plan import Plan

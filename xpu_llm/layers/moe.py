@@ -55,10 +55,8 @@ class MoE(LayerKind):
         yield from self._shared.weights(hidden, format, floats)
 
     def shard(self, ranks: int, place: int, format: WeightFormat) -> tuple[Self, RowCuts, ColumnCuts]:
-        (shared, rows, columns), held = (
-            self._shared.shard(ranks, place, format),
-            share(self.count, ranks, place),
-        )
+        (shared, rows, columns) = self._shared.shard(ranks, place, format)
+        held = share(self.count, ranks, place)
         return replace(self, held=len(held), first_held=held.start, shared_width=shared.width), rows, columns
 
     def buffers(self) -> dict[str, StepBuffer]:

@@ -60,10 +60,8 @@ class Weight:
         """The buffers that hold a matrix, each with its rows. An expert is never cut."""
         assert self.format is not None
         rows, unit = self.held_rows, self.expert_stride if self.experts else _SLAB_ROW_MULTIPLE
-        units, unit_bytes = (
-            ceil_div(rows, unit),
-            self.expert_bytes or self.format.matrix_bytes(unit, self.columns),
-        )
+        units = ceil_div(rows, unit)
+        unit_bytes = self.expert_bytes or self.format.matrix_bytes(unit, self.columns)
         if most_bytes is None or self.stays_float or units * unit_bytes <= most_bytes:
             return {self.buffer_name: range(rows)}
         count = ceil_div(units, max(1, most_bytes // unit_bytes))

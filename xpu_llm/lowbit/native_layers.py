@@ -1,6 +1,6 @@
 """Runs a transformers model's layers through the engine's decoder, as one native call on the CPU.
 
-Run module by module, a token spends as long in Python as in the products.
+Run module by module, a token spends as long in Python as in the matmuls.
 """
 
 from collections.abc import Callable
@@ -76,10 +76,8 @@ class NativeLayers:
         self._limits = limits = Limits(torch.get_num_threads(), 1, _STEP_TOKENS, sequences, _BLOCK, 1)
         table = step_buffers(shard.model, shape_of(shard), limits, "float32")
         self._tensors = tensors = {b.name: torch.empty(b.shape, dtype=getattr(torch, b.dtype)) for b in table}
-        widest, attention = (
-            max(tensors[f"step.{name}"].shape[1] for name in ("hidden", "mixed")),
-            layers[0].self_attn,
-        )
+        widest = max(tensors[f"step.{name}"].shape[1] for name in ("hidden", "mixed"))
+        attention = layers[0].self_attn
         scratch_bytes = shard.layers[0].mixer.scratch_bytes(widest, "float32", limits, CPU)
         scratch_bytes = max(scratch_bytes, CPU.linear_scratch_bytes(SYM_INT8, _STEP_TOKENS, widest))
         tensors["scratch"] = torch.empty(scratch_bytes, dtype=torch.uint8)
@@ -117,10 +115,8 @@ class NativeLayers:
                 (batch.block_tables, self._tables[[who[at] for at in starts]]),
             ):
                 buffer.numpy()[: len(values)] = values
-            self._tensors["step.hidden"][:count], self._tensors["rope.0"][:count] = (
-                hidden[step],
-                cos_sin[step],
-            )
+            self._tensors["step.hidden"][:count] = hidden[step]
+            self._tensors["rope.0"][:count] = cos_sin[step]
             self._replay()
             out[step] = self._tensors["step.normed"][:count]
         return out

@@ -50,16 +50,8 @@ def _named(
 
 def step_buffers(model: ModelSpec, shard: ShardShape, limits: Limits, dtype: str) -> Iterator[Buffer]:
     tokens, sequences, hidden = limits.max_num_batched_tokens, limits.sequences_per_step, model.hidden_size
-    yield from _named(
-        "batch",
-        "int32",
-        Flow.IN,
-        token_count=(1,),
-        token_ids=(tokens,),
-        positions=(tokens,),
-        sequence_count=(1,),
-        query_starts=(sequences + 1,),
-    )
+    yield from _named("batch", "int32", Flow.IN, token_count=(1,), token_ids=(tokens,), positions=(tokens,))
+    yield from _named("batch", "int32", Flow.IN, sequence_count=(1,), query_starts=(sequences + 1,))
     for cache in model.caches(limits):
         shapes: dict[str, tuple[int, ...]] = (
             {"slots": (tokens,), "block_tables": (sequences, limits.blocks_per_request)}
@@ -93,7 +85,7 @@ def reordering_buffers(
 
 def head_buffers(model: ModelSpec, shard: ShardShape, limits: Limits, dtype: str) -> Iterator[Buffer]:
     rows = limits.logit_rows
-    each, top = (rows,), (rows, MAX_LOGPROBS)
+    each, top, biases = (rows,), (rows, MAX_LOGPROBS), (rows, MAX_BIASES)
     yield from _named("head", dtype, hidden=(rows, model.hidden_size))
     yield from _named("head", "float32", logits=(rows, model.vocab_size))
     if limits.parallel.tensor > 1:
@@ -102,20 +94,11 @@ def head_buffers(model: ModelSpec, shard: ShardShape, limits: Limits, dtype: str
     yield from _named("head", "int32", Flow.OUT, tokens=each)
     for name, field in SAMPLING_FIELDS.items():
         yield from _named("sampling", field.dtype, Flow.IN, **{name: each})
-    yield from _named("sampling", "float32", Flow.IN, uniform=each, bias_values=(rows, MAX_BIASES))
-    yield from _named(
-        "sampling",
-        "int32",
-        Flow.IN,
-        history=(rows, limits.max_model_len),
-        history_length=each,
-        prompt_length=each,
-        given_token=each,
-        bias_count=each,
-        bias_tokens=(rows, MAX_BIASES),
-        has_mask=each,
-        mask=(rows, ceil_div(model.vocab_size, 32)),
-    )
+    yield from _named("sampling", "float32", Flow.IN, uniform=each, bias_values=biases)
+    history, mask = (rows, limits.max_model_len), (rows, ceil_div(model.vocab_size, 32))
+    yield from _named("sampling", "int32", Flow.IN, history=history, bias_tokens=biases, mask=mask)
+    counts = "history_length", "prompt_length", "given_token", "bias_count", "has_mask"
+    yield from _named("sampling", "int32", Flow.IN, **dict.fromkeys(counts, each))
     yield from _named("logprobs", "int32", Flow.IN, top_logprobs=each)
     yield from _named("logprobs", "int32", Flow.OUT, top_tokens=top)
     yield from _named("logprobs", "float32", Flow.OUT, chosen=each, top_values=top)
@@ -132,11 +115,9 @@ def op_buffers(
     model: ModelSpec, precision: Precision, shard: ShardShape, limits: Limits, traits: BackendTraits
 ) -> Iterator[Buffer]:
     """The scratch that ops are handed, and a bound on what they allocate themselves."""
-    tokens, hidden, dtype = (
-        limits.max_num_batched_tokens,
-        model.hidden_size,
-        traits.activation_dtype(precision),
-    )
+    tokens = limits.max_num_batched_tokens
+    hidden = model.hidden_size
+    dtype = traits.activation_dtype(precision)
     sizes = [kind.scratch_bytes(hidden, dtype, limits, traits) for kind in shard.kinds]
     matmuls = _matmuls(hidden, precision, shard)
     sizes += (traits.linear_scratch_bytes(p.format, 1 if p.by_expert else tokens, p.columns) for p in matmuls)

@@ -14,9 +14,7 @@ from xpu_llm.checkpoint.reader import Checkpoint, FileTensor, StoredTensor
 from xpu_llm.layers.weight import Weight, rows_before
 from xpu_llm.models.decoder import Decoder
 from xpu_llm.models.slabs import pack_rows
-from xpu_llm.quant.formats import Precision
 from xpu_llm.spec.families import FAMILIES
-from xpu_llm.spec.model import ModelSpec
 from xpu_llm.spec.modules import PREFIXES
 from xpu_llm.spec.shards import ModelShard
 from xpu_llm.spec.weights import model_weights, shard_weights
@@ -48,10 +46,6 @@ class Part:
                 start = source.first + run * source.stride
                 yield range(start + within.start, start + within.stop), row
                 row += len(within)
-
-
-def find_parts(model: ModelSpec, precision: Precision, checkpoint: Checkpoint) -> Iterator[Part]:
-    return shard_parts(ModelShard(model, precision), checkpoint)
 
 
 def shard_parts(shard: ModelShard, checkpoint: Checkpoint) -> Iterator[Part]:

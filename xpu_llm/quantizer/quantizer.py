@@ -14,7 +14,7 @@ from xpu_llm.checkpoint.stamps import unchanged
 from xpu_llm.engine.core import Engine
 from xpu_llm.engine.runner import Runner, save_model
 from xpu_llm.ipc.worker_health import WorkerHealth
-from xpu_llm.models.loader import find_parts
+from xpu_llm.models.loader import shard_parts
 from xpu_llm.quantizer.calibration import Calibration
 from xpu_llm.quantizer.calibration_floats import FloatWeights, float_decoder
 from xpu_llm.quantizer.divergence import final_states, mean_divergences
@@ -30,7 +30,7 @@ class Quantizer:
         self._runner = Runner(task.config, WorkerHealth(), partial(on_progress, "Rounding the weights"))
         self._decoder, self._backend = self._runner.decoder, self._runner.backend
         checkpoint = SafetensorsCheckpoint([Path(path) for path in task.config.weight_paths or ()])
-        self._parts = list(find_parts(self._decoder.model, task.config.precision, checkpoint))
+        self._parts = list(shard_parts(self._decoder.shard, checkpoint))
         self._floats = FloatWeights(self._decoder, self._parts)
         torch.set_num_threads(task.config.limits.threads)  # unlike in a server, torch does most of the work
 

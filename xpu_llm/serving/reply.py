@@ -76,10 +76,8 @@ class GeneratedReply(Reply):
     async def send(
         self, scope: Scope, receive: Receive, send: Send, account: Account, oversight: Oversight
     ) -> None:
-        generation, sending = (
-            self._renderer.generation,
-            self._send_events if self._stream else self._send_whole,
-        )
+        generation = self._renderer.generation
+        sending = self._send_events if self._stream else self._send_whole
         try:
             generation.start(oversight)
             await until_the_client_leaves(sending(scope, send, account), receive)

@@ -166,11 +166,9 @@ class AutoLowBit:
         _check_format(name, stored, kwargs.pop("load_in_low_bit", None) or ("sym_int4" if in_4bit else None))
         fixed = ("modules_to_not_convert", "mixed_precision", "group_size")
         _warn_of_idle({key: kwargs.pop(key, None) for key in fixed}, "on a saved model")
-        dtype, device, hub = (
-            take_dtype(kwargs),
-            read_device(kwargs.pop("device_map", None)),
-            hub_arguments(kwargs),
-        )
+        dtype = take_dtype(kwargs)
+        device = read_device(kwargs.pop("device_map", None))
+        hub = hub_arguments(kwargs)
         config, rest = read_config(name, kwargs)
         if unknown := [*map(repr, model_args), *rest.keys() - {*hub, *CODE_ARGUMENTS, *_LOADING_HINTS}]:
             raise TypeError(f"load_low_bit does not take {', '.join(sorted(unknown))}.")

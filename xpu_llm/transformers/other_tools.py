@@ -16,12 +16,7 @@ from xpu_llm.checkpoint.source import ModelSource
 from xpu_llm.lowbit.empty_init import read_generation_config
 from xpu_llm.lowbit.locating import find_file, hub_arguments
 from xpu_llm.lowbit.transformers_internals import CheckpointNames
-from xpu_llm.transformers.configs import (
-    Location,
-    empty_model,
-    read_config,
-    take_dtype,
-)
+from xpu_llm.transformers.configs import Location, empty_model, read_config, take_dtype
 from xpu_llm.transformers.placement import find_tensors, place_tensors
 from xpu_llm.transformers.request import Request, method_of
 from xpu_llm.transformers.streaming import commonest_scheme, stream_into

@@ -55,18 +55,8 @@ class CpuStandalone(PanelLayout, Standalone):
         scratch = inputs.new_empty(CPU.linear_scratch_bytes(weight.format, tokens, weight.columns) // 4)
         bias = None if bias is None else in_float32(bias)
         pointer = None if bias is None else bias.data_ptr()
-        described = packing.describe(weight)
-        self._run(
-            "linear",
-            tokens,
-            inputs.data_ptr(),
-            described,
-            pointer,
-            False,
-            scratch.data_ptr(),
-            out.data_ptr(),
-            weight.rows,
-        )
+        operands = inputs.data_ptr(), packing.describe(weight), pointer, False, scratch.data_ptr()
+        self._run("linear", tokens, *operands, out.data_ptr(), weight.rows)
         return out.to(x.dtype)
 
     def embed(self, token_ids: Tensor, table: Matrix, dtype: torch.dtype) -> Tensor:

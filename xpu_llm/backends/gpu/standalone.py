@@ -73,13 +73,8 @@ class GpuStandalone(PlaneLayout, Standalone):
 
     def _operands(self, x: Tensor, weight: Matrix, bias: Tensor | None) -> dict[str, Any]:
         scratch = x.new_empty(GPU.linear_scratch_bytes(weight.format, *x.shape), dtype=torch.uint8)
-        return {
-            "x": x,
-            "weight": weight,
-            "bias": bias,
-            "scratch": scratch,
-            "out": x.new_empty(len(x), weight.rows),
-        }
+        out = x.new_empty(len(x), weight.rows)
+        return {"x": x, "weight": weight, "bias": bias, "scratch": scratch, "out": out}
 
     def _count(self, rows: int) -> Tensor:
         if rows not in self._counts:

@@ -57,16 +57,8 @@ class TritonOps(PlaneLayout, TorchOps):
         tile = min(self.tiles.row, _covering(table.columns, 32))
         grid = (self.view.bound(count), ceil_div(table.columns, tile))
         operands = (count, token_ids, *packing.planes(table), out)
-        self._run(
-            weights.embed,
-            grid,
-            self.tiles.row_warps,
-            operands,
-            **_shape(table),
-            SCALE=float(scale),
-            FIRST_TOKEN=first,
-            TILE_COLUMNS=tile,
-        )
+        constants = _shape(table) | {"SCALE": float(scale), "FIRST_TOKEN": first, "TILE_COLUMNS": tile}
+        self._run(weights.embed, grid, self.tiles.row_warps, operands, **constants)
 
     def gather_rows(self, count: Tensor, indices: Tensor, x: Tensor, out: Tensor) -> None:
         self._run_in_tiles(rowwise.gather_rows, (count, indices, x, out))
@@ -158,15 +150,8 @@ class TritonOps(PlaneLayout, TorchOps):
         }
         self._run(experts.route, (tokens,), 1, (count, scores, choices, shares), **shape, **routing)
         if (tile := self._matmul_tile(tokens, pairs // spec.count)) is not tiles.few:
-            operands = (count, choices, order, starts)
-            self._run(
-                experts.sort_pairs,
-                (spec.held,),
-                tiles.row_warps,
-                operands,
-                ACTIVE=spec.active,
-                TILE=tiles.row,
-            )
+            operands, sorting = (count, choices, order, starts), {"ACTIVE": spec.active, "TILE": tiles.row}
+            self._run(experts.sort_pairs, (spec.held,), tiles.row_warps, operands, **sorting)
         for inputs, weight, width, applied, outputs in (
             (x, gate_up, spec.width, activation, activated),
             (activated, down, hidden, None, results),
@@ -175,22 +160,11 @@ class TritonOps(PlaneLayout, TorchOps):
             constants = sizes | shape | {"WIDTH": width, "ACTIVATION": applied}
             row_tiles, planes = ceil_div(width, sizes["TILE_ROWS"]), packing.planes(weight)
             if tile is tiles.few:
-                self._run(
-                    experts.experts_few,
-                    (pairs, row_tiles),
-                    tile.warps,
-                    (count, inputs, *planes, choices, outputs),
-                    **constants,
-                )
+                kernel, programs, given = experts.experts_few, pairs, [count, inputs, *planes, choices]
             else:
-                grid = (pairs // tile.tokens + spec.held, row_tiles)
-                self._run(
-                    experts.experts_many,
-                    grid,
-                    tile.warps,
-                    (inputs, *planes, order, starts, outputs),
-                    **constants,
-                )
+                programs = pairs // tile.tokens + spec.held
+                kernel, given = experts.experts_many, [inputs, *planes, order, starts]
+            self._run(kernel, (programs, row_tiles), tile.warps, (*given, outputs), **constants)
         self._run_in_tiles(experts.add_experts, (count, results, choices, shares, out), **shape)
 
     def rope_store(self, batch: Batch, spec: Attention, cos_sin: Tensor, qkv: Tensor, cache: Tensor) -> None:
@@ -223,13 +197,8 @@ class TritonOps(PlaneLayout, TorchOps):
             tile, queries = self.tiles.prompt_attention, tokens * spec.query_heads // spec.kv_heads
             grid = (queries // tile.queries + self._sequences(batch), spec.kv_heads)
             constants = _attention_constants(batch, spec, block_size, qkv, cache, tile)
-            self._run(
-                attention.attend_prompts,
-                grid,
-                tile.warps,
-                (*_paging(batch), qkv, float8_as_bytes(cache), out),
-                **constants,
-            )
+            operands = (*_paging(batch), qkv, float8_as_bytes(cache), out)
+            self._run(attention.attend_prompts, grid, tile.warps, operands, **constants)
         self.attend_decoding(batch, spec, block_size, qkv, cache, scratch, out)
 
     def attend_decoding(
@@ -251,13 +220,9 @@ class TritonOps(PlaneLayout, TorchOps):
         (parts,) = _carve(
             scratch, (torch.float32, sequences * spec.query_heads * part_count * (spec.head_dim + 2))
         )
-        self._run(
-            attention.attend_parts,
-            (head_tiles, part_count, sequences),
-            tile.warps,
-            (*_paging(batch), qkv, float8_as_bytes(cache), parts, part_count),
-            **constants,
-        )
+        tensors = (*_paging(batch), qkv, float8_as_bytes(cache), parts)
+        grid = head_tiles, part_count, sequences
+        self._run(attention.attend_parts, grid, tile.warps, (*tensors, part_count), **constants)
         self._run(
             attention.join_parts,
             (spec.query_heads, sequences),
@@ -270,10 +235,8 @@ class TritonOps(PlaneLayout, TorchOps):
         )
 
     def convolve(self, batch: StateBatch, x: Tensor, taps: Matrix, tails: Tensor, out: Tensor) -> None:
-        tile, is_decoding = (
-            self.tiles.convolution,
-            self.view.bound(batch.token_count) <= self.tiles.few.tokens,
-        )
+        tile = self.tiles.convolution
+        is_decoding = self.view.bound(batch.token_count) <= self.tiles.few.tokens
         channels = min(tile.columns, _covering(taps.rows))
         self._run(
             recurrent.convolve,
@@ -313,11 +276,9 @@ class TritonOps(PlaneLayout, TorchOps):
         )
 
     def sample(self, count: Tensor, logits: Tensor, rows: SamplingRows, scratch: Tensor, out: Tensor) -> None:
-        bound, sizes, warps = (
-            min(self.view.bound(count), len(logits)),
-            self._logit_sizes(logits),
-            self.tiles.logit_warps,
-        )
+        bound = min(self.view.bound(count), len(logits))
+        sizes = self._logit_sizes(logits)
+        warps = self.tiles.logit_warps
         (marks,) = _carve(scratch, (torch.int32, bound * logits.shape[1]))
         grid = (bound, ceil_div(logits.shape[1], sizes["TILE"]))
         masks = (count, rows.history_length, rows.bias_count, rows.has_mask, rows.mask, marks)
@@ -327,33 +288,23 @@ class TritonOps(PlaneLayout, TorchOps):
         listed = (count, *history, rows.bias_tokens, rows.bias_count, marks)
         self._run(sampling.mark_tokens, (bound,), warps, listed, CAPACITY=rows.history.shape[1], **sizes)
         settings = (rows.temperature, rows.top_k, rows.top_p, rows.min_p, rows.uniform)
-        penalties = (
-            rows.repetition_penalty,
-            rows.presence_penalty,
-            rows.frequency_penalty,
+        penalties = (rows.repetition_penalty, rows.presence_penalty, rows.frequency_penalty)
+        adjustments = (
             rows.history_length,
+            rows.given_token,
+            rows.bias_count,
+            rows.bias_values,
+            rows.has_mask,
         )
-        adjustments = (rows.bias_count, rows.bias_values, rows.has_mask)
-        operands = (count, logits, marks, *settings, *penalties, rows.given_token, *adjustments, out)
+        operands = (count, logits, marks, *settings, *penalties, *adjustments, out)
         self._run(sampling.sample, (bound,), warps, operands, **sizes, SEARCH_BITS=self.tiles.search_bits)
 
     def log_probabilities(self, count: Tensor, logits: Tensor, tokens: Tensor, logprobs: Logprobs) -> None:
-        self._run(
-            sampling.log_probabilities,
-            (self.view.bound(count),),
-            self.tiles.logit_warps,
-            (
-                count,
-                logits,
-                tokens,
-                logprobs.top_logprobs,
-                logprobs.chosen,
-                logprobs.top_tokens,
-                logprobs.top_values,
-            ),
-            **self._logit_sizes(logits),
-            MAX_LOGPROBS=logprobs.top_tokens.shape[1],
-        )
+        results = (logprobs.chosen, logprobs.top_tokens, logprobs.top_values)
+        operands = (count, logits, tokens, logprobs.top_logprobs, *results)
+        sizes = self._logit_sizes(logits) | {"MAX_LOGPROBS": logprobs.top_tokens.shape[1]}
+        grid = (self.view.bound(count),)
+        self._run(sampling.log_probabilities, grid, self.tiles.logit_warps, operands, **sizes)
 
     def _matmul_tile(self, tokens: int, tokens_per_matrix: int) -> Matmul:
         if tokens <= self.tiles.few.tokens or not self.tiles.matrix_unit:

@@ -39,10 +39,8 @@ class DraftModel:
             rows = self._rows(going_on)
             if not rows:
                 return
-            started, plan = (
-                time.perf_counter(),
-                StepPlan(tuple(rows.values()), (Swaps(),) * len(self._groups)),
-            )
+            started = time.perf_counter()
+            plan = StepPlan(tuple(rows.values()), (Swaps(),) * len(self._groups))
             going_on = [draft for draft in going_on if draft.request.id in rows]
             tokens = self._runner.start(plan, {}, _logits_requests(going_on, plan))()
             self._costs.add(plan.tokens, time.perf_counter() - started)

@@ -78,10 +78,8 @@ class Rewritten:
             names = referred(names, self._root)
         if not isinstance(names, dict) or schema.keys() & {"properties", "patternProperties", *_COMBINING}:
             return
-        values, asked = (
-            schema.get("additionalProperties", True),
-            names.keys() - {"type", "title", "description"},
-        )
+        values = schema.get("additionalProperties", True)
+        asked = names.keys() - {"type", "title", "description"}
         keys = [names["const"]] if asked == {"const"} else names.get("enum") if asked == {"enum"} else None
         if isinstance(keys, list) and all(isinstance(key, str) for key in keys):
             schema["properties"] = dict.fromkeys(keys, values)

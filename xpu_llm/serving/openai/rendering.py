@@ -93,10 +93,8 @@ class _ChoicesRenderer(Renderer):
         return self._choice(delta, self._chunk_text(delta, first), logprobs, first)
 
     def _choice(self, delta: Delta, text: Json, logprobs: Json | None, first: bool) -> Json:
-        request, logprobs = (
-            self.generation.choices[delta.index].request,
-            logprobs if self._has_logprobs else None,
-        )
+        request = self.generation.choices[delta.index].request
+        logprobs = logprobs if self._has_logprobs else None
         reason = (
             "tool_calls"
             if delta.finish_reason == "stop" and self._calls[delta.index]
