@@ -66,6 +66,7 @@ MODELS = {
             "long_factor": [1.5, 3.0, 7.0, 12.0, 30.0],
         },
     },
+    "smollm3": _PHI | {"family": "smollm3", "bos_token_id": 2, "no_rope_layer_interval": 2, **_QWEN_WINDOW},
     "gemma": {"family": "gemma", "head_dim": 32},
     "gemma2": {
         "family": "gemma2",

@@ -1,5 +1,6 @@
 """How each family differs from Llama: in its layers by their config keys, and in its weights' names."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -11,6 +12,7 @@ from xpu_llm.layers.gated_delta_net import GatedDeltaNet
 from xpu_llm.layers.layer import Layer
 from xpu_llm.layers.mlp import MLP
 from xpu_llm.layers.moe import MoE
+from xpu_llm.layers.rope import LinearScaling, Rope
 from xpu_llm.spec.rope_config import read_local_rope
 
 
@@ -71,6 +73,16 @@ def _llama(config: Fields, index: int, attention: Attention) -> Layer:
 
 def _mistral(config: Fields, index: int, attention: Attention) -> Layer:
     return Layer(_windowed(config, index, attention, True), _dense(config))
+
+
+def _smollm3(config: Fields, index: int, attention: Attention) -> Layer:
+    turns = config.values.get("no_rope_layers")  # despite its name, 1 where a layer has positions
+    if turns is not None and not (isinstance(turns, list) and index < len(turns)):
+        raise config.invalid("no_rope_layers", "a list with an entry for each layer")
+    if not (has_rope := turns[index] if turns else (index + 1) % config.count("no_rope_layer_interval", 4)):
+        # Infinitely slow, it turns nothing.
+        attention = replace(attention, rope=Rope(attention.head_dim, 1, LinearScaling(math.inf)))
+    return Layer(_qwen_windowed(config, index, attention, not has_rope), _dense(config))
 
 
 def _mixtral(config: Fields, index: int, attention: Attention) -> Layer:
@@ -164,6 +176,7 @@ _PHI3_MODULES = {
     **dict.fromkeys(("gate", "up"), "mlp.gate_up_proj"),
 }
 _QWEN = {"max_position_embeddings": 32768, "sliding_window": 4096}
+_SMOLLM3 = {"tie_word_embeddings": True, "rope_theta": 2e6, "max_position_embeddings": 32768}
 _QWEN3_VL = {"head_dim": 128, "rope_theta": 500_000, "norm_topk_prob": True}
 _HYBRID = {"head_dim": 256, "partial_rotary_factor": 0.25, "norm_topk_prob": True}
 _QWEN3_NEXT_MODULES = {
@@ -212,6 +225,7 @@ FAMILIES = {
     "ministral": replace(_MISTRAL, architecture="Ministral"),
     "mixtral": Family("Mixtral", _mixtral, {"rope_theta": 1e6, "rms_norm_eps": 1e-5}, _MIXTRAL_MODULES),
     "phi3": Family("Phi3", _mistral, {"rms_norm_eps": 1e-5}, _PHI3_MODULES),
+    "smollm3": Family("SmolLM3", _smollm3, _SMOLLM3),
     "gemma": _GEMMA,
     "gemma2": _GEMMA2,
     "gemma3": replace(_GEMMA2, architecture="Gemma3", layer=_gemma3, defaults=_GEMMA3),
