@@ -80,7 +80,6 @@ def test_a_nested_text_config_reads_the_same(read):
         ({"rope_scaling": {"type": "proportional"}}, "", "rope type proportional"),
         ({"use_bidirectional_attention": True}, "", "use_bidirectional_attention"),
         ({"output_gate_type": "sigmoid"}, "", "output_gate_type sigmoid"),
-        ({"architectures": ["GraniteForCausalLM"]}, "", "granite family"),
         ({"quantization_config": {"quant_method": "awq", "version": "gemv"}}, "", "awq with version gemv"),
     ],
 )

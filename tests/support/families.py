@@ -67,6 +67,15 @@ MODELS = {
         },
     },
     "smollm3": _PHI | {"family": "smollm3", "bos_token_id": 2, "no_rope_layer_interval": 2, **_QWEN_WINDOW},
+    "granite": {
+        "family": "granite",
+        "attention_bias": True,
+        "rms_norm_eps": 0.1,
+        "attention_multiplier": 0.2,
+        "embedding_multiplier": 6.0,
+        "residual_multiplier": 0.22,
+        "logits_scaling": 3.0,
+    },
     "gemma": {"family": "gemma", "head_dim": 32},
     "gemma2": {
         "family": "gemma2",

@@ -66,7 +66,7 @@ def float_model_spec(outer: Fields) -> ModelSpec:
     hidden_size = config.count("hidden_size")
     # Where the two levels of a config disagree, either may be a stray default. Then the checkpoint decides.
     ties = {fields.flag(_TIED, False) for fields in (outer, text) if _TIED in fields}
-    return ModelSpec(
+    model = ModelSpec(
         family=name,
         vocab_size=config.count("vocab_size"),
         hidden_size=hidden_size,
@@ -81,6 +81,7 @@ def float_model_spec(outer: Fields) -> ModelSpec:
         head_may_be_embedding=len(ties) == 2,
         unsupported=tuple(_unsupported(config, name)),
     )
+    return family.amend(config, model)
 
 
 def _activation_name(config: Fields, family: str) -> tuple[str, str]:

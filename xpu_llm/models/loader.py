@@ -98,7 +98,10 @@ def load_parts(
                     values = stored.read(rows, buffer)[:, 0].float()
                     # The norm of a recurrent state's output is an ordinary one in every family.
                     from_zero = norms_from_zero and part.name.endswith("_norm") and part.name != "state_norm"
-                    decoder.tensors[weight.buffer_name][row : row + len(values)] = values + from_zero
+                    scale = decoder.model.logit_scale if part.name == "final_norm" else 1
+                    decoder.tensors[weight.buffer_name][row : row + len(values)] = (
+                        values + from_zero
+                    ) * scale
                 else:
                     if isinstance(stored, FileTensor):
                         encoded = backend.quantize(weight.format, stored.read(rows, buffer))

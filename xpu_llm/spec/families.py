@@ -13,6 +13,7 @@ from xpu_llm.layers.layer import Layer
 from xpu_llm.layers.mlp import MLP
 from xpu_llm.layers.moe import MoE
 from xpu_llm.layers.rope import LinearScaling, Rope
+from xpu_llm.spec.model import ModelSpec
 from xpu_llm.spec.rope_config import read_local_rope
 
 
@@ -83,6 +84,21 @@ def _smollm3(config: Fields, index: int, attention: Attention) -> Layer:
         # Infinitely slow, it turns nothing.
         attention = replace(attention, rope=Rope(attention.head_dim, 1, LinearScaling(math.inf)))
     return Layer(_qwen_windowed(config, index, attention, not has_rope), _dense(config))
+
+
+def _granite(config: Fields, index: int, attention: Attention) -> Layer:
+    return Layer(replace(attention, scale_dim=config.number("attention_multiplier", 1) ** -2), _dense(config))
+
+
+def _granite_scales(config: Fields, model: ModelSpec) -> ModelSpec:
+    """It adds a share of each block's result. Dividing the states by it instead changes no norm's output."""
+    share = config.number("residual_multiplier", 1)
+    return replace(
+        model,
+        embedding_scale=config.number("embedding_multiplier", 1) / share,
+        norm_epsilon=model.norm_epsilon / share**2,
+        logit_scale=1 / config.number("logits_scaling", 1),
+    )
 
 
 def _mixtral(config: Fields, index: int, attention: Attention) -> Layer:
@@ -161,9 +177,10 @@ class Family:
     norms_from_zero: bool = False  # a norm's factor is stored less 1
     scales_embedding: bool = False  # by the root of its width
     overflows_float16: bool = False  # in its hidden states
-    is_served: bool = True
+    amend: Callable[[Fields, ModelSpec], ModelSpec] = lambda config, model: model
 
 
+_LLAMA = {"max_position_embeddings": 2048}
 _MISTRAL = Family("Mistral", _mistral, {"sliding_window": 4096})
 _MIXTRAL_MODULES = {
     "router": "block_sparse_moe.gate",
@@ -209,7 +226,7 @@ _GEMMA3 = _LATER_GEMMA | {"vocab_size": 262208, "max_position_embeddings": 13107
 
 # By model_type, less any "_text".
 FAMILIES = {
-    "llama": Family("Llama", _llama, {"max_position_embeddings": 2048}),
+    "llama": Family("Llama", _llama, _LLAMA),
     "qwen2": Family("Qwen2", _qwen2, _QWEN),
     "qwen2_moe": Family("Qwen2Moe", _qwen2_moe, _QWEN),
     "qwen2_vl": Family("Qwen2VL", _qwen2, _QWEN | {"rope_theta": 1e6}),
@@ -229,5 +246,5 @@ FAMILIES = {
     "gemma": _GEMMA,
     "gemma2": _GEMMA2,
     "gemma3": replace(_GEMMA2, architecture="Gemma3", layer=_gemma3, defaults=_GEMMA3),
-    "granite": Family("Granite", _llama, is_served=False),
+    "granite": Family("Granite", _granite, _LLAMA, overflows_float16=True, amend=_granite_scales),
 }

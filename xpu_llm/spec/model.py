@@ -24,6 +24,7 @@ class ModelSpec:
     activation: Activation = "silu"
     stored: StoredFormats | None = None
     embedding_scale: float = 1
+    logit_scale: float = 1  # the loader puts it into the final norm
     logit_cap: float | None = None
     head_may_be_embedding: bool = False  # if the checkpoint has no other
     unsupported: tuple[str, ...] = ()  # settings that can be planned but not computed

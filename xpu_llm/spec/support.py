@@ -10,14 +10,11 @@ _ROPE_TYPES = "default, dynamic, linear, llama3, longrope, yarn"
 SERVED = ", ".join(
     family.architecture + ("ForConditionalGeneration" if "_vl" in name else "ForCausalLM")
     for name, family in FAMILIES.items()
-    if family.is_served
 )
 
 
 def engine_gaps(model: ModelSpec) -> Iterator[str]:
     """What a run asks for that the engine lacks, each with what it has instead."""
-    if not FAMILIES[model.family].is_served:
-        yield f"the {model.family} family (supported: {SERVED})"
     yield from model.unsupported
     for rope in model.ropes:
         if isinstance(rope.scaling, OtherScaling):
