@@ -54,6 +54,7 @@ def test_draws_follow_the_distribution_of_transformers(backend, settings):
         {"temperature": 1.0, "min_p": 1.0},
         {"temperature": 0.8, "top_k": 40, "top_p": 0.9},
         {"temperature": 1.0, "top_k": 5000},
+        {"temperature": 5.0, "top_n_sigma": 1.5, "top_k": 30, "top_p": 0.9, "bias": {3: 9.0}},
         {"temperature": 1.0, "presence_penalty": -2.0, "frequency_penalty": -1.5, "prompt_length": 3},
         {"repetition_penalty": 0.1, "frequency_penalty": 2.0},
         {"temperature": 1.0, "given_token": 17},
@@ -72,6 +73,7 @@ def test_tokens_equal_the_reference(backend, settings):
     [
         {},
         {"temperature": 100.0},
+        {"temperature": 9.0, "top_n_sigma": 1.0},
         {"temperature": 1.0, "top_k": 40, "top_p": 0.9, "min_p": 0.01},
         {"temperature": 1.0, "top_p": 0.0, "bias": {3: 100.0, 9: 100.0}},
         {"temperature": 1e-40, "repetition_penalty": 100.0, "frequency_penalty": -2.0},
@@ -107,6 +109,15 @@ def test_a_mask_hides_no_broken_logit_and_changes_none(backend):
 def test_the_ends_of_the_uniform_range_draw_kept_tokens(backend):
     logits = torch.tensor([[0.0, 5, 4, 1, -1]]).repeat(2, 1)
     assert sample(backend, logits, torch.tensor([0, 1 - 2**-24]), temperature=1.0, top_k=2).tolist() == [1, 2]
+
+
+@pytest.mark.parametrize(
+    ("deviations", "kept"), [(0.1, {4}), (0.8, {1, 4}), (1.3, {0, 1, 4}), (-1, {*range(8)})]
+)
+def test_top_n_sigma_keeps_what_is_near_the_best_at_any_temperature(backend, deviations, kept):
+    logits = torch.tensor([[6.5, 7.5, 4, 4, 9, 4, 3, 2]]).repeat(16, 1)  # their deviation is 2.25
+    tokens = sample(backend, logits, (torch.arange(16) + 0.5) / 16, temperature=100.0, top_n_sigma=deviations)
+    assert set(tokens.tolist()) == kept
 
 
 def test_greedy_takes_the_lowest_token_among_equals(backend):

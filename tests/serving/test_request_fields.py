@@ -64,6 +64,11 @@ def test_the_stop_string_can_stay(server):
         assert message(server, **fields)["content"] == text
 
 
+def test_top_n_sigma_leaves_the_best_token_when_it_is_small(server):
+    greedy, hot = message(server, max_tokens=6, temperature=0), {"max_tokens": 6, "temperature": 9, "seed": 1}
+    assert message(server, top_n_sigma=1e-4, **hot) == greedy != message(server, top_n_sigma=-1, **hot)
+
+
 def test_other_servers_names_for_our_fields(server):
     ours = message(server, max_tokens=9, seed=3, temperature=2, repetition_penalty=2)
     assert message(server, n_predict=9, seed=3, temperature=2, repeat_penalty=2, mirostat=0) == ours

@@ -318,6 +318,10 @@ def _draw(logits: Tensor, known: SamplingRows, row: int) -> Tensor:
     if temperature == 0:
         return logits.argmax()
     weights = ((logits - logits.max()) / max(temperature, 1e-30)).exp()
+    if (deviations := float(known.top_n_sigma[row])) > 0:
+        gaps = torch.where(logits > -torch.inf, logits.max() - logits, torch.nan)
+        deviation = (gaps - gaps.nanmean()).square().nanmean().sqrt()
+        weights = torch.where(gaps > deviations * deviation, 0, weights)
     if 0 < top_k < len(logits):
         weights = torch.where(logits >= logits.topk(top_k).values[-1], weights, 0)
     if top_p < 1:

@@ -25,6 +25,7 @@ class Sampling:
     """Its defaults choose the most likely token. Tokens that tie with the last one that a cut keeps stay."""
 
     temperature: float = _field(1.0, 0, 100, tried=0.8, unset=0.0)  # 0: the lowest of the most likely tokens
+    top_n_sigma: float = _field(0.0, -1, 1000, tried=2)  # deviations below the best logit; 0 or less: all
     top_k: int = _field(0, -1, (1 << 31) - 1, tried=40)  # 0 or less: all
     top_p: float = _field(1.0, 0, 1, tried=0.9)
     min_p: float = _field(0.0, 0, 1, tried=0.01)

@@ -20,6 +20,9 @@ def sample_row(logits: Tensor, rows: SamplingRows, row: int) -> int:
     if rows.temperature[row] == 0:
         return int(logits.argmax())
 
+    if (deviations := float(rows.top_n_sigma[row])) > 0:
+        least = logits.max() - deviations * logits[logits > -torch.inf].double().std(correction=0)
+        logits = logits.masked_fill(logits < least, -torch.inf)
     if 0 < (top_k := int(rows.top_k[row])) < len(logits):
         logits = logits.masked_fill(logits < logits.topk(top_k).values[-1], -torch.inf)
     probabilities = (logits.double() / rows.temperature[row]).softmax(0)

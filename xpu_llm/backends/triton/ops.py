@@ -287,7 +287,7 @@ class TritonOps(PlaneLayout, TorchOps):
         history = (rows.history, rows.history_length, rows.prompt_length)
         listed = (count, *history, rows.bias_tokens, rows.bias_count, marks)
         self._run(sampling.mark_tokens, (bound,), warps, listed, CAPACITY=rows.history.shape[1], **sizes)
-        settings = (rows.temperature, rows.top_k, rows.top_p, rows.min_p, rows.uniform)
+        settings = (rows.temperature, rows.top_n_sigma, rows.top_k, rows.top_p, rows.min_p, rows.uniform)
         penalties = (rows.repetition_penalty, rows.presence_penalty, rows.frequency_penalty)
         adjustments = (
             rows.history_length,

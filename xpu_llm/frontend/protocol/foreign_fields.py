@@ -35,7 +35,7 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(("mirostat", "dry_multiplier", "xtc_probability", "dynatemp_range", "top_a"), _OFF),
     **dict.fromkeys(("samplers", "lora", "n_indent", "n_probs", "post_sampling_probs"), _OFF),
     **dict.fromkeys(("grammar_lazy", "grammar_triggers", "preserved_tokens", "response_fields"), _OFF),
-    **dict.fromkeys(("top_n_sigma", "adaptive_target", "t_max_predict_ms", "t_max_prompt_ms"), (-1, 0)),
+    **dict.fromkeys(("adaptive_target", "t_max_predict_ms", "t_max_prompt_ms"), (-1, 0)),
     **dict.fromkeys(("typical_p", "tfs_z", "cfg_scale"), (1,)),
     "min_keep": (0, 1),
     "reasoning_format": ("auto", "deepseek"),

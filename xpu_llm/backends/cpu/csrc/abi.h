@@ -191,6 +191,7 @@ struct SampleArgs {
     const float* logits;
     int64_t vocabulary;
     const float* temperature;
+    const float* top_n_sigma;
     const int32_t* top_k;
     const float* top_p;
     const float* min_p;

@@ -91,6 +91,18 @@ int32_t draw(const float* weights, int64_t count, float least, float uniform) {
     return kNoToken;
 }
 
+// The standard deviation of the finite values.
+double deviation_of(const float* values, int64_t count) {
+    double finite = 0, sum = 0, squares = 0;
+    for (int64_t i = 0; i < count; ++i) {
+        if (!std::isfinite(values[i])) continue;
+        finite += 1;
+        sum += values[i];
+        squares += static_cast<double>(values[i]) * values[i];
+    }
+    return std::sqrt(std::max(0.0, squares / finite - sum / finite * (sum / finite)));
+}
+
 int32_t sample(const SampleArgs& args, int64_t row, float* values) {
     const int64_t count = args.vocabulary, width = padded(count);
     const float* logits = args.logits + row * count;
@@ -116,6 +128,9 @@ int32_t sample(const SampleArgs& args, int64_t row, float* values) {
             for (int64_t i = 0; i < width; i += kLanes) closer -= load(values + i) < gap;
             return sum_lanes(closer) < top_k;
         });
+    }
+    if (const float deviations = args.top_n_sigma[row]; deviations > 0) {
+        widest_gap = std::min<double>(widest_gap, deviations * deviation_of(values, count));
     }
     for (int64_t i = 0; i < width; i += kLanes) {
         const Floats gap = load(values + i);

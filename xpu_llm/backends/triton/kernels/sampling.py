@@ -108,7 +108,7 @@ def _cut(
 
 @triton.jit
 def sample(
-    count, logits, marks, temperatures, top_ks, top_ps, min_ps, uniforms,
+    count, logits, marks, temperatures, top_n_sigmas, top_ks, top_ps, min_ps, uniforms,
     repetition_penalties, presence_penalties, frequency_penalties, history_lengths, given_tokens,
     bias_counts, biases, has_masks, out,
     BIASES: tl.constexpr, VOCABULARY: tl.constexpr, TILE: tl.constexpr, SEARCH_BITS: tl.constexpr,
@@ -146,6 +146,21 @@ def sample(
         elif temperature.to(tl.int32, bitcast=True) > 0:
             temperature = tl.maximum(temperature, 1e-30)  # a device may take a smaller one for 0
             top_k, top_p, floor = tl.load(top_ks + row), tl.load(top_ps + row), (row * 0).to(tl.uint32)
+            deviations = tl.load(top_n_sigmas + row)
+            if deviations > 0:
+                mean = best * 0
+                for power in tl.static_range(1, 3):  # the mean of the gaps, then their variance
+                    sums, counts = tl.zeros((TILE,), tl.float32), tl.zeros((TILE,), tl.float32)
+                    for first in range(0, VOCABULARY, TILE):
+                        tokens = first + tl.arange(0, TILE)
+                        gaps = best - _adjusted(
+                            logits, marks, biases, marked, repetition, presence, frequency, tokens, VOCABULARY
+                        )
+                        terms = gaps if power == 1 else (gaps - mean) * (gaps - mean)
+                        sums += tl.where(gaps < float("inf"), terms, 0.0)
+                        counts += tl.where(gaps < float("inf"), 1.0, 0.0)
+                    mean = tl.sum(sums) / tl.sum(counts)
+                floor = _rank(best - deviations * tl.sqrt(mean))
             if (top_k > 0) & (top_k < VOCABULARY):
                 floor = _cut(
                     logits, marks, biases, marked, repetition, presence, frequency, best, temperature, floor,
