@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from xpu_llm.backends.gpu.traits import GPU
+from xpu_llm.backends.torch_ops import HostView
 from xpu_llm.backends.triton.ops import Launch, TritonOps
 from xpu_llm.backends.triton.packing import levels_constant
 from xpu_llm.backends.triton.tiles import Tiles
@@ -69,11 +70,8 @@ TYPES = {
 
 class Listener(TritonOps):
     def __init__(self, tiles: Tiles) -> None:
-        self.tiles, self.tokens = tiles, 0
+        self.tiles, self.view = tiles, HostView()
         self.heard: list[Launch] = []
-
-    def bound(self, count: Tensor) -> int:
-        return self.tokens
 
     def launch(self, launch: Launch) -> None:
         if max(launch.grid[1:], default=0) > 65535:
@@ -95,7 +93,7 @@ def needed_kernels(tiles: Tiles, name: str, format: str, kv_dtype: str | None = 
         for b in entry.each()
     }
     decoder = Decoder(ModelShard(model, precision), LIMITS, backend, tensors)
-    for backend.tokens in (1, tiles.batch.tokens, LIMITS.max_num_batched_tokens):
+    for backend.view.padded_rows in (1, tiles.batch.tokens, LIMITS.max_num_batched_tokens):
         decoder.run_layers()
         Sampler(decoder, backend).run_ops()
     return [_describe(launch, tiles) for launch in backend.heard]

@@ -143,6 +143,22 @@ def test_a_killed_engine_changes_no_reply_and_a_deleted_one_ends(llama, small_mo
     assert engines() == others
 
 
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ({"max_num_seqs": 0}, "max_num_seqs: .* from 1"),
+        ({"max_num_seqs": True}, "takes a value"),
+        ({"enforce_eager": "no"}, "True or False"),
+        ({"dtype": torch.int8}, "'int8' is not supported"),
+        ({"speculative_config": {"method": 3}}, "method must be a string"),
+        ({"port": 1}, "does not take port"),
+    ],
+)
+def test_keywords_get_the_checks_of_the_flags(setting, message):
+    with pytest.raises(InputError, match=message):
+        LLM("any", **setting)
+
+
 def test_a_start_that_cannot_succeed_says_why(llama, small_model, tmp_path):
     with pytest.raises(RefusedError, match="--memory-limit"):
         LLM(small_model, device="cpu", memory_limit="400MiB")

@@ -13,8 +13,8 @@ from safetensors.torch import load_file, save_file
 
 from tests.support import REPOSITORY
 from tests.support.built_checkpoints import build, edit_tensors
-from tests.support.cards import A770, StandIn
 from tests.support.checkpoints import edit_json, linked_copy, write_checkpoint
+from tests.support.gpus import A770, StandIn
 from tests.support.lowbit import IDS, formats, logits, relative_error
 from tests.support.quantized import (
     EVEN_SHAPE,

@@ -22,6 +22,7 @@ from tests.support.ops import (
     sample,
 )
 from xpu_llm.backends.ops import NO_BLOCK
+from xpu_llm.backends.torch_ops import HostView
 from xpu_llm.backends.triton import tiles
 from xpu_llm.backends.triton.interpreted import InterpretedBackend
 from xpu_llm.layers.gated_delta_net import GatedDeltaNet
@@ -31,11 +32,15 @@ from xpu_llm.quant.formats import FORMATS
 pytestmark = pytest.mark.skipif(not os.environ.get("TRITON_INTERPRET"), reason="this process compiles")
 
 
-class Padded(InterpretedBackend):
+class PaddedView(HostView):
     """Launches for more rows than there are, as a graph does."""
 
     def bound(self, count):
         return 1 << (int(count) - 1).bit_length()
+
+
+class Padded(InterpretedBackend):
+    view = PaddedView()
 
 
 @pytest.fixture(params=["NVIDIA", pytest.param("INTEL_XE", marks=pytest.mark.slow), "INTEL_A_SERIES"])

@@ -8,8 +8,8 @@ import pytest
 
 from tests.support import REPOSITORY
 from tests.support.candidates import PRESENT_GPU
-from tests.support.cards import A770, B70, H100, StandIn
 from tests.support.checkpoints import write_checkpoint
+from tests.support.gpus import A770, B70, H100, StandIn
 
 
 @pytest.fixture(scope="module")

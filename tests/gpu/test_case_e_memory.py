@@ -125,7 +125,9 @@ def test_the_largest_step_stays_in_the_plan_whichever_candidates_win(kind, shape
         everyone = [*candidates(kind, shapes, memory.view, tensors["zero_points"]), last_resort(memory.view)]
         used = set()
         for call in rank_calls(plan, tensors):
-            for candidate in (c for c in everyone if c.takes(call, size_of(memory.view.bound(call.count)))):
+            for candidate in (
+                c for c in everyone if c.supports(call, size_of(memory.view.bound(call.count)))
+            ):
                 call.run(candidate.ops)
                 used.add(candidate.name)
 

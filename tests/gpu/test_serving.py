@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support.cards import A770, B70, H100, INTEGRATED, StandIn
 from tests.support.families import write_model
+from tests.support.gpus import A770, B70, H100, INTEGRATED, StandIn
 from tests.support.servers import failed_start, serving
 from xpu_llm.cli.main import main
 
@@ -41,6 +41,16 @@ def assert_agrees(server, reference, *bodies):
 def test_the_interpreted_kernels_give_the_tokens_of_the_reference(model, reference):
     with serving(*model, "--backend", "triton", "--preemption-mode", "swap", *SMALL_STEPS) as server:
         assert_agrees(server, reference, GREEDY | {"echo": True}, SAMPLED)
+
+
+def test_the_gpu_backend_serves_tokens(model, reference, tmp_path):
+    gpu = StandIn(tmp_path, B70)
+    with serving(
+        *model, *gpu.flags, "--max-num-batched-tokens", 2, "--max-model-len", 16, env=gpu.env
+    ) as server:
+        assert_agrees(server, reference, GREEDY | {"max_tokens": 2})
+        assert gpu.take_notes()["graph"] > 0
+        assert "Warning" not in server.log
 
 
 @pytest.mark.slow

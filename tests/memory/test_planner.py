@@ -4,7 +4,7 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from tests.support.plans import CASE_E, SHAPES, planned, wish_for
+from tests.support.plans import CASE_E, SHAPES, planned, run_config_for
 from xpu_llm.base.errors import InputError
 from xpu_llm.base.sizes import GIB, MIB
 from xpu_llm.memory import report, sizing
@@ -142,7 +142,7 @@ def test_the_speed_estimate_has_the_errors_that_the_docs_state(model, device, pu
 
 def test_each_option_is_the_fewest_gpus_that_hold_the_users():
     load = "--users 16 --context 8192"
-    options = sizing.options(wish_for(LLAMA, load))
+    options = sizing.options(run_config_for(LLAMA, load))
     totals = [
         option.plan.limits.parallel.ranks * option.plan.config.budget.gpu.memory_bytes for option in options
     ]
@@ -156,7 +156,7 @@ def test_each_option_is_the_fewest_gpus_that_hold_the_users():
 
 
 def test_the_frontier_is_exact():
-    for context, users in sizing.frontier(wish_for(LLAMA, "--device arc-pro-b60")):
+    for context, users in sizing.frontier(run_config_for(LLAMA, "--device arc-pro-b60")):
         words = f"--device arc-pro-b60 --context {context} --users"
         assert users == 0 or planned(LLAMA, f"{words} {users}").fits
         assert not planned(LLAMA, f"{words} {users + 1}").fits
@@ -229,7 +229,9 @@ def test_more_tokens_users_or_context_never_lower_the_need(run, sizes, data):
     larger = sizes | {grown: sizes[grown] + data.draw(st.integers(1, sizes[grown]))}
     assume(all(s["--users"] <= s["--max-num-seqs"] for s in (sizes, larger)))
     before, after = (
-        smallest_plan(wish_for(run[0], " ".join([run[1], *(f"{flag} {value}" for flag, value in s.items())])))
+        smallest_plan(
+            run_config_for(run[0], " ".join([run[1], *(f"{flag} {value}" for flag, value in s.items())]))
+        )
         for s in (sizes, larger)
     )
     assert after.device.peak_bytes >= before.device.peak_bytes

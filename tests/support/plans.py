@@ -42,7 +42,7 @@ def parse(words):
     return args_of(ServerArgs, parser.parse(words.split()))
 
 
-def wish_for(model, words="", available=64 * GIB):
+def run_config_for(model, words="", available=64 * GIB):
     config = read_run_config(parse(words), named_spec(model) if isinstance(model, str) else model)
     if config.budget.available_bytes is None:
         return config
@@ -50,4 +50,4 @@ def wish_for(model, words="", available=64 * GIB):
 
 
 def planned(model, words="", available=64 * GIB):
-    return plan(wish_for(model, words, available))
+    return plan(run_config_for(model, words, available))

@@ -1,6 +1,6 @@
 """A GPU made of host memory, which refuses what the real one refuses and more.
 
-Its tensors are known by their storage. Kernels run in Triton's interpreter. `tests.support.cards` sets it up.
+Its tensors are known by their storage. Kernels run in Triton's interpreter. `tests.support.gpus` sets it up.
 """
 
 import contextlib

@@ -8,7 +8,7 @@ import pytest
 
 from tests.gpu.conftest import model, reference  # noqa: F401 (fixtures)
 from tests.gpu.test_serving import GREEDY, SMALL_STEPS, assert_agrees
-from tests.support.cards import A770, B70, H100, StandIn
+from tests.support.gpus import A770, B70, H100, StandIn
 from tests.support.plans import write_config
 from tests.support.servers import serving
 from xpu_llm.base.sizes import GIB
