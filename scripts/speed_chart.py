@@ -1,4 +1,4 @@
-"""Draws docs/speed.svg from the first processor's rows of the speed table in docs/performance.md."""
+"""Draws docs/speed.svg from the speed table in docs/performance.md."""
 
 from pathlib import Path
 
@@ -9,7 +9,7 @@ LEFT, TOP, LONGEST_BAR, BAR_HEIGHT, GROUP_HEIGHT = 110, 62, 420, 18, 48
 
 def speed_table(page: str) -> list[list[str]]:
     """The heading, then our row, the peer's and their ratio."""
-    heading, _, *rows = page[page.index("| Processor |") :].splitlines()[:5]
+    heading, _, *rows = page[page.index("| Tokens a second |") :].splitlines()[:5]
     return [[cell.strip() for cell in row.split("|")[1:-1]] for row in (heading, *rows)]
 
 
@@ -22,13 +22,13 @@ def bar(x: float, y: float, width: float, colour: str) -> str:
 
 
 def chart(page: str) -> str:
-    (_, _, *workloads), *rows, (_, _, *cells) = speed_table(page)
+    (_, *workloads), *rows, (_, *cells) = speed_table(page)
     ratios = list(map(float, cells))
     unit = LONGEST_BAR / max(ratios)
-    shapes = [text(10, 20, f"Speed as a multiple of {rows[1][1]}'s: {rows[0][0]}", ' font-weight="bold"')]
+    shapes = [text(10, 20, f"Speed as a multiple of {rows[1][0]}'s: Emerald Rapids, AMX", ' font-weight="bold"')]
     for index, (row, colour) in enumerate(zip(rows, COLOURS, strict=True)):
         x = LEFT + 120 * index
-        shapes += [bar(x, 32, BAR_HEIGHT, colour), text(x + 24, 46, row[1])]
+        shapes += [bar(x, 32, BAR_HEIGHT, colour), text(x + 24, 46, row[0])]
     for group, (workload, ratio) in enumerate(zip(workloads, ratios, strict=True)):
         y, length = TOP + group * GROUP_HEIGHT, unit * ratio
         shapes += [
