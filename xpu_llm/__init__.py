@@ -15,8 +15,8 @@ _HOMES = {
     "LLM": "llm",
     "SamplingParams": "llm",
     "optimize_model": "optimize",
-    "InputError": "spec.errors",
-    "RefusedError": "spec.errors",
+    "InputError": "base.errors",
+    "RefusedError": "base.errors",
 }
 
 

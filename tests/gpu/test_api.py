@@ -22,7 +22,7 @@ def folder(tmp_path_factory):
 
 def move(folder, env, kind, format, cpu_embedding, saved):
     arguments = map(str, (folder, kind, format, cpu_embedding, saved / "saved"))
-    command = [sys.executable, "-m", "tests.gpu.move_to_card", *arguments]
+    command = [sys.executable, "-m", "tests.gpu.move_to_gpu", *arguments]
     return subprocess.run(command, env=env, cwd=REPOSITORY, capture_output=True, text=True)
 
 
@@ -42,6 +42,7 @@ def test_a_model_moves_runs_saves_and_comes_back(folder, tmp_path, gpu, kind, fo
     assert (gpu.take_notes()["int4"] > 0) == (format == "sym_int4")
 
 
+@pytest.mark.slow
 def test_a_token_outside_the_vocabulary_is_an_error_on_a_gpu(folder, tmp_path):
     program = (
         "import sys, torch; from xpu_llm.transformers import AutoModelForCausalLM as Auto\n"

@@ -38,6 +38,7 @@ def assert_agrees(server, reference, *bodies):
             assert scores == pytest.approx(expected_scores, abs=0.02)
 
 
+@pytest.mark.slow
 def test_the_interpreted_kernels_give_the_tokens_of_the_reference(model, reference):
     with serving(*model, "--backend", "triton", "--preemption-mode", "swap", *SMALL_STEPS) as server:
         assert_agrees(server, reference, GREEDY | {"echo": True}, SAMPLED)
@@ -244,6 +245,7 @@ def test_an_a770_serves_an_embedding_above_4_gib(small_model, tmp_path):
     assert scores == pytest.approx(expected_scores, abs=0.05)
 
 
+@pytest.mark.slow
 def test_an_allocation_that_the_driver_refuses_is_out_of_memory(model, tmp_path):
     gpu = StandIn(tmp_path, A770, max_allocation=1000)
     status, message = failed_start(*model, *gpu.flags, env=gpu.env)
@@ -294,6 +296,7 @@ def test_doctor_reports_a_wrong_kernel(model, tmp_path):
     assert result.stdout.splitlines()[-1].startswith("Verdict: usable, but slower. Wrong kernels (Triton)")
 
 
+@pytest.mark.slow
 def test_a_named_device_that_is_absent_is_bad_input(model, tmp_path):
     gpu = StandIn(tmp_path)
     assert failed_start(*model, *gpu.flags, env=gpu.env)[0] == doctor(*gpu.flags, env=gpu.env).returncode == 2

@@ -5,6 +5,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from tests.support.plans import CASE_E, SHAPES, planned, run_config_for
+from xpu_llm.backends.gpu.traits import GPU
 from xpu_llm.base.errors import InputError
 from xpu_llm.base.sizes import GIB, MIB
 from xpu_llm.memory import report, sizing
@@ -61,7 +62,8 @@ def test_a_32b_model_with_a_long_prompt_fits_four_a770s_and_not_one():
 
 def test_suggestions_are_the_mildest_steps_and_the_cheapest_comes_first():
     refused = planned(
-        "Qwen2.5-7B-Instruct", "--device arc-pro-b50 --load-in-low-bit sym_int8 --context 32768 --users 4"
+        "Qwen2.5-7B-Instruct",
+        "--device arc-pro-b50 --load-in-low-bit sym_int8 --max-model-len 32768 --users 4",
     )
     assert [suggestion.flags for suggestion in suggestions(refused)] == [
         ("--max-model-len", "20480"),
@@ -141,8 +143,8 @@ def test_the_speed_estimate_has_the_errors_that_the_docs_state(model, device, pu
 
 
 def test_each_option_is_the_fewest_gpus_that_hold_the_users():
-    load = "--users 16 --context 8192"
-    options = sizing.options(run_config_for(LLAMA, load))
+    load = "--users 16 --max-model-len 8192"
+    options = sizing.options(run_config_for(LLAMA, load), GPU)
     totals = [
         option.plan.limits.parallel.ranks * option.plan.config.budget.gpu.memory_bytes for option in options
     ]
@@ -157,7 +159,7 @@ def test_each_option_is_the_fewest_gpus_that_hold_the_users():
 
 def test_the_frontier_is_exact():
     for context, users in sizing.frontier(run_config_for(LLAMA, "--device arc-pro-b60")):
-        words = f"--device arc-pro-b60 --context {context} --users"
+        words = f"--device arc-pro-b60 --max-model-len {context} --users"
         assert users == 0 or planned(LLAMA, f"{words} {users}").fits
         assert not planned(LLAMA, f"{words} {users + 1}").fits
 

@@ -75,6 +75,7 @@ def test_nor_does_it_for_windows_experts_and_states(tmp_path, name):
     assert growth < PYTHON_OBJECT_BYTES
 
 
+@pytest.mark.slow
 def test_both_checks_catch_a_backend_that_does_allocate(small_model):
     ops, growth = unlisted(make_engine(small_model, "bfloat16", "reference", max_num_batched_tokens=512))
     assert "aten.mm.default" in ops

@@ -112,7 +112,7 @@ def test_a_pipeline_holds_each_layer_once_and_a_tied_head_twice(model, second_co
 
 
 def test_a_windowed_layer_holds_its_window():
-    words = "--device h200 --users 2 --context 8192 --max-num-batched-tokens 256"
+    words = "--device h200 --users 2 --max-model-len 8192 --max-num-batched-tokens 256"
     per_layer_token = 2 * 8 * 256 * 2
     tokens = 21 * 2 * 8192 + 21 * (2 * (4096 + 16) + 256)
     assert planned("gemma-2-9b-it", words).device.by_kind[Kind.KV_CACHE] == tokens * per_layer_token
@@ -121,7 +121,7 @@ def test_a_windowed_layer_holds_its_window():
 def test_recurrent_state_follows_the_requests_and_not_the_context():
     spec = spec_of(transformers.AutoConfig.for_model("qwen3_5").to_dict())
     short, long = (
-        planned(spec, f"--device h200 --dtype bfloat16 --users 3 --context {n}") for n in (512, 32768)
+        planned(spec, f"--device h200 --dtype bfloat16 --users 3 --max-model-len {n}") for n in (512, 32768)
     )
     per_layer = 32 * 128 * 128 * 4 + 8192 * 3 * 2
     assert short.device.by_kind[Kind.STATE] == long.device.by_kind[Kind.STATE] == (3 + 6) * 24 * per_layer

@@ -105,6 +105,7 @@ def test_a_reply_that_nobody_reads_ends_with_the_reason(tiny):
     assert "was not read" in last_error(events.decode().splitlines())
 
 
+@pytest.mark.slow
 def test_idle_connections_leave_the_files_for_a_restart(tiny):
     command = "bash", "-c", 'ulimit -n 256 && exec "$@"', "-", *SERVE
     body = ENDLESS | {"max_tokens": 3000, "stream": True}

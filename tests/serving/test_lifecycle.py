@@ -213,6 +213,7 @@ def test_the_default_model_with_4096_tokens_of_cache_stays_in_its_bound():
         assert peak < 2.8 * GIB
 
 
+@pytest.mark.slow
 def test_scoring_a_full_context_over_a_large_vocabulary_stays_in_the_plan(small_model, tmp_path):
     write_checkpoint(tmp_path, "qwen2", vocab_size=151_936, max_position_embeddings=4096)
     with serving(tmp_path, "--tokenizer", small_model, "--max-num-seqs", 1) as server:

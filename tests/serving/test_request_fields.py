@@ -243,6 +243,7 @@ def test_thinking_ends_with_its_budget(thinker):
     assert choice["message"]["content"]
 
 
+@pytest.mark.slow
 def test_a_template_with_a_syntax_error_stops_the_start(tiny):
     status, errors = failed_start(*tiny, "--chat-template", "{% for m in messages %}")
     assert status == 2

@@ -14,7 +14,7 @@ VERSION_1 = Path(__file__).parent / "data/device-v1.json"
 # Stands in for torch in the probe's process: (name, GiB in all, GiB free or None, integrated).
 FAKE_TORCH = """
 from types import SimpleNamespace
-CARDS = {GPUs}
+CARDS = {gpus}
 
 class xpu:
     device_count = CARDS.__len__
@@ -46,7 +46,7 @@ def test_names_ignore_case_and_may_be_short():
 
 
 def test_a_version_1_file_opens_whole():
-    assert find_gpu(str(VERSION_1)) == Gpu("Example GPU", "xpu", 6000 * MIB, 186.5e9, 3000 * MIB)
+    assert find_gpu(str(VERSION_1)) == Gpu("Example card", "xpu", 6000 * MIB, 186.5e9, 3000 * MIB)
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,7 @@ from xpu_llm.spec.devices import GpuUse
 
 
 class Backend(TorchOps):
-    """Constructed as `Backend(threads, progress)`; one for a GPU also gets its `CardUse`.
+    """Constructed as `Backend(threads, progress)`; one for a GPU also gets its `GpuUse`.
 
     The work itself must raise `progress`, inside long ops too: when it stands still for --step-timeout,
     the process counts as hung.

@@ -1,8 +1,9 @@
 """Finds a model's files, in a folder or on the Hugging Face hub."""
 
+import json
 import os
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -220,3 +221,28 @@ def side_files(model: ModelSource, tokenizer: ModelSource) -> dict[str, str]:
     if not model.gguf_file() and (path := model.find(GENERATION_CONFIG_FILE)):
         files[GENERATION_CONFIG_FILE] = path
     return {name: str(path.absolute()) for name, path in files.items()}
+
+
+@contextmanager
+def readable_by_transformers(name: str) -> Iterator[str]:
+    """It rejects a byte order mark, which Windows editors add, so it gets a view with copies without one.
+
+    No argument would do instead: it reads a shard index itself, and a model's own code may read anything.
+    """
+    folder, encodings = Path(name).expanduser(), {}
+    for path in (*folder.glob("*.json"), *folder.glob("*.jinja")):
+        with suppress(OSError), path.open("rb") as file:
+            if (encoding := json.detect_encoding(file.read(4))) != "utf-8":
+                encodings[path] = encoding
+    if not encodings:
+        yield str(folder) if name.startswith("~") else name
+        return
+    from tempfile import TemporaryDirectory  # slow, and a plan does not need it
+
+    with TemporaryDirectory() as view:
+        for path in folder.iterdir():
+            if path in encodings:
+                Path(view, path.name).write_text(path.read_text(encodings[path]), "utf-8")
+            else:
+                Path(view, path.name).symlink_to(path.absolute())
+        yield view

@@ -38,7 +38,7 @@ class Parser(argparse.ArgumentParser):
     def add_flags(self, kind: type, leave_out: Container[str] = ()) -> None:
         self.add_argument("model", nargs="?", default=argparse.SUPPRESS, metavar="MODEL", help="as --model")
         flags = {name: described for name, described in flags_of(kind).items() if name not in leave_out}
-        for section in kind.__mro__[:-1]:
+        for section in (*kind.__mro__[1:-1], kind):
             add = self.add_argument_group(section.__doc__).add_argument
             for name in (name for name in get_annotations(section) if name in flags):
                 one = flags[name]

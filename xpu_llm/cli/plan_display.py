@@ -59,7 +59,7 @@ def show_options(options: Sequence[Option], name: str, users: int, context: int)
         print(f"No GPUs hold {load}. Lower --users or --context, or try --kv-cache-dtype int8.")
         return
     print(f"These hold {load}, the least memory first:\n")
-    print(f"  {'GPUs':<20}{'format':<20}{'need per card':>14}{'offered':>12}{'tokens/s':>10}")
+    print(f"  {'GPUs':<20}{'format':<20}{'need per GPU':>14}{'offered':>12}{'tokens/s':>10}")
     for option in options:
         plan = option.plan
         gpus = f"{plan.limits.parallel.ranks} x {option.device}"

@@ -22,9 +22,7 @@ _HASHER, _NO_DRAW = blake2b(digest_size=3), bytes(3)
 class LogitsAdjustments(msgspec.Struct, frozen=True, array_like=True, gc=False):
     """What few logits requests have."""
 
-    history: Sequence[
-        int
-    ] = ()  # with a penalty: the request's tokens, at least up to the logits request's position
+    history: Sequence[int] = ()  # with a penalty: the request's tokens, at least up to that position
     prompt_length: int = 0
     bias: Mapping[int, float] = {}
     mask: bytes = b""  # if any, a row of `SamplingRows.mask`

@@ -1,4 +1,4 @@
-"""Checks a request against the model, and turns it into requests."""
+"""Checks a request against the model, and turns it into the engine's requests."""
 
 import sys
 from array import array

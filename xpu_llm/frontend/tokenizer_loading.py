@@ -16,7 +16,7 @@ from xpu_llm.base.errors import InputError
 from xpu_llm.checkpoint.chat_templates import read_chat_templates
 from xpu_llm.checkpoint.file_names import CONFIG_FILE, VOCABULARY_FILES
 from xpu_llm.checkpoint.gguf.tokenizer import load_tokenizer
-from xpu_llm.checkpoint.source import ModelSource
+from xpu_llm.checkpoint.source import ModelSource, readable_by_transformers
 from xpu_llm.checkpoint.stamps import unchanged
 from xpu_llm.frontend.lean_loading import load_merges_last
 
@@ -83,9 +83,9 @@ def _is_plain_json(path: Path) -> bool:
 def _load_with_code(source: ModelSource) -> Any:
     from transformers import AutoTokenizer
 
-    if not (repository := source.repository):
-        return AutoTokenizer.from_pretrained(Path(source.name).expanduser(), trust_remote_code=True)
-    where = {"revision": repository.commit, "cache_dir": source.hub.cache_dir}
-    return AutoTokenizer.from_pretrained(
-        source.name, trust_remote_code=True, local_files_only=repository.outage is not None, **where
-    )
+    where: dict[str, Any] = {}
+    if repository := source.repository:
+        where = {"revision": repository.commit, "cache_dir": source.hub.cache_dir}
+        where["local_files_only"] = repository.outage is not None
+    with readable_by_transformers(source.name) as location:
+        return AutoTokenizer.from_pretrained(location, trust_remote_code=True, **where)

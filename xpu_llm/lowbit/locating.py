@@ -1,10 +1,8 @@
 """Where the files of a from_pretrained call are. transformers would take a failed download for absent."""
 
-import json
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 from xpu_llm.base.config_file import Fields
@@ -87,26 +85,3 @@ def _as_transformers_fails() -> Iterator[None]:
         yield
     except HubError as error:
         raise OSError(str(error)) from None
-
-
-@contextmanager
-def readable_by_transformers(name: str) -> Iterator[str]:
-    """It rejects a byte order mark, which Windows editors add, so it gets a view with copies without one.
-
-    No argument would do instead: it reads the index of a model's shards itself.
-    """
-    folder, encodings = Path(name).expanduser(), {}
-    for path in (*folder.glob("*.json"), *folder.glob("*.jinja")):
-        with suppress(OSError), path.open("rb") as file:
-            if (encoding := json.detect_encoding(file.read(4))) != "utf-8":
-                encodings[path] = encoding
-    if not encodings:
-        yield str(folder) if name.startswith("~") else name
-        return
-    with TemporaryDirectory() as view:
-        for path in folder.iterdir():
-            if path in encodings:
-                Path(view, path.name).write_text(path.read_text(encodings[path]), "utf-8")
-            else:
-                Path(view, path.name).symlink_to(path.absolute())
-        yield view

@@ -10,8 +10,7 @@ from xpu_llm.checkpoint.file_names import is_tokenizer
 from xpu_llm.checkpoint.gguf.tokenizer import write_tokenizer_files
 from xpu_llm.checkpoint.hub import Hub
 from xpu_llm.checkpoint.save_folder import copy_files, is_same_file, model_files
-from xpu_llm.checkpoint.source import ModelSource
-from xpu_llm.lowbit.locating import readable_by_transformers
+from xpu_llm.checkpoint.source import ModelSource, readable_by_transformers
 
 
 def write_tokenizer(model: Any, staging: Path, target: Path) -> None:

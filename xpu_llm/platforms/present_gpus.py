@@ -76,7 +76,7 @@ def isolating_environment(gpu: Gpu) -> dict[str, str]:
 
 
 def reported_gpu(kind: str, found: dict[str, Any]) -> Gpu:
-    """From what backends/probe.py describes."""
+    """From what probe.py describes."""
     device_id = found.pop("device_id")
     gpu = Gpu(kind=kind, **found)
     twin = (

@@ -17,7 +17,7 @@ from xpu_llm.base.errors import InputError
 from xpu_llm.checkpoint import saved_model
 from xpu_llm.checkpoint.file_names import WEIGHTS_FILE
 from xpu_llm.checkpoint.reader import SafetensorsCheckpoint
-from xpu_llm.checkpoint.source import ModelSource, cannot_be_hub_id
+from xpu_llm.checkpoint.source import ModelSource, cannot_be_hub_id, readable_by_transformers
 from xpu_llm.lowbit import fitting, saving
 from xpu_llm.lowbit.arguments import read_device, take_unsupported
 from xpu_llm.lowbit.convert import (
@@ -34,7 +34,7 @@ from xpu_llm.lowbit.convert import (
 )
 from xpu_llm.lowbit.empty_init import read_generation_config
 from xpu_llm.lowbit.layers import LowBitLayer
-from xpu_llm.lowbit.locating import find_file, hub_arguments, located, readable_by_transformers
+from xpu_llm.lowbit.locating import find_file, hub_arguments, located
 from xpu_llm.lowbit.mapped_files import MappedFiles
 from xpu_llm.lowbit.methods import equip
 from xpu_llm.quant.format_names import format_named

@@ -8,9 +8,7 @@ from xpu_llm.ipc.messages import Counts, EngineRequest
 from xpu_llm.scheduler.scheduler import Scheduler
 from xpu_llm.scheduler.step_plan import StepPlan
 
-_HOPELESS = (
-    0.95  # a step that asks more of a draft token is so full that looking for one is not worth the time
-)
+_HOPELESS = 0.95  # a step that asks more of a draft is too full to be worth a search
 
 
 class Speculator:
