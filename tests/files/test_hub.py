@@ -13,7 +13,6 @@ from tests.support.servers import failed_start, serving
 from tests.support.starting import configs_for
 from xpu_llm import InputError
 from xpu_llm.frontend.tokenizer_loading import load_pretrained
-from xpu_llm.launch.run_config import weights_source
 from xpu_llm.transformers import AutoModelForCausalLM
 
 NAME = "team/model"
@@ -98,7 +97,7 @@ def test_several_cached_models_wait_for_a_silent_hub_once(folder, hub):
 
 
 def test_a_run_keeps_to_its_first_commit(folder, hub, published):
-    source = weights_source(parse(NAME))
+    source = parse(NAME).weights_source()
     source.config_file()
     edit_json(folder / "generation_config.json", eos_token_id=8)
     newer = hub.publish(NAME, folder)

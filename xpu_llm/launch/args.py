@@ -1,4 +1,7 @@
-"""The settings of a run, under vLLM's and ipex-llm's names. Each class is a section of --help."""
+"""The settings of a run, under vLLM's and ipex-llm's names. Each class is a section of --help.
+
+They generate few methods: `plan` would wait for more, and a repr would show the API key.
+"""
 
 import os
 from collections.abc import Iterator
@@ -24,7 +27,7 @@ _PARSERS = {"tool_call_parser": tuple(TOOL_FORMATS), "reasoning_parser": (*REASO
 _TOOLS, _REASONING = (f"{', '.join(names)} (default: the template's)" for names in _PARSERS.values())
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class FileArgs:
     """files"""
 
@@ -56,7 +59,7 @@ class FileArgs:
         return Hub(self.download_dir), {}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, init=False, eq=False, repr=False)
 class ModelArgs:
     """model and precision"""
 
@@ -77,7 +80,7 @@ class ModelArgs:
     limit_mm_per_prompt: dict[str, Any] | None = flag('likewise; as {"image": 2}', media_limits, "JSON")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, init=False, eq=False, repr=False)
 class DeviceArgs:
     """devices"""
 
@@ -91,7 +94,7 @@ class DeviceArgs:
     worker_use_ray: bool = flag("", default=False)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, init=False, eq=False, repr=False)
 class MemoryArgs:
     """memory"""
 
@@ -112,7 +115,7 @@ class MemoryArgs:
     allow_overcommit: bool = flag("start even if the plan does not fit", default=False)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, init=False, eq=False, repr=False)
 class SchedulingArgs:
     """scheduling"""
 
@@ -130,7 +133,7 @@ class SchedulingArgs:
     )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, init=False, eq=False, repr=False)
 class ChatArgs:
     """chats and replies"""
 
@@ -150,7 +153,7 @@ class ChatArgs:
         return parser if (parser := getattr(self, name)) in _PARSERS[name] else None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, init=False, eq=False, repr=False)
 class IdleArgs:
     """They tune vLLM's insides, and the replies are the same without them."""
 
@@ -166,7 +169,7 @@ class IdleArgs:
     tokenizer_mode: str | None = flag("")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, init=False, eq=False, repr=False)
 class PlanArgs:
     """planning"""
 
@@ -175,7 +178,7 @@ class PlanArgs:
     card_bandwidth: float | None = flag("of that GPU, for the speed estimate", number(0, 1e6), "GB/S")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class EngineArgs(FileArgs, ModelArgs, DeviceArgs, MemoryArgs, SchedulingArgs, ChatArgs, IdleArgs, PlanArgs):
     @property
     def model_name(self) -> str:
@@ -213,7 +216,7 @@ class EngineArgs(FileArgs, ModelArgs, DeviceArgs, MemoryArgs, SchedulingArgs, Ch
             yield "--swap-space (without --preemption-mode swap)"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class ServerArgs(EngineArgs):
     """server"""
 

@@ -4,6 +4,8 @@ import weakref
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
+from typing import TYPE_CHECKING
 
 from xpu_llm.base.errors import InputError, UserError
 from xpu_llm.launch.args import EngineArgs
@@ -13,18 +15,24 @@ from xpu_llm.platforms.host import available_memory_bytes, usable_cores
 from xpu_llm.platforms.present_gpus import isolating_environment, tightest, visible_gpus
 from xpu_llm.platforms.torch_build import torch_build
 from xpu_llm.spec.devices import GPU_KINDS, Gpu, RankResources
-from xpu_llm.supervisor.executor import Executor
-from xpu_llm.supervisor.local_executor import LocalExecutor
+
+if TYPE_CHECKING:
+    from xpu_llm.supervisor.executor import Executor
 
 
 class Placement:
     """On this machine, as processes of the server. A plan for a GPU that is not present uses it too."""
 
     def __init__(self, args: EngineArgs) -> None:
-        self.executor: Executor = LocalExecutor()
         self._args = args
         self._ranks: int = args.tensor_parallel_size * args.pipeline_parallel_size
         self._environments: dict[int, dict[str, str]] = {}
+
+    @cached_property
+    def executor(self) -> "Executor":
+        from xpu_llm.supervisor.local_executor import LocalExecutor  # slow, and `plan` starts nothing
+
+        return LocalExecutor()
 
     def budget(self) -> Budget:
         gpus, is_here = chosen_gpus(self._args, self._ranks)
