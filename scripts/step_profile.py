@@ -23,7 +23,7 @@ from xpu_llm.quant.formats import RequestedPrecision
 
 BLOCK_SIZE = 16
 STEP_TOKENS = 256
-PARTS = {"linear": "products", "experts": "products", "attention": "attention", "sample": "sampling"}
+PARTS = {"linear": "matmuls", "experts": "matmuls", "attention": "attention", "sample": "sampling"}
 Recording = backend._Recording
 
 
@@ -31,7 +31,7 @@ def timed_engine(options: argparse.Namespace, seconds: Counter[str]) -> Engine:
     """Each op adds its time to its part of `seconds`."""
 
     def record(kernels, calls):
-        ops = [(PARTS.get(call[0], "other ops"), Recording(kernels, [call])) for call in calls]
+        ops = [(PARTS.get(call.op, "other ops"), Recording(kernels, [call])) for call in calls]
 
         def replay() -> None:
             for part, op in ops:
