@@ -2,6 +2,7 @@
 
 import os
 import random
+import select
 import signal
 import socket
 import subprocess
@@ -14,6 +15,7 @@ import openai
 import psutil
 import pytest
 
+from scripts import heavy_clients
 from tests.support import DEFAULT_MODEL, REPOSITORY, SMALL_MODEL
 from tests.support.checkpoints import write_checkpoint
 from tests.support.plans import planned
@@ -201,8 +203,13 @@ def test_the_memory_limit_holds_and_is_used(small_model):
     with serving(small_model, "--load-in-low-bit", "sym_int4", "--memory-limit", "640MiB") as server:
         # The plan leaves room for a grammar in each request of a batch.
         schema = {"properties": {f"field_{index}": {"type": "string"} for index in range(16)}}
-        peak = peak_under_load(server, users=48, prompt_tokens=80, structured_outputs={"json": schema})
-    assert 0.8 * 640 * MIB < peak <= 640 * MIB
+        peak_under_load(server, users=48, prompt_tokens=80, structured_outputs={"json": schema})
+        # And for the bodies that cost the most to read.
+        with heavy_clients.costly_bodies(server.url) as costly:
+            for connection in costly:
+                while not select.select([connection], [], [], 0.005)[0]:
+                    server.measure()
+    assert 0.8 * 640 * MIB < server.peak_bytes <= 640 * MIB
 
 
 @pytest.mark.slow
