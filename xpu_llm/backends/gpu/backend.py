@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from xpu_llm.backends.calls import Call, Recorder
-from xpu_llm.backends.gpu.candidates import Candidate, candidates, last_resort
+from xpu_llm.backends.gpu.candidates import TorchCandidate, candidates, last_resort
 from xpu_llm.backends.gpu.library_ops import INT4_ZERO_POINT
 from xpu_llm.backends.gpu.memory import GpuMemory
 from xpu_llm.backends.gpu.replay import Replay
@@ -95,7 +95,7 @@ class GpuBackend(Recorder, PlaneLayout, Backend):
         return replay
 
     @cached_property
-    def self_check(self) -> SelfCheck:
+    def self_check(self) -> SelfCheck[TorchCandidate]:
         gpu, view = self._use.gpu, self._memory.view
         return SelfCheck(
             list(candidates(gpu.kind, tiles_for(gpu.kind, self._properties), view, self._zero_points)),
@@ -109,7 +109,7 @@ class GpuBackend(Recorder, PlaneLayout, Backend):
     def _graph_pool(self) -> object:
         return self._api.graph_pool_handle()
 
-    def _run_alone(self, candidate: Candidate, call: Call, repeats: int) -> None:
+    def _run_alone(self, candidate: TorchCandidate, call: Call, repeats: int) -> None:
         on_gpu = call.with_tensors(self._memory.on_gpu)
         self._memory.upload()
         for _ in range(repeats):

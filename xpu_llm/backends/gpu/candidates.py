@@ -1,7 +1,7 @@
 """Which implementations may compute which call."""
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -11,6 +11,7 @@ from xpu_llm.backends.gpu.library_ops import FusedAttention, Ipex, OneDnnInt4
 from xpu_llm.backends.gpu.plane_ops import PlaneOps
 from xpu_llm.backends.gpu.traits import GPU
 from xpu_llm.backends.ops import Ops
+from xpu_llm.backends.selfcheck.candidate import Candidate
 from xpu_llm.backends.selfcheck.trials import PROMPTS, Size
 from xpu_llm.backends.torch_ops import HostView
 from xpu_llm.backends.triton.tiles import Tiles
@@ -20,19 +21,19 @@ _log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Candidate:
-    name: str
+class TorchCandidate(Candidate):
     ops: Ops
-    supports: Callable[[Call, Size], bool]
     # Whether it reads nothing on the host, and may compute padded rows, so that a graph can hold it.
     capturable: bool
 
 
-def last_resort(view: HostView) -> Candidate:
-    return Candidate("plain torch", PlaneOps(view), lambda call, size: True, capturable=False)
+def last_resort(view: HostView) -> TorchCandidate:
+    return TorchCandidate("plain torch", lambda call, size: True, PlaneOps(view), capturable=False)
 
 
-def candidates(kind: str, tiles: Tiles, view: HostView, zero_points: Tensor | None) -> Iterator[Candidate]:
+def candidates(
+    kind: str, tiles: Tiles, view: HostView, zero_points: Tensor | None
+) -> Iterator[TorchCandidate]:
     def suits_triton(call: Call, size: Size) -> bool:
         is_slow = not tiles.matrix_unit and size is PROMPTS and call.op in ("linear", "attention")
         return GPU.supports(call.op, call.operands.get("spec")) and not is_slow
@@ -55,14 +56,14 @@ def candidates(kind: str, tiles: Tiles, view: HostView, zero_points: Tensor | No
     else:
         compiled = CompiledOps(view, tiles)
         decoding = compiled.attend_decoding
-        yield Candidate("Triton", compiled, suits_triton, capturable=True)
-    yield Candidate("matmul", PlaneOps(view), suits_matmul, capturable=True)
+        yield TorchCandidate("Triton", suits_triton, compiled, capturable=True)
+    yield TorchCandidate("matmul", suits_matmul, PlaneOps(view), capturable=True)
     if kind == "xpu":
-        yield Candidate(
-            "fused attention", FusedAttention(view, decoding), is_prompt_attention, capturable=False
+        yield TorchCandidate(
+            "fused attention", is_prompt_attention, FusedAttention(view, decoding), capturable=False
         )
         if zero_points is not None:
-            yield Candidate("oneDNN int4", OneDnnInt4(view, zero_points), suits_onednn, capturable=True)
+            yield TorchCandidate("oneDNN int4", suits_onednn, OneDnnInt4(view, zero_points), capturable=True)
         if ipex_is_usable():
             fused = ("norm", "gated_activation")
-            yield Candidate("IPEX", Ipex(view), lambda call, size: call.op in fused, capturable=False)
+            yield TorchCandidate("IPEX", lambda call, size: call.op in fused, Ipex(view), capturable=False)

@@ -9,6 +9,7 @@ from typing import Any
 
 from xpu_llm.backends.calls import Call
 from xpu_llm.backends.faults import is_device_lost
+from xpu_llm.backends.gpu.candidates import TorchCandidate
 from xpu_llm.backends.gpu.memory import GpuMemory
 from xpu_llm.backends.selfcheck.self_check import SelfCheck
 from xpu_llm.backends.selfcheck.trials import PROMPTS
@@ -21,7 +22,12 @@ _log = logging.getLogger(__name__)
 
 class Replay:
     def __init__(
-        self, calls: Sequence[Call], api: Any, memory: GpuMemory, check: SelfCheck, progress: c_int64
+        self,
+        calls: Sequence[Call],
+        api: Any,
+        memory: GpuMemory,
+        check: SelfCheck[TorchCandidate],
+        progress: c_int64,
     ) -> None:
         """`api` is torch.xpu or torch.cuda."""
         self._all = [(call, call.with_tensors(memory.on_gpu)) for call in calls]

@@ -3,11 +3,12 @@
 import logging
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Generic
 
 from xpu_llm.backends.calls import Call
 from xpu_llm.backends.faults import is_device_lost, is_out_of_memory
-from xpu_llm.backends.gpu.candidates import Candidate
 from xpu_llm.backends.selfcheck.autotune_cache import AutotuneCache
+from xpu_llm.backends.selfcheck.candidate import AnyCandidate
 from xpu_llm.backends.selfcheck.trials import Size, Trial, seconds_per_run, size_of
 from xpu_llm.base.errors import UserError
 from xpu_llm.spec.findings import Finding
@@ -17,12 +18,12 @@ _FATAL_OPS_TO_GIVE_UP = 2  # on a candidate altogether
 _log = logging.getLogger(__name__)
 
 
-class SelfCheck:
+class SelfCheck(Generic[AnyCandidate]):
     def __init__(
         self,
-        candidates: Sequence[Candidate],
-        last_resort: Candidate,
-        run: Callable[[Candidate, Call, int], None],
+        candidates: Sequence[AnyCandidate],
+        last_resort: AnyCandidate,
+        run: Callable[[AnyCandidate, Call, int], None],
         autotune_cache: AutotuneCache,
         thorough: bool,
     ) -> None:
@@ -33,12 +34,12 @@ class SelfCheck:
         self._run = run
         self._autotune_cache = autotune_cache
         self._thorough = thorough
-        self._chosen: dict[tuple[str, Size], Candidate] = {}
+        self._chosen: dict[tuple[str, Size], AnyCandidate] = {}
         self._warned: set[tuple[str, str]] = set()
         if thorough:
             autotune_cache.forget()
 
-    def chosen(self, call: Call, rows: int) -> Candidate:
+    def chosen(self, call: Call, rows: int) -> AnyCandidate:
         return self._chosen[call.label, size_of(rows)]
 
     def decide(self, trial: Trial) -> None:
@@ -51,7 +52,8 @@ class SelfCheck:
             candidate for candidate in suitable if candidate.name == self._autotune_cache.winners.get(key)
         ]
         others = [candidate for candidate in suitable if candidate not in known]
-        for group in (known, others, [self._last_resort]):
+        tiers = [[c for c in others if c.tier == tier] for tier in sorted({c.tier for c in others})]
+        for group in (known, *tiers, [self._last_resort]):
             findings = [
                 self._try(candidate, trial, key, self._thorough or len(group) > 1) for candidate in group
             ]
@@ -64,11 +66,11 @@ class SelfCheck:
                 self._autotune_cache.save()
                 return
         raise UserError(
-            f"This GPU does not compute {key} rows correctly, even in plain torch: "
+            f"This GPU does not compute {key} rows correctly, even in {self._last_resort.name}: "
             f"{self.findings[-1].fault}. Update its driver, or use --device cpu."
         )
 
-    def _try(self, candidate: Candidate, trial: Trial, key: str, timed: bool) -> Finding:
+    def _try(self, candidate: AnyCandidate, trial: Trial, key: str, timed: bool) -> Finding:
         finding = Finding(trial.call.label, trial.rows, candidate.name)
         # By op and not by size: what took the process down once must not get a try for each size.
         risk = f"{trial.call.op} on {candidate.name}"
