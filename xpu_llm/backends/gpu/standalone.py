@@ -10,7 +10,7 @@ from torch import Tensor
 
 from xpu_llm.backends.calls import Call
 from xpu_llm.backends.gpu.backend import autotune_cache_for, tiles_for
-from xpu_llm.backends.gpu.candidates import Candidate, candidates, last_resort
+from xpu_llm.backends.gpu.candidates import TorchCandidate, candidates, last_resort
 from xpu_llm.backends.gpu.library_ops import INT4_ZERO_POINT
 from xpu_llm.backends.gpu.traits import GPU
 from xpu_llm.backends.ops import Matrix, Ops
@@ -90,7 +90,7 @@ class GpuStandalone(PlaneLayout, Standalone):
             self._check.decide(Trial(self.unpack, c_int64(), call, size, {}))
             return self._check.chosen(call, len(x)).ops
 
-    def _try(self, candidate: Candidate, call: Call, repeats: int) -> None:
+    def _try(self, candidate: TorchCandidate, call: Call, repeats: int) -> None:
         on_gpu = Call(call.op, call.operands | {"count": self._count(int(call.count))})
         for _ in range(repeats):
             on_gpu.run(candidate.ops)
