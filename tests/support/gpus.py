@@ -28,7 +28,7 @@ H100 = gpu("NVIDIA H100 80GB HBM3")
 class StandIn:
     def __init__(self, folder, *gpus, kind="xpu", **settings):
         self._folder = folder = Path(folder)
-        self.flags = ("--device", kind)
+        self.flags = ("--device", kind, "--backend", "triton")
         self._settings = {"kind": kind, "cards": [c | {"uuid": str(index)} for index, c in enumerate(gpus)]}
         self.set(collectives={"xccl" if kind == "xpu" else "nccl": None})
         self.set(**{"kernel_faults": {}, "graphs": True, "max_allocation": 4 * GIB - 1} | settings)
