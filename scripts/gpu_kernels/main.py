@@ -1,4 +1,4 @@
-"""Builds every Triton kernel of a dense, a hybrid and a windowed model, for GPUs that need not be present.
+"""Builds every kernel of a dense, a hybrid and a windowed model, for GPUs that need not be present.
 
 The binaries go to OUT/TARGET. It fails if a kernel does not build or uses float64, or if one that
 decoding needs spills registers.
@@ -51,18 +51,27 @@ def intel_python() -> Path:
 def main() -> int:
     parser = argparse.ArgumentParser("scripts/compile-gpu-kernels", description=__doc__)
     parser.add_argument("--out", type=Path, required=True)
-    parser.add_argument("--target", action="append", choices=TARGETS, help="default: all")
+    parser.add_argument("--backend", choices=("triton", "opencl"), default="triton")
+    parser.add_argument("--target", action="append", help=f"default: all; for Triton {', '.join(TARGETS)}")
     parser.add_argument(
         "--format",
         action="append",
-        choices=FORMATS,
-        help=f"default: {', '.join(DEFAULT_FORMATS)}; and the 8-bit caches",
+        help=f"default for Triton: {', '.join(DEFAULT_FORMATS)}; and the 8-bit caches",
     )
+    parser.add_argument("--model", action="append", help="default: all")
+    options = parser.parse_args()
+    if options.backend == "opencl":
+        import opencl
+
+        sys.exit(opencl.main(options.out, options.target, options.format, options.model))
+
     os.environ.pop("TRITON_INTERPRET", None)
     from launches import MODELS, needed_kernels  # Triton reads that variable when it is imported
 
-    parser.add_argument("--model", action="append", choices=MODELS, help="default: all")
-    options = parser.parse_args()
+    for flag, known in (("target", TARGETS), ("format", FORMATS), ("model", MODELS)):
+        for name in getattr(options, flag) or ():
+            if name not in known:
+                parser.error(f"--{flag} must be one of {', '.join(known)}, not {name!r}")
 
     failed = False
     for target in options.target or TARGETS:
