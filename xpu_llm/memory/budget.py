@@ -42,5 +42,8 @@ class Budget:
     def device_bytes(self) -> int:
         bounds = [self.host_bytes] if self.is_one_memory else []
         if self.gpu is not None:
-            bounds += [int(self.gpu.memory_bytes * self.utilization), self.gpu.free_bytes]
+            bounds.append(int(self.gpu.memory_bytes * self.utilization))
+            # An integrated GPU's driver gives the host's MemFree, which counts the page cache as taken.
+            if not self.gpu.integrated:
+                bounds.append(self.gpu.free_bytes)
         return min(size for size in bounds if size is not None)
