@@ -3,7 +3,8 @@
 from xpu_llm.memory.plan import Plan
 from xpu_llm.memory.table import weight_bytes_per_token
 
-# What llama.cpp reaches on Arc's B-series. docs/planning.md gives the errors.
+# What llama.cpp reaches on a B70, and ipex-llm's own build of it on a B580 under Windows.
+# docs/planning.md gives the errors.
 _SHARE_OF_BANDWIDTH = 0.6
 
 
