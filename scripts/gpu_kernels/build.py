@@ -16,6 +16,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import triton
+from ocloc import ocloc_command
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
@@ -23,7 +24,9 @@ from xpu_llm.backends.triton.options import compiler_options
 
 INTEL_GPUS = {
     "acm-g10": {"sub_group_sizes": [8, 16, 32], "has_fp64": False, "has_bfloat16_conversions": False},
-    "pvc": {"sub_group_sizes": [16, 32], "has_fp64": True, "has_bfloat16_conversions": True},
+} | {
+    name: {"sub_group_sizes": [16, 32], "has_fp64": True, "has_bfloat16_conversions": True}
+    for name in ("bmg-g21", "bmg-g31", "pvc")
 }
 SHOWN_CONSTANTS = ("ROWS", "COLUMNS", "TILE_TOKENS")
 
@@ -58,7 +61,15 @@ def build_for_nvidia(entry: dict[str, Any], target: str, stem: Path) -> tuple[in
 def build_for_intel(entry: dict[str, Any], target: str, stem: Path) -> tuple[int, str]:
     gpu = INTEL_GPUS[target] | {"has_subgroup_matrix_multiply_accumulate": True}
     compiled = compile_kernel(entry, GPUTarget("xpu", gpu, entry["threads_per_warp"]))
-    command = ["ocloc", "compile", "-spirv_input", "-file", "kernel.spv", "-device", target]
+    command: list[Any] = [
+        *ocloc_command(),
+        "compile",
+        "-spirv_input",
+        "-file",
+        "kernel.spv",
+        "-device",
+        target,
+    ]
     command += ["-options", compiled.metadata.build_flags] if compiled.metadata.build_flags else []
     command += ["-out_dir", stem.parent, "-output", stem.name]
     report = run(command, "kernel.spv", compiled.asm["spv"])

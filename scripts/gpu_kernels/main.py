@@ -7,7 +7,6 @@ decoding needs spills registers.
 import argparse
 import json
 import os
-import shutil
 import subprocess
 import sys
 import venv
@@ -23,6 +22,8 @@ TARGETS = {
     "sm_80": tiles.NVIDIA,
     "sm_90": tiles.NVIDIA,
     "acm-g10": tiles.INTEL_A_SERIES,
+    "bmg-g21": tiles.INTEL_XE,
+    "bmg-g31": tiles.INTEL_XE,
     "pvc": tiles.INTEL_XE,
 }
 DEFAULT_FORMATS = ("sym_int4", "asym_int5", "sym_int8", "nf4", "fp6", "bfloat16")
@@ -31,15 +32,6 @@ INTEL_TRITON = "triton-xpu==3.3.0b1"  # the newest on PyPI
 
 def intel_python() -> Path:
     """Intel's Triton and NVIDIA's are both the package `triton`, so it gets an environment of its own."""
-    if shutil.which("ocloc") is None:
-        if os.geteuid() != 0 or shutil.which("apt-get") is None:
-            raise SystemExit(
-                "Intel's offline compiler, ocloc, is missing: 'sudo apt install intel-opencl-icd'."
-            )
-        subprocess.run(["apt-get", "update", "-qq"])
-        subprocess.run(
-            ["apt-get", "install", "-qq", "--yes", "intel-opencl-icd"], check=True, stdout=sys.stderr
-        )
     folder = ROOT / "build" / INTEL_TRITON.replace("==", "-")
     if not (folder / "installed").exists():
         venv.create(folder, clear=True, with_pip=True)
