@@ -205,7 +205,7 @@ def test_a_compiler_that_ends_the_process_is_given_up(model, reference, tmp_path
     gpu = StandIn(tmp_path, B70, kernel_faults={"*": "fatal"})
     with serving(*model, *gpu.flags, *SMALL_STEPS, env=gpu.env) as server:
         assert_agrees(server, reference, GREEDY)
-        assert "an earlier start ended while trying it" in server.log
+        assert "an earlier start crashed or hung in it" in server.log
         assert server.log.count("exited with status 70") == 2
 
 

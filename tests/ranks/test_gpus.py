@@ -5,40 +5,42 @@ import subprocess
 import sys
 
 import pytest
+import yaml
 
 from tests.gpu.conftest import model, reference  # noqa: F401 (fixtures)
 from tests.gpu.test_serving import GREEDY, SMALL_STEPS, assert_agrees
+from tests.support import REPOSITORY
 from tests.support.gpus import A770, B70, H100, StandIn
 from tests.support.plans import write_config
 from tests.support.servers import serving
 from xpu_llm.base.sizes import GIB
+from xpu_llm.distributed.between_gpus import wanted_library
+from xpu_llm.ipc.messages import WorkerConfig
+from xpu_llm.spec.devices import Gpu, GpuUse
 
 slow = pytest.mark.slow
 
 
 @slow
 @pytest.mark.parametrize(
-    ("collectives", "ccl", "parallel", "chosen", "warning"),
+    ("asked", "collectives", "ccl", "split", "chosen", "warning"),
     [
-        ({"xccl": "corrupts"}, None, "-tp", "gloo", "xccl failed its check on rank 1: its sums are wrong"),
-        ({"xccl": None}, "2.8.0", "-tp", "xccl", None),
-        ({"xccl": None, "ccl": None}, "2.13.0+xpu", "-pp", "ccl", None),
-        ({"xccl": None, "ccl": "raises"}, "2.13.0", "-tp", "xccl", "ccl failed its check"),
-        ({"xccl": "corrupts"}, None, "-pp", "gloo", "it changes what it carries"),
-        ({"xccl": "hangs"}, None, "-tp", "gloo", "while it checked the GPUs' collectives"),
-        ({}, None, "-tp", "gloo", "no collectives for xpu"),
-        ({"nccl": None}, None, "-tp", "nccl", None),
+        ("", {"xccl": None}, None, "-tp", "gloo", None),
+        ("xccl", {"xccl": None}, None, "-tp", "xccl", None),
+        ("ccl", {"xccl": None, "ccl": None}, "2.13.0+xpu", "-pp", "ccl", None),
+        ("ccl", {"ccl": None}, "2.8.0", "-tp", "gloo", "it is not installed"),
+        ("ccl", {"ccl": "raises"}, "2.13.0", "-tp", "gloo", "init_device_fds"),
+        ("xccl", {"xccl": "corrupts"}, None, "-pp", "gloo", "it changes what it carries"),
+        ("", {"nccl": None}, None, "-tp", "nccl", None),
     ],
 )
-def test_the_choice_of_collectives(model, reference, tmp_path, collectives, ccl, parallel, chosen, warning):  # noqa: F811
+def test_the_choice_of_library(model, reference, tmp_path, asked, collectives, ccl, split, chosen, warning):  # noqa: F811
     kind, gpus = ("cuda", (H100, H100)) if "nccl" in collectives else ("xpu", (A770, A770))
     gpu = StandIn(tmp_path, *gpus, kind=kind, collectives=collectives)
     if ccl:
         gpu.install_ccl(ccl)
-    patience = 5 if "hangs" in collectives.values() else 60
-    with serving(
-        *model, *gpu.flags, *SMALL_STEPS, parallel, 2, "--step-timeout", patience, env=gpu.env
-    ) as server:
+    env = gpu.env | {"XPU_LLM_COLLECTIVES": asked}
+    with serving(*model, *gpu.flags, *SMALL_STEPS, split, 2, env=env) as server:
         notes = gpu.take_notes()
         assert notes["GPU 0"] == notes["GPU 1"] > 0
         assert_agrees(server, reference, GREEDY)
@@ -46,8 +48,39 @@ def test_the_choice_of_collectives(model, reference, tmp_path, collectives, ccl,
         assert f"2 ranks linked by {chosen}" in server.log
         assert {name for name in collectives if notes[name]} == {chosen} - {"gloo"}
         assert notes["graph"] > 0
-        assert ("through main memory" in server.log) == (chosen == "gloo")
+        assert ("through main memory" in server.log) == bool(warning)
         assert warning in server.log if warning else "Warning" not in server.log
+
+
+@slow
+@pytest.mark.parametrize(
+    ("fault", "warning"),
+    [("corrupts", "On rank 1, its sums are wrong"), ("hangs", "while it checked the GPUs' collectives")],
+)
+def test_a_library_that_failed_is_not_tried_at_the_next_start(model, reference, tmp_path, fault, warning):  # noqa: F811
+    gpu = StandIn(tmp_path, A770, A770, collectives={"xccl": fault}, kernel_faults={"*": "unbuildable"})
+    flags = *model, *gpu.flags, *SMALL_STEPS, "-tp", 2, "--step-timeout", 5
+    for words in (warning, "it failed in an earlier start"):
+        with serving(*flags, env=gpu.env | {"XPU_LLM_COLLECTIVES": "xccl"}) as server:
+            assert words in server.log
+            assert "linked by gloo" in server.log
+            assert_agrees(server, reference, GREEDY)
+        gpu.set(collectives={"xccl": None})
+
+
+@pytest.mark.parametrize("kind", ["xpu", "cpu"])
+@pytest.mark.parametrize("asked", ["auto", "xccl"])
+def test_opencl_always_goes_through_the_host(kind, asked):
+    use = GpuUse(Gpu("any", kind, GIB), GIB, GIB)
+    assert (
+        wanted_library(WorkerConfig("", None, "opencl", None, None, gpu_use=use, collectives=asked)) is None
+    )
+
+
+def test_the_compose_file_has_what_xccl_needs():
+    service = yaml.safe_load((REPOSITORY / "docker/compose.yaml").read_text())["services"]["xpu-llm"]
+    assert "SYS_PTRACE" in service["cap_add"]
+    assert any(volume.startswith("/dev/dri/by-path:/dev/dri/by-path") for volume in service["volumes"])
 
 
 def test_a_pipeline_over_unequal_gpus_fits_where_even_shares_would_not(tmp_path):

@@ -37,7 +37,7 @@ class CandidateBackend(Recorder, InterpretedBackend):
             "fused": lambda view: FusedAttention(view, None),
             "ipex": Ipex,
             "compiled": lambda view: CompiledOps(
-                view, tiles_for(place, getattr(torch, place).get_device_properties(0))
+                view, tiles_for(place, getattr(torch, place).get_device_properties(0)), self.progress
             ),
         }[name](HostView())
 

@@ -12,11 +12,15 @@ import torch.distributed as dist
 from torch import Tensor
 from torch._C._distributed_c10d import PrefixStore, Store
 
-from xpu_llm.backends.faults import is_device_lost
+from xpu_llm.backends.faults import is_device_lost, is_link_lost
+from xpu_llm.backends.selfcheck.autotune_cache import AutotuneCache
 from xpu_llm.base.run import ParallelConfig
 from xpu_llm.distributed.transport import LONGEST_WAIT, Transport
+from xpu_llm.ipc.messages import WorkerConfig
+from xpu_llm.platforms.torch_build import installed_versions, nvidia_driver_version
 
-_LIBRARIES = ("ccl", "xccl", "nccl")  # the preferred first
+# oneCCL is reported to hang Arc GPUs and to lose them (uxlfoundation/oneCCL#215, #217).
+_DEFAULTS = {"cuda": "nccl", "xpu": "gloo"}
 _PERIOD = 7  # small, so that sums are exact in 16 bits; and prime, so that a shifted block shows
 
 _log = logging.getLogger(__name__)
@@ -25,6 +29,8 @@ _log = logging.getLogger(__name__)
 class BetweenGpus(Transport):
     def __init__(self, name: str, store: Store, parallel: ParallelConfig, rank: int) -> None:
         self.name = name
+        if name != "nccl":  # oneCCL 2022's own choice hangs on PCIe GPUs (uxlfoundation/oneCCL#215)
+            os.environ.setdefault("CCL_ALLREDUCE", "ring")
         if name == "ccl":
             import_module("oneccl_bindings_for_pytorch")  # registers itself
         own_store = PrefixStore(name, store)
@@ -46,45 +52,66 @@ class BetweenGpus(Transport):
         dist.recv(values, rank)
 
 
-def checked_transport(
-    kind: str, store: Store, host_group: Any, parallel: ParallelConfig, rank: int, rows: Tensor
-) -> Transport | None:
-    """The first library that every rank has and that carries known values in `rows` unharmed."""
+def wanted_library(config: WorkerConfig) -> str | None:
+    """None: through the host. The libraries carry only tensors on a GPU of torch's own."""
+    if config.gpu_use is None or config.backend == "opencl":
+        return None
+    name = _DEFAULTS[config.gpu_use.gpu.kind] if config.collectives == "auto" else config.collectives
+    return None if name == "gloo" else name
 
-    def all_agree(verdict: bool) -> bool:
-        host_group.allreduce([objections := torch.tensor([int(not verdict)])]).wait()
+
+def checked_transport(
+    name: str, config: WorkerConfig, store: Store, host_group: Any, rows: Tensor
+) -> Transport | None:
+    """That library, if every rank has it and it carries known values in `rows` unharmed."""
+    assert config.gpu_use is not None
+    gpu, parallel, rank = config.gpu_use.gpu, config.limits.parallel, config.rank
+
+    def all_pass(fault: str | None) -> bool:
+        if fault is not None:
+            _log.warning(
+                "Warning: %s is not used, so the GPUs exchange activations through main memory. "
+                "On rank %d, %s.",
+                *(name, rank, fault),
+            )
+        host_group.allreduce([objections := torch.tensor([int(fault is not None)])]).wait()
         return not objections
 
-    installed = list(_installed(kind))
-    shared = [name for name in _LIBRARIES if all_agree(name in installed)]
-    if not shared and rank == 0:
-        _log.warning("Warning: this build of torch has no collectives for %s.", kind)
-    for name in shared:
-        transport = None
+    settings = sorted(item for item in os.environ.items() if item[0].startswith(("CCL_", "NCCL_")))
+    software = gpu.driver, nvidia_driver_version(), installed_versions(), settings
+    verdicts, fault = AutotuneCache([name, gpu.name, gpu.uuid, parallel, rank, *software]), None
+    if not _is_installed(name, gpu.kind):
+        fault = f"it is not installed for this torch and {gpu.kind}"
+    elif name in verdicts.fatal:
+        fault = f"it failed in an earlier start (delete {verdicts.path} to try it again)"
+    if not all_pass(fault):
+        return None
+    transport = None
+    with verdicts.risking(name, fatal_hangs=1):
         try:
             fault = _fault(transport := BetweenGpus(name, store, parallel, rank), parallel, rank, rows)
         except (RuntimeError, ImportError, OSError) as error:
-            if is_device_lost(error):
+            if is_device_lost(error) or is_link_lost(error):
                 raise
             fault = f"{type(error).__name__}: {str(error).strip().partition(os.linesep)[0]}"
-        if fault is not None:
-            _log.warning("Warning: %s failed its check on rank %d: %s.", name, rank, fault)
-        if all_agree(fault is None):
-            return transport
-        if dist.is_initialized():
-            dist.destroy_process_group()
+    if fault is not None:
+        verdicts.ban(name)
+    if all_pass(fault):
+        return transport
+    if dist.is_initialized():
+        dist.destroy_process_group()
     return None
 
 
-def _installed(kind: str) -> Iterator[str]:
-    if kind == "cuda":
-        yield from ["nccl"] * dist.is_nccl_available()
-        return
-    yield from ["xccl"] * dist.is_xccl_available()
+def _is_installed(name: str, kind: str) -> bool:
+    if (name == "nccl") != (kind == "cuda"):
+        return False
+    if name != "ccl":
+        return dist.is_nccl_available() if name == "nccl" else dist.is_xccl_available()
     try:  # the bindings are built against one release of torch
-        yield from ["ccl"] * (version("oneccl_bind_pt").split(".")[:2] == version("torch").split(".")[:2])
+        return version("oneccl_bind_pt").split(".")[:2] == version("torch").split(".")[:2]
     except PackageNotFoundError:
-        return
+        return False
 
 
 def _fault(transport: Transport, parallel: ParallelConfig, rank: int, rows: Tensor) -> str | None:

@@ -1,6 +1,5 @@
 """How ranks find each other, and agree on what carries their activations."""
 
-import logging
 import os
 import socket
 from collections.abc import Iterator, Mapping
@@ -9,7 +8,7 @@ from ipaddress import ip_address
 from torch import Tensor
 from torch._C._distributed_c10d import Store, TCPStore
 
-from xpu_llm.distributed.between_gpus import checked_transport
+from xpu_llm.distributed.between_gpus import checked_transport, wanted_library
 from xpu_llm.distributed.communicator import Communicator
 from xpu_llm.distributed.direct import Direct, connect_stage, listen, without_delay
 from xpu_llm.distributed.transport import LONGEST_WAIT, ThroughHost, Transport, host_group
@@ -18,8 +17,6 @@ from xpu_llm.ipc.messages import Listening, WorkerConfig
 from xpu_llm.ipc.worker_health import WorkerHealth
 
 _LEADER_PORT = "leader port"
-
-_log = logging.getLogger(__name__)
 
 
 class Rendezvous:
@@ -51,10 +48,6 @@ class Rendezvous:
                 peers = connect_stage(self._store, parallel, config.rank, config.address)
             transport = Direct(self._group, parallel, config.rank, tensors["exchange"], peers)
         elif transport is None:
-            if config.gpu_use is not None and config.rank == 0:
-                _log.warning(
-                    "Warning: the GPUs exchange activations through main memory (gloo), which is slower."
-                )
             transport = ThroughHost(self._group, parallel, config.rank, tensors["exchange"])
         return Communicator(transport, parallel, config.rank, self._health.waiting)
 
@@ -70,12 +63,11 @@ class Rendezvous:
 
     def _between_gpus(self, rows: Tensor) -> Transport | None:
         config = self._config
-        if config.gpu_use is None or config.collectives_through_host:
+        if (name := wanted_library(config)) is None:
             return None
         self._health.checks_collectives.value = True  # it stays so if the library hangs or crashes
         with self._health.waiting():
-            kind, parallel = config.gpu_use.gpu.kind, config.limits.parallel
-            transport = checked_transport(kind, self._store, self._group, parallel, config.rank, rows)
+            transport = checked_transport(name, config, self._store, self._group, rows)
         self._health.checks_collectives.value = False
         return transport
 

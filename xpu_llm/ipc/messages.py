@@ -25,6 +25,13 @@ class Message(msgspec.Struct, tag=True, array_like=True):
     pass
 
 
+class Mishap(msgspec.Struct, array_like=True, frozen=True):
+    """A rank crashed or hung in something that its next start can do without."""
+
+    risk: bytes  # as its `Activity` showed it
+    is_hang: bool
+
+
 class WorkerConfig(Message):
     """The first message. From it the engine derives the same buffer table as the planner did."""
 
@@ -42,7 +49,8 @@ class WorkerConfig(Message):
     save: SaveOrder | None = None  # once the weights are loaded
     rank: int = 0
     address: str = "127.0.0.1"  # on which it listens for the other ranks
-    collectives_through_host: bool = False  # without trying the GPUs' own collectives
+    collectives: str = "auto"  # the library between GPUs; gloo goes through the host
+    mishap: Mishap | None = None  # of this rank's last process, to be recorded on its machine
     speculation: Speculation | None = None
     draft: "WorkerConfig | None" = None  # of the model that drafts; without one, drafts are looked up
 

@@ -25,14 +25,17 @@ from xpu_llm.spec.devices import GpuUse
 from xpu_llm.spec.model import ModelSpec
 
 _COLLECTIVES_VARIABLE = "XPU_LLM_COLLECTIVES"
+_COLLECTIVES = ("auto", "gloo", "xccl", "ccl", "nccl")
 
 _log = logging.getLogger(__name__)
 
 
 def first_configs(args: EngineArgs, planned: Plan, placement: Placement) -> list[WorkerConfig]:
     """Downloads what is missing."""
-    if (collectives := os.environ.get(_COLLECTIVES_VARIABLE, "").lower()) not in ("", "auto", "gloo"):
-        raise InputError(f"{_COLLECTIVES_VARIABLE} must be auto or gloo, not {collectives!r}.")
+    if (collectives := os.environ.get(_COLLECTIVES_VARIABLE, "").lower() or "auto") not in _COLLECTIVES:
+        raise InputError(
+            f"{_COLLECTIVES_VARIABLE} must be one of {', '.join(_COLLECTIVES)}, not {collectives!r}."
+        )
     model, is_dummy = planned.config.model, args.load_format == "dummy"
     files, speculative = file_fields(args.weights_source(), model, is_dummy), in_effect(args, model)
     first, *others = (
@@ -52,7 +55,7 @@ def first_configs(args: EngineArgs, planned: Plan, placement: Placement) -> list
                 **placement.environment(planned.config.budget, rank),
             },
             rank=rank,
-            collectives_through_host=collectives == "gloo",
+            collectives=collectives,
         )
         for rank in range(planned.limits.parallel.ranks)
     )

@@ -14,6 +14,8 @@ class Status:
     newest_request: int = 0
     is_waiting: bool = False  # for other ranks
     checks_collectives: bool = False
+    is_compiling: bool = False
+    risk: bytes = b""  # what it is trying, if it could do without
     is_stopped: bool = False  # by a signal
     exit_status: int | None = None
     was_out_of_memory: bool = False  # the kernel has killed something in the last seconds

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import ctypes
 import os
 import socket
 import subprocess
@@ -9,9 +10,11 @@ import sys
 import time
 from collections import deque
 
+from xpu_llm.backends.selfcheck.autotune_cache import ACTIVITY_VARIABLE, Activity, record_mishap
 from xpu_llm.ipc.messages import FRAME_HEADER, WorkerConfig, frame
 from xpu_llm.ipc.worker_health import WorkerHealth, create_health_file
 from xpu_llm.platforms.host import out_of_memory_kills
+from xpu_llm.supervisor.environment import engine_environment
 from xpu_llm.supervisor.executor import Executor, Rank, Status
 
 _EXIT_WAIT_SECONDS = 10  # a process that is stuck in a driver may never go
@@ -27,18 +30,25 @@ class LocalRank(Rank):
     def __init__(self, config: WorkerConfig) -> None:
         self._writer: asyncio.StreamWriter | None = None
         self._kill_counts = deque([(time.monotonic(), out_of_memory_kills())])
+        if config.mishap is not None:
+            record_mishap(config.mishap.risk, config.mishap.is_hang)
         with contextlib.ExitStack() as theirs:
             health_file = create_health_file()
             theirs.callback(os.close, health_file)
             self._health = WorkerHealth(health_file)
+            activity_file = os.memfd_create("xpu-llm-activity")
+            theirs.callback(os.close, activity_file)
+            os.ftruncate(activity_file, ctypes.sizeof(Activity))
+            self._activity = Activity.in_file(activity_file)
             self._socket, their_socket = socket.socketpair()
             files = [theirs.enter_context(their_socket).fileno(), health_file]
             # A new interpreter, not a fork or multiprocessing: it must not rerun the user's script.
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "xpu_llm.engine.worker", *map(str, (os.getpid(), *files))],
                 stdin=subprocess.DEVNULL,
-                pass_fds=files,
-                env=os.environ | config.environment | {"PYTHONPATH": os.pathsep.join(sys.path)},
+                pass_fds=[*files, activity_file],
+                env=engine_environment(config)
+                | {"PYTHONPATH": os.pathsep.join(sys.path), ACTIVITY_VARIABLE: str(activity_file)},
             )
             self._socket.sendall(frame(config))
 
@@ -65,11 +75,14 @@ class LocalRank(Rank):
         counts.append((now := time.monotonic(), out_of_memory_kills()))
         while counts[1][0] < now - _KILL_MEMORY_SECONDS:
             counts.popleft()
+        is_compiling = self._activity.is_compiling  # before the progress, which its end raises
         return Status(
             health.progress.value,
             health.newest_request.value,
             bool(health.is_waiting.value),
             bool(health.checks_collectives.value),
+            is_compiling,
+            self._activity.risk,
             exit_status is None and self._is_stopped(),
             exit_status,
             was_out_of_memory=counts[-1][1] > counts[0][1],

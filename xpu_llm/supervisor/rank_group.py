@@ -11,6 +11,7 @@ from xpu_llm.ipc.messages import (
     FromEngine,
     Listening,
     Loading,
+    Mishap,
     Ping,
     Ready,
     Step,
@@ -23,6 +24,7 @@ from xpu_llm.supervisor.executor import Executor, Rank, Status
 
 _CHECK_SECONDS = 0.25
 _START_GRACE_SECONDS = 30  # importing torch from a cold disk shows no progress
+_COMPILER_GRACE_SECONDS = 300  # nor does building one kernel
 _EXIT_CHECKS, _EXIT_CHECK_SECONDS = 500, 0.02
 _CAUSE_SECONDS = 3  # for the rank whose end another has noticed first
 
@@ -35,7 +37,9 @@ class RankGroup:
         self.is_ready = False
         self.trouble: str | None = None  # a sign of failure, before the verdict
         self.statuses: Sequence[Status] = [Status()] * len(configs)  # the latest
+        self.mishaps: dict[int, Mishap] = {}  # by rank, once it has failed
         self._step_timeout = step_timeout
+        self._has_stalled = False
         self._ranks: list[Rank] = []
         try:
             self._ranks += map(executor.start, configs)
@@ -49,7 +53,9 @@ class RankGroup:
         readers = (self._read(index, on_message) for index in range(len(self._ranks)))
         tasks = [asyncio.create_task(work) for work in (*readers, self._watch())]
         try:
-            return await self._first_cause(tasks)
+            failure = await self._first_cause(tasks)
+            self.mishaps = verdicts.mishaps(self.statuses, failure, self._has_stalled)
+            return failure
         finally:
             for task in tasks:
                 task.cancel()
@@ -100,7 +106,7 @@ class RankGroup:
         """A rank that waits for another makes no progress of its own, so only the group's counts."""
         interval = min(_CHECK_SECONDS, self._step_timeout / 8)
         seen, silence, ended = None, 0.0, None
-        while silence < (patience := self._step_timeout + (0 if self.is_ready else _START_GRACE_SECONDS)):
+        while silence < (patience := self._patience_seconds()):
             await asyncio.sleep(interval)
             # Its own children may hold the socket open. One interval late, so its last words are read.
             if ended is not None:
@@ -117,7 +123,13 @@ class RankGroup:
                 self.send(Ping())
             if silence >= patience / 2:
                 self.trouble = f"The engine has made no progress for {silence:.1f} seconds."
+        self._has_stalled = True
         return verdicts.stall(self._ranks, self.statuses, patience)
+
+    def _patience_seconds(self) -> float:
+        if any(status.is_compiling for status in self.statuses):
+            return self._step_timeout + _COMPILER_GRACE_SECONDS
+        return self._step_timeout + (0 if self.is_ready else _START_GRACE_SECONDS)
 
     async def _look(self) -> None:
         self.statuses = await asyncio.gather(*(rank.status() for rank in self._ranks))

@@ -4,12 +4,13 @@ import asyncio
 import logging
 import os
 import time
+from collections import Counter
 from collections.abc import Callable, Sequence
 
 from msgspec.structs import replace
 
 from xpu_llm.base.errors import UserError
-from xpu_llm.ipc.messages import Counts, Failed, Loading, Ready, Stats, Step, Vocabulary, WorkerConfig
+from xpu_llm.ipc.messages import Counts, Failed, Loading, Mishap, Ready, Stats, Step, Vocabulary, WorkerConfig
 from xpu_llm.platforms.host import held_bytes
 from xpu_llm.supervisor.executor import Executor
 from xpu_llm.supervisor.open_requests import OpenRequests
@@ -17,6 +18,7 @@ from xpu_llm.supervisor.rank_group import RankGroup
 
 # Before each try at a restart. Memory or a disk that has gone may come back.
 _PAUSES_SECONDS = (0, 1, 2, 4)
+_MISHAPS_TO_LEARN = 2  # after so many of one kind, a start avoids their cause
 _LOADING = "The model is loading."
 
 _log = logging.getLogger(__name__)
@@ -39,6 +41,7 @@ class Supervisor:
         self._on_gpu = configs[0].gpu_use is not None
         self._executor = executor
         self._distrusts_collectives = False
+        self._mishaps: Counter[tuple[int, Mishap]] = Counter()  # with the rank
         self._next_configs = next_configs
         self._step_timeout = step_timeout
         self._group = RankGroup(executor, configs, step_timeout)
@@ -100,18 +103,26 @@ class Supervisor:
             self.restarts += 1
             self._earlier_counts, self._reported = self.stats.counts, Stats()
             self.requests.engine_lost(failure, self._group.statuses[0].newest_request)
-            for pause in _PAUSES_SECONDS:
+            self._has_learnt()
+            tries = 0
+            while tries < len(_PAUSES_SECONDS):
                 await asyncio.to_thread(self._group.kill)
-                await asyncio.sleep(pause)
+                await asyncio.sleep(_PAUSES_SECONDS[tries])
                 failure, served = await self._restart(detected, on_ready)
                 if served:
                     break
                 self._restarting = f"The engine is restarting, and the last try failed. {failure.reason}"
                 _log.warning("The restart failed. %s", failure.reason)
+                tries += not self._has_learnt()
             else:
-                tries = len(_PAUSES_SECONDS)
                 reason = f"{cause} Then {tries} restarts failed, the last one thus: {failure.reason}"
                 return Failed(reason, failure.exit_status)
+
+    def _has_learnt(self) -> bool:
+        """Whether the last start found a kernel to avoid. Several may be bad, so that is no lost try."""
+        found = self._group.mishaps.items()
+        self._mishaps.update(found)
+        return any(self._mishaps[pair] <= _MISHAPS_TO_LEARN for pair in found)
 
     async def _restart(self, detected: float, on_ready: Callable[[str], None]) -> tuple[Failed, bool]:
         """How the new process ended, and whether it had become ready."""
@@ -130,6 +141,7 @@ class Supervisor:
         return await self._attend(lambda share: None, started), self._group.is_ready
 
     async def _planned_again(self) -> Sequence[WorkerConfig]:
+        # The ranks store that verdict too, but a read-only home must not keep the server from starting.
         if not self._distrusts_collectives and any(
             status.checks_collectives for status in self._group.statuses
         ):
@@ -137,12 +149,14 @@ class Supervisor:
                 "Warning: the engine ended while it checked the GPUs' collectives, so they are not used."
             )
             self._distrusts_collectives = True
-        configs = await asyncio.to_thread(self._next_configs)
-        return (
-            [replace(config, collectives_through_host=True) for config in configs]
-            if self._distrusts_collectives
-            else configs
-        )
+        return [
+            replace(
+                config,
+                collectives="gloo" if self._distrusts_collectives else config.collectives,
+                mishap=self._group.mishaps.get(config.rank),
+            )
+            for config in await asyncio.to_thread(self._next_configs)
+        ]
 
     async def _attend(self, on_loading: Callable[[float], None], on_ready: Callable[[str], None]) -> Failed:
         group = self._group

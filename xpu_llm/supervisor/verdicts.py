@@ -5,11 +5,12 @@ from collections.abc import Sequence
 
 from xpu_llm.base.errors import RefusedError, UserError
 from xpu_llm.base.sizes import MIB, format_bytes
-from xpu_llm.ipc.messages import Failed
+from xpu_llm.ipc.messages import Failed, Mishap
 from xpu_llm.platforms.host import available_memory_bytes
 from xpu_llm.supervisor.executor import Rank, Status
 
 _EXHAUSTED_BYTES = 32 * MIB
+_CRASH_SIGNALS = (signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGTRAP)
 
 
 def name_of(ranks: Sequence[Rank], index: int) -> str:
@@ -50,6 +51,19 @@ def stall(ranks: Sequence[Rank], statuses: Sequence[Status], seconds: float) -> 
         hung = [name_of(ranks, index) for index, status in enumerate(statuses) if not status.is_waiting]
         where = f" in {' and '.join(hung)}" if hung else " in a collective, for which every rank waits"
     return _failed(f"The engine hung{where}: it {silence} (see --step-timeout).")
+
+
+def mishaps(statuses: Sequence[Status], failure: Failed, is_stall: bool) -> dict[int, Mishap]:
+    """By rank. A kill, a stop or a lack of memory says nothing against what a rank was trying."""
+    if failure.from_outside or failure.exit_status == RefusedError.exit_status:
+        return {}
+    codes = {index: status.exit_status for index, status in enumerate(statuses) if status.exit_status}
+    if is_hang := is_stall and not codes:
+        everyone = range(len(statuses))
+        blamed = [index for index in everyone if not statuses[index].is_waiting] or list(everyone)
+    else:
+        blamed = [index for index, code in codes.items() if code > 0 or -code in _CRASH_SIGNALS]
+    return {index: Mishap(statuses[index].risk, is_hang) for index in blamed if statuses[index].risk}
 
 
 def _failed(reason: str, from_outside: bool = False) -> Failed:

@@ -40,7 +40,7 @@ class Gpu(TorchFunctionMode):
     def __init__(self):
         super().__init__()
         self.sizes, self.peak, self.cap = {}, 0, None
-        self.lost, self.capture = False, None
+        self.lost, self.hung, self.capture = False, False, None
 
     def holds(self, tensor):
         return tensor.untyped_storage()._cdata in self.sizes
@@ -65,6 +65,10 @@ class Gpu(TorchFunctionMode):
         return True
 
     def check_alive(self):
+        """As on a GPU, a kernel that hangs shows only when the host waits for it."""
+        if self.hung:
+            note("hang")
+            time.sleep(1e6)
         if (FOLDER / "lose").exists():
             (FOLDER / "lose").unlink()
             self.lost = True
@@ -148,15 +152,19 @@ OWN_OPS = {
     "scaled_dot_product_attention": fused_attention,
 }
 GPU = Gpu()
+BUILT = set()
 
 
 class Graph:
     def replay(self):
         GPU.check_alive()
         note("graph")
+        fault = json.loads((FOLDER / "settings.json").read_text())["graphs"]  # it may begin under load
+        GPU.hung |= fault == "hang"
         with torch._C.DisableTorchFunction():
             for work in self.work:
-                work()
+                if fault != f"lack {getattr(work, 'kernel', None)}":
+                    work()
 
 
 @contextlib.contextmanager
@@ -174,6 +182,8 @@ def set_fraction(fraction, device=None):
         raise TypeError("Invalid type for fraction argument, must be `float`")
     GPU.cap = fraction * GPUS[0]["total_memory"]
     note(f"GPU {GPUS[0]['uuid']}")
+    for name in SETTINGS.get("noted_variables", ()):
+        note(f"{name}={os.environ.get(name)}")
 
 
 def patch_torch(module):
@@ -251,6 +261,11 @@ def patch_interpreter(module):
                 all(GPU.holds(t) for t in operands if isinstance(t, torch.Tensor)), f"{name} got host memory"
             )
         require(not (IS_A_SERIES and (name == "linear_many" or constants.get("MATRIX_UNIT"))), "tl.dot")
+        GPU.hung |= fault == "hangs"
+        if fault == "slow to build" and name not in BUILT:
+            time.sleep(SETTINGS["build_seconds"])
+        BUILT.add(name)
+        work.kernel = name
         require(fault != "unbuildable", "the compiler failed")
         if fault == "fatal":
             os._exit(70)

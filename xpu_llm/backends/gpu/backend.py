@@ -1,5 +1,6 @@
 """The backend for the one GPU that this process sees."""
 
+import logging
 from collections.abc import Callable, Sequence
 from ctypes import c_int64
 from functools import cached_property
@@ -13,7 +14,7 @@ from xpu_llm.backends.calls import Call, Recorder
 from xpu_llm.backends.gpu.candidates import TorchCandidate, candidates, last_resort
 from xpu_llm.backends.gpu.library_ops import INT4_ZERO_POINT
 from xpu_llm.backends.gpu.memory import GpuMemory
-from xpu_llm.backends.gpu.replay import Replay
+from xpu_llm.backends.gpu.replay import GRAPHS, Replay
 from xpu_llm.backends.gpu.traits import GPU
 from xpu_llm.backends.interface import Backend
 from xpu_llm.backends.selfcheck.autotune_cache import AutotuneCache
@@ -27,6 +28,8 @@ from xpu_llm.platforms.torch_build import installed_versions, nvidia_driver_vers
 from xpu_llm.spec.devices import GpuUse
 
 _GRAPH_TYPES = {"xpu": "XPUGraph", "cuda": "CUDAGraph"}
+
+_log = logging.getLogger(__name__)
 
 
 def tiles_for(kind: str, properties: Any) -> tiles.Tiles:
@@ -89,21 +92,37 @@ class GpuBackend(Recorder, PlaneLayout, Backend):
         # What rejected candidates took is no part of the run's peak.
         self._api.empty_cache()
         self._api.reset_peak_memory_stats()
-        replay = Replay(calls, self._api, self._memory, self.self_check, self.progress)
-        if self._use.graphs and (graph_type := getattr(self._api, _GRAPH_TYPES[self._use.gpu.kind], None)):
-            replay.capture(graph_type, self._graph_pool)
+        replay = Replay(calls, self._api, self._memory, self.self_check, self._verdicts, self.progress)
+        if self._graph_type is not None and GRAPHS not in self._verdicts.fatal:
+            replay.capture(self._graph_type, self._graph_pool)
         return replay
 
     @cached_property
     def self_check(self) -> SelfCheck[TorchCandidate]:
         gpu, view = self._use.gpu, self._memory.view
+        tiles = tiles_for(gpu.kind, self._properties)
         return SelfCheck(
-            list(candidates(gpu.kind, tiles_for(gpu.kind, self._properties), view, self._zero_points)),
+            list(candidates(gpu.kind, tiles, view, self._zero_points, self.progress)),
             last_resort(view),
             self._run_alone,
-            autotune_cache_for(self._properties, self._use.rank),
+            self._verdicts,
             self._use.thorough,
         )
+
+    @cached_property
+    def _verdicts(self) -> AutotuneCache:
+        return autotune_cache_for(self._properties, self._use.rank)
+
+    @cached_property
+    def _graph_type(self) -> Any:
+        if not self._use.graphs:
+            return None
+        if GRAPHS in self._verdicts.fatal:
+            _log.warning(
+                "Warning: graphs were wrong, crashed or hung in an earlier start, so decoding is slower "
+                "(`xpu-llm doctor` tries them again)."
+            )
+        return getattr(self._api, _GRAPH_TYPES[self._use.gpu.kind], None)
 
     @cached_property
     def _graph_pool(self) -> object:

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterator
+from ctypes import c_int64
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -32,15 +33,16 @@ def last_resort(view: HostView) -> TorchCandidate:
 
 
 def candidates(
-    kind: str, tiles: Tiles, view: HostView, zero_points: Tensor | None
+    kind: str, tiles: Tiles, view: HostView, zero_points: Tensor | None, progress: c_int64
 ) -> Iterator[TorchCandidate]:
     def suits_triton(call: Call, size: Size) -> bool:
         is_slow = not tiles.matrix_unit and size is PROMPTS and call.op in ("linear", "attention")
         return GPU.supports(call.op, call.operands.get("spec")) and not is_slow
 
     def suits_matmul(call: Call, size: Size) -> bool:
-        """Decoding never expands weights."""
-        return call.op == "linear" and (size is PROMPTS or call.operands["weight"].format.group_size is None)
+        """Expanding weights can pay only where it is the way to the matrix unit, or for a prompt."""
+        may_expand = size is PROMPTS or (not tiles.matrix_unit and size.least > tiles.few.tokens)
+        return call.op == "linear" and (may_expand or call.operands["weight"].format.group_size is None)
 
     def suits_onednn(call: Call, size: Size) -> bool:
         return call.op == "linear" and OneDnnInt4.takes(call.operands["x"], call.operands["weight"])
@@ -54,7 +56,7 @@ def candidates(
     except ImportError as error:
         _log.warning("Warning: Triton cannot be imported (%s), so the server will be slow.", error)
     else:
-        compiled = CompiledOps(view, tiles)
+        compiled = CompiledOps(view, tiles, progress)
         decoding = compiled.attend_decoding
         yield TorchCandidate("Triton", suits_triton, compiled, capturable=True)
     yield TorchCandidate("matmul", suits_matmul, PlaneOps(view), capturable=True)

@@ -4,20 +4,30 @@ import logging
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from ctypes import c_int64
+from functools import partial
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 from xpu_llm.backends.calls import Call
-from xpu_llm.backends.faults import is_device_lost
+from xpu_llm.backends.faults import is_device_lost, is_out_of_memory
 from xpu_llm.backends.gpu.candidates import TorchCandidate
 from xpu_llm.backends.gpu.memory import GpuMemory
+from xpu_llm.backends.gpu.rehearsal import Rehearsal
+from xpu_llm.backends.selfcheck.autotune_cache import AutotuneCache
 from xpu_llm.backends.selfcheck.self_check import SelfCheck
 from xpu_llm.backends.selfcheck.trials import PROMPTS
+from xpu_llm.spec.findings import Finding
 
+GRAPHS = "graphs"  # among the self-check's verdicts
 _BUCKETS = tuple(1 << power for power in range(PROMPTS.least.bit_length()))
 _CALLS_PER_EVENT = 16
 
 _log = logging.getLogger(__name__)
+
+
+class _Segment(NamedTuple):
+    run: Callable[[], object]
+    is_graph: bool
 
 
 class Replay:
@@ -27,6 +37,7 @@ class Replay:
         api: Any,
         memory: GpuMemory,
         check: SelfCheck[TorchCandidate],
+        verdicts: AutotuneCache,
         progress: c_int64,
     ) -> None:
         """`api` is torch.xpu or torch.cuda."""
@@ -37,10 +48,41 @@ class Replay:
         self._api = api
         self._memory = memory
         self._check = check
+        self._verdicts = verdicts
         self._progress = progress
-        self._segments: dict[int, list[Callable[[], object]]] = {}  # by bucket
+        self._segments: dict[int, list[_Segment]] = {}  # by bucket
 
     def capture(self, graph_type: Any, pool: Any) -> None:
+        """Graphs are reported to give garbage and to hang on Arc (vllm-project/vllm#48327, #54698)."""
+        with self._verdicts.risking(GRAPHS, fatal_hangs=1):
+            self._capture_buckets(graph_type, pool)
+            # Only now: they share their temporaries, so a later capture could spoil an earlier one.
+            finding = next(filter(None, map(self._wrong_replay, self._segments)), None)
+        if finding is not None:
+            _log.warning(
+                "Warning: the graph for %d rows failed the self-check, so none is used "
+                "and decoding is slower: %s.",
+                *(finding.rows, finding.fault),
+            )
+            self._check.findings.append(finding)
+            self._verdicts.ban(GRAPHS)
+            self._segments.clear()
+
+    def __call__(self) -> None:
+        rows = {id(count): int(count) for count in self._counts}
+        self._upload()
+        segments = self._segments.get(1 << (max(rows.values()) - 1).bit_length())
+        if segments is None or GRAPHS in self._verdicts.fatal:  # a later recording's may have failed
+            self._run_eagerly(rows)
+            self._memory.download(self._api)
+        else:
+            with self._verdicts.watching(GRAPHS, fatal_hangs=1):
+                for segment in segments:
+                    segment.run()
+                self._memory.download(self._api)
+        self._progress.value += 1
+
+    def _capture_buckets(self, graph_type: Any, pool: Any) -> None:
         """The kernels read the true counts on the GPU, so a graph serves any step up to its bucket."""
         for call, _ in self._calls:  # so that nothing is computed meanwhile
             call.count.zero_()
@@ -60,27 +102,37 @@ class Replay:
                 raise
             _log.warning("Warning: capturing a graph failed, so decoding is slower: %s", error)
 
-    def __call__(self) -> None:
-        rows = {id(count): int(count) for count in self._counts}
-        self._upload()
-        if (segments := self._segments.get(1 << (max(rows.values()) - 1).bit_length())) is not None:
-            for segment in segments:
-                segment()
-        else:
-            self._run_eagerly(rows)
-        self._memory.download(self._api)
-        self._progress.value += 1
+    def _wrong_replay(self, bucket: int) -> Finding | None:
+        """Without the collectives, since other ranks may have graphs for other buckets."""
 
-    def _captured(self, bucket: int, graph_type: Any, pool: Any) -> Iterator[Callable[[], object]]:
+        def run(*steps: Callable[[], object]) -> None:
+            self._memory.upload()
+            for step in steps:
+                step()
+            self._memory.download(self._api)
+            self._progress.value += 1
+
+        graphs = (segment.run for segment in self._segments[bucket] if segment.is_graph)
+        eagerly = partial(self._run_padded, self._calls, bucket)
+        try:
+            rehearsal = Rehearsal([call for call, _ in self._calls], bucket // 2 + 1)
+            fault = rehearsal.fault(partial(run, *graphs), partial(run, eagerly))
+        except RuntimeError as error:
+            if is_device_lost(error) or is_out_of_memory(error):
+                raise
+            fault = str(error).strip().partition("\n")[0]
+        return None if fault is None else Finding("a whole step", bucket, GRAPHS, fault)
+
+    def _captured(self, bucket: int, graph_type: Any, pool: Any) -> Iterator[_Segment]:
         """A graph for each run of ops. Collectives stay outside: XPU cannot capture them."""
         for is_hosts, run in groupby(self._all, key=lambda pair: pair[0].is_hosts):
             if is_hosts:
-                yield from (call.operands["action"] for call, _ in run)
+                yield from (_Segment(call.operands["action"], is_graph=False) for call, _ in run)
                 continue
             with self._api.graph(graph := graph_type(), pool=pool):
                 self._run_padded(list(run), bucket)
             self._progress.value += 1
-            yield graph.replay
+            yield _Segment(graph.replay, is_graph=True)
 
     def _run_padded(self, calls: Sequence[tuple[Call, Call]], bucket: int) -> None:
         try:

@@ -37,7 +37,8 @@ class GpuStandalone(PlaneLayout, Standalone):
         self._view = HostView()
         self._zero_points = torch.zeros(1, dtype=torch.int8, device=device)
         self._plain = last_resort(self._view)
-        found = candidates(device.type, tiles_for(device.type, properties), self._view, self._zero_points)
+        tiles = tiles_for(device.type, properties)
+        found = candidates(device.type, tiles, self._view, self._zero_points, c_int64())
         self._check = SelfCheck(
             list(found), self._plain, self._try, autotune_cache_for(properties), thorough=False
         )

@@ -76,7 +76,7 @@ class SelfCheck(Generic[AnyCandidate]):
         risk = f"{trial.call.op} on {candidate.name}"
         fatal = [other for other in self._autotune_cache.fatal if other.endswith(f" on {candidate.name}")]
         if (risk in fatal or len(fatal) >= _FATAL_OPS_TO_GIVE_UP) and candidate is not self._last_resort:
-            finding.fault = "an earlier start ended while trying it (`xpu-llm doctor` tries it again)"
+            finding.fault = "an earlier start crashed or hung in it (`xpu-llm doctor` tries it again)"
         else:
             with self._autotune_cache.risking(risk):
                 try:
