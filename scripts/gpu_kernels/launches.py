@@ -96,7 +96,7 @@ def needed_kernels(tiles: Tiles, name: str, format: str, kv_dtype: str | None = 
     for backend.view.padded_rows in (1, tiles.batch.tokens, LIMITS.max_num_batched_tokens):
         decoder.run_layers()
         Sampler(decoder, backend).run_ops()
-    return [_describe(launch, tiles) for launch in backend.heard]
+    return [_describe(launch) for launch in backend.heard]
 
 
 def _takes(launch: Launch, format: WeightFormat) -> bool:
@@ -113,7 +113,7 @@ def _takes(launch: Launch, format: WeightFormat) -> bool:
     ) == (constants["BITS"], constants["EXPONENT_BITS"], constants["LEVELS"], has_minimum)
 
 
-def _describe(launch: Launch, tiles: Tiles) -> dict[str, Any]:
+def _describe(launch: Launch) -> dict[str, Any]:
     operands = dict(zip(launch.kernel.arg_names, launch.operands, strict=False))
     tensors = {name: value for name, value in operands.items() if isinstance(value, Tensor)}
     constants = {name: None for name, value in operands.items() if value is None} | launch.constants
@@ -129,5 +129,5 @@ def _describe(launch: Launch, tiles: Tiles) -> dict[str, Any]:
         # As Triton's launcher notes it: wide loads depend on it.
         "aligned": [name for name, t in tensors.items() if t.storage_offset() * t.itemsize % 16 == 0],
         "warps": launch.warps,
-        "threads_per_warp": tiles.threads_per_warp,
+        "threads_per_warp": launch.threads_per_warp,
     }

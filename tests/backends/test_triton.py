@@ -21,10 +21,14 @@ from tests.support.ops import (
     matrix,
     sample,
 )
+from xpu_llm.backends.calls import Call
+from xpu_llm.backends.gpu.candidates import candidates
 from xpu_llm.backends.ops import NO_BLOCK
+from xpu_llm.backends.selfcheck.trials import SIZES
 from xpu_llm.backends.torch_ops import HostView
 from xpu_llm.backends.triton import tiles
 from xpu_llm.backends.triton.interpreted import InterpretedBackend
+from xpu_llm.backends.triton.kernels import sampling
 from xpu_llm.layers.gated_delta_net import GatedDeltaNet
 from xpu_llm.layers.moe import MoE
 from xpu_llm.quant.formats import FORMATS
@@ -42,6 +46,14 @@ class PaddedView(HostView):
 class Padded(InterpretedBackend):
     view = PaddedView()
 
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.grids = {}  # of each kernel's latest launch
+
+    def launch(self, launch):
+        self.grids[launch.kernel.__name__] = launch.grid
+        super().launch(launch)
+
 
 @pytest.fixture(params=["NVIDIA", pytest.param("INTEL_XE", marks=pytest.mark.slow), "INTEL_A_SERIES"])
 def gpu(request):
@@ -51,7 +63,7 @@ def gpu(request):
 
 @pytest.mark.parametrize("format", ["sym_int4", "asym_int5", "nf3", "fp8_e4m3", "bfloat16"])
 def test_linear(gpu, format):
-    for tokens, rows, columns in [(1, 19, 1100), (3, 19, 140), *[(131, 140, 140)] * gpu.tiles.matrix_unit]:
+    for tokens, rows, columns in [(1, 19, 1100), (3, 9, 140), *[(131, 140, 140)] * gpu.tiles.matrix_unit]:
         weight, x = torch.randn(rows, columns), torch.randn(tokens, columns)
         extras = torch.randn(rows), torch.randn(tokens, rows)
         ours, theirs = (linear(b, matrix(b, FORMATS[format], weight), x, *extras) for b in (gpu, REFERENCE))
@@ -63,6 +75,43 @@ def test_attention_over_parts_of_the_context(gpu):
     ours, theirs = (PagedSequences(b, spec, [70, 9, 3], 5, torch.float16) for b in (gpu, REFERENCE))
     for pieces in ([(0, 0, 40), (1, 0, 1), (2, 0, 2)], [(1, 1, 8), (2, 2, 3), (0, 40, 69)], [(0, 69, 70)]):
         assert_close(ours.step(*pieces), theirs.step(*pieces), atol=2e-5, rtol=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("window", [None, 45])
+def test_a_few_new_tokens_share_out_their_context(gpu, window):
+    gpu.tiles = replace(gpu.tiles, busy_programs=48)
+    ours, theirs = (
+        PagedSequences(b, attention_spec(1, 1, 16, window), [150, 9], 5) for b in (gpu, REFERENCE)
+    )
+    theirs.step((0, 0, 130), (1, 0, 8))
+    ours.cache.copy_(theirs.cache)
+    for pieces in ([(1, 8, 9), (0, 130, 134)], [(0, 134, 150)]):
+        assert_close(ours.step(*pieces), theirs.step(*pieces), atol=2e-5, rtol=1e-5)
+        assert gpu.grids["attend_prompts"][2] >= 3
+
+
+@pytest.mark.slow
+def test_without_a_matrix_unit_four_tokens_share_their_weights():
+    gpu, format = Padded(1, c_int64(), tiles.INTEL_A_SERIES), FORMATS["sym_int4"]
+    for columns in (600, 1024):  # with a mask and without
+        weight, x = torch.randn(11, columns), torch.randn(7, columns)
+        assert_close(
+            *(linear(b, matrix(b, format, weight), x) for b in (gpu, REFERENCE)), atol=1e-3, rtol=1e-5
+        )
+    assert gpu.grids == {"linear_many": (2, 2)}
+    x, scores = torch.randn(7, 36), torch.randn(7, 3)
+    ours, theirs = (experts(b, MoE(3, 3, 2, 20), format, x, scores) for b in (gpu, REFERENCE))
+    assert_close(ours, theirs, atol=1e-4, rtol=1e-5)
+    assert "experts_many" in gpu.grids
+
+
+@pytest.mark.parametrize(("device", "expected"), [("INTEL_A_SERIES", [3, 33, 257]), ("INTEL_XE", [257])])
+def test_where_expanding_the_weights_is_a_candidate(device, expected):
+    found = candidates("xpu", getattr(tiles, device), HostView(), None, c_int64())
+    matmul = next(candidate for candidate in found if candidate.name == "matmul")
+    call = Call("linear", {"weight": matrix(REFERENCE, FORMATS["nf4"], torch.randn(8, 64))})
+    assert [size.least for size in SIZES if matmul.supports(call, size)] == expected
 
 
 def test_experts(gpu):
@@ -86,6 +135,50 @@ def test_sampling_across_tiles(gpu):
     assert torch.equal(*(sample(b, logits, uniform, history, **settings) for b in (gpu, REFERENCE)))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("settings", "reads_the_row"),
+    [
+        ({"top_k": 20}, False),
+        ({"top_k": 40, "top_p": 0.8, "min_p": 0.01}, False),
+        ({"top_p": 0.7}, False),
+        ({"top_n_sigma": 1.0, "top_p": 0.9}, False),
+        ({"top_k": 3000, "top_p": 0.99}, True),
+        ({"top_p": 0.9, "temperature": 30}, True),
+        ({"top_n_sigma": 4.0, "top_p": 0.9, "temperature": 30}, True),
+    ],
+)
+def test_sampling_cuts_among_the_best_tokens_if_they_suffice(monkeypatch, settings, reads_the_row):
+    torch.manual_seed(0)
+    gpu, lengths = Padded(1, c_int64(), replace(tiles.INTEL_XE, search_bits=4)), set()
+    logits, uniform = 4 * torch.randn(4, 9000), torch.tensor([0.1, 0.5, 0.8, 0.999])
+    logits[1] = logits[1].round()  # ties
+    logits[2, :60] += 12  # neighbours, as in a real vocabulary
+
+    def kept(source, length, *others, original=sampling._kept):
+        lengths.add(
+            length
+            if isinstance(length, int)
+            else int(getattr(length, "value", None) or length.handle.data[0])
+        )
+        return original(source, length, *others)
+
+    monkeypatch.setattr(sampling, "_kept", kept)
+    settings = {"temperature": 1.0} | settings
+    assert torch.equal(*(sample(b, logits, uniform, **settings) for b in (gpu, REFERENCE)))
+    assert (9000 in lengths) == reads_the_row
+    assert (gpu.grids["survey"], gpu.grids["weigh"]) == ((4, 5), (4, 9))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("settings", [{"top_k": 12}, {"top_p": 0.95}])
+def test_sampling_when_one_lane_has_all_the_best_tokens(settings):
+    gpu, logits = Padded(1, c_int64(), tiles.INTERPRETER), torch.zeros(5, 4096)
+    logits[:, : 14 * 16 : 16] = 20 - torch.arange(14) / 100
+    uniform = torch.tensor([0, 0.4, 0.7, 0.9, 0.99])
+    assert torch.equal(*(sample(b, logits, uniform, temperature=1.0, **settings) for b in (gpu, REFERENCE)))
+
+
 def test_norm_in_16_bits_across_tiles(gpu):
     x, weight = (300 * torch.randn(3, 1500)).half(), torch.randn(1500)
     expected = torch.nn.functional.rms_norm(x.float(), [1500], weight, 1e-5).half()
@@ -97,9 +190,10 @@ def test_norm_in_16_bits_across_tiles(gpu):
     "flags",
     [
         ["--target", "sm_80", "--format", "sym_int4", "--model", "Qwen2.5-7B"],
+        pytest.param(["--target", "bmg-g21", "--format", "sym_int4"], marks=pytest.mark.slow),
         pytest.param([], marks=pytest.mark.slow),
     ],
-    ids=["one_target", "all"],
+    ids=["one_target", "b_series", "all"],
 )
 def test_the_kernels_compile_and_decoding_spills_nothing(tmp_path, flags):
     command = [REPOSITORY / "scripts/compile-gpu-kernels", "--out", tmp_path, *flags]

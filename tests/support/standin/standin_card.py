@@ -260,7 +260,7 @@ def patch_interpreter(module):
             require(
                 all(GPU.holds(t) for t in operands if isinstance(t, torch.Tensor)), f"{name} got host memory"
             )
-        require(not (IS_A_SERIES and (name == "linear_many" or constants.get("MATRIX_UNIT"))), "tl.dot")
+        require(not (IS_A_SERIES and constants.get("MATRIX_UNIT")), "tl.dot")
         GPU.hung |= fault == "hangs"
         if fault == "slow to build" and name not in BUILT:
             time.sleep(SETTINGS["build_seconds"])
@@ -280,4 +280,6 @@ def patch_tiles(module):
     for name in ("NVIDIA", "INTEL_XE", "INTEL_A_SERIES"):
         tiles = getattr(module, name)
         larger = {"few": replace(tiles.few, rows=1024), "batch": fast.batch, "prompt": fast.prompt}
+        if not tiles.matrix_unit:
+            larger |= dict.fromkeys(("batch", "prompt"), replace(tiles.batch, rows=1024))
         setattr(module, name, replace(tiles, **larger, busy_programs=2, search_bits=fast.search_bits))

@@ -17,7 +17,7 @@ class CompiledOps(TritonOps):
 
     def launch(self, launch: Launch) -> None:
         """The first of its kind compiles. None waits for the kernel, so a hang cannot pass for that."""
-        options = compiler_options(launch.warps, self.tiles.threads_per_warp)
+        options = compiler_options(launch.warps, launch.threads_per_warp)
         kind = id(launch.kernel), *launch.constants.values()
         with nullcontext() if kind in self._built else compiling(self.progress):
             launch.kernel[launch.grid](*launch.operands, **launch.constants, **options)

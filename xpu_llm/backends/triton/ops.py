@@ -36,6 +36,7 @@ class Launch:
     kernel: Any
     grid: tuple[int, ...]
     warps: int
+    threads_per_warp: int | None
     operands: tuple[Tensor | int | None, ...]
     constants: dict[str, Constant]
 
@@ -95,14 +96,12 @@ class TritonOps(PlaneLayout, TorchOps):
     ) -> None:
         tile = self._matmul_tile(tokens := self.view.bound(count), tokens)
         sizes = self._matmul_sizes(tile, weight, weight.rows)
-        self._run(
+        self._run_matmul(
             weights.linear_few if tile is self.tiles.few else weights.linear_many,
             (ceil_div(tokens, sizes.get("TILE_TOKENS", 1)), ceil_div(weight.rows, sizes["TILE_ROWS"])),
-            tile.warps,
+            tile,
             (count, x, *packing.planes(weight), bias, out),
-            **sizes,
-            OUT_STRIDE=out.stride(0),
-            ACCUMULATE=accumulate,
+            sizes | {"OUT_STRIDE": out.stride(0), "ACCUMULATE": accumulate},
         )
 
     def gated_activation(
@@ -164,7 +163,7 @@ class TritonOps(PlaneLayout, TorchOps):
             else:
                 programs = pairs // tile.tokens + spec.held
                 kernel, given = experts.experts_many, [inputs, *planes, order, starts]
-            self._run(kernel, (programs, row_tiles), tile.warps, (*given, outputs), **constants)
+            self._run_matmul(kernel, (programs, row_tiles), tile, (*given, outputs), constants)
         self._run_in_tiles(experts.add_experts, (count, results, choices, shares, out), **shape)
 
     def rope_store(self, batch: Batch, spec: Attention, cos_sin: Tensor, qkv: Tensor, cache: Tensor) -> None:
@@ -195,10 +194,26 @@ class TritonOps(PlaneLayout, TorchOps):
     ) -> None:
         if (tokens := self.view.bound(batch.token_count)) > 1:
             tile, queries = self.tiles.prompt_attention, tokens * spec.query_heads // spec.kv_heads
-            grid = (queries // tile.queries + self._sequences(batch), spec.kv_heads)
+            # The fewest programs that may have work: all those tokens may be one sequence's.
+            programs = ceil_div(queries, tile.queries) * spec.kv_heads
+            part_floats = tokens * spec.query_heads * (spec.head_dim + 2)
+            bounds = self.tiles.busy_programs // programs, scratch.nbytes // (4 * part_floats)
+            part_count = max(1, min(TritonTraits.context_parts, *bounds))
+            (parts,) = _carve(scratch, (torch.float32, part_count * part_floats if part_count > 1 else 1))
+            grid = (queries // tile.queries + self._sequences(batch), spec.kv_heads, part_count)
             constants = _attention_constants(batch, spec, block_size, qkv, cache, tile)
-            operands = (*_paging(batch), qkv, float8_as_bytes(cache), out)
+            operands = (
+                batch.token_count,
+                *_paging(batch),
+                qkv,
+                float8_as_bytes(cache),
+                parts,
+                part_count,
+                out,
+            )
             self._run(attention.attend_prompts, grid, tile.warps, operands, **constants)
+            if part_count > 1:
+                self._join_parts(batch, spec, tokens, parts, part_count, out, of_prompts=True)
         self.attend_decoding(batch, spec, block_size, qkv, cache, scratch, out)
 
     def attend_decoding(
@@ -223,16 +238,7 @@ class TritonOps(PlaneLayout, TorchOps):
         tensors = (*_paging(batch), qkv, float8_as_bytes(cache), parts)
         grid = head_tiles, part_count, sequences
         self._run(attention.attend_parts, grid, tile.warps, (*tensors, part_count), **constants)
-        self._run(
-            attention.join_parts,
-            (spec.query_heads, sequences),
-            self.tiles.row_warps,
-            (batch.sequence_count, batch.query_starts, parts, out, part_count),
-            QUERY_HEADS=spec.query_heads,
-            DIM=spec.head_dim,
-            TILE_PARTS=most_parts,
-            TILE_DIM=constants["TILE_DIM"],
-        )
+        self._join_parts(batch, spec, sequences, parts, part_count, out, of_prompts=False)
 
     def convolve(self, batch: StateBatch, x: Tensor, taps: Matrix, tails: Tensor, out: Tensor) -> None:
         tile = self.tiles.convolution
@@ -279,25 +285,46 @@ class TritonOps(PlaneLayout, TorchOps):
         bound = min(self.view.bound(count), len(logits))
         sizes = self._logit_sizes(logits)
         warps = self.tiles.logit_warps
-        (marks,) = _carve(scratch, (torch.int32, bound * logits.shape[1]))
-        grid = (bound, ceil_div(logits.shape[1], sizes["TILE"]))
+        shares, lanes = TritonTraits.logit_shares(vocabulary := logits.shape[1]), TritonTraits.share_lanes
+        tiles, leading = ceil_div(vocabulary, sizes["TILE"]), shares * lanes * TritonTraits.lane_leaders
+        marks, floors, leaders, notes, sums = _carve(
+            scratch,
+            *((torch.int32, bound * size) for size in (vocabulary, 1)),
+            *((torch.float32, bound * size) for size in (leading, shares * sampling.NOTES.value, tiles)),
+        )
         masks = (count, rows.history_length, rows.bias_count, rows.has_mask, rows.mask, marks)
-        self._run(sampling.start_marks, grid, warps, masks, **sizes)
-        sizes["BIASES"] = rows.bias_tokens.shape[1]
+        self._run(sampling.start_marks, (bound, tiles), warps, masks, **sizes)
+        biases = {"BIASES": rows.bias_tokens.shape[1]}
         history = (rows.history, rows.history_length, rows.prompt_length)
         listed = (count, *history, rows.bias_tokens, rows.bias_count, marks)
-        self._run(sampling.mark_tokens, (bound,), warps, listed, CAPACITY=rows.history.shape[1], **sizes)
-        settings = (rows.temperature, rows.top_n_sigma, rows.top_k, rows.top_p, rows.min_p, rows.uniform)
-        penalties = (rows.repetition_penalty, rows.presence_penalty, rows.frequency_penalty)
-        adjustments = (
-            rows.history_length,
-            rows.given_token,
-            rows.bias_count,
-            rows.bias_values,
-            rows.has_mask,
+        self._run(
+            sampling.mark_tokens, (bound,), warps, listed, CAPACITY=rows.history.shape[1], **sizes, **biases
         )
-        operands = (count, logits, marks, *settings, *penalties, *adjustments, out)
-        self._run(sampling.sample, (bound,), warps, operands, **sizes, SEARCH_BITS=self.tiles.search_bits)
+
+        draws, cuts = (rows.temperature, rows.given_token), (rows.top_n_sigma, rows.top_k, rows.top_p)
+        penalties = (rows.repetition_penalty, rows.presence_penalty, rows.frequency_penalty)
+        adjustments = (rows.history_length, rows.bias_count, rows.bias_values, rows.has_mask)
+        self._run(
+            sampling.survey,
+            (bound, shares),
+            warps,
+            (count, logits, marks, *draws, *cuts, *penalties, *adjustments, leaders, notes),
+            **biases,
+            VOCABULARY=vocabulary,
+            SHARES=shares,
+            LANES=lanes,
+            DEPTH=_covering(ceil_div(vocabulary, shares * lanes)),
+            LEADERS=TritonTraits.lane_leaders,
+        )
+        sizes |= {"SHARES": shares, "TILE_SHARES": _covering(shares)}
+        given = (count, marks.view(torch.float32), *draws)
+        search = {"LEADING": leading, "SEARCH_BITS": self.tiles.search_bits}
+        self._run(sampling.cut, (bound,), warps, (*given, *cuts, leaders, notes, floors), **sizes, **search)
+        kept = (*given, rows.min_p, notes, floors, sums)
+        self._run(sampling.weigh, (bound, tiles), warps, kept, **sizes)
+        self._run(
+            sampling.sample, (bound,), warps, (*kept, rows.uniform, out), **sizes, TILE_SUMS=_covering(tiles)
+        )
 
     def log_probabilities(self, count: Tensor, logits: Tensor, tokens: Tensor, logprobs: Logprobs) -> None:
         results = (logprobs.chosen, logprobs.top_tokens, logprobs.top_values)
@@ -306,8 +333,31 @@ class TritonOps(PlaneLayout, TorchOps):
         grid = (self.view.bound(count),)
         self._run(sampling.log_probabilities, grid, self.tiles.logit_warps, operands, **sizes)
 
+    def _join_parts(
+        self,
+        batch: Batch,
+        spec: Attention,
+        rows: int,
+        parts: Tensor,
+        part_count: int,
+        out: Tensor,
+        of_prompts: bool,
+    ) -> None:
+        self._run(
+            attention.join_parts,
+            (spec.query_heads, rows),
+            self.tiles.row_warps,
+            (batch.token_count, batch.sequence_count, batch.query_starts, parts, part_count, out),
+            OF_PROMPTS=of_prompts,
+            QUERY_HEADS=spec.query_heads,
+            DIM=spec.head_dim,
+            TILE_PARTS=TritonTraits.context_parts,
+            TILE_DIM=_covering(spec.head_dim, _LEAST_DOT_SIZE),
+        )
+
     def _matmul_tile(self, tokens: int, tokens_per_matrix: int) -> Matmul:
-        if tokens <= self.tiles.few.tokens or not self.tiles.matrix_unit:
+        # Without a matrix unit, the empty places of a tile cost as much as tokens.
+        if (tokens if self.tiles.matrix_unit else tokens_per_matrix) <= self.tiles.few.tokens:
             return self.tiles.few
         return self.tiles.batch if tokens_per_matrix <= 2 * self.tiles.batch.tokens else self.tiles.prompt
 
@@ -317,14 +367,18 @@ class TritonOps(PlaneLayout, TorchOps):
         sizes, columns = _shape(weight), tile.columns
         rows = min(tile.rows, _covering(outputs, _LEAST_DOT_SIZE))
         if tile is not self.tiles.few:
-            sizes["TILE_TOKENS"] = tile.tokens
+            sizes |= {"TILE_TOKENS": tile.tokens, "MATRIX_UNIT": self.tiles.matrix_unit}
+        if sizes.get("MATRIX_UNIT"):
             rows = max(_LEAST_DOT_SIZE, rows // accumulators) if tile is self.tiles.prompt else rows
         else:
             columns *= 4 if sizes["BITS"] == 8 else 8
+        if tile is self.tiles.few:
             if not sizes["BITS"]:
                 rows = max(1, rows // 4)  # a lane's floats take four times the registers of its word
             elif _unpacks_in_steps(weight.format):
                 rows = max(1, rows // self.tiles.unpacking_registers)
+        elif not self.tiles.matrix_unit and (not sizes["BITS"] or _unpacks_in_steps(weight.format)):
+            rows //= 2
         return sizes | {
             "TILE_ROWS": max(rows, _covering(ceil_div(outputs, _MOST_PROGRAMS_ACROSS))),
             "TILE_COLUMNS": min(columns, _covering(weight.columns, 32)),
@@ -343,6 +397,18 @@ class TritonOps(PlaneLayout, TorchOps):
         grid = (self.view.bound(operands[0]), ceil_div(width, tile))
         self._run(kernel, grid, self.tiles.row_warps, operands, WIDTH=width, TILE=tile, **constants)
 
+    def _run_matmul(
+        self,
+        kernel: Any,
+        grid: tuple[int, ...],
+        tile: Matmul,
+        operands: tuple[Tensor | None, ...],
+        constants: dict[str, Constant],
+    ) -> None:
+        if all(grid):
+            threads = tile.threads_per_warp or self.tiles.threads_per_warp
+            self.launch(Launch(kernel, grid, tile.warps, threads, operands, constants))
+
     def _run(
         self,
         kernel: Any,
@@ -352,7 +418,7 @@ class TritonOps(PlaneLayout, TorchOps):
         **constants: Constant,
     ) -> None:
         if all(grid):
-            self.launch(Launch(kernel, grid, warps, operands, constants))
+            self.launch(Launch(kernel, grid, warps, self.tiles.threads_per_warp, operands, constants))
 
 
 def _unpacks_in_steps(format: WeightFormat) -> bool:

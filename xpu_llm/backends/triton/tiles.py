@@ -9,6 +9,7 @@ class Matmul:
     rows: int
     columns: int
     warps: int
+    threads_per_warp: int | None = None  # instead of the device's
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class Patch:
 
 @dataclass(frozen=True)
 class Tiles:
-    # Without one that Triton can use, the kernels multiply and sum, one token or query per program.
+    # Without one that Triton can use, the kernels multiply and sum, and all columns count lanes.
     matrix_unit: bool
     few: Matmul  # its columns count lanes, each with a word of codes or 8 floats; up to so many tokens
     batch: Matmul  # up to twice its tokens
@@ -82,10 +83,13 @@ INTEL_XE = Tiles(
     search_bits=2,
     threads_per_warp=16,
 )
+_FOUR_TOKENS = Matmul(4, 8, 64, 8, threads_per_warp=8)  # with 16, each thread has too few registers
 # There tl.dot runs without the matrix unit, far slower than multiplying and summing.
 INTEL_A_SERIES = replace(
     INTEL_XE,
     matrix_unit=False,
+    batch=_FOUR_TOKENS,
+    prompt=_FOUR_TOKENS,
     prompt_attention=AttentionTile(1, 16, 16),
     unpacking_registers=4,
 )

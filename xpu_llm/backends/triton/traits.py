@@ -3,7 +3,7 @@
 from types import MappingProxyType
 
 from xpu_llm.base.run import Limits
-from xpu_llm.base.sizes import MIB
+from xpu_llm.base.sizes import MIB, ceil_div
 from xpu_llm.layers.attention import Attention
 from xpu_llm.layers.moe import MoE
 from xpu_llm.spec.backends import BASIC_OPS, BackendTraits
@@ -14,10 +14,14 @@ class TritonTraits(BackendTraits):
 
     kernels = BASIC_OPS
     context_parts = 16
+    few_tokens = 16  # a step of so many always has room to cut its contexts into all those parts
+    # Sampling deals a row of logits out in shares of so many lanes, and keeps each lane's best.
+    share_lanes, lane_tokens, lane_leaders = 8, 256, 8
 
     def attention_scratch_bytes(self, attention: Attention, limits: Limits) -> int:
-        # Each part of each decoding query's context has an output, a maximum and a sum.
-        queries = limits.sequences_per_step * attention.query_heads
+        # Each part of each query's context has an output, a maximum and a sum.
+        tokens = max(limits.sequences_per_step, min(self.few_tokens, limits.max_num_batched_tokens))
+        queries = tokens * attention.query_heads
         return queries * self.context_parts * (attention.head_dim + 2) * 4
 
     def experts_scratch_bytes(self, experts: MoE, hidden: int, tokens: int, element_bytes: int) -> int:
@@ -27,7 +31,13 @@ class TritonTraits(BackendTraits):
 
     def sample_scratch_bytes(self, vocab_size: int, limits: Limits) -> int:
         # For each row and token: its penalties, its bias and whether it is masked.
-        return limits.logit_rows * vocab_size * 4
+        # For each share: its leaders, and up to 16 notes and sums.
+        per_row = vocab_size + self.logit_shares(vocab_size) * (self.share_lanes * self.lane_leaders + 16)
+        return limits.logit_rows * per_row * 4 + 4 * 64
+
+    @classmethod
+    def logit_shares(cls, vocab_size: int) -> int:
+        return ceil_div(vocab_size, cls.share_lanes * cls.lane_tokens)
 
 
 class InterpretedTraits(TritonTraits):

@@ -1,7 +1,8 @@
 """Paged attention with a running softmax, over a cache of [keys and values, head, slot, dimension].
 
 A query is one head of one token. Queries that share a KV head share its loads. Of one batch, the
-sequences with a single new token go to `attend_parts` and `join_parts`, the others to `attend_prompts`.
+sequences with a single new token go to `attend_parts`, the others to `attend_prompts`.
+Both cut contexts into parts, so that a single user fills the device too. `join_parts` joins those.
 """
 
 import triton
@@ -56,18 +57,35 @@ def _attend(
 
 
 @triton.jit
+def _part(first, end, part, part_count, TILE_KEYS):
+    span = tl.cdiv(end - first, part_count * TILE_KEYS) * TILE_KEYS
+    return first + part * span, tl.minimum(first + (part + 1) * span, end)
+
+
+@triton.jit
+def _store_part(parts, entries, mixed, largest, total, is_query, DIM):
+    target, dims = parts + entries * (DIM + 2), tl.arange(0, mixed.shape[1])[None, :]
+    tl.store(target[:, None] + dims, mixed, is_query[:, None] & (dims < DIM))
+    tl.store(target + DIM, largest, is_query)
+    tl.store(target + DIM + 1, total, is_query)
+
+
+@triton.jit(do_not_specialize=["part_count"])
 def attend_prompts(
-    sequence_count, query_starts, positions, block_tables, qkv, cache, out,
+    token_count, sequence_count, query_starts, positions, block_tables, qkv, cache, parts, part_count, out,
     QUERY_HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, SLOTS: tl.constexpr,
     BLOCK_SIZE: tl.constexpr, TABLE_WIDTH: tl.constexpr, WINDOW: tl.constexpr, SCALE: tl.constexpr,
     CAP: tl.constexpr, STRIDE: tl.constexpr, EXPONENT_BITS: tl.constexpr,
     TILE_QUERIES: tl.constexpr, TILE_KEYS: tl.constexpr, TILE_DIM: tl.constexpr, MATRIX_UNIT: tl.constexpr,
 ):  # fmt: skip
-    """Sequence s has the tiles from s + (the queries before it) // TILE_QUERIES on, so none straddles two."""
+    """Sequence s has the tiles from s + (the queries before it) // TILE_QUERIES on, so none straddles two.
+
+    `parts` is [token, query head, part, DIM + 2]. A context in one part goes straight to `out`.
+    """
     GROUP: tl.constexpr = QUERY_HEADS // KV_HEADS
-    tile, kv_head = tl.program_id(0), tl.program_id(1)
+    tile, kv_head, part = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     sequence, above = tile * 0, tl.load(sequence_count)
-    if above > 0:
+    if tl.load(token_count) > above:
         while above - sequence > 1:
             middle = (sequence + above) // 2
             reached = middle + tl.load(query_starts + middle) * GROUP // TILE_QUERIES <= tile
@@ -85,12 +103,19 @@ def attend_prompts(
             base = tl.load(positions + first_token)
             first = tl.maximum(base + first_query // GROUP + 1 - WINDOW, 0)
             end = base + tl.minimum((first_query + TILE_QUERIES - 1) // GROUP + 1, length)
-            mixed, _, total = _attend(
+            first, end = _part(first, end, part, part_count, TILE_KEYS)
+            mixed, largest, total = _attend(
                 queries, base + query // GROUP, first, end, block_tables + sequence * TABLE_WIDTH,
                 cache, kv_head, KV_HEADS, SLOTS, DIM, EXPONENT_BITS,
                 BLOCK_SIZE, WINDOW, SCALE, CAP, TILE_KEYS, MATRIX_UNIT,
             )  # fmt: skip
-            store_rounded(out + tokens * (QUERY_HEADS * DIM) + columns, mixed / total[:, None], inside)
+            if part_count == 1:
+                store_rounded(out + tokens * (QUERY_HEADS * DIM) + columns, mixed / total[:, None], inside)
+            else:
+                heads = (first_token + query // GROUP) * QUERY_HEADS + kv_head * GROUP + query % GROUP
+                _store_part(
+                    parts, heads * part_count + part, mixed, largest, total, query < length * GROUP, DIM
+                )
 
 
 @triton.jit(do_not_specialize=["part_count"])
@@ -101,10 +126,7 @@ def attend_parts(
     CAP: tl.constexpr, STRIDE: tl.constexpr, EXPONENT_BITS: tl.constexpr,
     TILE_QUERIES: tl.constexpr, TILE_KEYS: tl.constexpr, TILE_DIM: tl.constexpr, MATRIX_UNIT: tl.constexpr,
 ):  # fmt: skip
-    """One part of one sequence's context, so that a single user fills the device too.
-
-    `parts` is [sequence, query head, part, DIM + 2]: what `_attend` returns.
-    """
+    """`parts` is [sequence, query head, part, DIM + 2]: what `_attend` returns."""
     GROUP: tl.constexpr = QUERY_HEADS // KV_HEADS
     TILES: tl.constexpr = (GROUP + TILE_QUERIES - 1) // TILE_QUERIES
     kv_head, part, sequence = tl.program_id(0) // TILES, tl.program_id(1), tl.program_id(2)
@@ -117,37 +139,43 @@ def attend_parts(
             row = qkv + token.to(tl.int64) * STRIDE
             queries = tl.load(row + heads[:, None] * DIM + dims, inside, 0.0)
             position = tl.load(positions + token)
-            oldest = tl.maximum(position + 1 - WINDOW, 0)
-            span = tl.cdiv(position + 1 - oldest, part_count * TILE_KEYS) * TILE_KEYS
-            first = oldest + part * span
+            first, end = _part(
+                tl.maximum(position + 1 - WINDOW, 0), position + 1, part, part_count, TILE_KEYS
+            )
             mixed, largest, total = _attend(
-                queries, position + member * 0, first, tl.minimum(first + span, position + 1),
-                block_tables + sequence * TABLE_WIDTH,
+                queries, position + member * 0, first, end, block_tables + sequence * TABLE_WIDTH,
                 cache, kv_head, KV_HEADS, SLOTS, DIM, EXPONENT_BITS,
                 BLOCK_SIZE, WINDOW, SCALE, CAP, TILE_KEYS, MATRIX_UNIT,
             )  # fmt: skip
-            target = parts + ((sequence * QUERY_HEADS + heads) * part_count + part) * (DIM + 2)
-            tl.store(target[:, None] + dims, mixed, inside)
-            tl.store(target + DIM, largest, member < GROUP)
-            tl.store(target + DIM + 1, total, member < GROUP)
+            entries = (sequence * QUERY_HEADS + heads) * part_count + part
+            _store_part(parts, entries, mixed, largest, total, member < GROUP, DIM)
 
 
 @triton.jit(do_not_specialize=["part_count"])
 def join_parts(
-    sequence_count, query_starts, parts, out, part_count,
+    token_count, sequence_count, query_starts, parts, part_count, out, OF_PROMPTS: tl.constexpr,
     QUERY_HEADS: tl.constexpr, DIM: tl.constexpr, TILE_PARTS: tl.constexpr, TILE_DIM: tl.constexpr,
 ):  # fmt: skip
-    head, sequence = tl.program_id(0), tl.program_id(1)
-    if sequence < tl.load(sequence_count):
-        token = tl.load(query_starts + sequence)
-        if tl.load(query_starts + sequence + 1) == token + 1:
-            part, dims = tl.arange(0, TILE_PARTS), tl.arange(0, TILE_DIM)
-            source = parts + ((sequence * QUERY_HEADS + head) * part_count + part) * (DIM + 2)
-            largest = tl.load(source + DIM, part < part_count, LOWEST)
-            shares = tl.exp(largest - tl.max(largest))
-            total = tl.sum(shares * tl.load(source + DIM + 1, part < part_count, 0.0))
-            inside = (part[:, None] < part_count) & (dims[None, :] < DIM)
-            mixed = tl.sum(shares[:, None] * tl.load(source[:, None] + dims[None, :], inside, 0.0), 0)
-            store_rounded(
-                out + (token.to(tl.int64) * QUERY_HEADS + head) * DIM + dims, mixed / total, dims < DIM
-            )
+    """A row of `parts` is a token of `attend_prompts`, or a sequence of `attend_parts`."""
+    head, row, sequences = tl.program_id(0), tl.program_id(1), tl.load(sequence_count)
+    if OF_PROMPTS:
+        token, sequence = row, row * 0
+        has_prompt = (row < tl.load(token_count)) & (tl.load(token_count) > sequences)
+        above = tl.where(has_prompt, sequences, 0)
+        while above - sequence > 1:
+            middle = (sequence + above) // 2
+            reached = tl.load(query_starts + middle) <= token
+            sequence, above = tl.where(reached, middle, sequence), tl.where(reached, above, middle)
+        is_wanted = has_prompt & (tl.load(query_starts + sequence + 1) - tl.load(query_starts + sequence) > 1)
+    else:
+        token = tl.load(query_starts + row, row < sequences, 0)
+        is_wanted = tl.load(query_starts + row + 1, row < sequences, 0) == token + 1
+    if is_wanted:
+        part, dims = tl.arange(0, TILE_PARTS), tl.arange(0, TILE_DIM)
+        source = parts + ((row * QUERY_HEADS + head) * part_count + part) * (DIM + 2)
+        largest = tl.load(source + DIM, part < part_count, LOWEST)
+        shares = tl.exp(largest - tl.max(largest))
+        total = tl.sum(shares * tl.load(source + DIM + 1, part < part_count, 0.0))
+        inside = (part[:, None] < part_count) & (dims[None, :] < DIM)
+        mixed = tl.sum(shares[:, None] * tl.load(source[:, None] + dims[None, :], inside, 0.0), 0)
+        store_rounded(out + (token.to(tl.int64) * QUERY_HEADS + head) * DIM + dims, mixed / total, dims < DIM)

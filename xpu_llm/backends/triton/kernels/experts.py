@@ -87,7 +87,7 @@ def experts_many(
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, BITS: tl.constexpr, GROUP_SIZE: tl.constexpr,
     EXPONENT_BITS: tl.constexpr, LEVELS: tl.constexpr, HELD: tl.constexpr, ACTIVE: tl.constexpr,
     WIDTH: tl.constexpr, ACTIVATION: tl.constexpr,
-    TILE_TOKENS: tl.constexpr, TILE_ROWS: tl.constexpr, TILE_COLUMNS: tl.constexpr,
+    TILE_TOKENS: tl.constexpr, TILE_ROWS: tl.constexpr, TILE_COLUMNS: tl.constexpr, MATRIX_UNIT: tl.constexpr,
 ):  # fmt: skip
     """Expert e has the tiles from e + (the pairs before it) // TILE_TOKENS on, so none straddles two."""
     tile = tl.program_id(0)
@@ -103,15 +103,15 @@ def experts_many(
         pairs = tl.load(order + places, places < end, 0).to(tl.int64)
         own_rows = tl.program_id(1) * TILE_ROWS + tl.arange(0, TILE_ROWS)
         rows = expert * (ROWS // HELD) + own_rows
-        x_rows = x + (pairs if ACTIVATION is None else pairs // ACTIVE) * COLUMNS
+        x_rows = pairs if ACTIVATION is None else pairs // ACTIVE
         total = multiply_many(
-            x_rows, places < end, values, high_bits, scales, minimums, rows,
-            ROWS, COLUMNS, BITS, GROUP_SIZE, EXPONENT_BITS, LEVELS, TILE_COLUMNS,
+            x, x_rows, places < end, values, high_bits, scales, minimums, rows,
+            ROWS, COLUMNS, BITS, GROUP_SIZE, EXPONENT_BITS, LEVELS, TILE_COLUMNS, MATRIX_UNIT,
         )  # fmt: skip
         if ACTIVATION is not None:
             total = activate(total, ACTIVATION) * multiply_many(
-                x_rows, places < end, values, high_bits, scales, minimums, rows + WIDTH,
-                ROWS, COLUMNS, BITS, GROUP_SIZE, EXPONENT_BITS, LEVELS, TILE_COLUMNS,
+                x, x_rows, places < end, values, high_bits, scales, minimums, rows + WIDTH,
+                ROWS, COLUMNS, BITS, GROUP_SIZE, EXPONENT_BITS, LEVELS, TILE_COLUMNS, MATRIX_UNIT,
             )  # fmt: skip
         inside = (places < end) & (own_rows[None, :] < WIDTH)
         store_rounded(out + pairs * WIDTH + own_rows[None, :], total, inside)

@@ -57,20 +57,76 @@ def multiply_one(
 
 
 @triton.jit
-def multiply_many(
-    x_rows, is_token, values, high_bits, scales, minimums, rows,
+def _row_of(x, tokens, PLACE, COLUMNS):
+    return x + tl.sum(tl.where(tl.arange(0, 4)[:, None] == PLACE, tokens, 0)).to(tl.int64) * COLUMNS
+
+
+@triton.jit
+def _products(x, columns, tile, COLUMNS, TILE_COLUMNS):
+    is_whole: tl.constexpr = COLUMNS % TILE_COLUMNS == 0  # a mask costs a branch
+    inputs = tl.load(x + columns) if is_whole else tl.load(x + columns, columns < COLUMNS, 0.0)
+    return tl.sum(tile.to(tl.float32) * inputs.to(tl.float32), 2)
+
+
+@triton.jit
+def _multiply_four(
+    x, tokens, values, high_bits, scales, minimums, rows,
     ROWS, COLUMNS, BITS, GROUP_SIZE, EXPONENT_BITS, LEVELS, TILE_COLUMNS,
 ):  # fmt: skip
-    """On the matrix unit. Weights become the activations' type in registers, a tile at a time."""
-    total = tl.zeros((x_rows.shape[0], rows.shape[0]), tl.float32)
+    """As `multiply_one`, with each weight unpacked once for four tokens.
+
+    They are spelt out: with an axis for the tokens, Intel's compiler spills registers.
+    """
+    PER_LANE: tl.constexpr = 4 if BITS == 8 else 8
+    LANES: tl.constexpr = TILE_COLUMNS // PER_LANE
+    offsets = tl.arange(0, LANES)[None, :, None] * PER_LANE + tl.arange(0, PER_LANE)[None, None, :]
+    x0, x1 = _row_of(x, tokens, 0, COLUMNS), _row_of(x, tokens, 1, COLUMNS)
+    x2, x3 = _row_of(x, tokens, 2, COLUMNS), _row_of(x, tokens, 3, COLUMNS)
+    total0 = tl.zeros((rows.shape[0], LANES), tl.float32)
+    total1, total2, total3 = total0, total0, total0
     for first in range(0, COLUMNS, TILE_COLUMNS):
-        columns = first + tl.arange(0, TILE_COLUMNS)[None, :]
-        inputs = tl.load(x_rows + columns, is_token & (columns < COLUMNS), 0.0)
-        tile = _load_tile(
-            values, high_bits, scales, minimums, rows, first,
+        columns = first + offsets
+        if BITS == 0:
+            inside = (rows[:, None, None] < ROWS) & (columns < COLUMNS)
+            tile = tl.load(values + rows[:, None, None].to(tl.int64) * COLUMNS + columns, inside, 0.0)
+        else:
+            levels, factor, term = load_levels(
+                values, high_bits, scales, minimums, rows, first,
+                ROWS, COLUMNS, BITS, GROUP_SIZE, EXPONENT_BITS, LEVELS, TILE_COLUMNS,
+            )  # fmt: skip
+            tile = levels * factor[:, :, None] + term[:, :, None]
+        total0 += _products(x0, columns, tile, COLUMNS, TILE_COLUMNS)
+        total1 += _products(x1, columns, tile, COLUMNS, TILE_COLUMNS)
+        total2 += _products(x2, columns, tile, COLUMNS, TILE_COLUMNS)
+        total3 += _products(x3, columns, tile, COLUMNS, TILE_COLUMNS)
+    places = tl.arange(0, 4)[:, None]
+    lower = tl.where(places == 0, tl.sum(total0, 1)[None, :], tl.sum(total1, 1)[None, :])
+    upper = tl.where(places == 2, tl.sum(total2, 1)[None, :], tl.sum(total3, 1)[None, :])
+    return tl.where(places < 2, lower, upper)
+
+
+@triton.jit
+def multiply_many(
+    x, tokens, is_token, values, high_bits, scales, minimums, rows,
+    ROWS, COLUMNS, BITS, GROUP_SIZE, EXPONENT_BITS, LEVELS, TILE_COLUMNS, MATRIX_UNIT,
+):  # fmt: skip
+    """For the matrix unit, weights become the activations' type in registers, a tile at a time."""
+    if MATRIX_UNIT:
+        x_rows = x + tokens.to(tl.int64) * COLUMNS
+        total = tl.zeros((x_rows.shape[0], rows.shape[0]), tl.float32)
+        for first in range(0, COLUMNS, TILE_COLUMNS):
+            columns = first + tl.arange(0, TILE_COLUMNS)[None, :]
+            inputs = tl.load(x_rows + columns, is_token & (columns < COLUMNS), 0.0)
+            tile = _load_tile(
+                values, high_bits, scales, minimums, rows, first,
+                ROWS, COLUMNS, BITS, GROUP_SIZE, EXPONENT_BITS, LEVELS, TILE_COLUMNS,
+            )  # fmt: skip
+            total = tl.dot(inputs, tl.trans(tile.to(inputs.dtype)), total, input_precision="ieee")
+    else:
+        total = _multiply_four(
+            x, tl.where(is_token, tokens, 0), values, high_bits, scales, minimums, rows,
             ROWS, COLUMNS, BITS, GROUP_SIZE, EXPONENT_BITS, LEVELS, TILE_COLUMNS,
         )  # fmt: skip
-        total = tl.dot(inputs, tl.trans(tile.to(inputs.dtype)), total, input_precision="ieee")
     return total
 
 
@@ -127,15 +183,15 @@ def linear_many(
     count, x, values, high_bits, scales, minimums, bias, out,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, BITS: tl.constexpr, GROUP_SIZE: tl.constexpr,
     EXPONENT_BITS: tl.constexpr, LEVELS: tl.constexpr, OUT_STRIDE: tl.constexpr, ACCUMULATE: tl.constexpr,
-    TILE_TOKENS: tl.constexpr, TILE_ROWS: tl.constexpr, TILE_COLUMNS: tl.constexpr,
+    TILE_TOKENS: tl.constexpr, TILE_ROWS: tl.constexpr, TILE_COLUMNS: tl.constexpr, MATRIX_UNIT: tl.constexpr,
 ):  # fmt: skip
     first_token, token_count = tl.program_id(0) * TILE_TOKENS, tl.load(count)
     if first_token < token_count:
         tokens = first_token + tl.arange(0, TILE_TOKENS)[:, None]
         rows = tl.program_id(1) * TILE_ROWS + tl.arange(0, TILE_ROWS)
         total = multiply_many(
-            x + tokens.to(tl.int64) * COLUMNS, tokens < token_count, values, high_bits, scales, minimums,
-            rows, ROWS, COLUMNS, BITS, GROUP_SIZE, EXPONENT_BITS, LEVELS, TILE_COLUMNS,
+            x, tokens, tokens < token_count, values, high_bits, scales, minimums, rows,
+            ROWS, COLUMNS, BITS, GROUP_SIZE, EXPONENT_BITS, LEVELS, TILE_COLUMNS, MATRIX_UNIT,
         )  # fmt: skip
         inside = (tokens < token_count) & (rows[None, :] < ROWS)
         _store_matmul(total, bias, out, tokens, rows[None, :], inside, ROWS, OUT_STRIDE, ACCUMULATE)
