@@ -24,6 +24,11 @@ function(add_kernels name)
   install(TARGETS ${name} DESTINATION xpu_llm/backends/cpu/lib)
 endfunction()
 
+add_library(enqueue MODULE xpu_llm/backends/opencl/csrc/enqueue.cpp)
+target_compile_features(enqueue PRIVATE cxx_std_17)
+target_compile_options(enqueue PRIVATE -O2 -Wall -Wextra)
+install(TARGETS enqueue DESTINATION xpu_llm/backends/opencl/lib)
+
 add_kernels(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(avx2 -mavx2 -mfma -mf16c -mtune=haswell)

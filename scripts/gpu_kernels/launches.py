@@ -22,7 +22,7 @@ from xpu_llm.models.decoder import Decoder
 from xpu_llm.quant.formats import FORMATS, RequestedPrecision, WeightFormat
 from xpu_llm.spec.shards import ModelShard, shard_shapes
 
-_COMMON = {"num_hidden_layers": 1, "max_position_embeddings": 32768, "torch_dtype": "bfloat16"}
+COMMON = {"num_hidden_layers": 1, "max_position_embeddings": 32768, "torch_dtype": "bfloat16"}
 # The published shapes, with a layer of each kind.
 MODELS = {
     "Qwen2.5-7B": {
@@ -81,7 +81,7 @@ class Listener(TritonOps):
 
 def needed_kernels(tiles: Tiles, name: str, format: str, kv_dtype: str | None = None) -> list[dict[str, Any]]:
     with tempfile.NamedTemporaryFile("w", suffix=".json") as file:
-        print(json.dumps(_COMMON | MODELS[name]), file=file, flush=True)
+        print(json.dumps(COMMON | MODELS[name]), file=file, flush=True)
         model = read_model_spec(Path(file.name))
     precision = RequestedPrecision(format, kv_dtype=kv_dtype).resolve(model.dtype)
     (shard,) = shard_shapes(model, precision, LIMITS.parallel)

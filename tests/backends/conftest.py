@@ -11,9 +11,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.support import REPOSITORY
+from tests.support import REPOSITORY, slow
 from tests.support.arm import ArmBackend
 from tests.support.candidates import PRESENT_GPU, CandidateBackend, candidate_names
+from tests.support.opencl import VARIANTS, VariantBackend
 from tests.support.ops import THREADS
 from xpu_llm.backends.cpu.backend import CpuBackend
 from xpu_llm.backends.cpu.library import INSTRUCTION_SETS, library_path, runnable_instruction_sets
@@ -41,6 +42,7 @@ OTHERS = sorted(name for name in REGISTERED - {"cpu"} if not backend_traits(name
 CANDIDATES = [
     f"{name}_on_{place}" for place in ("cpu", PRESENT_GPU) if place for name in candidate_names(place)
 ]
+OPENCL_VARIANTS = slow(*(f"opencl_{name}" for name in VARIANTS))
 if PRESENT_GPU:
     OTHERS.remove("triton")  # a process cannot both interpret and compile
 
@@ -79,6 +81,8 @@ def backend_named(name):
         return create_backend(backend_traits(name), THREADS, c_int64())
     if name in CANDIDATES:
         return CandidateBackend(*name.split("_on_"))
+    if name.startswith("opencl_"):
+        return VariantBackend(name.removeprefix("opencl_"))
     if name == "neon_in_qemu":
         return ArmBackend(THREADS)
     if name in RUNNABLE:
@@ -86,7 +90,7 @@ def backend_named(name):
     return CpuBackend(THREADS, c_int64(), emulated_library(name.removeprefix("emulated_")))
 
 
-@pytest.fixture(params=[*OTHERS, *CANDIDATES, *CPU_VARIANTS])
+@pytest.fixture(params=[*OTHERS, *CANDIDATES, *OPENCL_VARIANTS, *CPU_VARIANTS])
 def backend(request):
     torch.manual_seed(0)
     return backend_named(request.param)

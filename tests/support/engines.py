@@ -5,6 +5,7 @@ from dataclasses import replace
 import torch
 from msgspec import structs
 
+from tests.support.opencl import present_card
 from xpu_llm.base.run import Limits
 from xpu_llm.base.sizes import GIB
 from xpu_llm.checkpoint.description import describe
@@ -47,6 +48,7 @@ def make_engine(
 ):
     """`draft` is a small model's folder."""
     model = describe(source := ModelSource(str(folder))).model
+    gpu = present_card() if backend == "opencl" else Gpu("the GPU", backend, 0)
     config = WorkerConfig(
         **file_fields(source, model, dummy),
         backend=backend,
@@ -54,7 +56,7 @@ def make_engine(
         limits=replace(LIMITS, **limits),
         reuse_prefixes=reuse_prefixes,
         overlap=overlap,
-        gpu_use=GpuUse(Gpu("the GPU", backend, 0), 4 * GIB, 4 * GIB) if backend in ("xpu", "cuda") else None,
+        gpu_use=GpuUse(gpu, 4 * GIB, 4 * GIB) if backend in ("xpu", "cuda", "opencl") else None,
         save=save_path and SaveOrder(str(save_path), {}),
         speculation=speculation,
     )

@@ -15,6 +15,10 @@ _DEVICE_LOST = re.compile(
 )
 
 
+class DeviceLostError(RuntimeError):
+    pass
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     return (
         isinstance(error, MemoryError)
@@ -24,7 +28,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def is_device_lost(error: BaseException) -> bool:
-    return _DEVICE_LOST.search(str(error)) is not None
+    return isinstance(error, DeviceLostError) or _DEVICE_LOST.search(str(error)) is not None
 
 
 def is_link_lost(error: BaseException) -> bool:

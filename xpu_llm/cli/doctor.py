@@ -23,12 +23,13 @@ from xpu_llm.checkpoint.model_config import read_model_spec
 from xpu_llm.cli.parser import Parser
 from xpu_llm.ipc.messages import Examined
 from xpu_llm.launch.args import EngineArgs
+from xpu_llm.launch.device import runtimes_for
 from xpu_llm.launch.placement import Placement
 from xpu_llm.launch.run_config import read_run_config
 from xpu_llm.launch.worker_configs import first_configs
 from xpu_llm.memory import report
 from xpu_llm.memory.planner import plan
-from xpu_llm.platforms.hardware import obstacles, pci_gpus
+from xpu_llm.platforms.hardware import obstacles, pci_gpus, small_bars
 from xpu_llm.platforms.host import available_memory_bytes, usable_cores
 from xpu_llm.platforms.present_gpus import VISIBILITY_VARIABLES, visible_gpus
 from xpu_llm.platforms.torch_build import (
@@ -49,7 +50,7 @@ _CONFIG = {
     "num_key_value_heads": 8,
     "num_hidden_layers": 1,
     "vocab_size": 32000,
-    "max_position_embeddings": 512,
+    "max_position_embeddings": 4096,
     "torch_dtype": "float16",
 }
 _RUN = EngineArgs(max_num_seqs=16, max_num_batched_tokens=512, load_format="dummy")
@@ -63,11 +64,14 @@ def run(words: Sequence[str]) -> int:
     parser.add_argument("--json", action="store_true", help="print JSON")
     parser.add_argument("--device", choices=("auto", "cpu", *GPU_KINDS), type=str.lower, default="auto")
     parser.add_argument(
+        "--backend", choices=("opencl", "triton"), type=str.lower, help="instead of the device's own"
+    )
+    parser.add_argument(
         "--config", type=Path, help="check in the shapes of this config.json or GGUF file, on random weights"
     )
     options = parser.parse(words)
 
-    result = _survey()
+    result = _survey(options.backend)
     if not options.json:
         _print_survey(result)
     try:
@@ -102,7 +106,7 @@ def _verdict(result: dict[str, Any]) -> str:
     return f"{ready} But mend what is listed under Problems." if result["problems"] else ready
 
 
-def _survey() -> dict[str, Any]:
+def _survey(backend: str | None) -> dict[str, Any]:
     cpu = {
         "name": platform.machine(),
         "kind": "cpu",
@@ -110,14 +114,18 @@ def _survey() -> dict[str, Any]:
         "free_bytes": available_memory_bytes(),
     }
     devices, problems = [cpu], []
-    if (build := torch_build()) in GPU_KINDS:
-        try:
-            devices += map(asdict, visible_gpus(build))
-        except InputError as error:
-            problems.append(str(error))
-    for gpu in {gpu.kind: gpu for gpu in pci_gpus()}.values():
-        if not any(device["kind"] == gpu.kind for device in devices):
-            problems += [f"torch cannot use the {gpu.name}.", *obstacles(gpu.kind)]
+    for kind in GPU_KINDS:
+        runtimes, found = runtimes_for(kind, backend), []
+        for runtime in (r for r in runtimes if r != "torch" or torch_build() == kind):
+            try:
+                found += map(asdict, visible_gpus(kind, runtime))
+            except InputError as error:
+                problems.append(str(error))
+        gpu = next((gpu for gpu in pci_gpus() if gpu.kind == kind), None)
+        if gpu is not None and not any(device["runtime"] == runtimes[0] for device in found):
+            problems += [f"{runtimes[0]} cannot use the {gpu.name}.", *obstacles(kind, runtimes[0])]
+        devices += found
+    problems = list(dict.fromkeys(problems + small_bars()))
     if "intel-extension-for-pytorch" in installed_versions() and not ipex_is_usable():
         problems.append(
             "IPEX does not match torch, and is not used: pip uninstall intel-extension-for-pytorch"
@@ -143,7 +151,7 @@ def _survey() -> dict[str, Any]:
 def _examine(options: Namespace) -> Examined:
     """In another process, so that a crash there is a finding too."""
     values, format = _model_to_check(options.config.expanduser()) if options.config else (_CONFIG, "sym_int4")
-    args = replace(_RUN, load_in_low_bit=format, device=options.device)
+    args = replace(_RUN, load_in_low_bit=format, device=options.device, backend=options.backend)
     with tempfile.TemporaryDirectory() as folder:
         (config := Path(folder, "config.json")).write_text(json.dumps(values))
         args = replace(args, model=folder)
@@ -193,9 +201,11 @@ def _print_survey(result: dict[str, Any]) -> None:
         size = f"{device['cores']} cores" if device["kind"] == "cpu" else format_bytes(device["memory_bytes"])
         free = f", {format_bytes(device['free_bytes'])} free" if device["free_bytes"] is not None else ""
         driver = f", driver {device['driver']}" if device.get("driver") else ""
-        print(f"  {device['kind']}: {device['name']}, {size}{free}{driver}")
+        runtime = f", through {device['runtime']}" if device.get("runtime") else ""
+        print(f"  {device['kind']}: {device['name']}, {size}{free}{driver}{runtime}")
     for gpu in result["pci_gpus"]:
-        print(f"  PCI: {gpu['name']}, kernel driver {gpu['driver']}")
+        bar = f", BAR {format_bytes(gpu['bar_bytes'])}" if gpu["bar_bytes"] else ""
+        print(f"  PCI: {gpu['name']}, kernel driver {gpu['driver']}{bar}")
     if len(result["devices"]) == 1 and not result["pci_gpus"]:
         print("  No Intel or NVIDIA GPU was found.")
     print("Problems:", *result["problems"] or ["None found."], sep="\n  ", flush=True)

@@ -5,9 +5,9 @@ import shlex
 from argparse import Namespace
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
-from xpu_llm.backends.gpu.traits import GPU
 from xpu_llm.base.errors import InputError, RefusedError
 from xpu_llm.base.sizes import format_bytes
 from xpu_llm.checkpoint.description import describe
@@ -16,8 +16,9 @@ from xpu_llm.checkpoint.model_config import read_model_spec
 from xpu_llm.cli import plan_display
 from xpu_llm.cli.parser import Parser, args_of, argument_type
 from xpu_llm.launch import speculation
-from xpu_llm.launch.args import PlanArgs, ServerArgs
+from xpu_llm.launch.args import EngineArgs, PlanArgs, ServerArgs
 from xpu_llm.launch.checks import whole_number
+from xpu_llm.launch.device import chosen_traits
 from xpu_llm.launch.flag import flags_of
 from xpu_llm.launch.run_config import read_run_config
 from xpu_llm.memory import report, sizing
@@ -73,7 +74,7 @@ def _judge(parser: Parser, options: Namespace, config: RunConfig, name: str) -> 
 def _find_gpus(options: Namespace, config: RunConfig, name: str) -> bool:
     context = config.limits.max_model_len or min(_USUAL_CONTEXT, config.model.context_length)
     config = replace(config, limits=replace(config.limits, max_model_len=context))
-    found = sizing.options(config, GPU)
+    found = sizing.options(config, partial(chosen_traits, EngineArgs()))
     if found and options.html:
         first = plan(found[0].plan.config)
         _write_page(options, first, name, _details(first, [], None))
@@ -129,9 +130,8 @@ def _serve_command(parser: Parser, options: Namespace, planned: Plan, name: str)
     gpu = planned.config.budget.gpu
     device = ["--device", gpu.kind if gpu else "cpu"] if gpu or options.device else []
     # A key must not end up in a report that people pass around.
-    given = parser.words_for(
-        options, leave_out={"model", "device", "api_key", "json", "html", *flags_of(PlanArgs)}
-    )
+    left_out = {"model", "device", "api_key", "json", "html", *flags_of(PlanArgs)}
+    given = parser.words_for(options, leave_out=left_out | (set() if "cpu" in device else {"card_memory"}))
     return shlex.join(["xpu-llm", "serve", "--model", name, *device, *given, *report.chosen_flags(planned)])
 
 

@@ -8,6 +8,7 @@ import msgspec
 from xpu_llm.backends.calls import Call, Recorder
 from xpu_llm.backends.gpu.backend import GpuBackend
 from xpu_llm.backends.interface import Backend
+from xpu_llm.backends.opencl.backend import OpenClBackend
 from xpu_llm.backends.selfcheck.trials import distinct_trials, seconds_per_run
 from xpu_llm.engine.runner import Runner
 from xpu_llm.engine.sampler import Sampler
@@ -36,7 +37,7 @@ def _only_candidate(runner: Runner, backend: Backend, name: str) -> list[Finding
 def main() -> None:
     config = msgspec.json.decode(sys.stdin.buffer.read(), type=WorkerConfig)
     runner = Runner(config, WorkerHealth())
-    if isinstance(backend := runner.backend, GpuBackend):
+    if isinstance(backend := runner.backend, GpuBackend | OpenClBackend):
         findings = backend.self_check.findings
     else:
         findings = _only_candidate(runner, backend, config.backend)

@@ -20,6 +20,7 @@ from xpu_llm.launch.flag import flag, flags_of, spelled
 from xpu_llm.launch.speculative_config import SpeculativeConfig, speculative_config
 from xpu_llm.quant.format_names import FLOAT_NAMES, LOW_BIT_NAMES, NARROW_CACHE_NAMES, format_named
 from xpu_llm.quant.formats import FORMATS, GROUP_SIZES
+from xpu_llm.spec.devices import Runtime
 
 _COUNT, _RANKS = whole_number(1), whole_number(1, 1024)
 _QUANTIZATIONS = {name: name for name in (*METHODS, "gguf", *LOW_BIT_NAMES)} | METHOD_ALIASES
@@ -85,7 +86,10 @@ class DeviceArgs:
     """devices"""
 
     device: str | None = flag("auto, cpu, xpu or cuda; for `plan` also a catalogue name or a .json file")
-    backend: str | None = flag("instead of the device's own: reference, triton, a plug-in", str.lower, "NAME")
+    backend: str | None = flag(
+        "instead of the device's own: opencl, triton, reference, a plug-in", str.lower, "NAME"
+    )
+    card_memory: int | None = flag("of a GPU to plan for, or for --backend opencl on the CPU", size, "SIZE")
     enforce_eager: bool = flag("capture no graphs on a GPU", default=False)
     threads: int | None = flag("on each machine (default: the physical cores that may be used)", _RANKS)
     tensor_parallel_size: int = flag("ranks that share each layer", _RANKS, "COUNT", 1, alias="-tp")
@@ -174,8 +178,7 @@ class PlanArgs:
     """planning"""
 
     users: int | None = flag("who must fit at full context; without --device, lists GPUs", _COUNT)
-    card_memory: int | None = flag("describes a GPU that is not in the catalogue", size, "SIZE")
-    card_bandwidth: float | None = flag("of that GPU, for the speed estimate", number(0, 1e6), "GB/S")
+    card_bandwidth: float | None = flag("of the GPU, for the speed estimate", number(0, 1e6), "GB/S")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -202,8 +205,9 @@ class EngineArgs(FileArgs, ModelArgs, DeviceArgs, MemoryArgs, SchedulingArgs, Ch
             return saved
         return self.source(self.model_name, self.revision, is_model=True)
 
-    def without_effect(self, on_gpu: bool = False) -> Iterator[str]:
-        idle = (*flags_of(IdleArgs), *(() if on_gpu else ("enforce_eager", "gpu_memory_utilization")))
+    def without_effect(self, runtime: Runtime | None = None) -> Iterator[str]:
+        idle = [*flags_of(IdleArgs), *(() if runtime == "torch" else ["enforce_eager"])]
+        idle += () if runtime else ["gpu_memory_utilization"]
         yield from (spelled(name) for name in idle if getattr(self, name))
         if self.limit_mm_per_prompt:
             yield "--limit-mm-per-prompt (only text is served)"

@@ -4,19 +4,30 @@ import sys
 from dataclasses import replace
 
 from xpu_llm.backends.gpu.traits import GPU
+from xpu_llm.backends.opencl.traits import OPENCL
 from xpu_llm.base.errors import InputError
+from xpu_llm.base.sizes import GIB
 from xpu_llm.launch.args import EngineArgs
+from xpu_llm.platforms.hardware import may_have_gpu, obstacles, pci_gpus
 from xpu_llm.platforms.present_gpus import usable_gpus
 from xpu_llm.platforms.torch_build import torch_build
 from xpu_llm.spec.backends import BackendTraits, backend_traits
-from xpu_llm.spec.devices import GPU_KINDS, Gpu, catalogue, find_gpu
+from xpu_llm.spec.devices import GPU_KINDS, Gpu, Runtime, catalogue, find_gpu
+
+_CARD_MEMORY_ON_CPU_BYTES = 4 * GIB
+
+
+def is_opencl_on_cpu(args: EngineArgs) -> bool:
+    return (args.device or "").lower() == "cpu" and args.backend == "opencl"
 
 
 def chosen_gpus(args: EngineArgs, count: int) -> tuple[list[Gpu], bool]:
     """Each rank's GPU if there are any, and whether the run is on this machine."""
     name, is_here = (args.device or "auto").lower(), False
-    if name == "auto" and args.backend is not None:
+    if name == "auto" and args.backend not in (None, "opencl", "triton"):
         name = args.backend if args.backend in GPU_KINDS else "cpu"
+    if is_opencl_on_cpu(args):
+        return _cards_on_cpu(args, count), True
     if args.card_memory and name in ("auto", *GPU_KINDS):
         gpus = [Gpu("the described GPU", "xpu" if name == "auto" else name, args.card_memory)] * count
     elif name in ("auto", "cpu"):
@@ -24,12 +35,37 @@ def chosen_gpus(args: EngineArgs, count: int) -> tuple[list[Gpu], bool]:
             raise InputError(
                 "--card-memory and --card-bandwidth describe a GPU. On the CPU, use --memory-limit."
             )
-        return _automatic_gpus(count) if name == "auto" else [], True
+        gpus = _automatic_gpus(args, count) if name == "auto" else []
+        return gpus or (_cards_on_cpu(args, count) if args.backend == "opencl" else []), True
     elif is_here := name in GPU_KINDS:
-        gpus = _named_gpus(name, count)
+        gpus = _named_gpus(name, runtimes_for(name, args.backend), count)
     else:
         gpus = [find_gpu(args.device or name)] * count
     return [_amended(gpu, args) for gpu in gpus], is_here
+
+
+def runtimes_for(kind: str, backend: str | None) -> list[Runtime]:
+    """Those through which to look for a GPU, the preferred first."""
+    if backend is not None:
+        return ["OpenCL" if backend == "opencl" else "torch"]
+    if kind != "xpu":
+        return ["torch"]
+    return ["OpenCL", "torch"] if torch_build() == "xpu" else ["OpenCL"]
+
+
+def backend_name(args: EngineArgs, gpu: Gpu | None) -> str:
+    """On a GPU, `triton` is the backend that is named after the GPU's kind."""
+    if gpu is None or args.backend not in (None, "triton"):
+        return str(args.backend or "cpu")
+    return "opencl" if args.backend is None and gpu.kind == "xpu" and gpu.runtime != "torch" else gpu.kind
+
+
+def chosen_traits(args: EngineArgs, gpu: Gpu | None) -> BackendTraits:
+    name = backend_name(args, gpu)
+    traits = OPENCL if name == "opencl" else GPU if name in GPU_KINDS else backend_traits(name)
+    if traits.on_gpu != (gpu is not None) or (gpu is not None and name in GPU_KINDS and name != gpu.kind):
+        raise InputError(f"--backend {name} does not run on --device {args.device}.")
+    return traits
 
 
 def _amended(gpu: Gpu, args: EngineArgs) -> Gpu:
@@ -37,59 +73,62 @@ def _amended(gpu: Gpu, args: EngineArgs) -> Gpu:
     return replace(gpu, memory_bytes=args.card_memory or gpu.memory_bytes, bytes_per_second=speed)
 
 
-def backend_name(args: EngineArgs, gpu: Gpu | None) -> str:
-    """On a GPU, `triton` is the GPU's own backend, which runs those kernels."""
-    if gpu is not None and args.backend in (None, "triton"):
-        return gpu.kind
-    return str(args.backend or "cpu")
+def _cards_on_cpu(args: EngineArgs, count: int) -> list[Gpu]:
+    """Each rank has one of its own."""
+    if not (found := usable_gpus("cpu", "OpenCL")):
+        raise InputError("\n".join(["OpenCL has no runtime for this CPU.", *obstacles("cpu", "OpenCL")]))
+    card = replace(found[0], memory_bytes=_CARD_MEMORY_ON_CPU_BYTES, integrated=False)
+    return [_amended(card, args)] * count
 
 
-def chosen_traits(args: EngineArgs, gpu: Gpu | None) -> BackendTraits:
-    name = backend_name(args, gpu)
-    traits = GPU if gpu is not None and name == gpu.kind else backend_traits(name)
-    if traits.on_gpu != (gpu is not None) or (gpu is not None and name in GPU_KINDS and name != gpu.kind):
-        raise InputError(f"--backend {name} does not run on --device {args.device}.")
-    return traits
+def _first_found(kind: str, runtimes: list[Runtime]) -> list[Gpu]:
+    for runtime in runtimes:
+        if gpus := usable_gpus(kind, runtime):
+            if runtime != runtimes[0]:
+                warning = f"Using --backend triton, since {runtimes[0]} does not see the {gpus[0].name}."
+                print(warning, *obstacles(kind, runtimes[0]), sep="\n", file=sys.stderr)
+            return gpus
+    return []
 
 
-def _named_gpus(kind: str, count: int) -> list[Gpu]:
-    from xpu_llm.platforms.hardware import obstacles  # slow to import
-
-    if len(gpus := usable_gpus(kind)) >= count:
+def _named_gpus(kind: str, runtimes: list[Runtime], count: int) -> list[Gpu]:
+    if len(gpus := _first_found(kind, runtimes)) >= count:
         return gpus[:count]
     example = next(key for key, gpu in catalogue().items() if gpu.kind == kind)
+    runtime = gpus[0].runtime if gpus else runtimes[0]
     lines = [
-        f"torch sees {len(gpus)} {kind} devices here, and the run needs {count}.",
-        *([] if gpus else obstacles(kind)),
+        f"{runtime} sees {len(gpus)} {kind} devices here, and the run needs {count}.",
+        *([] if gpus else obstacles(kind, runtimes[0])),
     ]
     raise InputError(
         "\n".join([*lines, f"To plan for a GPU that is not present: xpu-llm plan --device {example}."])
     )
 
 
-def _automatic_gpus(count: int) -> list[Gpu]:
-    from xpu_llm.platforms.hardware import may_have_gpu, obstacles, pci_gpus
+def _is_worth_using(gpu: Gpu, args: EngineArgs) -> bool:
+    """An integrated GPU from before Arc is slower than its processor, unless the user has prepared for it."""
+    return not gpu.integrated or "Arc" in gpu.name or args.backend is not None or torch_build() == "xpu"
 
-    if not may_have_gpu():  # asking torch takes seconds
+
+def _automatic_gpus(args: EngineArgs, count: int) -> list[Gpu]:
+    if not may_have_gpu():  # asking a runtime takes seconds
         return []
-    gpus, kind = [], torch_build()
-    if kind in GPU_KINDS:
+    gpus: list[Gpu] = []
+    for kind in ("cuda", "xpu"):
+        runtimes = [r for r in runtimes_for(kind, args.backend) if r != "torch" or torch_build() == kind]
         try:
-            gpus = usable_gpus(kind)
+            gpus = gpus or [gpu for gpu in _first_found(kind, runtimes) if _is_worth_using(gpu, args)]
         except InputError as error:
             print(error, file=sys.stderr)
     if len(gpus) >= count:
         return gpus[:count]
     if gpus:
         print(
-            f"Using the CPU, since torch sees {len(gpus)} of the {count} GPUs that the run needs.",
+            f"Using the CPU, since there are {len(gpus)} of the {count} GPUs that the run needs.",
             file=sys.stderr,
         )
     for gpu in {gpu.kind: gpu for gpu in pci_gpus() if not (gpu.integrated or gpus)}.values():
-        print(
-            f"Using the CPU, since torch cannot use the {gpu.name}.",
-            *obstacles(gpu.kind),
-            sep="\n",
-            file=sys.stderr,
-        )
+        runtime = runtimes_for(gpu.kind, args.backend)[0]
+        warning = f"Using the CPU, since {runtime} cannot use the {gpu.name}."
+        print(warning, *obstacles(gpu.kind, runtime), sep="\n", file=sys.stderr)
     return []

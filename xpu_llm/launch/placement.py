@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from xpu_llm.base.errors import InputError, UserError
 from xpu_llm.launch.args import EngineArgs
-from xpu_llm.launch.device import chosen_gpus
+from xpu_llm.launch.device import chosen_gpus, runtimes_for
 from xpu_llm.memory.budget import DEFAULT_UTILIZATION, Budget
 from xpu_llm.platforms.host import available_memory_bytes, usable_cores
 from xpu_llm.platforms.present_gpus import isolating_environment, tightest, visible_gpus
@@ -42,9 +42,10 @@ class Placement:
         """While the server runs and the ranks do not."""
         gpus = []
         for rank, gpu in enumerate(first.gpus):
-            if not (seen := visible_gpus(gpu.kind, self.environment(first, rank))):
-                raise UserError(f"The device was lost: torch no longer sees the {gpu.name}.")
-            gpus.append(replace(seen[0], index=gpu.index))
+            seen = visible_gpus(gpu.kind, gpu.runtime or "torch", self.environment(first, rank))
+            if not (seen := [other for other in seen if other.uuid == gpu.uuid or gpu.runtime != "OpenCL"]):
+                raise UserError(f"The device was lost: {gpu.runtime} no longer sees the {gpu.name}.")
+            gpus.append(gpu if gpu.kind == "cpu" else replace(seen[0], index=gpu.index))
         return self._budget(available_memory_bytes(), gpus)
 
     def threads(self, budget: Budget) -> int:
@@ -97,7 +98,7 @@ class RayPlacement(Placement):
             return replace(super().budget(), available_bytes=self._available_before)
         kind = (self._args.device or "auto").lower()
         if kind == "auto" and self._args.backend is None and self._ray.has_gpus:
-            kind = torch_build() or kind
+            kind = "cuda" if torch_build() == "cuda" else "xpu"
         return self._on_cluster(kind if kind in GPU_KINDS else None)
 
     def later_budget(self, first: Budget) -> Budget:
@@ -107,7 +108,7 @@ class RayPlacement(Placement):
         return self._on_cluster(first.gpu.kind if first.gpu else None)
 
     def _on_cluster(self, kind: str | None) -> Budget:
-        resources = self._ray.survey(kind)
+        resources = self._ray.survey(kind, runtimes_for(kind, self._args.backend) if kind else ())
         return self._budget(
             available_memory_bytes(), [resource.gpu for resource in resources if resource.gpu], resources
         )

@@ -13,6 +13,7 @@ from xpu_llm.checkpoint.save_folder import SaveOrder, check_target
 from xpu_llm.checkpoint.source import side_files
 from xpu_llm.launch import speculation
 from xpu_llm.launch.args import EngineArgs
+from xpu_llm.launch.device import is_opencl_on_cpu
 from xpu_llm.launch.first_files import FirstFiles
 from xpu_llm.launch.placement import Placement, RayPlacement
 from xpu_llm.launch.run_config import plain_tokenizer_bytes, read_run_config
@@ -36,12 +37,16 @@ def checked_plan(args: EngineArgs) -> CheckedPlan:
     """A plan that may start. Weights are downloaded only once a plan fits, and only if it depends on them."""
     if (args.device or "auto").lower() not in ("auto", "cpu", *GPU_KINDS):
         raise InputError(f"--device {args.device} can only be planned. To serve, use auto, cpu, xpu or cuda.")
+    if args.card_memory and not is_opencl_on_cpu(args):
+        raise InputError("To serve, --card-memory needs --device cpu --backend opencl. A GPU tells its own.")
     described = describe(source := args.weights_source())
     placement = RayPlacement(args) if args.wants_ray else Placement(args)
     model = described.model
     planned = plan(read_run_config(args, model, placement))
-    on_gpu = planned.config.budget.gpu is not None
-    if idle := [*args.without_effect(on_gpu), *speculation.without_effect(args, model)]:
+    if idle := [
+        *args.without_effect(planned.config.traits.runtime),
+        *speculation.without_effect(args, model),
+    ]:
         print(f"These flags have no effect here: {', '.join(idle)}.", file=sys.stderr)
     _check(args, planned)
     side_files(source, args.tokenizer_source())

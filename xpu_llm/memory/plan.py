@@ -84,7 +84,7 @@ class Plan:
         return self.host if self.config.budget.is_one_memory else self.by_shard[self.fullest_shard]
 
     def allocator_bytes(self, rank: int) -> int:
-        """What torch's allocator may hold on its GPU."""
+        """What its engine may allocate on its GPU."""
         return self.of_rank(rank).peak_bytes - self.of_rank(rank).reserves.get(DRIVER_RESERVE, 0)
 
     @property
@@ -156,6 +156,7 @@ class Plan:
 
     def _on_host(self, ranks: Collection[int], has_server: bool) -> Iterator[tuple[Buffer, int]]:
         budget = self.config.budget
+        is_in_main_memory = budget.gpu is not None and budget.gpu.kind == "cpu"
         for buffer in self.server_buffers if has_server else ():
             yield buffer, 1
         if budget.uses_ray:
@@ -163,7 +164,7 @@ class Plan:
         for shard, table in self.tables.items():
             count = sum(rank in ranks for rank in shard.ranks)
             for buffer in table:
-                if buffer.place is Place.HOST or budget.is_one_memory:
+                if buffer.place is Place.HOST or budget.is_one_memory or is_in_main_memory:
                     yield buffer, count
                 if buffer.flow is not None and self.config.traits.on_gpu:
                     yield replace(buffer, place=Place.HOST), count

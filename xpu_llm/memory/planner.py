@@ -42,7 +42,8 @@ def plan(config: RunConfig) -> Plan:
 
     asked, longest = config.limits, _longest_context(config)
     useful = asked.max_model_len or min(longest, _USEFUL_CONTEXT)
-    batches = [_GPU_BATCH, *_BATCHES] if config.traits.on_gpu else list(_BATCHES)
+    is_on_cpu = config.budget.gpu is None or config.budget.gpu.kind == "cpu"
+    batches = list(_BATCHES) if is_on_cpu else [_GPU_BATCH, *_BATCHES]
     batches = [_within_share_for_states(config, batch) for batch in batches]
     batch = next((batch for batch in batches if fits(_least(config, useful, batch))), _BATCHES[-1])
     context = largest(

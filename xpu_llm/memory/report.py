@@ -13,6 +13,7 @@ from xpu_llm.memory.speed import tokens_per_second
 from xpu_llm.memory.suggestions import Suggestion
 from xpu_llm.memory.table import DRAFT_PREFIX
 from xpu_llm.memory.usage import Usage
+from xpu_llm.spec.devices import DISPLAY_BYTES
 from xpu_llm.spec.support import engine_gaps
 
 _JSON_KEYS = {
@@ -81,6 +82,11 @@ def choices(plan: Plan) -> list[str]:
     ):
         lines.append(
             f"The model allows a context of {plan.config.model.context_length} tokens, given the memory."
+        )
+    if any(gpu.is_free_assumed for gpu in plan.config.budget.gpus):
+        kept = format_bytes(DISPLAY_BYTES)
+        lines.append(
+            f"The GPU drives a display, and its driver does not say what is free. {kept} is left for that."
         )
     if draft := plan.config.draft:
         table = next(iter(plan.tables.values()))

@@ -60,7 +60,7 @@ def of_experts(tensors: int) -> list[Buffer]:
 def of_rank(limits: Limits, traits: BackendTraits) -> Iterator[Buffer]:
     yield _on_host("engine process", _ENGINE_PROCESS_BYTES + _THREAD_BYTES * limits.threads)
     # Such a build loads its GPU libraries even to run on the CPU. Without torch, assume the larger.
-    if traits.on_gpu or torch_build() != "cpu":
+    if traits.runtime == "torch" or torch_build() != "cpu":
         yield _on_host("torch's GPU libraries", _GPU_BUILD_OF_TORCH_BYTES)
     if traits.on_gpu:
         yield _on_host("GPU driver and compiler", _GPU_DRIVER_BYTES)

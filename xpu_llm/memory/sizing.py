@@ -1,7 +1,7 @@
 """Which GPUs a load needs, and how many users a run holds at each context."""
 
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 from xpu_llm.base.run import ParallelConfig, RequestedLimits
@@ -9,7 +9,7 @@ from xpu_llm.memory.plan import Plan, RunConfig
 from xpu_llm.memory.planner import GPU_STEP_TOKENS, largest, smallest_plan
 from xpu_llm.quant.formats import FLOAT_DTYPES, SYM_INT4, SYM_INT8
 from xpu_llm.spec.backends import BackendTraits
-from xpu_llm.spec.devices import catalogue
+from xpu_llm.spec.devices import Gpu, catalogue
 
 _GPU_COUNTS = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16)
 _MOST_USERS = 4096
@@ -44,7 +44,7 @@ def in_each_format(config: RunConfig) -> list[RunConfig]:
     return [replace(config, precision=replace(config.precision, low_bit=name)) for name in names]
 
 
-def options(config: RunConfig, gpu_traits: BackendTraits) -> list[Option]:
+def options(config: RunConfig, traits_for: Callable[[Gpu], BackendTraits]) -> list[Option]:
     """For each GPU and format the fewest GPUs that do; the least memory in all comes first."""
     # Nobody should buy a GPU that fits only because the planner starved its steps.
     tokens = config.limits.max_num_batched_tokens or max(GPU_STEP_TOKENS, config.limits.users or 1)
@@ -60,7 +60,7 @@ def options(config: RunConfig, gpu_traits: BackendTraits) -> list[Option]:
         for name, gpu in catalogue().items():
             on_gpu = replace(
                 formatted,
-                traits=gpu_traits,
+                traits=traits_for(gpu),
                 budget=replace(config.budget, available_bytes=None, gpu=gpu, gpus=()),
             )
             plans = [

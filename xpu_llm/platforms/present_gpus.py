@@ -1,4 +1,4 @@
-"""Asks torch, in another process, for the GPUs in this machine."""
+"""Asks torch or OpenCL, in another process, for the GPUs in this machine."""
 
 import json
 import os
@@ -10,10 +10,15 @@ from dataclasses import replace
 from typing import Any
 
 from xpu_llm.base.errors import InputError
-from xpu_llm.spec.devices import Gpu, catalogue, catalogue_twin
+from xpu_llm.platforms.hardware import pci_gpus
+from xpu_llm.platforms.oneapi import without_oneapi
+from xpu_llm.spec.devices import DISPLAY_BYTES, Gpu, Runtime, catalogue, catalogue_twin
 
 VISIBILITY_VARIABLES = {"xpu": "ZE_AFFINITY_MASK", "cuda": "CUDA_VISIBLE_DEVICES"}
+_PROBES = {"torch": "probe", "OpenCL": "opencl"}
 _PROBE_SECONDS = 120
+# Without root, some drivers report all memory as free (oneapi-src/level-zero#133).
+_SUSPECT_FREE_SHARE = 0.995
 # Some Intel drivers give a GPU no name but its PCI id.
 _INTEL_IDS = {
     0x56A0: "arc-a770-16gb",
@@ -26,28 +31,29 @@ _INTEL_IDS = {
 }
 
 
-def visible_gpus(kind: str, environment: Mapping[str, str] | None = None) -> list[Gpu]:
-    """In torch's order."""
-    command = [sys.executable, "-P", "-m", "xpu_llm.platforms.probe", kind]
+def visible_gpus(kind: str, runtime: Runtime, environment: Mapping[str, str] | None = None) -> list[Gpu]:
+    """In the runtime's order."""
+    command = [sys.executable, "-P", "-m", f"xpu_llm.platforms.{_PROBES[runtime]}", kind]
+    inherited = without_oneapi(os.environ) if (kind, runtime) == ("xpu", "torch") else os.environ
     try:
         probe = subprocess.run(
             command,
             capture_output=True,
             text=True,
             timeout=_PROBE_SECONDS,
-            env={**os.environ, **(environment or {})},
+            env={**inherited, **(environment or {})},
         )
     except subprocess.TimeoutExpired:
         raise InputError(f"The {kind} driver did not answer within {_PROBE_SECONDS} seconds.") from None
     if probe.returncode:
         cause = probe.stderr.strip().rpartition("\n")[2] or f"status {probe.returncode}"
-        raise InputError(f"Asking torch for its {kind} devices failed: {cause}")
-    return [reported_gpu(kind, found) for found in json.loads(probe.stdout.splitlines()[-1])]
+        raise InputError(f"Asking {runtime} for its {kind} devices failed: {cause}")
+    return [reported_gpu(kind, runtime, found) for found in json.loads(probe.stdout.splitlines()[-1])]
 
 
-def usable_gpus(kind: str) -> list[Gpu]:
+def usable_gpus(kind: str, runtime: Runtime) -> list[Gpu]:
     """An integrated GPU counts only if there is no other."""
-    gpus = visible_gpus(kind)
+    gpus = visible_gpus(kind, runtime)
     return [gpu for gpu in gpus if not gpu.integrated] or gpus
 
 
@@ -61,6 +67,8 @@ def isolating_environment(gpu: Gpu) -> dict[str, str]:
 
     With two Arc GPUs visible, each GiB on one takes a GiB of the host too (intel/compute-runtime#986).
     """
+    if gpu.kind == "cpu":
+        return {}
     variable = VISIBILITY_VARIABLES[gpu.kind]
     mask = [entry.strip() for entry in os.environ.get(variable, "").split(",") if entry.strip()]
     if len(mask) == 1:
@@ -70,24 +78,36 @@ def isolating_environment(gpu: Gpu) -> dict[str, str]:
         return {variable: entries[gpu.index]}
     # torch may leave out an integrated GPU that the driver counts, so the numbers need not agree.
     for entry in dict.fromkeys([*entries[gpu.index :], *entries]):
-        if [(c.name, c.uuid) for c in visible_gpus(gpu.kind, {variable: entry})] == [(gpu.name, gpu.uuid)]:
+        seen = visible_gpus(gpu.kind, gpu.runtime or "torch", {variable: entry})
+        if [(other.name, other.uuid) for other in seen] == [(gpu.name, gpu.uuid)]:
             return {variable: entry}
+    if gpu.runtime == "OpenCL":  # a second driver shows its own GPUs too; the engine goes by the address
+        return {}
     raise InputError(f"No value of {variable} shows the {gpu.name} alone. Set one that does.")
 
 
-def reported_gpu(kind: str, found: dict[str, Any]) -> Gpu:
-    """From what probe.py describes."""
+def reported_gpu(kind: str, runtime: Runtime, found: dict[str, Any]) -> Gpu:
+    """From what a probe describes."""
     device_id = found.pop("device_id")
-    gpu = Gpu(kind=kind, **found)
-    twin = (
-        catalogue()[_INTEL_IDS[device_id]]
-        if kind == "xpu" and device_id in _INTEL_IDS
-        else catalogue_twin(gpu.name)
-    )
+    gpu = Gpu(kind=kind, runtime=runtime, **found)
+    is_told = gpu.free_bytes is not None and gpu.free_bytes < _SUSPECT_FREE_SHARE * gpu.memory_bytes
+    if kind == "xpu" and not gpu.integrated and not is_told:
+        gpu = _with_unknown_use(gpu, device_id)
+    is_listed = kind == "xpu" and device_id in _INTEL_IDS
+    twin = catalogue()[_INTEL_IDS[device_id]] if is_listed else catalogue_twin(gpu.name)
     if twin is not None:
-        return replace(
-            gpu, bytes_per_second=twin.bytes_per_second, max_allocation_bytes=twin.max_allocation_bytes
-        )
-    if re.search(r"Arc.* A\d", gpu.name):  # the whole A-series caps an allocation
-        return replace(gpu, max_allocation_bytes=catalogue()["arc-a770-16gb"].max_allocation_bytes)
-    return gpu
+        gpu = replace(gpu, bytes_per_second=twin.bytes_per_second)
+    elif re.search(r"Arc.* A\d", gpu.name):  # the whole A-series caps an allocation
+        twin = catalogue()["arc-a770-16gb"]
+    caps = gpu.max_allocation_bytes, twin and twin.max_allocation_bytes
+    return replace(
+        gpu, max_allocation_bytes=min((c for c in caps if c and c < gpu.memory_bytes), default=None)
+    )
+
+
+def _with_unknown_use(gpu: Gpu, device_id: int | None) -> Gpu:
+    """torch tells no address, so any GPU of the same model may be this one."""
+    own = [other for other in pci_gpus() if other.address == gpu.uuid]
+    if any(other.drives_display for other in own or pci_gpus() if own or other.device_id == device_id):
+        return replace(gpu, free_bytes=gpu.memory_bytes - DISPLAY_BYTES, is_free_assumed=True)
+    return replace(gpu, free_bytes=None)

@@ -4,7 +4,7 @@ import re
 from functools import cache
 from pathlib import Path
 
-_PACKAGES = ("torch", "triton", "triton-xpu", "pytorch-triton-xpu", "intel-extension-for-pytorch")
+_PACKAGES = ("torch", "pyopencl", "triton", "triton-xpu", "pytorch-triton-xpu", "intel-extension-for-pytorch")
 
 
 @cache

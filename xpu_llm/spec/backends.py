@@ -13,6 +13,7 @@ from xpu_llm.layers.attention import Attention
 from xpu_llm.layers.kind import LayerKind
 from xpu_llm.layers.moe import MoE
 from xpu_llm.quant.formats import Precision, WeightFormat
+from xpu_llm.spec.devices import Runtime
 
 # Those that every backend here has a kernel for.
 BASIC_OPS = frozenset(
@@ -21,13 +22,13 @@ BASIC_OPS = frozenset(
         *("experts", "rope_store", "attention", "convolve", "delta_rule", "sample", "log_probabilities"),
     )
 )
-DRIVER_RESERVE = "driver and kernels"  # the part of a GPU that is taken outside torch's allocator
+DRIVER_RESERVE = "driver and kernels"  # the part of a GPU that is taken outside the engine's own allocations
 GRAPHS_RESERVE = "graphs"
 
 
 class BackendTraits:
     implementation: str  # "module:class" of the Backend
-    on_gpu = False
+    runtime: Runtime | None = None  # through which it uses a GPU
     kernels: Container[str] = ()  # the ops for which it does not use the default
     environment: Mapping[str, str] = MappingProxyType({})  # of the engine's process
     # Buffers are carved from one allocation, but for those of `own_allocation_bytes` or more.
@@ -35,6 +36,10 @@ class BackendTraits:
     page_bytes = 4096
     own_allocation_bytes: int | None = None
     most_shared_bytes: int | None = None  # beyond it, another shared allocation begins
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.runtime is not None
 
     def supports(self, op: str, layer: LayerKind | None) -> bool:
         """Whether it has a kernel for that op in such a layer. If not, the plan has room for the default."""

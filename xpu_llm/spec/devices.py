@@ -5,12 +5,15 @@ import re
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from typing import Literal
 
 from xpu_llm.base.config_file import Fields
 from xpu_llm.base.errors import InputError
 from xpu_llm.base.sizes import MIB
 
 GPU_KINDS = ("xpu", "cuda")
+Runtime = Literal["torch", "OpenCL"]
+DISPLAY_BYTES = 1024 * MIB  # an allowance for a desktop with a browser
 _FILE_VERSION = 1
 _KEYS = (
     "format_version",
@@ -27,21 +30,23 @@ _KEYS = (
 @dataclass(frozen=True)
 class Gpu:
     name: str
-    kind: str
+    kind: str  # of GPU_KINDS, or cpu for an OpenCL runtime that stands in for a GPU
     memory_bytes: int
     bytes_per_second: float | None = None
     max_allocation_bytes: int | None = None
     integrated: bool = False  # its memory is the host's
     # Known for a GPU that is present:
     free_bytes: int | None = None
-    index: int = 0  # among those that torch sees
+    runtime: Runtime | None = None  # through which it was found
+    index: int = 0  # among those that the runtime sees
     uuid: str = ""
     driver: str | None = None
+    is_free_assumed: bool = False  # the driver did not tell, and a display takes some
 
 
 @dataclass(frozen=True)
 class GpuUse:
-    """How an engine may use its GPU. The sizes are those of torch's allocator."""
+    """How an engine may use its GPU. The sizes leave out the driver's reserve."""
 
     gpu: Gpu
     planned_bytes: int

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from collections.abc import Sequence
 from dataclasses import replace
 from importlib.metadata import version
 from typing import Any
@@ -14,7 +15,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from xpu_llm.base.errors import InputError, UserError
 from xpu_llm.checkpoint.stamps import Stamp
 from xpu_llm.ipc.messages import Failed, WorkerConfig
-from xpu_llm.spec.devices import RankResources
+from xpu_llm.spec.devices import RankResources, Runtime
 from xpu_llm.supervisor.executor import Executor, Rank, Status
 from xpu_llm.supervisor.ray_cluster import join_or_start
 from xpu_llm.supervisor.ray_host import RankHost
@@ -40,7 +41,7 @@ class RayExecutor(Executor):
     def has_gpus(self) -> bool:
         return bool(ray.cluster_resources().get("GPU"))
 
-    def survey(self, kind: str | None) -> list[RankResources]:
+    def survey(self, kind: str | None, runtimes: Sequence[Runtime] = ()) -> list[RankResources]:
         """Places the ranks anew, with a GPU of that kind each, and says what each has."""
         self._release()
         bundle = {"CPU": 1.0} | ({"GPU": 1.0} if kind else {})
@@ -64,7 +65,7 @@ class RayExecutor(Executor):
             for index in range(self._ranks)
         ]
         own = ray.get_runtime_context().get_node_id()
-        resources = _answers([host.survey.remote(kind, version("xpu-llm")) for host in hosts])
+        resources = _answers([host.survey.remote(kind, runtimes, version("xpu-llm")) for host in hosts])
         # Neighbouring ranks exchange the most, and rank 0 talks to the server.
         order = sorted(range(self._ranks), key=lambda i: (resources[i].machine != own, resources[i].address))
         self._hosts = [hosts[index] for index in order]

@@ -12,7 +12,7 @@ from xpu_llm.checkpoint.stamps import Stamp, stamp_of
 from xpu_llm.ipc.messages import WorkerConfig
 from xpu_llm.platforms.host import available_memory_bytes, usable_cores
 from xpu_llm.platforms.present_gpus import isolating_environment, usable_gpus
-from xpu_llm.spec.devices import RankResources
+from xpu_llm.spec.devices import RankResources, Runtime
 from xpu_llm.supervisor.executor import Status
 from xpu_llm.supervisor.local_executor import LocalRank
 
@@ -31,14 +31,18 @@ class RankHost:
     def __init__(self) -> None:
         self._environment: dict[str, str] = {}
 
-    async def survey(self, kind: str | None, servers_version: str) -> RankResources:
+    async def survey(
+        self, kind: str | None, runtimes: Sequence[Runtime], servers_version: str
+    ) -> RankResources:
         """`kind` is that of the GPU which Ray has given it."""
         address, gpu = ray.util.get_node_ip_address(), None
         if (own_version := version("xpu-llm")) != servers_version:
             raise InputError(f"{address} has xpu-llm {own_version}, and this machine {servers_version}.")
         if kind is not None:
-            if not (gpus := usable_gpus(kind)):
-                raise InputError(f"On {address}, torch sees no {kind} device. Run `xpu-llm doctor` there.")
+            if not (gpus := next(filter(None, (usable_gpus(kind, runtime) for runtime in runtimes)), [])):
+                raise InputError(
+                    f"On {address}, {runtimes[0]} sees no {kind} device. Run `xpu-llm doctor` there."
+                )
             # Ray hides the other GPUs only where it has recognised their maker.
             gpu = gpus[0 if len(gpus) == 1 else int(ray.get_gpu_ids()[0])]
             self._environment = isolating_environment(gpu)

@@ -23,29 +23,29 @@ class Rehearsal:
 
     def fault(self, run: Callable[[], None], run_trusted: Callable[[], None]) -> str | None:
         """`run` goes first, or it could leave out an op and find that op's result in the buffers."""
-        (floats, tokens), (expected_floats, expected_tokens) = map(self._results, (run, run_trusted))
+        (floats, sampled), (expected_floats, expected_sampled) = map(self._results, (run, run_trusted))
         pairs = zip(floats, expected_floats, strict=True)
         errors = [(found - expected).norm() / expected.norm().clamp(min=1e-12) for found, expected in pairs]
         if not (error := float(torch.stack(errors).max())) <= _TOLERANCE:
             return f"its result is off by {error:.2%}"
         # After any rounding, another token may be right too.
-        return "it samples other tokens" if error == 0 and tokens != expected_tokens else None
+        return "its tokens or their scores differ" if error == 0 and sampled != expected_sampled else None
 
-    def _results(self, run: Callable[[], None]) -> tuple[list[Tensor], list[int]]:
-        """The first and last row that each buffer ends with, and the sampled tokens."""
+    def _results(self, run: Callable[[], None]) -> tuple[list[Tensor], list[float]]:
+        """The first and last row that each buffer ends with, and the sampled tokens with their scores."""
         self._write()
         run()
         floats: dict[tuple[object, ...], Tensor] = {}
-        tokens: list[int] = []
+        sampled: list[float] = []
         for call in self._calls:
             count, out = int(call.count), call.operands.get("out")
             if call.op == "log_probabilities":
-                floats[(call.op,)] = call.operands["logprobs"].chosen[:count].clone()
+                sampled += call.operands["logprobs"].chosen[:count].nan_to_num().tolist()
             elif out is not None and not out.is_floating_point():
-                tokens += out[:count].tolist()
+                sampled += out[:count].tolist()
             elif out is not None and (key := (out.data_ptr(), out.shape)) not in floats:
                 floats[key] = torch.stack([out[row].cpu() for row in (0, count - 1)])
-        return [values.float().nan_to_num(0, 0, 0) for values in floats.values()], tokens
+        return [values.float().nan_to_num(0, 0, 0) for values in floats.values()], sampled
 
     def _write(self) -> None:
         random = torch.Generator().manual_seed(self._tokens)

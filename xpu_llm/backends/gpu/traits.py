@@ -11,7 +11,7 @@ class GpuTraits(TritonTraits):
     """For XPU and CUDA alike. The reserves are allowances, not measurements."""
 
     implementation = "xpu_llm.backends.gpu.backend:GpuBackend"
-    on_gpu = True
+    runtime = "torch"
     # As torch's caching allocator rounds (c10/core/AllocatorConfig.h). Below 10 MiB it would put
     # buffers into segments of 20 MiB and waste up to half, so those share one allocation.
     alignment_bytes = 512

@@ -17,14 +17,14 @@ from torch import Tensor
 
 from xpu_llm.backends.calls import Call
 from xpu_llm.backends.interface import Backend
-from xpu_llm.backends.ops import NO_BLOCK, Batch, Matrix, SamplingRows, StateBatch
+from xpu_llm.backends.ops import NO_BLOCK, Matrix, SamplingRows, StateBatch
 from xpu_llm.backends.reference.backend import ReferenceBackend
+from xpu_llm.backends.selfcheck.attention_trial import CachedText, longest_context
 from xpu_llm.base.sampling import SAMPLING_FIELDS, Sampling
-from xpu_llm.base.sizes import ceil_div
 
 Run = Callable[[Call], None]  # returns when the op has ended
 _Unpack = Callable[[Matrix, slice], Tensor]
-_Pairs = list[tuple[Tensor, Tensor]]  # observed and expected, a row per probe
+Pairs = list[tuple[Tensor, Tensor]]  # observed and expected, a row per probe
 
 
 @dataclass(frozen=True)
@@ -67,12 +67,19 @@ def size_of(rows: int) -> Size:
     return next(size for size in reversed(SIZES) if rows >= size.least)
 
 
+def sizes_within(capacity: int) -> Iterator[tuple[Size, range]]:
+    """Each with its row counts."""
+    for size, stop in zip(SIZES, [*(size.least for size in SIZES[1:]), capacity + 1], strict=True):
+        if size.least <= capacity:
+            yield size, range(size.least, min(stop, capacity + 1))
+
+
 def distinct_trials(backend: Backend, calls: Sequence[Call]) -> Iterator["Trial"]:
     """One for each kind of call at each size that it can have. Stores come before the attention on them."""
     seen = set()
     for call in calls:
-        for size in SIZES:
-            if size.least <= call.capacity and (call.label, size) not in seen:
+        for size, _ in sizes_within(call.capacity):
+            if (call.label, size) not in seen:
                 seen.add((call.label, size))
                 cache = call.operands.get("cache")
                 on_cache = {c.op: c for c in calls if cache is not None and c.operands.get("cache") is cache}
@@ -108,24 +115,23 @@ class Trial:
         """
         self._random.manual_seed(0)
         self.call.count[0] = self.rows
-        if self._on_cache:
-            pairs = self._attention(
-                lambda call: (run if call is self.call else run_trusted)(call), run_trusted
-            )
-        else:
-            pairs = getattr(self, f"_{self.call.op}", self._rowwise)(run, self.call.operands)
-        for observed, expected in pairs:
+        for observed, expected in self._pairs(run, run_trusted):
             observed, expected = (rows.float().reshape(len(rows), -1) for rows in (observed, expected))
             errors = (observed - expected).norm(dim=1) / expected.norm(dim=1).clamp(min=1e-12)
             if not (error := float(errors.nan_to_num(math.inf).max())) <= self._tolerance:
                 return f"its result is off by {error:.2%}"
         return None
 
+    def _pairs(self, run: Run, run_trusted: Run) -> Pairs:
+        if self._on_cache:
+            return self._attention(run, run_trusted)
+        return getattr(self, f"_{self.call.op}", self._rowwise)(run, self.call.operands)
+
     @property
     def _tolerance(self) -> float:
         return _TIGHT_TOLERANCES.get(self.call.op, _TOLERANCE)
 
-    def _rowwise(self, run: Run, operands: dict[str, Any]) -> _Pairs:
+    def _rowwise(self, run: Run, operands: dict[str, Any]) -> Pairs:
         names = [name for name in ("out", "x", "gate", "up", "logits", "scores") if name in operands]
         for name in names:  # the result is in the first
             self._fill(operands[name], _DEVIATIONS.get((self.call.op, name), 1))
@@ -133,20 +139,22 @@ class Trial:
             operands["scores"][0, operands["spec"].first_held] = 4  # and at least one
             for probe in self._probes[1:]:
                 operands["scores"][probe] = operands["scores"][0]
-        small = {name: _on_host(value) for name, value in operands.items() if name in ("weight", "indices")}
+        small = {
+            name: operands[name].to("cpu", copy=True) for name in operands.keys() & {"weight", "indices"}
+        }
         small |= {name: self._probed(operands[name]) for name in names}
         Call(self.call.op, operands | small | {"count": self._probe_count}).run(self._borrowing)
         run(self.call)
         return [(self._probed(operands[names[0]]), small[names[0]])]
 
-    def _gather_rows(self, run: Run, operands: dict[str, Any]) -> _Pairs:
+    def _gather_rows(self, run: Run, operands: dict[str, Any]) -> Pairs:
         self._fill(operands["out"])
         self._fill(operands["x"])
         operands["indices"][: self.rows] = indices = torch.arange(self.rows).flip(0)
         run(self.call)
         return [(self._probed(operands["out"]), _rows(operands["x"], indices[self._probes].tolist()))]
 
-    def _embed(self, run: Run, operands: dict[str, Any]) -> _Pairs:
+    def _embed(self, run: Run, operands: dict[str, Any]) -> Pairs:
         table, token_ids = operands["table"], operands["token_ids"]
         self._fill(operands["out"])
         rows = torch.randint(table.rows, (self.rows,), generator=self._random)
@@ -160,7 +168,7 @@ class Trial:
         run(self.call)
         return [(self._probed(operands["out"]), expected)]
 
-    def _linear(self, run: Run, operands: dict[str, Any]) -> _Pairs:
+    def _linear(self, run: Run, operands: dict[str, Any]) -> Pairs:
         weight, bias = operands["weight"], operands["bias"]
         self._fill(operands["x"])
         self._fill(operands["out"], 0.1)
@@ -179,7 +187,7 @@ class Trial:
             pairs.append((observed[:, rows], small["out"]))
         return pairs
 
-    def _sample(self, run: Run, operands: dict[str, Any]) -> _Pairs:
+    def _sample(self, run: Run, operands: dict[str, Any]) -> Pairs:
         rows, logits = operands["rows"], operands["logits"]
         self._fill(logits, 6)  # so peaked that rounding does not move a draw
         for row, name in product(range(self.rows), SAMPLING_FIELDS):
@@ -210,7 +218,7 @@ class Trial:
             word, bit = divmod(int(tokens[0]), 32)
             rows.mask[row, word] = ~(_ints([1]) << bit)[0]
 
-    def _log_probabilities(self, run: Run, operands: dict[str, Any]) -> _Pairs:
+    def _log_probabilities(self, run: Run, operands: dict[str, Any]) -> Pairs:
         """Scores the tokens that the trial of `sample` has left, on logits of its own."""
         logprobs, logits = operands["logprobs"], operands["logits"]
         self._fill(logits, 2 + len(self._probes) + math.log(self.rows))
@@ -226,51 +234,30 @@ class Trial:
         top_tokens = logprobs.top_tokens[self._probes, :wanted], small.top_tokens[:, :wanted]
         return [(values(logprobs, self._probes), values(small, slice(None))), top_tokens]
 
-    def _attention(self, run: Run, run_trusted: Run) -> _Pairs:
-        """All sequences of the step are the ends of one text, in the same blocks."""
-        store, attend = self._on_cache["rope_store"], self._on_cache["attention"]
-        batch, spec, size, qkv, cache, _, out = attend.operands.values()
-        cos_sin = store.operands["cos_sin"]
-        context = min(_CONTEXT, len(qkv), len(cos_sin), cache.shape[2] // size * size)
-        text = torch.randn(context, spec.qkv_width, generator=self._random)
-        queries, keys = text[:, : spec.query_width], text[:, spec.query_width :][:, : spec.kv_width]
-        # Each token attends to itself noticeably, so that a key that was not stored shows.
-        own_keys = keys.view(context, spec.kv_heads, 1, -1)
-        queries.view(context, spec.kv_heads, -1, spec.head_dim).add_(own_keys, alpha=4 * spec.head_dim**-0.5)
-        text = text.to(qkv.dtype)
+    def _attention(self, run: Run, run_trusted: Run) -> Pairs:
+        """At a short context and at a long one, which is left for the timing."""
+        attend, pairs = self._on_cache["attention"], []
+        batch, qkv, out = (attend.operands[name] for name in ("batch", "qkv", "out"))
+        longest = longest_context(**self._on_cache)
+        short = min(_CONTEXT, len(qkv), longest)
+        for context in sorted({short, longest if self.call is attend else short}):
+            self._fill(out)
+            rows, expected = CachedText(**self._on_cache, context=context).compare(
+                self._lengths(short, len(batch.block_tables)),
+                torch.randn(short, qkv.shape[1], generator=self._random),
+                lambda call: (run if call is self.call else run_trusted)(call),
+                run_trusted,
+            )
+            pairs.append((_rows(out, rows), expected))
+        return pairs
 
-        lengths = self._lengths(context, len(batch.block_tables))
-        store_batch = store.operands["batch"]  # its positions may be others
-        _write_batch(store_batch, [context], context, size)
-        qkv[:context].copy_(torch.cat([text[: context - max(lengths)], -text[context - max(lengths) :]]))
-        run_trusted(store)
-        _write_batch(store_batch, lengths, context, size)
-        _write_batch(batch, lengths, context, size)
-        ends = list(accumulate(lengths))
-        for length, end in zip(lengths, ends, strict=True):
-            qkv[end - length : end].copy_(text[-length:])
-        self._fill(out)
-        run(store)
-        run(attend)
-
-        whole = Batch(**{name: tensor.clone() for name, tensor in vars(batch).items()})
-        _write_batch(whole, [context], context, size)
-        host_cache = torch.zeros(
-            2, spec.kv_heads, ceil_div(context, size) * size, cache.shape[3], dtype=cache.dtype
-        )
-        rotated, expected = text.float(), torch.empty(context, spec.query_width)
-        _REFERENCE.rope_store(whole, spec, _on_host(cos_sin[:context]), rotated, host_cache)
-        _REFERENCE.attention(whole, spec, size, rotated, host_cache, torch.empty(0), expected)
-        observed = _rows(out, [0, lengths[0] // 2, ends[0] - 1, ends[-1] - 1])
-        return [(observed, expected[[-lengths[0], lengths[0] // 2 - lengths[0], -1, -1]])]
-
-    def _convolve(self, run: Run, operands: dict[str, Any]) -> _Pairs:
+    def _convolve(self, run: Run, operands: dict[str, Any]) -> Pairs:
         return self._recurrent(run, operands, ("x",), "tails")
 
-    def _delta_rule(self, run: Run, operands: dict[str, Any]) -> _Pairs:
+    def _delta_rule(self, run: Run, operands: dict[str, Any]) -> Pairs:
         return self._recurrent(run, operands, ("qkv", "rates"), "states")
 
-    def _recurrent(self, run: Run, operands: dict[str, Any], inputs: Sequence[str], states: str) -> _Pairs:
+    def _recurrent(self, run: Run, operands: dict[str, Any], inputs: Sequence[str], states: str) -> Pairs:
         """Each sequence reads its tokens twice, the first one going on from a snapshot if there is room."""
         batch, out, blocks = operands["batch"], operands["out"], len(operands[states])
         lengths = self._lengths(min(_CONTEXT, self.rows), len(batch.sources))
@@ -300,10 +287,10 @@ class Trial:
         return pairs
 
     def _lengths(self, context: int, most_sequences: int) -> list[int]:
-        """Prompts and a decoding sequence, or decoding sequences and the shortest prompt."""
+        """Prompts and a decoding sequence, or one short prompt and decoding sequences."""
         if self.size is PROMPTS:
             return ([context] * max(1, (self.rows - 1) // context) + [1])[:most_sequences]
-        first = min(2, self.rows, context)
+        first = min(context, self.rows, max(2, self.rows // 2, self.rows + 1 - most_sequences))
         return ([first] + [1] * (self.rows - first))[:most_sequences]
 
     @property
@@ -322,16 +309,6 @@ class Trial:
     def _strip(self, matrix: Matrix, rows: slice) -> Matrix:
         encoded = self._borrowing.unpack(matrix, rows)
         return replace(matrix, storage=encoded.flatten(), rows=len(encoded))
-
-
-def _write_batch(batch: Batch, lengths: Sequence[int], context: int, block_size: int) -> None:
-    blocks = torch.arange(ceil_div(context, block_size)).flip(0)
-    positions = torch.cat([torch.arange(context - length, context) for length in lengths])
-    batch.token_count[0], batch.sequence_count[0] = len(positions), len(lengths)
-    batch.positions[: len(positions)] = positions
-    batch.slots[: len(positions)] = blocks[positions // block_size] * block_size + positions % block_size
-    batch.query_starts[: len(lengths) + 1] = _ints([0, *accumulate(lengths)])
-    batch.block_tables[: len(lengths), : len(blocks)] = blocks
 
 
 def _write_states(batch: StateBatch, ends: Sequence[int], sources: Sequence[int]) -> None:

@@ -1,0 +1,209 @@
+// x @ weight.T, from prepared tokens. A work-item has one row of the matrix, and TOKENS tokens.
+//
+// The columns are cut into SEGMENTS, which are summed by themselves and then in order. A work-group is
+// HEIGHT levels of ROWS. With SPLIT each level has one segment, so that few tokens fill the GPU. Otherwise
+// each has its own tokens and all segments. So a token gets the same bits in any step, and with integer
+// weights from any instruction.
+#include "prepared.h"
+#include "weights.h"
+#if DPAS
+#include "matrix_unit.h"
+#endif
+
+#define SEGMENTS 8
+#define STEP (TOKENS < 8 ? 1 : 8)  // tokens that are multiplied at once: the tile of the prepared ones
+#define DEPTH (BITS > 16 || TOKENS > 16 ? 1 : TOKENS <= 2 && INTEGERS ? 4 : 2)  // blocks that are on their way
+#define OWNERS (SPLIT ? 1 : HEIGHT)  // levels that have tokens of their own
+
+typedef struct {
+    global const uchar *blocks;
+    global const float *scales;
+    global const float *sums;
+    int stride;  // from one STEP of tokens to the next, in blocks
+} Tokens;
+
+#if INTEGERS
+
+INLINE int dot_bytes(int8 x, int8 weights) {
+    int sum = 0;
+    INNERMOST for (int quad = 0; quad < 8; quad++) {
+#if DP4A
+        sum += dot_4x8packed_ss_int(as_uint(x[quad]), as_uint(weights[quad]));
+#else
+        INNERMOST for (int up = 0; up < 32; up += 8) sum += (x[quad] << up >> 24) * (weights[quad] << up >> 24);
+#endif
+    }
+    return sum;
+}
+
+INLINE void add_block(Block own, Tokens x, size_t block, local const float *table, float *sums) {
+    const int8 weights = signed_bytes(own.words);
+    const float scale = as_number(own.scale);
+#if MINIMUMS
+    const float middle = fma(scale, 1 << (BITS - 1), as_number(own.minimum)) * (1 / UNIT);
+#endif
+    UNROLLED for (int step = 0; step < TOKENS / STEP; step++) {
+        const size_t first = (size_t)step * x.stride + block * STEP;
+        global const int8 *codes = (global const int8 *)x.blocks + first;
+#if DPAS && STEP == 8
+        const int8 dots = dpas_bytes(load_shares(codes), weights, (int8)0);
+#endif
+        UNROLLED for (int t = 0; t < STEP; t++) {
+#if DPAS && STEP == 8
+            const int dot = dots[t];
+#elif DPAS
+            const int dot = dpas_bytes(load_share(codes), weights, 0);
+#else
+            const int dot = dot_bytes(codes[t], weights);
+#endif
+            float *sum = sums + step * STEP + t;
+            *sum = fma((float)dot, scale * x.scales[first + t], *sum);
+#if MINIMUMS
+            *sum = fma(middle, x.sums[first + t], *sum);
+#endif
+        }
+    }
+}
+
+#else
+
+typedef ALIGNED_RUN(OPERAND) Run;
+
+INLINE void add_block(Block own, Tokens x, size_t block, local const float *table, float *sums) {
+    // A block of a grouped format is summed by itself, to be scaled.
+    float block_sums[FLOATS ? 1 : TOKENS], *dots = FLOATS ? sums : block_sums;
+    UNROLLED for (int t = 0; !FLOATS && t < TOKENS; t++) dots[t] = 0;
+    INNERMOST for (int run = 0; run < 2; run++) {
+#if DPAS && FLOATS  // they have the operands' type
+        const int8 weights = as_int8(vload8(run, own.words));
+#elif DPAS
+        ushort16 levels;
+        INNERMOST for (int i = 0; i < 16; i++) levels[i] = TO(OPERAND, level_of(own.words, 16 * run + i, table)).bits;
+        const int8 weights = as_int8(levels);
+#else
+        float weights[16];
+        INNERMOST for (int i = 0; i < 16; i++) weights[i] = level_of(own.words, 16 * run + i, table);
+#endif
+        UNROLLED for (int step = 0; step < TOKENS / STEP; step++) {
+            global const Run *runs = (global const Run *)x.blocks + 2 * ((size_t)step * x.stride + block * STEP) + run * STEP;
+#if DPAS && STEP == 8
+            vstore8(dpas_floats(load_shares(runs), weights, vload8(step, dots)), step, dots);
+#elif DPAS
+            dots[step] = dpas_floats(load_share(runs), weights, dots[step]);
+#else
+            UNROLLED for (int t = 0; t < STEP; t++) {
+                const Run inputs = runs[t];
+                float dot = dots[step * STEP + t];
+                INNERMOST for (int i = 0; i < 16; i++) dot = fma(as_number(inputs.at[i]), weights[i], dot);
+                dots[step * STEP + t] = dot;
+            }
+#endif
+        }
+    }
+    UNROLLED for (int t = 0; !FLOATS && t < TOKENS; t++) sums[t] = fma(dots[t], as_number(own.scale), sums[t]);
+}
+
+#endif
+
+INLINE void sum_segment(Row row, Tokens x, int segment, int blocks, local const float *table, float *sums) {
+    const int length = ceil_div(blocks, 4 * SEGMENTS) * 4, end = min(blocks, (segment + 1) * length);
+    UNROLLED for (int t = 0; t < TOKENS; t++) sums[t] = 0;
+    const int first = segment * length, end_turn = SPLIT ? end / DEPTH : 0;
+    if (first / DEPTH < end_turn) {
+        // Blocks are loaded a turn ahead. Within a turn, the compiler would wait for one load after another.
+        // A prompt has no registers to spare for that, and finds its weights in the cache.
+        Block ahead[DEPTH];
+        INNERMOST for (int i = 0; i < DEPTH; i++) ahead[i] = load_block(row, (size_t)(first / DEPTH) * DEPTH + i);
+        ROLLED for (int turn = first / DEPTH; turn < end_turn; turn++) {
+            UNROLLED for (int i = 0; i < DEPTH; i++) add_block(ahead[i], x, (size_t)turn * DEPTH + i, table, sums);
+            INNERMOST for (int i = 0; i < DEPTH; i++) ahead[i] = load_block(row, (size_t)(turn + 1 < end_turn ? turn + 1 : turn) * DEPTH + i);
+        }
+    }
+    ROLLED for (int block = max(first, end_turn * DEPTH); block < end; block++)
+        add_block(load_block(row, block), x, block, table, sums);
+}
+
+// With GATED, the matrix is `rows` gates and then as many ups. A work-group has 32 of each, and also writes
+// activation(gate) * up, which it prepares for the next product.
+// With `tile_experts`, each work-group's tokens have their own matrix, of `expert_rows`.
+kernel void product(global const int *count, global const uchar *x_blocks, global const float *x_scales,
+                    global const float *x_sums, global const uint *words, global const Headers *headers,
+                    int rows, int columns, global const float *bias, global out_t *out, int out_stride,
+                    int accumulate, global const int *tile_experts, int expert_rows, int activation,
+                    global activated_t *activated, int activated_stride, global uchar *next_blocks,
+                    global float *next_scales, global float *next_sums, int next_tile) {
+    local float table[TABLE_SIZE];
+    local float staged[SPLIT || GATED ? HEIGHT : 1][STEP][ROWS];
+    const int tokens = *count, group_first = get_group_id(0) * (OWNERS * TOKENS);
+    if (group_first >= tokens) return;
+    fill_table(table);
+
+    const int item = get_local_id(0), place = item % ROWS;
+#if LANES
+    const int level = get_sub_group_id() / (ROWS / LANES);  // which the compiler knows to be uniform
+#else
+    const int level = item / ROWS;
+#endif
+    const int wanted = GATED ? get_group_id(1) * BLOCK + place % BLOCK : get_group_id(1) * ROWS + place;
+    // Lanes past the last row work on, since the matrix unit needs them all.
+    const int own = min(wanted, rows - 1) + (GATED && place >= BLOCK ? rows : 0);
+    const Row row = row_of(words, headers, own + (tile_experts ? tile_experts[get_group_id(0)] * expert_rows : 0), columns);
+
+    const int blocks = ceil_div(columns, BLOCK), first = group_first + (SPLIT ? 0 : level * TOKENS);
+    const size_t before = (size_t)first * blocks;
+    const Tokens x = {
+        x_blocks + before * BLOCK * (INTEGERS ? 1 : sizeof(OPERAND)), x_scales + before, x_sums + before, blocks * STEP,
+    };
+    float totals[TOKENS];
+#if SPLIT
+    sum_segment(row, x, level, blocks, table, totals);
+#else
+    UNROLLED for (int t = 0; t < TOKENS; t++) totals[t] = 0;
+    ROLLED for (int segment = 0; segment < SEGMENTS && first < tokens; segment++) {
+        float sums[TOKENS];
+        sum_segment(row, x, segment, blocks, table, sums);
+        UNROLLED for (int t = 0; t < TOKENS; t++) totals[t] += sums[t];
+    }
+#endif
+
+    const float added = bias ? bias[own] : 0;
+    UNROLLED for (int step = 0; step < TOKENS / STEP; step++) {
+#if SPLIT
+        UNROLLED for (int t = 0; t < STEP; t++) staged[level][t][place] = totals[step * STEP + t];
+        barrier(CLK_LOCAL_MEM_FENCE);
+        if (level < STEP) {
+            const int t = level;
+            float total = 0;
+            UNROLLED for (int segment = 0; segment < SEGMENTS; segment++) total += staged[segment][t][place];
+#else
+        UNROLLED for (int t = 0; t < STEP; t++) {
+            float total = totals[step * STEP + t];
+#endif
+            const int token = first + step * STEP + t;
+            total = total * UNIT + added;
+            if (out && token < tokens && wanted < rows) {
+                global out_t *result = out + (size_t)token * out_stride + own;
+                *result = TO(out_t, accumulate ? as_number(*result) + total : total);
+            }
+            if (GATED) staged[SPLIT ? 0 : level][t][place] = ROUNDED(out_t, total);
+        }
+#if GATED
+        barrier(CLK_LOCAL_MEM_FENCE);
+        for (int i = item; i < OWNERS * STEP * BLOCK; i += ITEMS) {
+            const int owner = i / (STEP * BLOCK), t = i / BLOCK % STEP, column = get_group_id(1) * BLOCK + i % BLOCK;
+            const int token = group_first + owner * TOKENS + step * STEP + t;
+            local const float *pair = staged[owner][t] + i % BLOCK;
+            if (token < tokens && column < rows)
+                activated[(size_t)token * activated_stride + column] = TO(activated_t, activate(activation, pair[0]) * pair[BLOCK]);
+        }
+#endif
+        if (GATED || (SPLIT && TOKENS > STEP)) barrier(CLK_LOCAL_MEM_FENCE | (GATED ? CLK_GLOBAL_MEM_FENCE : 0));
+    }
+#if GATED
+    const int token = group_first + item;
+    if (next_blocks && item < OWNERS * TOKENS && token < tokens) {
+        const Prepared next = {next_blocks, next_scales, next_sums, next_tile};
+        prepare_block(activated + (size_t)token * activated_stride, rows, get_group_id(1), token, next);
+    }
+#endif
+}

@@ -1,0 +1,1 @@
+"""From calls to the launches that compute them. Nothing here touches a device."""
