@@ -1,7 +1,7 @@
 # For Intel Arc. From the repository's root: docker build -f docker/Dockerfile -t xpu-llm .
 FROM ubuntu:24.04
 
-# Triton builds a small helper at run time, so the compiler and the headers stay.
+# Level Zero's headers and ocloc are for Triton, which also needs the C++ compiler at run time.
 RUN export DEBIAN_FRONTEND=noninteractive \
     && apt-get update \
     && apt-get install --yes --no-install-recommends ca-certificates gpg-agent software-properties-common \
@@ -12,7 +12,8 @@ RUN export DEBIAN_FRONTEND=noninteractive \
 
 ENV PATH=/opt/venv/bin:$PATH PIP_NO_CACHE_DIR=1
 COPY scripts/install-torch /src/scripts/
-RUN python3 -m venv /opt/venv && XPU_LLM_TORCH=xpu /src/scripts/install-torch python
+ARG XPU_LLM_TORCH=cpu
+RUN python3 -m venv /opt/venv && /src/scripts/install-torch python
 
 COPY pyproject.toml CMakeLists.txt README.md /src/
 COPY xpu_llm /src/xpu_llm

@@ -3,6 +3,8 @@ services:
     build:
       context: ..
       dockerfile: docker/Dockerfile
+      args:
+        XPU_LLM_TORCH: ${XPU_LLM_TORCH:-cpu}
     command: >-
       serve ${MODEL:-HuggingFaceTB/SmolLM2-1.7B-Instruct} --device xpu --load-in-low-bit sym_int4 --host 0.0.0.0
       --allowed-hosts ${ALLOWED_HOSTS:-xpu-llm}

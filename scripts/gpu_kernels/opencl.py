@@ -17,7 +17,7 @@ from ocloc import ocloc_command
 from opencl_assembly import Assembly, read_assembly
 from opencl_launches import launches, step_calls
 
-from xpu_llm.backends.opencl.source import Program
+from xpu_llm.backends.opencl.source import LARGE_BUFFERS, Program
 from xpu_llm.backends.opencl.variants import DP4A, DPAS, PLAIN, Variant
 from xpu_llm.backends.selfcheck.trials import PROMPTS, SIZES
 from xpu_llm.quant.format_names import NARROW_CACHE_NAMES
@@ -93,7 +93,8 @@ def faults(assembly: Assembly, wants_dpas: bool) -> list[str]:
 
 def inspect(target: str, folder: Path, program: Program) -> dict[str, object]:
     name, defines, (best, most_per_byte) = name_of(program), dict(program.defines), TARGETS[target]
-    assembly = build(target, program.source, program.options, folder / name)
+    options = program.options + f" {LARGE_BUFFERS}" * (best.lanes == 16)  # as their drivers allow from Xe2 on
+    assembly = build(target, program.source, options, folder / name)
     found, result = faults(assembly, defines.get("DPAS") == "1"), {"name": name, **asdict(assembly)}
     if program.lanes and [defines.get(key) for key in ("TOKENS", "BITS", "INTEGERS")] == ["1", "4", "1"]:
         per_byte = assembly.loop_instructions / (_LOOP_BYTES_PER_LANE * assembly.lanes)

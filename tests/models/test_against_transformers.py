@@ -18,9 +18,9 @@ TRITON = PRESENT_GPU or "triton"
 every_family_and_backend = pytest.mark.parametrize(
     ("name", "backend"),
     [
-        pytest.param(name, backend, marks=[pytest.mark.slow] * (backend == "triton"))
+        pytest.param(name, backend, marks=[pytest.mark.slow] * (backend in ("triton", "opencl")))
         for name in MODELS
-        for backend in ("cpu", "reference", TRITON)
+        for backend in ("cpu", "reference", "opencl", TRITON)
     ],
 )
 

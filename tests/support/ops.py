@@ -96,7 +96,7 @@ class PagedSequences:
         self.cache = poisoned_cache(spec, slots, dtype)
         self.limits = Limits(THREADS, max(lengths), sum(lengths), len(lengths), block_size, blocks)
 
-    def step(self, *pieces):
+    def step(self, *pieces, attends=True):
         """Each piece is (sequence, start, end). Returns the rotated qkv and the attention output."""
         rows = [(sequence, position) for sequence, start, end in pieces for position in range(start, end)]
         size = self.block_size
@@ -111,10 +111,11 @@ class PagedSequences:
         for table, (_, start, _) in zip(batch.block_tables, pieces, strict=True):
             table[: max(0, start + 1 - (self.spec.window or start + 1)) // size] = self.unused_block
         qkv = torch.cat([self.qkv[sequence][start:end] for sequence, start, end in pieces])
-        out = output(len(rows), self.spec.query_width)
+        out = output(len(rows), self.spec.query_width).to(qkv.dtype)
         space = scratch(self.backend.traits.attention_scratch_bytes(self.spec, self.limits))
         self.backend.rope_store(batch, self.spec, self.cos_sin, qkv, self.cache)
-        self.backend.attention(batch, self.spec, size, qkv, self.cache, space, out)
+        if attends:
+            self.backend.attention(batch, self.spec, size, qkv, self.cache, space, out)
         return qkv, out
 
 
@@ -127,9 +128,9 @@ def experts(backend, spec, format, x, scores, activation="silu"):
         weight[:, rows:] = torch.nan
         return matrix(backend, format, weight.flatten(0, 1) * columns**-0.5)
 
-    out = output(len(x), hidden)
+    out = output(len(x), hidden).to(x.dtype)
     out[: len(x)] = 1
-    space = scratch(backend.traits.experts_scratch_bytes(spec, hidden, len(x), 4))
+    space = scratch(backend.traits.experts_scratch_bytes(spec, hidden, len(x), x.itemsize))
     weights = stacked(2 * spec.width, hidden), stacked(hidden, spec.width)
     backend.experts(ints(len(x)), x, scores, spec, activation, *weights, space, out)
     return out

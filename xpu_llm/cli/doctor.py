@@ -38,8 +38,9 @@ from xpu_llm.platforms.torch_build import (
     nvidia_driver_version,
     torch_build,
 )
-from xpu_llm.spec.devices import GPU_KINDS
+from xpu_llm.spec.devices import GPU_KINDS, Gpu
 from xpu_llm.spec.model import ModelSpec
+from xpu_llm.supervisor.environment import engine_environment
 
 # One layer in the shapes of Llama 3's 8B, with Llama 2's vocabulary, so that any GPU holds it.
 _CONFIG = {
@@ -55,6 +56,7 @@ _CONFIG = {
 }
 _RUN = EngineArgs(max_num_seqs=16, max_num_batched_tokens=512, load_format="dummy")
 _EXAMINATION_SECONDS = 1800
+_WIDEST_NAME = 64  # those of fused calls are longer
 
 
 def run(words: Sequence[str]) -> int:
@@ -75,10 +77,12 @@ def run(words: Sequence[str]) -> int:
     if not options.json:
         _print_survey(result)
     try:
-        examined = _examine(options)
+        examined, gpu = _examine(options)
         result["self_check"] = {
             "backend": examined.description,
             "kernels": list(map(asdict, examined.findings)),
+            "read_bytes_per_second": _read_speed(examined),
+            "rated_bytes_per_second": gpu and gpu.bytes_per_second,
         }
         result["ok"] = all(finding.fault is None for finding in examined.findings)
     except UserError as error:
@@ -115,7 +119,8 @@ def _survey(backend: str | None) -> dict[str, Any]:
     }
     devices, problems = [cpu], []
     for kind in GPU_KINDS:
-        runtimes, found = runtimes_for(kind, backend), []
+        runtimes = runtimes_for(kind, backend)
+        found: list[dict[str, Any]] = []
         for runtime in (r for r in runtimes if r != "torch" or torch_build() == kind):
             try:
                 found += map(asdict, visible_gpus(kind, runtime))
@@ -148,7 +153,7 @@ def _survey(backend: str | None) -> dict[str, Any]:
     }
 
 
-def _examine(options: Namespace) -> Examined:
+def _examine(options: Namespace) -> tuple[Examined, Gpu | None]:
     """In another process, so that a crash there is a finding too."""
     values, format = _model_to_check(options.config.expanduser()) if options.config else (_CONFIG, "sym_int4")
     args = replace(_RUN, load_in_low_bit=format, device=options.device, backend=options.backend)
@@ -164,7 +169,7 @@ def _examine(options: Namespace) -> Examined:
                 [sys.executable, "-P", "-m", "xpu_llm.engine.examination"],
                 input=msgspec.json.encode(worker_config),
                 capture_output=True,
-                env=os.environ | worker_config.environment,
+                env=engine_environment(worker_config),
                 timeout=_EXAMINATION_SECONDS,
             )
         except subprocess.TimeoutExpired:
@@ -173,7 +178,17 @@ def _examine(options: Namespace) -> Examined:
         raise UserError(
             f"It ended with status {done.returncode}.\n{done.stderr.decode(errors='replace')[-2000:]}"
         )
-    return msgspec.json.decode(done.stdout.splitlines()[-1], type=Examined)
+    return msgspec.json.decode(done.stdout.splitlines()[-1], type=Examined), planned.config.budget.gpu
+
+
+def _read_speed(examined: Examined) -> float | None:
+    """Of one token through the largest matrix, which a GPU's cache cannot hold."""
+    speeds = [
+        (finding.weight_bytes, finding.weight_bytes / finding.seconds)
+        for finding in examined.findings
+        if finding.chosen and finding.rows == 1 and finding.weight_bytes and finding.seconds
+    ]
+    return max(speeds)[1] if speeds else None
 
 
 def _model_to_check(path: Path) -> tuple[dict[str, Any], str | None]:
@@ -223,4 +238,8 @@ def _print_self_check(check: dict[str, Any]) -> None:
             f"{kernel['rows']}: {outcome}{'*' * kernel['chosen']}"
         )
     for name, outcomes in lines.items():
-        print(f"  {name:<{max(map(len, lines))}}  {'   '.join(outcomes)}")
+        print(f"  {name:<{min(_WIDEST_NAME, max(map(len, lines)))}}  {'   '.join(outcomes)}")
+    if speed := check["read_bytes_per_second"]:
+        rated = check["rated_bytes_per_second"]
+        share = f", {speed / rated:.0%} of the rated {rated / 1e9:.0f} GB/s" if rated else ""
+        print(f"One token reads the largest matrix at {speed / 1e9:.1f} GB/s{share}.")

@@ -82,7 +82,7 @@ def _room(device: torch.device) -> tuple[str, int, int | None]:
     if device.type == "cpu":
         return "main memory", Budget(available_memory_bytes()).device_bytes, None
     api = getattr(torch, device.type)
-    gpu = reported_gpu(device.type, describe(api, device.index))
+    gpu = reported_gpu(device.type, "torch", describe(api, device.index))
     if gpu.free_bytes is not None:  # what torch has cached is free to it
         cached = api.memory_reserved(device.index) - api.memory_allocated(device.index)
         gpu = replace(gpu, free_bytes=gpu.free_bytes + cached)

@@ -12,6 +12,8 @@ from functools import cache
 from importlib.metadata import distributions
 from typing import Any
 
+import pyopencl as cl
+
 from xpu_llm.platforms import level_zero
 
 _VENDORS = {"xpu": 0x8086, "cuda": 0x10DE}
@@ -20,22 +22,14 @@ _SUB_GROUP_SIZES, _PCI_ADDRESS, _PCI_ID = 0x4108, 0x410F, 0x4251
 
 
 @cache
-def library() -> Any:
-    os.environ["PYOPENCL_NO_CACHE"] = "1"  # a killed engine would leave that cache locked
-    import pyopencl
-
-    return pyopencl
-
-
-@cache
 def loader() -> ctypes.CDLL:
     """It finds OpenCL's functions in the loader that pyopencl is linked with."""
-    return ctypes.CDLL(sys.modules[library().Context.__module__].__file__)
+    return ctypes.CDLL(sys.modules["pyopencl._cl"].__file__)
 
 
-def devices(kind: str) -> list[Any]:
+def devices(kind: str) -> list[cl.Device]:
     """The loader looks for drivers once, so a process asks for one kind."""
-    cl, found = library(), {}
+    found: dict[str, cl.Device] = {}
     if kind == "cpu":  # pip's copy of Intel's runtime is not registered with the system
         files = (file for runtime in distributions(name="intel-opencl-rt") for file in runtime.files or ())
         if runtime := next((file for file in files if file.name == "libintelocl.so"), None):
@@ -53,21 +47,21 @@ def devices(kind: str) -> list[Any]:
     return list(found.values())
 
 
-def identity(device: Any) -> str:
+def identity(device: cl.Device) -> str:
     """Its PCI address as Linux writes it, or failing that its name."""
     address = _raw_info(device, _PCI_ADDRESS)
     return "{:04x}:{:02x}:{:02x}.{:x}".format(*struct.unpack("4I", address)) if address else str(device.name)
 
 
-def is_intel_gpu(device: Any) -> bool:
-    return bool(device.type & library().device_type.GPU) and bool(device.vendor_id == _VENDORS["xpu"])
+def is_intel_gpu(device: cl.Device) -> bool:
+    return bool(device.type & cl.device_type.GPU) and bool(device.vendor_id == _VENDORS["xpu"])
 
 
-def sub_group_sizes(device: Any) -> list[int]:
+def sub_group_sizes(device: cl.Device) -> list[int]:
     return [size for (size,) in struct.iter_unpack("N", _raw_info(device, _SUB_GROUP_SIZES))]
 
 
-def _raw_info(device: Any, query: int) -> bytes:
+def _raw_info(device: cl.Device, query: int) -> bytes:
     """Empty if the device does not know the query."""
     value, size = ctypes.create_string_buffer(256), ctypes.c_size_t()
     handle, room = ctypes.c_void_p(device.int_ptr), ctypes.c_size_t(len(value))
@@ -75,7 +69,7 @@ def _raw_info(device: Any, query: int) -> bytes:
     return b"" if has_failed else value.raw[: size.value]
 
 
-def _described(device: Any, index: int) -> dict[str, Any]:
+def _described(device: cl.Device, index: int) -> dict[str, Any]:
     return {
         "name": device.name.strip(),
         "index": index,

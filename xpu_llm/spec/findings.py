@@ -11,3 +11,4 @@ class Finding:
     fault: str | None = None
     seconds: float | None = None
     chosen: bool = False
+    weight_bytes: int = 0  # of a product

@@ -4,8 +4,9 @@ import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+import pyopencl as cl
+
 from xpu_llm.backends.calls import Call
-from xpu_llm.backends.opencl.device import cl
 from xpu_llm.backends.opencl.lowering.calls import OPS_WITH_VARIANTS, suits_dpas
 from xpu_llm.backends.opencl.lowering.fusion import Chain
 from xpu_llm.backends.opencl.variants import DP4A, DPAS, PLAIN, Variant, emulated
@@ -29,7 +30,7 @@ LAST_RESORT = OpenClCandidate("plain OpenCL", lambda call, size: True)
 FUSED = OpenClCandidate("fused", lambda call, size: isinstance(call, Chain))
 
 
-def variants_of(device: "cl.Device") -> list[Variant]:
+def variants_of(device: cl.Device) -> list[Variant]:
     """Those beyond the plain one, the fastest first."""
     extensions, sizes = set(device.extensions.split()), [n for n in DP4A if n in sub_group_sizes(device)]
     usable, chosen = [PLAIN], []

@@ -4,11 +4,12 @@ import ctypes
 import struct
 from collections.abc import Callable
 from ctypes import c_int32, c_int64, c_size_t, c_void_p
+from dataclasses import dataclass
 from enum import IntEnum
 from functools import cache, cached_property
 from importlib.metadata import distributions
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor
 
@@ -40,7 +41,8 @@ class Kind(IntEnum):
     FINISH = 3
 
 
-class When(NamedTuple):
+@dataclass(frozen=True)
+class When:
     """A step whose count is among `rows`, and which has set one of so many `signs`."""
 
     count: Tensor
@@ -76,7 +78,7 @@ class Commands:
     def launch(self, launch: Launch, when: When) -> None:
         program, (first, second, third) = launch.program, launch.groups
         kernel = self._programs.kernel(program)
-        values: list[object] = []
+        values: list[Any] = []
         for space, type, name in parameters(program.file, program.kernel):
             value = launch.arguments[name]
             if not space:

@@ -4,8 +4,10 @@ import contextlib
 import weakref
 from collections.abc import Iterator
 from functools import cache
+from typing import Any
 
 import numpy
+import pyopencl as cl
 from torch import Tensor
 
 from xpu_llm.backends.faults import DeviceLostError
@@ -15,8 +17,7 @@ from xpu_llm.base.sizes import format_bytes
 from xpu_llm.platforms import opencl
 from xpu_llm.spec.devices import Gpu
 
-cl = opencl.library()
-_STATUS = cl.status_code
+_STATUS: Any = cl.status_code
 _OUT_OF_MEMORY = (_STATUS.MEM_OBJECT_ALLOCATION_FAILURE, _STATUS.OUT_OF_HOST_MEMORY)
 # After a reset of the GPU, Intel's driver answers with the first and NVIDIA's also with the last.
 _LOST = (
@@ -41,7 +42,7 @@ def doing(action: str) -> Iterator[None]:
 
 
 class Device:
-    def __init__(self, device: "cl.Device") -> None:
+    def __init__(self, device: cl.Device) -> None:
         self.device = device
         with doing("opening the device"):
             self.context = cl.Context([device])
@@ -78,14 +79,14 @@ class Allocation:
         self._copy(self.buffer, host.numpy(), rectangle, "dst_offset")
 
     def clear(self, offset: int, size: int) -> None:
-        zero = numpy.uint8(0) if (offset | size) % 4 else numpy.uint32(0)
+        zero = numpy.zeros(1 if (offset | size) % 4 else 4, numpy.uint8)
         with doing("clearing memory"):
             if size:
                 cl.enqueue_fill_buffer(self._queue, self.buffer, zero, offset, size).wait()
 
-    def _copy(self, target: object, source: object, rectangle: Rectangle, offset_name: str) -> None:
+    def _copy(self, target: Any, source: Any, rectangle: Rectangle, offset_name: str) -> None:
         offset, width, height, pitch = rectangle
-        where: dict[str, object] = {offset_name: offset}
+        where: dict[str, Any] = {offset_name: offset}
         if height > 1:
             where = {"buffer_origin": (offset % pitch, offset // pitch), "host_origin": (0, 0)}
             where |= {"region": (width, height), "buffer_pitches": (pitch,), "host_pitches": (width,)}

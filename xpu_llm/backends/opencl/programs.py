@@ -6,9 +6,12 @@ import os
 import warnings
 from ctypes import c_int64
 from pathlib import Path
+from typing import cast
 
-from xpu_llm.backends.opencl.device import Device, cl, doing
-from xpu_llm.backends.opencl.source import Program
+import pyopencl as cl
+
+from xpu_llm.backends.opencl.device import Device, doing
+from xpu_llm.backends.opencl.source import LARGE_BUFFERS, Program
 from xpu_llm.backends.selfcheck.autotune_cache import compiling
 from xpu_llm.base.sizes import GIB
 from xpu_llm.platforms.opencl import is_intel_gpu
@@ -24,7 +27,7 @@ class Programs:
         )
         self._built: dict[Program, cl.Program] = {}
 
-    def kernel(self, program: Program) -> "cl.Kernel":
+    def kernel(self, program: Program) -> cl.Kernel:
         """A new one, whose arguments are its own."""
         if program not in self._built:
             with compiling(self._progress), warnings.catch_warnings():
@@ -33,10 +36,10 @@ class Programs:
         with doing(f"creating the kernel {program.kernel}"):
             return cl.Kernel(self._built[program], program.kernel)
 
-    def _load(self, program: Program) -> "cl.Program":
+    def _load(self, program: Program) -> cl.Program:
         device, source, options = self._device, program.source, program.options
         if is_intel_gpu(device) and device.max_mem_alloc_size > 4 * GIB:
-            options += " -cl-intel-greater-than-4GB-buffer-required"
+            options += f" {LARGE_BUFFERS}"
         if device.type & cl.device_type.CPU:
             options += " -DON_CPU"
         identity = device.name, device.version, device.driver_version, device.platform.version
@@ -45,15 +48,17 @@ class Programs:
             stored = path.read_bytes()
             digest, binary = stored[:32], stored[32:]
             if hashlib.sha256(binary).digest() == digest:  # a driver may crash on a damaged one
-                return cl.Program(self._context, [device], [binary]).build(options)
+                (loaded := cl.Program(self._context, [device], [binary])).build(options)
+                return loaded
         try:
-            built = cl.Program(self._context, source).build(options)
+            # A killed engine would leave pyopencl's own cache locked.
+            built: cl.Program = cl.Program(self._context, source).build(options, cache_dir=False)  # type: ignore[arg-type]
         except cl.Error as error:
             lines = [line.strip() for line in str(error).splitlines()]
             cause = next((line for line in lines if "error" in line), lines[0])
             raise RuntimeError(f"the driver cannot build the kernel {program.kernel} ({cause})") from None
         with contextlib.suppress(OSError, cl.Error):  # a read-only home costs only the time to build again
-            (binary,) = built.get_info(cl.program_info.BINARIES)
+            (binary,) = cast(list[bytes], built.get_info(cl.program_info.BINARIES))
             self._folder.mkdir(parents=True, exist_ok=True)
             (partial := path.with_suffix(f".{os.getpid()}")).write_bytes(
                 hashlib.sha256(binary).digest() + binary

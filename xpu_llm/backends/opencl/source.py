@@ -12,6 +12,7 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
+LARGE_BUFFERS = "-cl-intel-greater-than-4GB-buffer-required"
 _FOLDER = Path(__file__).with_name("kernels")
 _KERNEL = re.compile(r"(?ms)^kernel void (\w+)\((.*?)\) \{$(.*?)^\}$")
 _PARAMETER = re.compile(r"(global (?:const )?)?(\w+) \*?(\w+)")

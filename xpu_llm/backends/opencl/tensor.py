@@ -53,7 +53,7 @@ class DeviceTensor(Tensor):
     def of_bytes(cls, memory: Memory, size: int) -> "DeviceTensor":
         return cls(memory, torch.empty(size, dtype=torch.uint8, device="meta"))
 
-    def __repr__(self, **options: Any) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"DeviceTensor({tuple(self.shape)}, {self.dtype})"
 
     @property

@@ -27,7 +27,7 @@ def context_parts(context: int) -> int:
     """As attention.cl cuts it."""
     tile = (context - 1) // KEY_TILE
     doublings = (tile // _PARTS_PER_SIZE + 1).bit_length() - 1
-    return _PARTS_PER_SIZE * doublings + (tile - _PARTS_PER_SIZE * (2**doublings - 1) >> doublings) + 1
+    return _PARTS_PER_SIZE * doublings + (tile - _PARTS_PER_SIZE * ((1 << doublings) - 1) >> doublings) + 1
 
 
 def expert_places(experts: MoE, tokens: int, tile: int) -> int:

@@ -72,6 +72,8 @@ class SelfCheck(Generic[AnyCandidate]):
 
     def _try(self, candidate: AnyCandidate, trial: Trial, key: str, timed: bool) -> Finding:
         finding = Finding(trial.call.label, trial.rows, candidate.name)
+        if trial.call.op == "linear":
+            finding.weight_bytes = trial.call.operands["weight"].storage.nbytes
         # By op and not by size: what took the process down once must not get a try for each size.
         risk = f"{trial.call.op} on {candidate.name}"
         fatal = [other for other in self._autotune_cache.fatal if other.endswith(f" on {candidate.name}")]

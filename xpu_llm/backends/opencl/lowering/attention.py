@@ -92,7 +92,11 @@ def attention(
     arguments |= next_arguments | {name: call.operands[name] for name in ("block_size", "out")}
     arguments |= {name: getattr(batch, name) for name in ("sequence_count", "query_starts", "positions")}
     arguments |= {"block_tables": batch.block_tables, "group": group, "window": spec.window or _NO_WINDOW}
-    arguments |= {"scale": spec.score_scale, "cap": spec.score_cap, "gate": gate and gate.operands["gate"]}
+    arguments |= {
+        "scale": spec.score_scale,
+        "cap": spec.score_cap,
+        "gate": gate.operands["gate"] if gate else None,
+    }
 
     def staged(groups: tuple[Scaled, int, int], attends: bool, merges: bool) -> Launch:
         stage = defines | {"ATTENDS": attends, "MERGES": merges}

@@ -60,7 +60,7 @@ def lower_chain(chain: Chain, step_of: Callable[[Call], Step]) -> Iterator[Launc
     groups: Sequence[_Group] = chain.operands["groups"]
     x: Prepared | None = None
     for group, fed in zip(groups, [*(group[0] for group in groups[1:]), None], strict=True):
-        following = fed and products.input_of(fed, step_of(fed))
+        following = products.input_of(fed, step_of(fed)) if fed else None
         first, *absorbed = group
         if first.op == "linear":
             step = step_of(first)

@@ -24,7 +24,8 @@ Argument = Tensor | Span | float | None
 Defines = Mapping[str, object]
 
 
-class Scaled(NamedTuple):
+@dataclass(frozen=True)
+class Scaled:
     """(count * times + plus) // over, for a count that each step writes on the host."""
 
     count: Tensor | None
