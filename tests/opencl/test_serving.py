@@ -150,7 +150,7 @@ def test_doctor_reports_an_arcs_checks_and_speeds(tiny, layer):
     result = command("doctor", "--device", "xpu", "--config", tiny[0] / "config.json", env=layer.env)
     assert result.returncode == 0, result.stdout + result.stderr
     for words in (
-        "xpu: Intel(R) Graphics [0xe20b], 11.3 GiB",
+        "xpu: Intel(R) Graphics [0xe20b], 11.33 GiB",
         "sym_int4, dp4a_16",
         "of the rated 456 GB/s",
         "Verdict: ready",

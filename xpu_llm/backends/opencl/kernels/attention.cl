@@ -13,15 +13,16 @@
 
 #define RUNS ((HEAD_DIM + 15) / 16)
 #define DIMS ((HEAD_DIM + ITEMS - 1) / ITEMS)
+#define SLICE ((HEAD_DIM + 7) / 8)
 #define EIGHTS (QUERIES / 8)
 #define PARTS_PER_SIZE 16
 #define PART_FLOATS (HEAD_DIM + 2)  // a query's sums, its largest score and its total weight
 #define NO_SCORE (-1e30f)           // finite, so that a part with no visible key changes nothing
-// A key's loads should overlap, but the registers hold only so many, and fewer if they are converted.
-#if defined(ON_CPU) || (RUNS <= 8 && CACHES_OPERANDS)
+// The registers hold only so much of a key, and less if it must be converted.
+#if RUNS <= 8 && CACHES_OPERANDS
 #define SOME_RUNS UNROLLED
 #else
-#define SOME_RUNS _Pragma("unroll 4")
+#define SOME_RUNS OVERLAPPED
 #endif
 
 INLINE int part_of(int tile) {
@@ -253,36 +254,35 @@ kernel void attention(global const int *sequence_count, global const int *query_
 #endif
 
 #if MERGES
-    ROLLED for (int r = 0; r <= last_row - first_row; r++) {
-        float mixed[DIMS], weight = 0;
+    // Now eight work-items share a row.
+    const int first_dim = item % 8 * SLICE;
+#define DIM(d) (HEAD_DIM % 8 ? min(first_dim + d, HEAD_DIM - 1) : first_dim + d)
+#if !SPLIT
+    barrier(CLK_LOCAL_MEM_FENCE);
+#endif
+    ROLLED for (int r = item / 8; r <= last_row - first_row; r += ITEMS / 8) {
+        float mixed[SLICE], weight = 0;
 #if SPLIT
         float largest = NO_SCORE;
-        UNROLLED for (int d = 0; d < DIMS; d++) mixed[d] = 0;
-        global const float *row_parts = parts + FIRST_FLOAT(r);
-        // Several parts at once, so that their loads overlap. Those past the last have no weight.
-        for (int part = first_part; part <= last_part; part += 4) {
-            UNROLLED for (int i = 0; i < 4; i++) {
-                global const float *own = row_parts + min(part + i, last_part) * PART_FLOATS;
-                const float2 scored = vload2(0, own + HEAD_DIM);
-                const bool is_held = part + i <= last_part;
-                const float2 factors = fold(&largest, &weight, scored.x, is_held ? scored.y : 0);
-                UNROLLED for (int d = 0; d < DIMS; d++) {
-                    const float sum = own[min(item * DIMS + d, HEAD_DIM - 1)];
-                    mixed[d] = fma(mixed[d], factors.x, is_held ? sum * factors.y : 0);
-                }
-            }
+        UNROLLED for (int d = 0; d < SLICE; d++) mixed[d] = 0;
+        global const float *own = parts + FIRST_FLOAT(r) + first_part * PART_FLOATS;
+        ROLLED for (int part = first_part; part <= last_part; part++, own += PART_FLOATS) {
+            const float2 factors = fold(&largest, &weight, own[HEAD_DIM], own[HEAD_DIM + 1]);
+            UNROLLED for (int d = 0; d < SLICE; d++) mixed[d] = fma(mixed[d], factors.x, own[DIM(d)] * factors.y);
         }
 #else
         weight = ((local float *)maxima)[r];
-        UNROLLED for (int d = 0; d < DIMS; d++) mixed[d] = ((local float *)&totals[r / 8 * DIMS + d][item])[r % 8];
+        UNROLLED for (int d = 0; d < SLICE; d++)
+            mixed[d] = ((local float *)&totals[r / 8 * DIMS + DIM(d) % DIMS][DIM(d) / DIMS])[r % 8];
 #endif
-        UNROLLED for (int d = 0; d < DIMS; d++) {
-            if (item * DIMS + d >= HEAD_DIM) continue;
-            const int column = HEAD(r) * HEAD_DIM + item * DIMS + d;
-            float result = ROUNDED(out_t, mixed[d] / weight);
-            if (gate) result *= sigmoid_of(as_number(gate[(size_t)TOKEN(r) * qkv_stride + column]));
-            out[(size_t)TOKEN(r) * out_stride + column] = TO(out_t, result);
+        global out_t *results = out + (size_t)TOKEN(r) * out_stride + HEAD(r) * HEAD_DIM;
+        global const qkv_t *gates = gate + (size_t)TOKEN(r) * qkv_stride + HEAD(r) * HEAD_DIM;
+        UNROLLED for (int d = 0; d < SLICE; d++) mixed[d] = ROUNDED(out_t, mixed[d] / weight);
+        if (gate) {
+            UNROLLED for (int d = 0; d < SLICE; d++) mixed[d] *= sigmoid_of(as_number(gates[DIM(d)]));
         }
+        UNROLLED for (int d = 0; d < SLICE; d++)
+            if (DIM(d) == first_dim + d) results[first_dim + d] = TO(out_t, mixed[d]);
     }
 #if HEAD_DIM % BLOCK == 0
     if (!next_blocks) return;

@@ -12,8 +12,10 @@
 #define ROLLED _Pragma("nounroll")
 #ifdef ON_CPU
 #define UNROLLED ROLLED
+#define OVERLAPPED ROLLED
 #else
 #define UNROLLED INNERMOST
+#define OVERLAPPED _Pragma("unroll 4")  // so that several turns' loads are on their way at once
 #endif
 #define BLOCK 32  // columns
 

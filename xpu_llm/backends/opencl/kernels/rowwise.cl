@@ -36,6 +36,12 @@ kernel void prepare(global const x_t *x, int x_stride, int columns, global const
     prepare_block(x + (size_t)((int)ROW / (places ? copies : 1)) * x_stride, columns, COLUMN, place, next);
 }
 
+// One row is all the work of a decoding step, so each work-item takes AT_ONCE columns in a turn.
+#define AT_ONCE 8
+#define EACH_TURN for (int first = item; first < columns; first += AT_ONCE * ITEMS)
+#define EACH_COLUMN UNROLLED for (int j = 0, i = first; j < AT_ONCE; j++, i += ITEMS)
+#define HELD (i < columns ? i : first)  // past the end, one that no other work-item writes
+
 // A work-group has one stretch. With `second_weight`, the result is normed again, into `second`.
 kernel void norm(global const x_t *x, int x_stride, global const float *weight, int columns, float epsilon,
                  global out_t *out, int out_stride, int accumulate, global const float *second_weight,
@@ -45,20 +51,28 @@ kernel void norm(global const x_t *x, int x_stride, global const float *weight, 
     const int item = get_local_id(0);
     x += ROW * x_stride + get_group_id(1) * columns;
     out += ROW * out_stride + get_group_id(1) * columns;
-    float squares = 0;
-    for (int i = item; i < columns; i += ITEMS) squares = fma(as_number(x[i]), as_number(x[i]), squares);
+    float squares = 0, values[AT_ONCE];
+    EACH_TURN {
+        EACH_COLUMN values[j] = as_number(x[HELD]);
+        EACH_COLUMN squares = i < columns ? fma(values[j], values[j], squares) : squares;
+    }
     float factor = rsqrt(group_sum(squares, shared) / columns + epsilon);
     squares = 0;
-    for (int i = item; i < columns; i += ITEMS) {
-        const float normed = as_number(x[i]) * factor * weight[i];
-        const out_t result = TO(out_t, accumulate ? as_number(out[i]) + normed : normed);
-        squares = fma(as_number(result), as_number(result), squares);
-        out[i] = result;
+    EACH_TURN {
+        EACH_COLUMN values[j] = as_number(x[HELD]) * factor * weight[HELD];
+        if (accumulate) EACH_COLUMN values[j] += as_number(out[HELD]);
+        EACH_COLUMN if (i < columns) {
+            const out_t result = out[i] = TO(out_t, values[j]);
+            squares = fma(as_number(result), as_number(result), squares);
+        }
     }
     if (second_weight) {
         factor = rsqrt(group_sum(squares, shared) / columns + epsilon);
         second += ROW * second_stride;
-        for (int i = item; i < columns; i += ITEMS) second[i] = TO(out_t, as_number(out[i]) * factor * second_weight[i]);
+        EACH_TURN {
+            EACH_COLUMN values[j] = as_number(out[HELD]) * factor * second_weight[HELD];
+            EACH_COLUMN if (i < columns) second[i] = TO(out_t, values[j]);
+        }
         out = second;
     }
     if (!next_blocks) return;

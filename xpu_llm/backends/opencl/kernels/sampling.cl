@@ -244,7 +244,7 @@ INLINE bool precedes(Ranked a, Ranked b) { return a.logit > b.logit || (a.logit 
 // The best of every `step`th token from `first` on, among those that `bound` precedes.
 INLINE Ranked best_after(global const float *logits, int vocabulary, int first, int step, Ranked bound) {
     Ranked best = {-INFINITY, vocabulary};
-    for (int token = first; token < vocabulary; token += step) {
+    OVERLAPPED for (int token = first; token < vocabulary; token += step) {
         const Ranked own = {logits[token], token};
         if (precedes(bound, own) && precedes(own, best)) best = own;
     }
@@ -268,7 +268,7 @@ kernel void log_probabilities(global const float *logits, int logits_stride, int
     Ranked own = best_after(logits, vocabulary, item, ITEMS, (Ranked){INFINITY, -1});
     const float largest = group_max(own.logit, shared);
     float total = 0;
-    for (int token = item; token < vocabulary; token += ITEMS) total += exp(logits[token] - largest);
+    OVERLAPPED for (int token = item; token < vocabulary; token += ITEMS) total += exp(logits[token] - largest);
     const float log_total = log(group_sum(total, shared));
     if (item == 0) chosen[row] = logits[tokens[row]] - largest - log_total;
     for (int rank = 0; rank < top_logprobs[row]; rank++) {

@@ -204,7 +204,7 @@ def _product(
         "SPLIT": tile.is_split,
         "GATED": is_gated,
         "DPAS": uses_dpas,
-        "DP4A": variant.lanes > 0 and not variant.is_emulated,
+        "DP4A": x.is_rounded and variant.lanes > 0 and not (uses_dpas or variant.is_emulated),
         "EMULATED": uses_dpas and variant.is_emulated,
         "OPERAND": type_name(torch.float16 if x.is_rounded else x.dtype),
     }
