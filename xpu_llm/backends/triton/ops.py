@@ -199,7 +199,7 @@ class TritonOps(PlaneLayout, TorchOps):
             part_floats = tokens * spec.query_heads * (spec.head_dim + 2)
             bounds = self.tiles.busy_programs // programs, scratch.nbytes // (4 * part_floats)
             part_count = max(1, min(TritonTraits.context_parts, *bounds))
-            (parts,) = _carve(scratch, (torch.float32, part_count * part_floats if part_count > 1 else 1))
+            parts = _carve(scratch, (torch.float32, part_count * part_floats))[0] if part_count > 1 else None
             grid = (queries // tile.queries + self._sequences(batch), spec.kv_heads, part_count)
             constants = _attention_constants(batch, spec, block_size, qkv, cache, tile)
             operands = (
@@ -212,7 +212,7 @@ class TritonOps(PlaneLayout, TorchOps):
                 out,
             )
             self._run(attention.attend_prompts, grid, tile.warps, operands, **constants)
-            if part_count > 1:
+            if parts is not None:
                 self._join_parts(batch, spec, tokens, parts, part_count, out, of_prompts=True)
         self.attend_decoding(batch, spec, block_size, qkv, cache, scratch, out)
 
@@ -370,6 +370,7 @@ class TritonOps(PlaneLayout, TorchOps):
             sizes |= {"TILE_TOKENS": tile.tokens, "MATRIX_UNIT": self.tiles.matrix_unit}
         if sizes.get("MATRIX_UNIT"):
             rows = max(_LEAST_DOT_SIZE, rows // accumulators) if tile is self.tiles.prompt else rows
+            columns //= self.tiles.minimum_registers if weight.format.has_minimum else 1
         else:
             columns *= 4 if sizes["BITS"] == 8 else 8
         if tile is self.tiles.few:

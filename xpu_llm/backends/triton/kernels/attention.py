@@ -80,7 +80,7 @@ def attend_prompts(
 ):  # fmt: skip
     """Sequence s has the tiles from s + (the queries before it) // TILE_QUERIES on, so none straddles two.
 
-    `parts` is [token, query head, part, DIM + 2]. A context in one part goes straight to `out`.
+    `parts` is [token, query head, part, DIM + 2]. Without it, the whole context goes straight to `out`.
     """
     GROUP: tl.constexpr = QUERY_HEADS // KV_HEADS
     tile, kv_head, part = tl.program_id(0), tl.program_id(1), tl.program_id(2)
@@ -103,13 +103,14 @@ def attend_prompts(
             base = tl.load(positions + first_token)
             first = tl.maximum(base + first_query // GROUP + 1 - WINDOW, 0)
             end = base + tl.minimum((first_query + TILE_QUERIES - 1) // GROUP + 1, length)
-            first, end = _part(first, end, part, part_count, TILE_KEYS)
+            if parts is not None:
+                first, end = _part(first, end, part, part_count, TILE_KEYS)
             mixed, largest, total = _attend(
                 queries, base + query // GROUP, first, end, block_tables + sequence * TABLE_WIDTH,
                 cache, kv_head, KV_HEADS, SLOTS, DIM, EXPONENT_BITS,
                 BLOCK_SIZE, WINDOW, SCALE, CAP, TILE_KEYS, MATRIX_UNIT,
             )  # fmt: skip
-            if part_count == 1:
+            if parts is None:
                 store_rounded(out + tokens * (QUERY_HEADS * DIM) + columns, mixed / total[:, None], inside)
             else:
                 heads = (first_token + query // GROUP) * QUERY_HEADS + kv_head * GROUP + query % GROUP
