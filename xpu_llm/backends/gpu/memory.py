@@ -1,16 +1,16 @@
 """A table's buffers on a GPU, in the allocations that the planner has counted."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from ctypes import c_int64
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from xpu_llm.backends.device_memory import allocations, carve, padded_bytes
 from xpu_llm.backends.gpu.traits import GPU
 from xpu_llm.backends.host_memory import allocate_on_host
 from xpu_llm.backends.torch_ops import HostView
-from xpu_llm.base.sizes import round_up
 from xpu_llm.memory.buffer import Buffer, Flow, Place
 
 # Large and seldom used, so they lie behind the other inputs, and cross only when a step asks for them.
@@ -30,15 +30,15 @@ class GpuMemory:
 
     def allocate(self, buffers: Sequence[Buffer]) -> dict[str, Tensor]:
         tensors = allocate_on_host([b for b in buffers if b.place is Place.HOST], GPU, self._progress)
-        for group in _allocations([b for b in buffers if b.place is Place.DEVICE and b.flow is None]):
-            tensors |= _carve(self._zeros(group), group)
+        for group, _ in allocations([b for b in buffers if b.place is Place.DEVICE and b.flow is None], GPU):
+            tensors |= carve(self._zeros(group), group, GPU)
         for flow in Flow:
             if group := sorted((b for b in buffers if b.flow is flow), key=lambda b: b.name in _OCCASIONAL):
                 if flow is Flow.IN:
-                    self._usual_bytes = sum(_padded_bytes(b) for b in group if b.name not in _OCCASIONAL)
+                    self._usual_bytes = sum(padded_bytes(b, GPU) for b in group if b.name not in _OCCASIONAL)
                 gpu = self._zeros(group)
                 self._blocks[flow] = torch.zeros(len(gpu), dtype=torch.uint8, pin_memory=True), gpu
-                on_host, on_gpu = (_carve(block, group) for block in self._blocks[flow])
+                on_host, on_gpu = (carve(block, group, GPU) for block in self._blocks[flow])
                 for name, tensor in on_host.items():
                     self._on_gpu[id(tensor)] = on_gpu[name]
                     self.view.pair(on_gpu[name], tensor)
@@ -69,32 +69,5 @@ class GpuMemory:
 
     def _zeros(self, group: Sequence[Buffer]) -> Tensor:
         self._progress.value += 1
-        return torch.zeros(sum(map(_padded_bytes, group)), dtype=torch.uint8, device=self._device)
-
-
-def _padded_bytes(buffer: Buffer) -> int:
-    return round_up(buffer.bytes, GPU.alignment_bytes)
-
-
-def _allocations(buffers: Sequence[Buffer]) -> Iterator[list[Buffer]]:
-    shared: list[Buffer] = []
-    shared_bytes = 0
-    for buffer in buffers:
-        if buffer.bytes >= GPU.own_allocation_bytes:
-            yield [buffer]
-            continue
-        if shared_bytes + _padded_bytes(buffer) > GPU.most_shared_bytes:
-            yield shared
-            shared, shared_bytes = [], 0
-        shared.append(buffer)
-        shared_bytes += _padded_bytes(buffer)
-    if shared:
-        yield shared
-
-
-def _carve(memory: Tensor, group: Sequence[Buffer]) -> dict[str, Tensor]:
-    pieces = memory.split([_padded_bytes(buffer) for buffer in group])
-    return {
-        buffer.name: piece.narrow(0, 0, buffer.bytes).view(getattr(torch, buffer.dtype)).view(buffer.shape)
-        for buffer, piece in zip(group, pieces, strict=True)
-    }
+        size = sum(padded_bytes(buffer, GPU) for buffer in group)
+        return torch.zeros(size, dtype=torch.uint8, device=self._device)

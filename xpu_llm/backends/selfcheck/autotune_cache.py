@@ -65,16 +65,16 @@ def record_mishap(risk: bytes, is_hang: bool) -> None:
 class _Verdicts:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.forget()
+        self.winners: dict[str, str] = {}
+        self.fatal: set[str] = set()  # trials that are not made again
+        self.hangs: dict[str, int] = {}
         with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
             stored = json.loads(self.path.read_text())
             found = dict(stored["winners"]), set(stored["fatal"]), dict(stored["hangs"])
             self.winners, self.fatal, self.hangs = found
 
     def forget(self) -> None:
-        self.winners: dict[str, str] = {}
-        self.fatal: set[str] = set()  # trials that are not made again
-        self.hangs: dict[str, int] = {}
+        self.winners, self.fatal, self.hangs = {}, set(), {}
 
     def ban(self, trial: str) -> None:
         self.fatal.add(trial)

@@ -73,16 +73,16 @@ INLINE void add_block(Block own, Tokens x, size_t block, local const float *tabl
     // A block of a grouped format is summed by itself, to be scaled.
     float block_sums[FLOATS ? 1 : TOKENS], *dots = FLOATS ? sums : block_sums;
     UNROLLED for (int t = 0; !FLOATS && t < TOKENS; t++) dots[t] = 0;
-    INNERMOST for (int run = 0; run < 2; run++) {
+    UNROLLED for (int run = 0; run < 2; run++) {
 #if DPAS && FLOATS  // they have the operands' type
         const int8 weights = as_int8(vload8(run, own.words));
 #elif DPAS
         ushort16 levels;
-        INNERMOST for (int i = 0; i < 16; i++) levels[i] = TO(OPERAND, level_of(own.words, 16 * run + i, table)).bits;
+        UNROLLED for (int i = 0; i < 16; i++) levels[i] = TO(OPERAND, level_of(own.words, 16 * run + i, table)).bits;
         const int8 weights = as_int8(levels);
 #else
         float weights[16];
-        INNERMOST for (int i = 0; i < 16; i++) weights[i] = level_of(own.words, 16 * run + i, table);
+        UNROLLED for (int i = 0; i < 16; i++) weights[i] = level_of(own.words, 16 * run + i, table);
 #endif
         UNROLLED for (int step = 0; step < TOKENS / STEP; step++) {
             global const Run *runs = (global const Run *)x.blocks + 2 * ((size_t)step * x.stride + block * STEP) + run * STEP;
