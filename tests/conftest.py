@@ -8,10 +8,13 @@ from hypothesis import settings
 
 from tests.support import SMALL_MODEL
 from tests.support.hub import stand_in_hub
+from xpu_llm.backends.interface import settle_vector_math
 from xpu_llm.checkpoint.source import ModelSource
 
 if not (torch.xpu.is_available() or torch.cuda.is_available()):
     os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton
+
+settle_vector_math()  # tests make rotary tables without a backend
 
 # A shell starts background requests with SIGINT ignored, and the tests of Ctrl-C would then never end.
 signal.signal(signal.SIGINT, signal.default_int_handler)

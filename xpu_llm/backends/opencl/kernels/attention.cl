@@ -239,6 +239,7 @@ kernel void attention(global const int *sequence_count, global const int *query_
         barrier(CLK_LOCAL_MEM_FENCE);
         UNROLLED for (int i = 0; i < EIGHTS * DIMS; i++)
             totals[i][item] = fma(totals[i][item], kept[i / DIMS], sums[i / DIMS][i % DIMS] * added[i / DIMS]);
+        barrier(CLK_LOCAL_MEM_FENCE);  // Intel's CPU runtime miscounts the parts if this is after the loop
 #endif
     }
 #endif
@@ -257,10 +258,8 @@ kernel void attention(global const int *sequence_count, global const int *query_
     // Now eight work-items share a row.
     const int first_dim = item % 8 * SLICE;
 #define DIM(d) (HEAD_DIM % 8 ? min(first_dim + d, HEAD_DIM - 1) : first_dim + d)
-#if !SPLIT
-    barrier(CLK_LOCAL_MEM_FENCE);
-#endif
-    ROLLED for (int r = item / 8; r <= last_row - first_row; r += ITEMS / 8) {
+    ROLLED for (int turn = 0; turn < 8 * QUERIES / ITEMS; turn++) {
+        const int r = (turn * ITEMS + item) / 8;
         float mixed[SLICE], weight = 0;
 #if SPLIT
         float largest = NO_SCORE;
@@ -282,7 +281,7 @@ kernel void attention(global const int *sequence_count, global const int *query_
             UNROLLED for (int d = 0; d < SLICE; d++) mixed[d] *= sigmoid_of(as_number(gates[DIM(d)]));
         }
         UNROLLED for (int d = 0; d < SLICE; d++)
-            if (DIM(d) == first_dim + d) results[first_dim + d] = TO(out_t, mixed[d]);
+            if (first_row + r <= last_row && DIM(d) == first_dim + d) results[first_dim + d] = TO(out_t, mixed[d]);
     }
 #if HEAD_DIM % BLOCK == 0
     if (!next_blocks) return;

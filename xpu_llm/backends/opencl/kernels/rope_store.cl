@@ -17,44 +17,46 @@ kernel void rope_store(global const int *positions, global const int *slots, glo
         squares = fma(values[i], values[i], squares);
     }
 
-    if (head < query_heads + kv_heads) {
-        if (query_weight) {
-            global const float *weight = head < query_heads ? query_weight : key_weight;
-            const float factor = rsqrt(group_sum(squares, shared) / HEAD_DIM + epsilon);
-            for (int i = item; i < HEAD_DIM; i += ITEMS) values[i] = ROUNDED(qkv_t, values[i] * factor * weight[i]);
-        }
-        barrier(CLK_LOCAL_MEM_FENCE);
-        const int pairs = rope_width / 2;
-        cos_sin += (size_t)positions[token] * rope_width;
-        for (int i = item; i < pairs; i += ITEMS) {
-            const float low = values[i], high = values[i + pairs], cosine = cos_sin[i], sine = cos_sin[i + pairs];
-            values[i] = low * cosine - high * sine;
-            values[i + pairs] = high * cosine + low * sine;
-        }
-        barrier(CLK_LOCAL_MEM_FENCE);
-        const int stretch = SCALED ? HEAD_DIM & -HEAD_DIM : 1;  // of the Walsh-Hadamard transform
-        for (int distance = 1; distance < stretch; distance *= 2) {
-            for (int pair = item; pair < HEAD_DIM / 2; pair += ITEMS) {
-                const int i = 2 * pair - (pair & (distance - 1));
-                const float low = values[i], high = values[i + distance];
-                values[i] = low + high;
-                values[i + distance] = low - high;
-            }
-            barrier(CLK_LOCAL_MEM_FENCE);
-        }
-        for (int i = item; i < HEAD_DIM; i += ITEMS) {
-            qkv[i] = TO(qkv_t, SCALED ? values[i] * rsqrt((float)stretch) : values[i]);
-            values[i] = as_number(qkv[i]);
-        }
+    // All heads pass every barrier: PoCL miscompiles those under a condition.
+    const bool is_rotated = head < query_heads + kv_heads;
+#if NORMED
+    global const float *weight = head < query_heads ? query_weight : key_weight;
+    const float factor = rsqrt(group_sum(squares, shared) / HEAD_DIM + epsilon);
+    for (int i = item; is_rotated && i < HEAD_DIM; i += ITEMS) values[i] = ROUNDED(qkv_t, values[i] * factor * weight[i]);
+#endif
+    barrier(CLK_LOCAL_MEM_FENCE);
+    const int pairs = is_rotated ? rope_width / 2 : 0;
+    cos_sin += (size_t)positions[token] * rope_width;
+    for (int i = item; i < pairs; i += ITEMS) {
+        const float low = values[i], high = values[i + pairs], cosine = cos_sin[i], sine = cos_sin[i + pairs];
+        values[i] = low * cosine - high * sine;
+        values[i + pairs] = high * cosine + low * sine;
     }
+    barrier(CLK_LOCAL_MEM_FENCE);
+    const int stretch = SCALED ? HEAD_DIM & -HEAD_DIM : 1;  // of the Walsh-Hadamard transform
+    for (int distance = 1; distance < stretch; distance *= 2) {
+        for (int pair = item; is_rotated && pair < HEAD_DIM / 2; pair += ITEMS) {
+            const int i = 2 * pair - (pair & (distance - 1));
+            const float low = values[i], high = values[i + distance];
+            values[i] = low + high;
+            values[i + distance] = low - high;
+        }
+        barrier(CLK_LOCAL_MEM_FENCE);
+    }
+    for (int i = item; is_rotated && i < HEAD_DIM; i += ITEMS) {
+        qkv[i] = TO(qkv_t, SCALED ? values[i] * rsqrt((float)stretch) : values[i]);
+        values[i] = as_number(qkv[i]);
+    }
+#if SCALED
+    float largest = 0;
+    for (int i = item; i < HEAD_DIM; i += ITEMS) largest = fmax(largest, isnan(values[i]) ? INFINITY : fabs(values[i]));
+    const t_bfloat16 scale = TO(t_bfloat16, group_max(largest, shared) / 127);
+#endif
     if (head < query_heads) return;
 
     cache += (head - query_heads) * HEAD_ELEMENTS(cache_slots);
     const size_t slot = slots[token];
 #if SCALED
-    float largest = 0;
-    for (int i = item; i < HEAD_DIM; i += ITEMS) largest = fmax(largest, isnan(values[i]) ? INFINITY : fabs(values[i]));
-    const t_bfloat16 scale = TO(t_bfloat16, group_max(largest, shared) / 127);
     if (item == 0) SCALES_OF(cache, cache_slots)[slot] = scale;
     for (int i = item; i < HEAD_DIM; i += ITEMS) values[i] /= fmax(as_number(scale), 1e-30f);
 #endif

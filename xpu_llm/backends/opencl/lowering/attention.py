@@ -62,7 +62,7 @@ def rope_store(
     if parts is not None:
         arguments |= {"counters": parts.counters, "counter_count": parts.counter_count}
     groups = Scaled(call.count), spec.query_heads + 2 * spec.kv_heads, 1
-    yield launch("rope_store.cl", "rope_store", groups, 64, defines, arguments)
+    yield launch("rope_store.cl", "rope_store", groups, 64, {**defines, "NORMED": bool(norms)}, arguments)
 
 
 def attention(
