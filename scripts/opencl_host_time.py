@@ -54,7 +54,15 @@ def main() -> None:
         waits.append(time.perf_counter() - start)
         return status
 
+    enqueue, native_seconds = commands.Commands.__call__, []
+
+    def timed_enqueue(step: commands.Commands) -> None:
+        start = time.perf_counter()
+        enqueue(step)
+        native_seconds.append(time.perf_counter() - start - waits[-1])
+
     api[-1] = ctypes.cast(release_and_finish, ctypes.c_void_p)
+    commands.Commands.__call__ = timed_enqueue
     engine.submit(Submit(0, EngineRequest([1], max_tokens=options.steps)))
     seconds = []
     while engine.busy:
@@ -65,6 +73,7 @@ def main() -> None:
         seconds.append(time.perf_counter() - start - waits.pop())
     spread = " to ".join(f"{1e3 * value:.2f}" for value in quantiles(seconds, n=10)[::8])
     print(f"The host spends {1e3 * median(seconds):.2f} ms a step (8 in 10 steps: {spread}).")
+    print(f"Of that, {1e3 * median(native_seconds):.2f} ms go to the native call, and so to the driver.")
 
 
 if __name__ == "__main__":

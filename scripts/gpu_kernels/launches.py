@@ -96,6 +96,8 @@ def needed_kernels(tiles: Tiles, name: str, format: str, kv_dtype: str | None = 
     for backend.view.padded_rows in (1, tiles.batch.tokens, LIMITS.max_num_batched_tokens):
         decoder.run_layers()
         Sampler(decoder, backend).run_ops()
+        hidden = decoder.context.hidden  # as for offloaded experts
+        backend.add(decoder.context.count, hidden.float(), hidden)
     return [_describe(launch) for launch in backend.heard]
 
 

@@ -15,7 +15,7 @@ from pathlib import Path
 from launches import MODELS
 from ocloc import ocloc_command
 from opencl_assembly import Assembly, read_assembly
-from opencl_launches import launches, step_calls
+from opencl_launches import launches, offloading_launches, step_calls
 
 from xpu_llm.backends.opencl.source import LARGE_BUFFERS, Program
 from xpu_llm.backends.opencl.variants import DP4A, DPAS, PLAIN, Variant
@@ -41,6 +41,7 @@ def programs(best: Variant, formats: list[str] | None, models: list[str] | None)
     """For the formats that are named, every variant. Otherwise what a GPU would choose, and a sample."""
     dense, *others = models or MODELS
     for format in formats or ["sym_int4"]:
+        yield from (launch.program for launch in offloading_launches(format))
         for name in (dense, *others) if format == (formats or [format])[0] else [dense]:
             calls = step_calls(name, format)
             for variant in dict.fromkeys([best, DP4A[best.lanes], PLAIN] if formats else [best]):

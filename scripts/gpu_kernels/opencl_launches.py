@@ -13,17 +13,19 @@ from xpu_llm.backends.calls import Call, Recorder
 from xpu_llm.backends.opencl.lowering.calls import OPS_WITH_VARIANTS, lower
 from xpu_llm.backends.opencl.lowering.fusion import Chain, chained, lower_chain
 from xpu_llm.backends.opencl.lowering.launch import Launch
+from xpu_llm.backends.opencl.lowering.repack import repack
 from xpu_llm.backends.opencl.lowering.step import Step
 from xpu_llm.backends.opencl.tensor import DeviceTensor, Rectangle
 from xpu_llm.backends.opencl.traits import OPENCL
 from xpu_llm.backends.opencl.variants import PLAIN, Variant
-from xpu_llm.backends.selfcheck.trials import Size
+from xpu_llm.backends.ops import Matrix
+from xpu_llm.backends.selfcheck.trials import SIZES, Size
 from xpu_llm.checkpoint.model_config import read_model_spec
 from xpu_llm.engine.sampler import Sampler
 from xpu_llm.memory.buffer import Kind
 from xpu_llm.memory.table import buffers
 from xpu_llm.models.decoder import Decoder
-from xpu_llm.quant.formats import RequestedPrecision
+from xpu_llm.quant.formats import FORMATS, RequestedPrecision
 from xpu_llm.spec.shards import ModelShard, shard_shapes
 
 
@@ -56,6 +58,20 @@ def step_calls(name: str, format: str, kv_dtype: str | None = None, layers: int 
     decoder.run_layers()
     Sampler(decoder, recorder).run_ops()
     return calls
+
+
+def offloading_launches(format: str) -> Iterator[Launch]:
+    """Those that only a model with offloaded experts has."""
+
+    def tensor(*shape: int, dtype: torch.dtype = torch.uint8) -> Tensor:
+        return DeviceTensor(NoMemory(), torch.empty(shape, dtype=dtype, device="meta"))
+
+    shape = FORMATS[format], 1024, 2048
+    yield repack(*(Matrix(tensor(traits.matrix_bytes(*shape)), *shape) for traits in (OPENCL.host, OPENCL)))
+    calls: list[Call] = []
+    results, hidden = (tensor(16, 2048, dtype=dtype) for dtype in (torch.float32, torch.float16))
+    Recorder(calls.append).add(torch.ones(1, dtype=torch.int32), results, hidden)
+    yield from launches(calls, PLAIN, SIZES[0])
 
 
 def launches(calls: list[Call], variant: Variant, size: Size, fuses: bool = True) -> Iterator[Launch]:

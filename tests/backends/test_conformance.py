@@ -147,6 +147,14 @@ def test_gated_activation(backend, width, activation, function):
 
 
 @every_width
+def test_add(backend, width):
+    x, out = torch.randn(5, width), torch.randn(5, width)
+    expected = torch.cat([out[:4] + x[:4], out[4:]])
+    backend.add(ints(4), x, out)
+    assert_close(out, expected)
+
+
+@every_width
 def test_soft_cap(backend, width):
     logits = torch.randn(5, width) * torch.tensor([[1e-3], [10], [1e6], [torch.nan], [1]])
     expected = torch.cat([30 * (logits[:4] / 30).tanh(), logits[4:]])

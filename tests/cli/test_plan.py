@@ -49,7 +49,7 @@ def test_the_json_adds_up_whether_or_not_the_run_fits(plan, model, device):
 def test_a_refusal_in_words(plan):
     status, output = plan(QWEN, "--device arc-b580")
     assert status == 3
-    assert re.search(r"bfloat16 needs 15.* on Arc B580, which offers 10\.20 GiB \(90% of 11\.33", output)
+    assert re.search(r"bfloat16 needs 14.* on Arc B580, which offers 10\.20 GiB \(90% of 11\.33", output)
     assert re.search(r"\[#+\]#+", output)
     assert output.index("--load-in-low-bit sym_int8") < output.index("--tensor-parallel-size 2")
 

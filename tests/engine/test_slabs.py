@@ -33,7 +33,7 @@ def test_slabs_give_the_same_reply(tmp_path, name, backend):
 def test_slabs_of_several_experts_stay_under_the_cap(tmp_path):
     write_model(tmp_path, "qwen3_moe")
     whole = make_engine(tmp_path)
-    ((_, experts, _),) = whole._runner.decoder.slabs["layers.1.experts_gate_up"]
+    ((_, experts, *_),) = whole._runner.decoder.slabs["layers.1.experts_gate_up"]
     cut = make_engine(tmp_path, max_allocation_bytes=(cap := experts.storage.nbytes - 1))
     slabs = cut._runner.decoder.slabs
     assert len(slabs["layers.1.experts_gate_up"]) == len(slabs["layers.1.experts_down"]) == 2

@@ -70,6 +70,34 @@ def test_an_8_bit_cache_and_a_draft_model_on_a_gpu(model, tmp_path, kv_dtype, dt
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "split"), [("qwen2_moe", "--n-cpu-moe 1"), ("gemma3", "--cpu-offload-gb 0.0004")]
+)
+def test_a_gpu_shares_a_model_with_the_cpu(small_model, tmp_path, name, split):
+    write_model(folder := tmp_path / "model", name)
+    gpu = StandIn(tmp_path, B70)
+    flags = folder, "--tokenizer", small_model, "--dtype", "float32", "--max-num-seqs", 2
+    sizes = "--max-num-batched-tokens", 32, "--max-model-len", 64, "--step-timeout", 600
+    with (
+        serving(*flags, "--backend", "reference") as reference,
+        serving(*flags, *gpu.flags, *split.split(), *sizes, env=gpu.env) as server,
+    ):
+        assert_agrees(server, reference, GREEDY, GREEDY | {"prompt": list(range(40))})
+        assert ("Offload: " in server.log, "Warning" in server.log) == (True, False)
+
+
+@pytest.mark.slow
+def test_unequal_cards_serve_in_the_order_of_their_names(model, reference, tmp_path):
+    gpu = StandIn(tmp_path, A770, B70)
+    flags = *model, "--backend", "triton", *SMALL_STEPS
+    status, message = failed_start(*flags, "--device", "b70,b70", env=gpu.env)
+    assert (status, "one Arc Pro B70 more" in message) == (2, True), message
+    with serving(*flags, "--device", "arc-pro-b70,arc-a770-16gb", env=gpu.env) as server:
+        assert_agrees(server, reference, GREEDY)
+        assert [rank.environ()["ZE_AFFINITY_MASK"] for rank in server.ranks] == ["1", "0"]
+
+
+@pytest.mark.slow
 def test_an_a770_reads_prompts_through_onednn_and_decodes_in_graphs(model, reference, tmp_path):
     gpu = StandIn(tmp_path, INTEGRATED, A770)
     with serving(*model, *gpu.flags, *LARGE_STEPS, env=gpu.env) as server:

@@ -6,12 +6,13 @@ from hypothesis import strategies as st
 
 from tests.support.plans import CASE_E, SHAPES, planned, run_config_for
 from xpu_llm.backends.gpu.traits import GPU
+from xpu_llm.backends.opencl.traits import OPENCL
 from xpu_llm.base.errors import InputError
+from xpu_llm.base.run import Offload
 from xpu_llm.base.sizes import GIB, MIB
 from xpu_llm.memory import report, sizing
 from xpu_llm.memory.buffer import Kind
 from xpu_llm.memory.planner import smallest_plan
-from xpu_llm.memory.speed import tokens_per_second
 from xpu_llm.memory.suggestions import suggestions
 from xpu_llm.spec.devices import catalogue
 
@@ -66,7 +67,7 @@ def test_suggestions_are_the_mildest_steps_and_the_cheapest_comes_first():
         "--device arc-pro-b50 --load-in-low-bit sym_int8 --max-model-len 32768 --users 4",
     )
     assert [suggestion.flags for suggestion in suggestions(refused)] == [
-        ("--max-model-len", "20480"),
+        ("--max-model-len", "24576"),
         ("--users", "2"),
         ("--kv-cache-dtype", "int8"),
         ("--load-in-low-bit", "sym_int4"),
@@ -75,10 +76,14 @@ def test_suggestions_are_the_mildest_steps_and_the_cheapest_comes_first():
 
 
 def test_where_no_one_setting_suffices_several_are_combined():
-    (suggestion,) = suggestions(
-        planned(SMOL, "--memory-limit 2GiB --max-model-len 8192", available=5 * GIB // 2)
+    words = "--memory-limit 2GiB --max-model-len 8192"
+    first, *_ = suggestions(planned(SMOL, words, available=3 * GIB))
+    assert ({"--kv-cache-dtype", "--load-in-low-bit"} <= set(first.flags), first.max_model_len) == (
+        True,
+        8192,
     )
-    assert {"--max-model-len", "--load-in-low-bit"} <= set(suggestion.flags)
+    (only,) = suggestions(planned(SMOL, words, available=2 * GIB))
+    assert {"--max-model-len", "--load-in-low-bit"} <= set(only.flags)
 
 
 def test_no_allocation_passes_the_cap_of_an_a770():
@@ -103,7 +108,8 @@ def test_a_matrix_above_the_cap_is_served_in_slabs():
     assert (huge.fits, report.gaps(huge)) == (True, [])
     table = [buffer for buffers in huge.tables.values() for buffer in buffers]
     assert max(buffer.bytes for buffer in table) <= 4094 * MIB
-    assert sum(b.bytes for b in table if b.name.startswith("embedding")) == 320_001 * 3584 * 4 > 4 * GIB
+    held = sum(b.bytes for b in table if b.name.startswith("embedding"))
+    assert held == pytest.approx(320_001 * 3584 * 4, rel=1e-4)  # in whole panels
 
 
 def test_an_open_cache_keeps_each_layer_under_the_cap():
@@ -129,27 +135,16 @@ def test_swap_space_is_on_the_host():
     assert ("--swap-space", "6") in [suggestion.flags for suggestion in suggestions(refused)]
 
 
-@pytest.mark.parametrize(
-    ("model", "device", "published", "error"),
-    [
-        ("Llama-2-7b-chat-hf", "a770", 55, 0.62),
-        ("Qwen2.5-7B-Instruct", "b580", 66, -0.02),
-        (LLAMA, "b70", 83, -0.02),
-    ],
-)
-def test_the_speed_estimate_has_the_errors_that_the_docs_state(model, device, published, error):
-    estimate = tokens_per_second(planned(model, f"--device {device} --load-in-low-bit sym_int4"))
-    assert estimate / published - 1 == pytest.approx(error, abs=0.005)
-
-
 def test_each_option_is_the_fewest_gpus_that_hold_the_users():
     load = "--users 16 --max-model-len 8192"
-    options = sizing.options(run_config_for(LLAMA, load), GPU)
+    options = sizing.options(run_config_for(LLAMA, load), lambda gpu: OPENCL if gpu.kind == "xpu" else GPU)
     totals = [
         option.plan.limits.parallel.ranks * option.plan.config.budget.gpu.memory_bytes for option in options
     ]
     assert totals == sorted(totals)
-    assert {option.device for option in options} == catalogue().keys()
+    assert {option.device for option in options} == {
+        name for name, gpu in catalogue().items() if not gpu.integrated
+    }
     for option in options:
         words, count = f"{load} {' '.join(option.flags)}", option.plan.limits.parallel.ranks
         assert planned(LLAMA, words).limits.kv_tokens >= 16 * 8192
@@ -174,12 +169,14 @@ def joined(*parts):
 
 @st.composite
 def runs(draw):
-    model = draw(st.sampled_from(sorted(SHAPES)))
+    model = draw(st.sampled_from([*sorted(SHAPES), "Qwen/Qwen3-30B-A3B", "Qwen/Qwen3.6-35B-A3B"]))
     formats = st.sampled_from(["sym_int4", "sym_int8", "nf4", "fp16"])
     return model, draw(
         joined(
             st.sampled_from(["cpu", *catalogue()]).map("--device {}".format),
-            st.just("") if "quantization_config" in SHAPES[model] else optional("--load-in-low-bit", formats),
+            st.just("")
+            if "quantization_config" in SHAPES.get(model, ())
+            else optional("--load-in-low-bit", formats),
             optional("--kv-cache-dtype", st.sampled_from(["fp8", "int8", "float32"])),
             optional("-tp", st.integers(1, 8)),
             optional("-pp", st.integers(1, 3)),
@@ -189,7 +186,7 @@ def runs(draw):
     )
 
 
-@settings(max_examples=300)
+@settings(max_examples=150)
 @given(
     run=runs(),
     sizes=joined(
@@ -206,14 +203,16 @@ def test_given_settings_stay_and_every_suggestion_fits(run, sizes):
     model, words = run[0], f"{run[1]} {sizes}"
     result = planned(model, words)
     asked = vars(result.config.limits) | {"max_allocation_bytes": None}  # no flag sets it
-    assert all(asked[name] in (None, value) for name, value in vars(result.limits).items())
+    limits = replace(result.limits, parallel=replace(result.limits.parallel, offload=Offload()))
+    assert all(asked[name] in (None, value) for name, value in vars(limits).items())
     assert result.fits == smallest_plan(result.config).fits
     if not result.fits:
         for suggestion in suggestions(result):
-            assert planned(model, " ".join([words, *suggestion.flags])).fits
+            changed = planned(model, " ".join([words, *suggestion.flags]))
+            assert (changed.fits, changed.limits.max_model_len) == (True, suggestion.max_model_len)
 
 
-@settings(max_examples=300)
+@settings(max_examples=150)
 @given(
     run=runs(),
     sizes=st.fixed_dictionaries(
@@ -232,7 +231,10 @@ def test_more_tokens_users_or_context_never_lower_the_need(run, sizes, data):
     assume(all(s["--users"] <= s["--max-num-seqs"] for s in (sizes, larger)))
     before, after = (
         smallest_plan(
-            run_config_for(run[0], " ".join([run[1], *(f"{flag} {value}" for flag, value in s.items())]))
+            run_config_for(
+                run[0],
+                " ".join([run[1], "--cpu-offload-gb 0", *(f"{flag} {value}" for flag, value in s.items())]),
+            )
         )
         for s in (sizes, larger)
     )

@@ -1,8 +1,6 @@
 import random
-import re
 
 import pytest
-import torch
 from msgspec.structs import replace
 from torch.testing import assert_close
 
@@ -10,8 +8,8 @@ from tests.support.candidates import PRESENT_GPU
 from tests.support.checkpoints import write_checkpoint
 from tests.support.engines import ids, make_engine, run_requests
 from tests.support.families import MODELS, write_model
+from tests.support.oracle import logprobs, round_weights
 from xpu_llm.ipc.messages import EngineRequest
-from xpu_llm.quant.codecs import codec
 from xpu_llm.quant.formats import FORMATS, RequestedPrecision
 
 TRITON = PRESENT_GPU or "triton"
@@ -30,31 +28,6 @@ def requests(backend):
     generator, (longest, reply) = random.Random(0), (54, 7) if backend == "triton" else (150, 12)
     prompts = [generator.choices(range(301), k=length) for length in (1, 17, longest)]
     return [EngineRequest(prompt, reply, top_logprobs=2, scores_prompt=True) for prompt in prompts]
-
-
-def logprobs(model, request, result):
-    """Ours and transformers' for every token after the first, and transformers' greedy choices."""
-    tokens, prompt = torch.tensor(request.prompt + ids(result.generated)), len(request.prompt)
-    with torch.no_grad():
-        theirs = model(tokens[None, :-1]).logits[0].log_softmax(1)
-        # With longrope, a token's logits depend on the length at which it was chosen.
-        short = getattr(model.config, "original_max_position_embeddings", 0)
-        if prompt <= short < len(theirs):
-            theirs[:short] = model(tokens[None, :short]).logits[0].log_softmax(1)
-    ours = torch.tensor([token.logprob for token in result.scored + result.generated])
-    return ours, theirs.gather(1, tokens[1:, None])[:, 0], theirs[prompt - 1 :].argmax(1).tolist()
-
-
-def round_weights(model, precision):
-    for name, weight in model.named_parameters():
-        if name.endswith(("embed_tokens.weight", "lm_head.weight")):
-            rounding = codec(precision.vocabulary)
-        elif re.search(r"(_proj|_qkv|_qkvz|_z)(.weight)?$", name):
-            rounding = codec(precision.layers)
-        else:
-            continue
-        rows = weight.data.flatten(0, -2)
-        weight.data = rounding.dequantize(rounding.quantize(rows), rows.shape[1]).reshape(weight.shape)
 
 
 @every_family_and_backend

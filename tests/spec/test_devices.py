@@ -32,7 +32,7 @@ class xpu:
 
 def test_every_figure_in_the_catalogue_has_a_source():
     for entry in json.loads((REPOSITORY / "xpu_llm/spec/devices.json").read_text()).values():
-        assert entry["sources"].keys() == entry.keys() - {"name", "kind", "sources"}
+        assert entry["sources"].keys() == entry.keys() - {"name", "kind", "integrated", "sources"}
 
 
 def test_names_ignore_case_and_may_be_short():
@@ -82,7 +82,7 @@ def with_gpus(tmp_path, monkeypatch):
 
     def plan_with(gpus, words="", **options):
         (tmp_path / "torch.py").write_text(FAKE_TORCH.format(gpus=gpus))
-        return planned("Qwen3-0.6B", f"--device xpu {words}", **options)
+        return planned("Qwen3-0.6B", f"--device xpu --backend triton {words}", **options)
 
     return plan_with
 

@@ -113,6 +113,7 @@ MODELS = {
     },
     "qwen3_5_moe with vision": {"family": "qwen3_5_moe", "beside": _QWEN_TOWER, **_HYBRID, **_SHARED},
 }
+MIXTURES = ("mixtral", "qwen2_moe", "qwen3_moe", "qwen3_next", "qwen3_5_moe", "qwen3_vl_moe")
 
 
 def write_model(folder, name, **changes):

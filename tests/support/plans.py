@@ -9,6 +9,7 @@ from pathlib import Path
 from tests.support import REPOSITORY
 from xpu_llm.base.sizes import GIB
 from xpu_llm.checkpoint.model_config import read_model_spec
+from xpu_llm.checkpoint.popular_models import popular_models
 from xpu_llm.cli.parser import Parser, args_of
 from xpu_llm.launch.args import ServerArgs
 from xpu_llm.launch.run_config import read_run_config
@@ -29,6 +30,8 @@ def write_config(folder, config):
 
 
 def spec_of(config):
+    if isinstance(config, str) and "/" in config:
+        return popular_models()[config]
     with tempfile.TemporaryDirectory() as folder:
         return read_model_spec(write_config(folder, config))
 
@@ -44,9 +47,10 @@ def parse(words):
 
 def run_config_for(model, words="", available=64 * GIB):
     config = read_run_config(parse(words), named_spec(model) if isinstance(model, str) else model)
-    if config.budget.available_bytes is None:
+    if config.budget.is_host_described:
         return config
-    return replace(config, budget=replace(config.budget, available_bytes=available))
+    field = "local_bytes" if config.budget.available_bytes is None else "available_bytes"
+    return replace(config, budget=replace(config.budget, **{field: available}))
 
 
 def planned(model, words="", available=64 * GIB):

@@ -171,6 +171,10 @@ class Ops(ABC):
         """cap * tanh(logits / cap), in place."""
 
     @abstractmethod
+    def add(self, count: Tensor, x: Tensor, out: Tensor) -> None:
+        """Adds `x`, which is float32, to `out`."""
+
+    @abstractmethod
     def experts(
         self,
         count: Tensor,

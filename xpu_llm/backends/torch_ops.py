@@ -116,6 +116,10 @@ class TorchOps(Ops, WeightLayout):
     def soft_cap(self, count: Tensor, logits: Tensor, cap: float) -> None:
         logits[: self.view.bound(count)].div_(cap).tanh_().mul_(cap)
 
+    def add(self, count: Tensor, x: Tensor, out: Tensor) -> None:
+        for rows in slices(self.view.bound(count), x.shape[1]):
+            out[rows] += x[rows]
+
     def experts(
         self,
         count: Tensor,

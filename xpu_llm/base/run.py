@@ -13,10 +13,23 @@ QUEUED_TOKENS_PER_REQUEST = 1024  # on average
 
 
 @dataclass(frozen=True)
+class Offload:
+    """What a GPU leaves to the CPU, with its weights in main memory."""
+
+    experts: tuple[int, ...] = ()  # how many of each layer's
+    layers: tuple[int, ...] = ()  # whole ones, with their caches: the first few of a stage
+    streams: bool = False  # whether the GPU has room to fetch those experts for a large step
+
+    def __bool__(self) -> bool:
+        return any(self.experts) or bool(self.layers)
+
+
+@dataclass(frozen=True)
 class ParallelConfig:
     tensor: int = 1
     pipeline: int = 1
     stage_layers: tuple[int, ...] = ()  # how many each stage has; none: as even as can be
+    offload: Offload = Offload()
 
     @property
     def ranks(self) -> int:
@@ -52,6 +65,9 @@ class RequestedLimits:
     swap_bytes: int | None = None
     max_queued_requests: int = DEFAULT_QUEUED_REQUESTS
     state_snapshots: int | None = None
+    offload_bytes: int | None = None  # of each rank's weights
+    cpu_moe_layers: int | None = None  # the first so many have all their experts on the CPU
+    may_stream: bool = True
 
 
 @dataclass(frozen=True)

@@ -160,9 +160,10 @@ def _examine(options: Namespace) -> tuple[Examined, Gpu | None]:
     with tempfile.TemporaryDirectory() as folder:
         (config := Path(folder, "config.json")).write_text(json.dumps(values))
         args = replace(args, model=folder)
-        if not (planned := plan(read_run_config(args, read_model_spec(config)))).fits:
+        placement = Placement(args)
+        if not (planned := plan(read_run_config(args, read_model_spec(config), placement))).fits:
             raise RefusedError(report.verdict(planned, "the self-check"))
-        (worker_config,) = first_configs(args, planned, Placement(args))
+        (worker_config,) = first_configs(args, planned, placement)
         worker_config.gpu_use = worker_config.gpu_use and replace(worker_config.gpu_use, thorough=True)
         try:
             done = subprocess.run(

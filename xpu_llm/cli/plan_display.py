@@ -1,18 +1,22 @@
 """Plans in a terminal. Colours are plain escape codes, since rich is slow to import."""
 
 import os
+import shlex
 import sys
-from collections.abc import Sequence
-from itertools import accumulate, pairwise
+from collections.abc import Mapping, Sequence
+from itertools import accumulate, pairwise, zip_longest
 
 from xpu_llm.base.sizes import format_bytes
 from xpu_llm.memory import report
 from xpu_llm.memory.buffer import Kind
 from xpu_llm.memory.plan import Plan
-from xpu_llm.memory.sizing import Option
-from xpu_llm.memory.speed import tokens_per_second
+from xpu_llm.memory.sizing import Option, preference, recommended
+from xpu_llm.memory.speed import PROMPT_TOKENS, estimate
 
 _BAR_CELLS = 64
+_MOST_ROWS = 8
+_SPEED_HEADS = f"{'tokens/s':>10}{'first token':>13}"
+_ESTIMATES = f"Speeds are estimates for one user with a prompt of {PROMPT_TOKENS} tokens."
 # A character as well as a colour, so that the bar can be read in a log.
 _MARKS = {
     Kind.WEIGHTS: ("#", "30;44"),
@@ -53,18 +57,54 @@ def _bar(plan: Plan) -> str:
     return "[" + "".join(cells)
 
 
-def show_options(options: Sequence[Option], name: str, users: int, context: int) -> None:
+def show_options(options: Sequence[Option], name: str, users: int, context: int, shows_all: bool) -> None:
     load = f"{name} for {users} at once, each with {context} tokens of context"
     if not options:
         print(f"No GPUs hold {load}. Lower --users or --context, or try --kv-cache-dtype int8.")
         return
-    print(f"These hold {load}, the least memory first:\n")
-    print(f"  {'GPUs':<20}{'format':<20}{'need per GPU':>14}{'offered':>12}{'tokens/s':>10}")
-    for option in options:
+    best = recommended(options)
+    print(_paint(f"Recommended: {_gpus(best)} in {best.plan.precision.name} holds {load}.", _BOLD_GREEN))
+    print(f"For its plan, add: {' '.join(best.flags)}\n")
+    rows = options if shows_all else _shortlist(options)
+    print(f"  {'GPUs':<20}{'format':<20}{'need per GPU':>14}{'offered':>12}{_SPEED_HEADS}")
+    for option in rows:
         plan = option.plan
-        gpus = f"{plan.limits.parallel.ranks} x {option.device}"
         need, offered = format_bytes(plan.device.peak_bytes), format_bytes(plan.budget.device_bytes)
-        format, speed = plan.precision.name, tokens_per_second(plan)
-        print(f"  {gpus:<20}{format:<20}{need:>14}{offered:>12}{speed:>10.0f}")
-    print("\nSpeeds are estimates for one user, from bandwidth alone; several GPUs lose some to collectives.")
-    print(f"For one row's plan, add its flags, as in: {' '.join(options[0].flags)}")
+        print(f"  {_gpus(option):<20}{plan.precision.name:<20}{need:>14}{offered:>12}{_speed_cells(plan)}")
+    print(f"\n{_ESTIMATES} Several GPUs lose some to collectives.")
+    if len(rows) < len(options):
+        print(f"--all shows {len(options) - len(rows)} more, the least memory first.")
+
+
+def _shortlist(options: Sequence[Option]) -> list[Option]:
+    """Each format's best comes before any format's second."""
+    by_format: dict[str, list[Option]] = {}
+    for option in sorted(options, key=preference):
+        by_format.setdefault(option.plan.precision.name, []).append(option)
+    return [option for row in zip_longest(*by_format.values()) for option in row if option][:_MOST_ROWS]
+
+
+def show_models(plans: Mapping[str, Plan], flags: Mapping[str, list[str]]) -> None:
+    if not plans:
+        print("None of the models in xpu-llm's catalogue fits. Name one to see what it needs.")
+        return
+    width = max(map(len, plans)) + 2
+    print("These fit, the largest first:\n")
+    print(f"  {'model':<{width}}{'format':<10}{'context':>8}{_SPEED_HEADS}")
+    for name, plan in plans.items():
+        format, context = str(plan.config.precision.low_bit), plan.limits.max_model_len
+        print(f"  {name:<{width}}{format:<10}{context:>8}{_speed_cells(plan)}")
+    first = next(iter(plans))
+    print(f"\n{_ESTIMATES}\nFor one row's plan: {shlex.join(['xpu-llm', 'plan', first, *flags[first]])}")
+
+
+def _gpus(option: Option) -> str:
+    return f"{option.plan.limits.parallel.ranks} x {option.device}"
+
+
+def _speed_cells(plan: Plan) -> str:
+    speed = estimate(plan)
+    rate = report.rounded(speed.tokens_per_second) if speed else "?"
+    wait = f"{report.rounded(speed.first_token_seconds)} s" if speed else "?"
+    offload = f"   {format_bytes(plan.offloaded_bytes)} offloaded" if plan.offloaded_bytes else ""
+    return f"{rate:>10}{wait:>13}{offload}"

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -28,6 +29,7 @@ from xpu_llm.memory.buffer import Kind, Lifetime
 from xpu_llm.memory.table import buffers
 from xpu_llm.models.decoder import Decoder
 from xpu_llm.models.loader import Part, load_parts, shard_parts
+from xpu_llm.models.offload.sharing import share_with_cpu
 from xpu_llm.models.saver import save_decoder
 from xpu_llm.scheduler.step_plan import StepPlan
 from xpu_llm.spec.backends import backend_traits
@@ -75,8 +77,13 @@ class Runner:
         if config.save is not None:
             save_model(config, config.save, parts, decoder, backend)
         backend.finish_loading()
+        cpu = share_with_cpu(decoder, backend)
 
         self.description = backend.description
+        if cpu is not None:
+            self.description += f", offloading to {cpu.description}"
+        if (experts := decoder.context.cpu_experts) and math.isfinite(experts.least_streamed_tokens):
+            self.description += f" in steps below {experts.least_streamed_tokens} tokens"
         if communicator is not None:
             self.description += (
                 f", on each of {config.limits.parallel.ranks} ranks linked by {communicator.name}"
@@ -88,7 +95,7 @@ class Runner:
         self._run_step = backend.record(self._step_ops)
         if shard.last:
             self._run_sampler = backend.record(self.sampler.run_ops)
-        self._swap_space = SwapSpace(decoder, backend) if config.limits.swaps else None
+        self._swap_space = SwapSpace(decoder, backend, cpu) if config.limits.swaps else None
         # Each cache, with its blocks in the swap space.
         self.caches = self._swap_space.blocks if self._swap_space else dict.fromkeys(decoder.batches, 0)
         self.short_context = model.short_context_within(config.limits)
@@ -108,6 +115,8 @@ class Runner:
         self._health.newest_request.value = plan.newest_request
         if self._swap_space is not None:
             self._swap_space.copy(plan.swaps)
+        if experts := self.decoder.context.cpu_experts:
+            experts.placement.between_steps()
         self._batch_writer.write(plan.rows, chosen)
         if not self.decoder.shard.last:
             return self._run_stage

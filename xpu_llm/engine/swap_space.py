@@ -21,12 +21,19 @@ _ALIGNMENT_BYTES = 4
 class SwapSpace:
     """Each cache has the share of it that it has of the caches' bytes."""
 
-    def __init__(self, decoder: Decoder, backend: Backend) -> None:
+    def __init__(self, decoder: Decoder, backend: Backend, cpu: Backend | None) -> None:
+        """`cpu` has the caches of offloaded layers."""
         self._backend, self._block_size = backend, decoder.limits.block_size
         self._copies = BlockCopies.bind(decoder.tensors, "copies")
         self._copiers: list[tuple[_Copier, _Copier]] = []
         self.blocks: dict[Cache, int] = {}
-        by_cache = {cache: decoder.cache_tensors(cache) for cache in decoder.batches}
+        held = {cache: decoder.cache_tensors(cache) for cache in decoder.batches}
+        by_cache = {cache: [tensor for tensor, _ in pairs] for cache, pairs in held.items()}
+        self._owners = {
+            id(tensor): cpu if cpu and is_on_cpu else backend
+            for pairs in held.values()
+            for tensor, is_on_cpu in pairs
+        }
         memory, first = decoder.tensors["swap"], 0
         all_bytes = sum(tensor.nbytes for tensors in by_cache.values() for tensor in tensors)
         for cache, tensors in by_cache.items():
@@ -51,9 +58,9 @@ class SwapSpace:
         blocks = length = memory.nbytes // sum(sizes)
         if isinstance(cache, PagedCache):
             blocks //= self._block_size
-            while self._backend.traits.cache_slots(blocks * self._block_size) > length:
+            while self._slots(blocks) > length:
                 blocks -= 1
-            length = self._backend.traits.cache_slots(blocks * self._block_size)
+            length = self._slots(blocks)
         pieces = memory[: length * sum(sizes)].split([length * size for size in sizes])
         out = [
             (tensor, piece.view(tensor.dtype).view(*tensor.shape[:axis], length, *tensor.shape[axis + 1 :]))
@@ -63,10 +70,14 @@ class SwapSpace:
         self._copiers.append((copier(out), copier([(swap, tensor) for tensor, swap in out])))
         self.blocks[cache] = blocks
 
+    def _slots(self, blocks: int) -> int:
+        return max(owner.traits.cache_slots(blocks * self._block_size) for owner in self._owners.values())
+
     def _block_copier(self, pairs: _Pairs) -> _Copier:
         def ops() -> None:
             for source, target in pairs:
-                self._backend.copy_blocks(self._copies, self._block_size, source, target)
+                owner = self._owners.get(id(source)) or self._owners[id(target)]
+                owner.copy_blocks(self._copies, self._block_size, source, target)
 
         return partial(self._replay, self._backend.record(ops))
 

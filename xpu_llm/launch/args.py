@@ -10,7 +10,7 @@ from functools import cached_property
 from typing import Any
 
 from xpu_llm.base.errors import InputError
-from xpu_llm.base.run import DEFAULT_QUEUED_REQUESTS
+from xpu_llm.base.run import DEFAULT_QUEUED_REQUESTS, ParallelConfig
 from xpu_llm.checkpoint.hub import Hub
 from xpu_llm.checkpoint.quantized.config import METHOD_ALIASES, METHODS
 from xpu_llm.checkpoint.source import ModelSource
@@ -20,7 +20,7 @@ from xpu_llm.launch.flag import flag, flags_of, spelled
 from xpu_llm.launch.speculative_config import SpeculativeConfig, speculative_config
 from xpu_llm.quant.format_names import FLOAT_NAMES, LOW_BIT_NAMES, NARROW_CACHE_NAMES, format_named
 from xpu_llm.quant.formats import FORMATS, GROUP_SIZES
-from xpu_llm.spec.devices import Runtime
+from xpu_llm.spec.devices import GPU_KINDS, Runtime
 
 _COUNT, _RANKS = whole_number(1), whole_number(1, 1024)
 _QUANTIZATIONS = {name: name for name in (*METHODS, "gguf", *LOW_BIT_NAMES)} | METHOD_ALIASES
@@ -85,7 +85,9 @@ class ModelArgs:
 class DeviceArgs:
     """devices"""
 
-    device: str | None = flag("auto, cpu, xpu or cuda; for `plan` also a catalogue name or a .json file")
+    device: str | None = flag(
+        "auto, cpu, xpu or cuda; GPUs by name, as in arc-b580,arc-a770-16gb; for `plan` also a .json file"
+    )
     backend: str | None = flag(
         "instead of the device's own: opencl, triton, reference, a plug-in", str.lower, "NAME"
     )
@@ -109,6 +111,17 @@ class MemoryArgs:
     block_size: int = flag("default: 16", whole_number(1, 1 << 16), "TOKENS", 16)
     num_gpu_blocks_override: int | None = flag("the exact size of the KV cache", _COUNT, "BLOCKS")
     gpu_memory_utilization: float | None = flag("of each GPU (default: 0.9)", number(0, 1), "SHARE")
+    cpu_offload_gb: float | None = flag(
+        "of each GPU's weights, for the CPU to compute (default: the experts that do not fit)",
+        number(0, 1e6, True),
+        "GIB",
+    )
+    n_cpu_moe: int | None = flag(
+        "the first so many layers keep their experts on the CPU", whole_number(0), "LAYERS"
+    )
+    op_offload: bool = flag(
+        "the GPU fetches offloaded experts for long prompts (default: on)", default=True, can_be_negated=True
+    )
     preemption_mode: str | None = flag("default: recompute", among("recompute", "swap"))
     swap_space: float | None = flag(
         "per rank (default: the KV cache's, up to 4)", number(0, 1e6, True), "GIB"
@@ -178,6 +191,7 @@ class PlanArgs:
     """planning"""
 
     users: int | None = flag("who must fit at full context; without --device, lists GPUs", _COUNT)
+    host_memory: int | None = flag("the main memory of a machine that is not this one", size, "SIZE")
     card_bandwidth: float | None = flag("of the GPU, for the speed estimate", number(0, 1e6), "GB/S")
 
 
@@ -188,6 +202,26 @@ class EngineArgs(FileArgs, ModelArgs, DeviceArgs, MemoryArgs, SchedulingArgs, Ch
         if not (name := self.model or self.low_bit_model_path):
             raise InputError("Name a model, as in --model HuggingFaceTB/SmolLM2-1.7B-Instruct.")
         return name
+
+    @property
+    def named_gpus(self) -> list[str]:
+        """Names or files in --device, unless it is a kind of device."""
+        if (device := self.device or "auto").lower() in ("auto", "cpu", *GPU_KINDS):
+            return []
+        return [device] if os.path.isfile(device) else [name.strip() for name in device.split(",")]
+
+    @property
+    def parallel(self) -> ParallelConfig:
+        """A list of GPUs is a pipeline."""
+        tensor, pipeline = self.tensor_parallel_size, self.pipeline_parallel_size
+        if (count := len(self.named_gpus)) < 2:
+            return ParallelConfig(tensor, pipeline)
+        if count % tensor or pipeline not in (1, count // tensor):
+            raise InputError(
+                f"--device lists {count} GPUs, which do not make stages of --tensor-parallel-size {tensor}"
+                + (f" with --pipeline-parallel-size {pipeline}." if pipeline > 1 else ".")
+            )
+        return ParallelConfig(tensor, count // tensor)
 
     @property
     def wants_ray(self) -> bool:
@@ -207,7 +241,7 @@ class EngineArgs(FileArgs, ModelArgs, DeviceArgs, MemoryArgs, SchedulingArgs, Ch
 
     def without_effect(self, runtime: Runtime | None = None) -> Iterator[str]:
         idle = [*flags_of(IdleArgs), *(() if runtime == "torch" else ["enforce_eager"])]
-        idle += () if runtime else ["gpu_memory_utilization"]
+        idle += () if runtime else ["gpu_memory_utilization", "cpu_offload_gb", "n_cpu_moe"]
         yield from (spelled(name) for name in idle if getattr(self, name))
         if self.limit_mm_per_prompt:
             yield "--limit-mm-per-prompt (only text is served)"

@@ -21,27 +21,45 @@ def is_opencl_on_cpu(args: EngineArgs) -> bool:
     return (args.device or "").lower() == "cpu" and args.backend == "opencl"
 
 
-def chosen_gpus(args: EngineArgs, count: int) -> tuple[list[Gpu], bool]:
-    """Each rank's GPU if there are any, and whether the run is on this machine."""
-    name, is_here = (args.device or "auto").lower(), False
-    if name == "auto" and args.backend not in (None, "opencl", "triton"):
-        name = args.backend if args.backend in GPU_KINDS else "cpu"
-    if is_opencl_on_cpu(args):
-        return _cards_on_cpu(args, count), True
-    if args.card_memory and name in ("auto", *GPU_KINDS):
-        gpus = [Gpu("the described GPU", "xpu" if name == "auto" else name, args.card_memory)] * count
-    elif name in ("auto", "cpu"):
-        if args.card_memory or args.card_bandwidth:
+def described_gpus(args: EngineArgs, count: int) -> list[Gpu]:
+    """Each rank's GPU, if the flags describe any without regard to this machine."""
+    kind = _kind(args)
+    if names := args.named_gpus:
+        gpus = [find_gpu(name, args.host_memory) for name in names]
+        if len({gpu.kind for gpu in gpus}) > 1:
             raise InputError(
-                "--card-memory and --card-bandwidth describe a GPU. On the CPU, use --memory-limit."
+                f"--device {args.device} mixes Intel's and NVIDIA's GPUs, and a run takes one kind."
             )
-        gpus = _automatic_gpus(args, count) if name == "auto" else []
-        return gpus or (_cards_on_cpu(args, count) if args.backend == "opencl" else []), True
-    elif is_here := name in GPU_KINDS:
-        gpus = _named_gpus(name, runtimes_for(name, args.backend), count)
-    else:
-        gpus = [find_gpu(args.device or name)] * count
-    return [_amended(gpu, args) for gpu in gpus], is_here
+        if len(gpus) > 1 and any(gpu.integrated for gpu in gpus):
+            raise InputError(f"--device {args.device} lists an integrated GPU, which only runs alone.")
+        return [_amended(gpu, args) for gpu in gpus] * (count // len(gpus))
+    if args.card_memory and kind != "cpu":
+        return [
+            _amended(Gpu("the described GPU", "xpu" if kind == "auto" else kind, args.card_memory), args)
+        ] * count
+    return []
+
+
+def present_gpus(args: EngineArgs, count: int) -> list[Gpu]:
+    """Each rank's GPU in this machine; none for a run on the CPU."""
+    kind = _kind(args)
+    if is_opencl_on_cpu(args):
+        return _cards_on_cpu(args, count)
+    if args.named_gpus:
+        return _by_name(described_gpus(args, count), args)
+    if kind in GPU_KINDS:
+        return [_amended(gpu, args) for gpu in _of_kind(kind, runtimes_for(kind, args.backend), count)]
+    if args.card_memory or args.card_bandwidth:
+        raise InputError("--card-memory and --card-bandwidth describe a GPU. On the CPU, use --memory-limit.")
+    gpus = _automatic_gpus(args, count) if kind == "auto" else []
+    return gpus or (_cards_on_cpu(args, count) if args.backend == "opencl" else [])
+
+
+def _kind(args: EngineArgs) -> str:
+    name = (args.device or "auto").lower()
+    if name == "auto" and args.backend not in (None, "opencl", "triton"):
+        return args.backend if args.backend in GPU_KINDS else "cpu"
+    return name
 
 
 def runtimes_for(kind: str, backend: str | None) -> list[Runtime]:
@@ -91,7 +109,26 @@ def _first_found(kind: str, runtimes: list[Runtime]) -> list[Gpu]:
     return []
 
 
-def _named_gpus(kind: str, runtimes: list[Runtime], count: int) -> list[Gpu]:
+def _by_name(wanted: list[Gpu], args: EngineArgs) -> list[Gpu]:
+    """In the order of the names."""
+    kind = wanted[0].kind
+    present = _first_found(kind, runtimes_for(kind, args.backend))
+    left, chosen = list(present), []
+    for gpu in wanted:
+        alike = [other for other in left if gpu.catalogue_name and other.catalogue_name == gpu.catalogue_name]
+        if not alike:
+            seen = ", ".join(other.name for other in present) or "none"
+            raise InputError(
+                f"--device {args.device} can only be planned here: the run needs one {gpu.name} more than "
+                f"this machine has. Its {kind} devices: {seen}. "
+                "To serve on what it has, use auto, cpu, xpu or cuda."
+            )
+        left.remove(alike[0])
+        chosen.append(alike[0])
+    return chosen
+
+
+def _of_kind(kind: str, runtimes: list[Runtime], count: int) -> list[Gpu]:
     if len(gpus := _first_found(kind, runtimes)) >= count:
         return gpus[:count]
     example = next(key for key, gpu in catalogue().items() if gpu.kind == kind)

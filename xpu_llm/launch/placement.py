@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from xpu_llm.base.errors import InputError, UserError
 from xpu_llm.launch.args import EngineArgs
-from xpu_llm.launch.device import chosen_gpus, runtimes_for
+from xpu_llm.launch.device import described_gpus, present_gpus, runtimes_for
 from xpu_llm.memory.budget import DEFAULT_UTILIZATION, Budget
 from xpu_llm.platforms.host import available_memory_bytes, usable_cores
 from xpu_llm.platforms.present_gpus import isolating_environment, tightest, visible_gpus
@@ -19,13 +19,15 @@ from xpu_llm.spec.devices import GPU_KINDS, Gpu, RankResources
 if TYPE_CHECKING:
     from xpu_llm.supervisor.executor import Executor
 
+_USUAL_CORES = 8  # of a machine that is not here
+
 
 class Placement:
-    """On this machine, as processes of the server. A plan for a GPU that is not present uses it too."""
+    """On this machine, as processes of the server."""
 
     def __init__(self, args: EngineArgs) -> None:
         self._args = args
-        self._ranks: int = args.tensor_parallel_size * args.pipeline_parallel_size
+        self._ranks: int = args.parallel.ranks
         self._environments: dict[int, dict[str, str]] = {}
 
     @cached_property
@@ -35,8 +37,7 @@ class Placement:
         return LocalExecutor()
 
     def budget(self) -> Budget:
-        gpus, is_here = chosen_gpus(self._args, self._ranks)
-        return self._budget(available_memory_bytes() if is_here else None, gpus)
+        return self._budget(available_memory_bytes(), present_gpus(self._args, self._ranks))
 
     def later_budget(self, first: Budget) -> Budget:
         """While the server runs and the ranks do not."""
@@ -75,7 +76,32 @@ class Placement:
             tuple(gpus),
             tuple(resources),
             self._args.wants_ray,
+            are_gpus_listed=len(self._args.named_gpus) > 1,
         )
+
+
+class PlannedPlacement(Placement):
+    """For `plan`, whose flags may describe GPUs and a machine that are not here."""
+
+    def budget(self) -> Budget:
+        return self._described
+
+    @cached_property
+    def _described(self) -> Budget:
+        """Once for all the models that are planned, since asking a driver takes seconds."""
+        host_bytes = self._args.host_memory
+        if gpus := described_gpus(self._args, self._ranks):
+            budget = replace(self._budget(None, gpus), local_bytes=available_memory_bytes())
+        else:
+            budget = super().budget()
+        if host_bytes is None:
+            return budget
+        return replace(budget, available_bytes=host_bytes, is_host_described=True, local_bytes=None)
+
+    def threads(self, budget: Budget) -> int:
+        if budget.is_host_described or budget.available_bytes is None:
+            return max(1, (self._args.threads or _USUAL_CORES) // self._ranks)
+        return super().threads(budget)
 
 
 class RayPlacement(Placement):
@@ -83,6 +109,10 @@ class RayPlacement(Placement):
 
     def __init__(self, args: EngineArgs) -> None:
         super().__init__(args)
+        if args.named_gpus:
+            raise InputError(
+                f"Ray chooses the GPUs, so --device cannot name them. Use {' or '.join(GPU_KINDS)}."
+            )
         try:
             from xpu_llm.supervisor.ray_executor import RayExecutor
         except ModuleNotFoundError as error:

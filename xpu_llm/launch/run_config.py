@@ -3,11 +3,11 @@
 from dataclasses import replace
 
 from xpu_llm.base.errors import InputError
-from xpu_llm.base.run import ParallelConfig, RequestedLimits
+from xpu_llm.base.run import RequestedLimits
 from xpu_llm.base.sizes import GIB
 from xpu_llm.launch.args import EngineArgs
 from xpu_llm.launch.device import chosen_traits
-from xpu_llm.launch.placement import Placement
+from xpu_llm.launch.placement import Placement, PlannedPlacement
 from xpu_llm.launch.speculation import read_draft
 from xpu_llm.memory.plain_tokenizer import plain_file_bytes
 from xpu_llm.memory.plan import RunConfig
@@ -26,7 +26,14 @@ def read_run_config(args: EngineArgs, model: ModelSpec, placement: Placement | N
         )
     if args.users and args.max_num_seqs and args.users > args.max_num_seqs:
         raise InputError(f"--users {args.users} is more than --max-num-seqs {args.max_num_seqs}.")
-    placement = placement or Placement(args)
+    if args.n_cpu_moe and not any(model.experts):
+        raise InputError(
+            "--n-cpu-moe needs a mixture of experts, and this model is dense. "
+            "--cpu-offload-gb keeps whole layers on the CPU."
+        )
+    if args.n_cpu_moe is not None and args.cpu_offload_gb is not None:
+        raise InputError("--n-cpu-moe and --cpu-offload-gb both say how much to offload. Give one of them.")
+    placement = placement or PlannedPlacement(args)
     budget = placement.budget()
     limits = RequestedLimits(
         threads=placement.threads(budget),
@@ -36,11 +43,14 @@ def read_run_config(args: EngineArgs, model: ModelSpec, placement: Placement | N
         block_size=args.block_size,
         kv_blocks=args.num_gpu_blocks_override,
         users=args.users,
-        parallel=ParallelConfig(args.tensor_parallel_size, args.pipeline_parallel_size),
+        parallel=args.parallel,
         swaps=args.preemption_mode == "swap",
         swap_bytes=None if args.swap_space is None else int(args.swap_space * GIB),
         max_queued_requests=args.max_queued_requests,
         state_snapshots=args.state_snapshots if args.enable_prefix_caching else 0,
+        offload_bytes=None if args.cpu_offload_gb is None else int(args.cpu_offload_gb * GIB),
+        cpu_moe_layers=args.n_cpu_moe if any(model.experts) else None,
+        may_stream=args.op_offload,
     )
     precision, traits = requested_precision(args, model), chosen_traits(args, budget.gpu)
     if traits.on_gpu and FAMILIES[model.family].overflows_float16:

@@ -22,7 +22,6 @@ from xpu_llm.memory import report
 from xpu_llm.memory.plan import Plan
 from xpu_llm.memory.planner import plan
 from xpu_llm.memory.suggestions import suggestions
-from xpu_llm.spec.devices import GPU_KINDS
 from xpu_llm.supervisor.supervisor import Supervisor
 
 
@@ -35,8 +34,8 @@ class CheckedPlan:
 
 def checked_plan(args: EngineArgs) -> CheckedPlan:
     """A plan that may start. Weights are downloaded only once a plan fits, and only if it depends on them."""
-    if (args.device or "auto").lower() not in ("auto", "cpu", *GPU_KINDS):
-        raise InputError(f"--device {args.device} can only be planned. To serve, use auto, cpu, xpu or cuda.")
+    if args.host_memory:
+        raise InputError("--host-memory describes another machine, for `plan`. To serve, use --memory-limit.")
     if args.card_memory and not is_opencl_on_cpu(args):
         raise InputError("To serve, --card-memory needs --device cpu --backend opencl. A GPU tells its own.")
     described = describe(source := args.weights_source())

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
+from xpu_llm.base.sizes import ceil_div
 from xpu_llm.layers.cuts import ColumnCuts, RowCuts
 from xpu_llm.layers.kind import Context, LayerKind
 from xpu_llm.layers.weight import Weight, vector_weight
@@ -18,6 +19,9 @@ class Layer:
     post_norms: bool = False
     # In a quantized checkpoint, how each part of a matrix is stored. Those without an entry are floats.
     schemes: frozenset[tuple[str, Scheme]] | None = None
+    # When a GPU offloads it whole, or the last so many of its experts.
+    is_on_cpu: bool = False
+    cpu_experts: int = 0
 
     @property
     def kinds(self) -> dict[str, LayerKind]:
@@ -55,4 +59,8 @@ def cut_layer(layer: Layer, ranks: int, place: int, format: WeightFormat) -> Lay
         (part, scheme.cut_at(columns[part].start) if part in columns else scheme)
         for part, scheme in layer.schemes
     )
-    return LayerCut(replace(layer, mixer=mixer, feed_forward=network, schemes=schemes), rows, columns)
+    cpu_experts = ceil_div(
+        layer.cpu_experts * len(network.held_range), len(layer.feed_forward.held_range) or 1
+    )
+    own = replace(layer, mixer=mixer, feed_forward=network, schemes=schemes, cpu_experts=cpu_experts)
+    return LayerCut(own, rows, columns)

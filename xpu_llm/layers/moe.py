@@ -2,15 +2,18 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from xpu_llm.base.run import Limits
 from xpu_llm.base.sizes import DTYPE_BYTES
 from xpu_llm.layers.cuts import ColumnCuts, RowCuts, share
-from xpu_llm.layers.kind import Context, LayerKind, StepBuffer, TokenRows, Traits
+from xpu_llm.layers.kind import Context, LayerKind, StepBuffer, Traits
 from xpu_llm.layers.mlp import MLP
 from xpu_llm.layers.weight import Weight
 from xpu_llm.quant.formats import WeightFormat
+
+if TYPE_CHECKING:
+    from xpu_llm.backends.ops import Matrix
 
 
 @dataclass(frozen=True)
@@ -75,18 +78,27 @@ class MoE(LayerKind):
         context.linear("router", context.normed, scores)
         if not context.is_first_rank:
             context.clear(context.hidden)
-        if self.held:
-            self._route(context, scores)
+        cpu_experts = context.cpu_experts if context.shard.layers[context.layer].cpu_experts else None
+        if cpu_experts:
+            cpu_experts.hand_over(context)
+        for some, gate_up, down in self.slabs(context, on_cpu=False):
+            operands = context.count, context.normed, scores, some, context.activation
+            context.ops.experts(*operands, gate_up, down, context.scratch, context.hidden)
         if self.shared_width:
             mixed = self._shared.activate(context)
             context.ops.gated_activation(context.count, scores[:, -1:], mixed, "sigmoid", mixed)
             context.linear("down", mixed, context.hidden, accumulate=True)
+        if cpu_experts:
+            cpu_experts.add_results(context)
         context.all_reduce(context.hidden)
 
-    def _route(self, context: Context, scores: TokenRows) -> None:
+    def slabs(self, context: Context, on_cpu: bool) -> Iterator[tuple[Self, "Matrix", "Matrix"]]:
+        """Runs of its experts, each with its two matrices."""
+        if not self.held:
+            return
         ups, downs = context.slabs("experts_gate_up"), context.slabs("experts_down")
         stride = ups[-1].rows.stop // self.held
-        for (rows, gate_up, _), (_, down, _) in zip(ups, downs, strict=True):
-            some = replace(self, first_held=self.first_held + rows.start // stride, held=len(rows) // stride)
-            operands = context.count, context.normed, scores, some, context.activation
-            context.ops.experts(*operands, gate_up, down, context.scratch, context.hidden)
+        for up, down in zip(ups, downs, strict=True):
+            if up.is_on_cpu == on_cpu:
+                first, held = self.first_held + up.rows.start // stride, len(up.rows) // stride
+                yield replace(self, first_held=first, held=held), up.matrix, down.matrix

@@ -26,6 +26,7 @@ class Weight:
     # Parts that differ in format or in the order of their columns cannot be stacked: each is a piece.
     piece_of: "Weight | None" = None
     is_permuted: bool = False  # then its `order_name` has, for each of its columns, that of the input
+    cpu_rows: int = 0  # its last so many are offloaded
 
     @property
     def stack(self) -> "Weight":
@@ -56,10 +57,17 @@ class Weight:
     def buffer_name(self) -> str:
         return self.name if self.layer is None else layer_buffer_name(self.layer, self.name)
 
+    @property
+    def cpu_name(self) -> str:
+        """Of the buffer with a matrix's offloaded rows."""
+        return f"{self.buffer_name}.cpu"
+
     def slabs(self, most_bytes: int | None) -> dict[str, range]:
-        """The buffers that hold a matrix, each with its rows. An expert is never cut."""
+        """The device's buffers that hold a matrix, each with its rows. An expert is never cut."""
         assert self.format is not None
-        rows, unit = self.held_rows, self.expert_stride if self.experts else _SLAB_ROW_MULTIPLE
+        if not (rows := self.held_rows - self.cpu_rows):
+            return {}
+        unit = self.expert_stride if self.experts else _SLAB_ROW_MULTIPLE
         units = ceil_div(rows, unit)
         unit_bytes = self.expert_bytes or self.format.matrix_bytes(unit, self.columns)
         if most_bytes is None or self.stays_float or units * unit_bytes <= most_bytes:

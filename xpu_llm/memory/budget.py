@@ -19,6 +19,9 @@ class Budget:
     gpus: tuple[Gpu, ...] = ()  # by rank; `GPU` is the tightest
     resources: tuple[RankResources, ...] = ()  # by rank, on a cluster that was running already
     uses_ray: bool = False
+    is_host_described: bool = False  # by --host-memory
+    local_bytes: int | None = None  # available here, which bounds offloading where the host is unknown
+    are_gpus_listed: bool = False  # by name, so that a suggestion cannot add one
 
     def of_rank(self, rank: int, ranks: int) -> "Budget":
         """A run with another number of ranks, as a suggestion is, gets the tightest GPU for each."""

@@ -7,7 +7,7 @@ from functools import cached_property
 from xpu_llm.base.run import Limits, RequestedLimits
 from xpu_llm.memory import plain_tokenizer, reserves
 from xpu_llm.memory.budget import Budget
-from xpu_llm.memory.buffer import Buffer, Place
+from xpu_llm.memory.buffer import Buffer, Kind, Place
 from xpu_llm.memory.table import buffers, draft_buffers, kv_bytes_per_token
 from xpu_llm.memory.usage import Usage, usage
 from xpu_llm.quant.formats import Precision, RequestedPrecision
@@ -92,6 +92,16 @@ class Plan:
         return kv_bytes_per_token(self.precision, self.fullest_shard)
 
     @property
+    def offloaded_bytes(self) -> int:
+        """Of weights, over all ranks."""
+        return sum(
+            buffer.bytes * len(buffer.layers) * len(shard.ranks)
+            for shard, table in self.tables.items()
+            for buffer in table
+            if buffer.kind is Kind.WEIGHTS and buffer.place is Place.HOST
+        )
+
+    @property
     def full_length_requests(self) -> int:
         return min(self.limits.max_num_seqs, self.limits.kv_blocks // self.limits.blocks_per_request)
 
@@ -138,6 +148,8 @@ class Plan:
     @cached_property
     def _fullest_machine(self) -> tuple[Usage, Budget]:
         budget, ranks, traits = self.config.budget, range(self.limits.parallel.ranks), self.config.traits
+        if budget.available_bytes is None and self.limits.parallel.offload:
+            budget = replace(budget, available_bytes=budget.local_bytes)
         if len(budget.resources) != len(ranks):
             return usage(self._on_host(ranks, has_server=True), traits), budget
         pairs = []

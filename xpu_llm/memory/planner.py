@@ -1,24 +1,44 @@
 """Chooses the settings that the user left open so that a run fits. Given settings never change."""
 
-from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
+from itertools import product
+from typing import NamedTuple
 
 from xpu_llm.base.errors import InputError
-from xpu_llm.base.run import Limits
+from xpu_llm.base.run import Limits, Offload
+from xpu_llm.base.search import largest
 from xpu_llm.base.sizes import GIB, ceil_div
 from xpu_llm.memory.buffer import Kind
+from xpu_llm.memory.offloaded import LEAST_STREAMED_TOKENS
 from xpu_llm.memory.plan import Plan, RunConfig
+from xpu_llm.memory.splits import Splits
 from xpu_llm.memory.table import cache_buffers
 from xpu_llm.spec.shards import shard_shapes
 
-# Tokens per step and requests at once: a GPU's default, the CPU's, then what they may shrink to.
+
+class _Batch(NamedTuple):
+    tokens: int  # per step
+    sequences: int
+
+
 GPU_STEP_TOKENS = 2048
-_GPU_BATCH = (GPU_STEP_TOKENS, 256)
-_BATCHES = ((256, 64), (64, 16), (16, 4))
-# An open context shrinks to the first figure before an open batch does, and never below the second.
-_USEFUL_CONTEXT = 2048
+USEFUL_CONTEXT = 8192
+_LONG_CONTEXT = 32768
+# What an open batch may be. It goes below the lean one only for a context that is short anyway.
+_STEP_TOKENS = (GPU_STEP_TOKENS, 1024, 512, 256)
+_SEQUENCES = (256, 128, 64, 32, 16, 8, 4)
+_CPU_BATCH, _LEAN_BATCH, _SMALL_BATCH, _SMALLEST_BATCH = (
+    _Batch(256, 64),
+    _Batch(256, 4),
+    _Batch(64, 4),
+    _Batch(16, 4),
+)
+_SHORT_CONTEXT = 2048
 _SHORTEST_CONTEXT = 512
+# How much of the context each must leave. Large steps speed up every prompt; slots may stay idle.
+_LEFT_BY_STEPS, _LEFT_BY_SLOTS = 0.9, 0.97
 # Without --memory-limit a cache in the host's memory takes the first figure, or up to the second
 # if one request needs it.
 _MODEST_CACHE_BYTES = 1 * GIB
@@ -26,9 +46,13 @@ _MODEST_REQUEST_BYTES = 4 * GIB
 # A recurrent state is held whether or not it is in use. An open batch leaves the states this share.
 _SHARE_FOR_STATES = 1 / 6
 _MODEST_STATE_BYTES = 2 * GIB
+# Beside offloaded experts, each slot pushes more of them off the GPU.
+_OFFLOADING_SEQUENCES, _OFFLOADING_SHARE_FOR_STATES = 16, 1 / 32
 # A request leaves one near the end of its prompt, and one near the end of its reply.
 _SNAPSHOTS_PER_REQUEST = 2
 _LEAST_SNAPSHOTS = 4
+
+_Test = Callable[[Plan], bool]
 
 
 def plan(config: RunConfig) -> Plan:
@@ -40,17 +64,12 @@ def plan(config: RunConfig) -> Plan:
         # `serve` cannot cut one layer's cache, so an open setting must not make that necessary.
         return candidate.fits and (smallest.needs_cutting or not candidate.needs_cutting)
 
-    asked, longest = config.limits, _longest_context(config)
-    useful = asked.max_model_len or min(longest, _USEFUL_CONTEXT)
-    is_on_cpu = config.budget.gpu is None or config.budget.gpu.kind == "cpu"
-    batches = list(_BATCHES) if is_on_cpu else [_GPU_BATCH, *_BATCHES]
-    batches = [_within_share_for_states(config, batch) for batch in batches]
-    batch = next((batch for batch in batches if fits(_least(config, useful, batch))), _BATCHES[-1])
-    context = largest(
-        smallest.limits.max_model_len, longest, lambda context: fits(_least(config, context, batch))
-    )
-    chosen = _least(config, context, batch)
-    if asked.kv_blocks is not None:
+    splits = Splits(config)
+    useful = config.limits.max_model_len or min(_longest_context(config), USEFUL_CONTEXT)
+    chosen = _roomiest(smallest, fits)
+    if splits.is_open and not fits(_least(config, useful, _LEAN_BATCH, Offload())):
+        chosen = next(filter(fits, _offloading(splits, chosen.limits.max_model_len)), chosen)
+    if config.limits.kv_blocks is not None:
         return chosen
     fewest = chosen.limits.kv_blocks
     most = chosen.limits.blocks_per_request * chosen.limits.max_num_seqs
@@ -65,31 +84,82 @@ def plan(config: RunConfig) -> Plan:
 
 def smallest_plan(config: RunConfig) -> Plan:
     """The weights, one step at the full token budget, and a full-length request for each user. It decides."""
-    context = config.limits.max_model_len or _SHORTEST_CONTEXT
-    return _least(config, min(context, _longest_context(config)), _BATCHES[-1])
+    return _with_split(config, config.limits.max_model_len or _SHORTEST_CONTEXT, _SMALLEST_BATCH)
 
 
-def largest(low: int, high: int, holds: Callable[[int], bool]) -> int:
-    """The largest value from `low` to `high` for which `holds` is true; `low` if there is none."""
-    if holds(high):
-        return high
-    return low + bisect_left(range(low + 1, high), True, key=lambda value: not holds(value))
+def useful_plan(config: RunConfig) -> Plan:
+    """If this one fits, `plan` gives the context that the user asked for, or else a useful one."""
+    if config.limits.max_model_len is not None:
+        return smallest_plan(config)
+    return _with_split(config, USEFUL_CONTEXT, _LEAN_BATCH)
 
 
-def _least(config: RunConfig, context: int, batch: tuple[int, int]) -> Plan:
+def _with_split(config: RunConfig, context: int, batch: _Batch) -> Plan:
+    splits = Splits(config)
+    plan_with = partial(_least, config, min(context, _longest_context(config)), batch)
+    if not splits.is_open:
+        return plan_with(splits.given)
+    least = splits.least(plan_with)
+    # Whoever asks about a GPU that is elsewhere should hear what it lacks, not what this machine does.
+    return plan_with(Offload()) if config.budget.host_bytes is None and not least.fits_host else least
+
+
+def _roomiest(smallest: Plan, fits: _Test) -> Plan:
+    """With the same split. The context comes first, then larger steps, then more requests at once."""
+    config, offload = smallest.config, smallest.limits.parallel.offload
+    shortest, longest = smallest.limits.max_model_len, _longest_context(config)
+    useful = config.limits.max_model_len or min(longest, USEFUL_CONTEXT)
+    streams = fits(_least(config, useful, _LEAN_BATCH, offload, streams=True))
+
+    def at(context: int, batch: _Batch) -> Plan:
+        return _least(config, context, batch, offload, streams)
+
+    def reach(batch: _Batch) -> int:
+        return largest(shortest, longest, lambda context: fits(at(context, batch)))
+
+    def grown(batch: _Batch, larger: list[_Batch], share_left: float) -> _Batch:
+        most = reach(batch)
+        marks = [mark for mark in (USEFUL_CONTEXT, _LONG_CONTEXT, longest) if mark <= most]
+        kept = max(shortest, int(share_left * most), *marks)
+        return next((other for other in larger if fits(at(kept, other))), batch)
+
+    short = min(useful, max(shortest, _SHORT_CONTEXT))
+    batch = next((b for b in (_LEAN_BATCH, _SMALL_BATCH) if fits(at(short, b))), _SMALLEST_BATCH)
+    if batch == _LEAN_BATCH:
+        steps, slots = _open_batches(config, _SEQUENCES[0], _SHARE_FOR_STATES)
+        batch = grown(batch, [_Batch(tokens, batch.sequences) for tokens in steps], _LEFT_BY_STEPS)
+        batch = grown(batch, [_Batch(batch.tokens, count) for count in slots], _LEFT_BY_SLOTS)
+    return at(reach(batch), batch)
+
+
+def _offloading(splits: Splits, shortest: int) -> Iterator[Plan]:
+    """The best first. A longer context than a long one would cost speed that the user did not offer."""
+    config = splits.config
+    longest = config.limits.max_model_len or min(_longest_context(config), _LONG_CONTEXT)
+    contexts = dict.fromkeys(min(longest, _LONG_CONTEXT >> halvings) for halvings in range(7))
+    steps, slots = _open_batches(config, _OFFLOADING_SEQUENCES, _OFFLOADING_SHARE_FOR_STATES)
+    batches = [*(_Batch(tokens, slots[0]) for tokens in steps), _LEAN_BATCH]
+    for context, streams, batch in product({longest: None} | contexts, (True, False), batches):
+        if context >= shortest:
+            yield splits.least(partial(_least, config, context, batch, streams=streams))
+
+
+def _least(config: RunConfig, context: int, batch: _Batch, offload: Offload, streams: bool = False) -> Plan:
     asked, users = config.limits, config.limits.users or 1
-    sequences = asked.max_num_seqs or asked.users or batch[1]
+    sequences = asked.max_num_seqs or asked.users or batch.sequences
+    tokens = asked.max_num_batched_tokens or max(batch.tokens, users)
     if (snapshots := asked.state_snapshots) is None:
         snapshots = max(_SNAPSHOTS_PER_REQUEST * sequences, _LEAST_SNAPSHOTS)
+    streams = streams and asked.may_stream and any(offload.experts) and tokens >= LEAST_STREAMED_TOKENS
     cap = config.budget.allocation_cap
     limits = Limits(
         threads=asked.threads,
         max_model_len=context,
-        max_num_batched_tokens=asked.max_num_batched_tokens or max(batch[0], users),
+        max_num_batched_tokens=tokens,
         max_num_seqs=sequences,
         block_size=asked.block_size,
         kv_blocks=asked.kv_blocks or users * ceil_div(context, asked.block_size),
-        parallel=asked.parallel,
+        parallel=replace(asked.parallel, offload=replace(offload, streams=streams)),
         swaps=asked.swaps,
         swap_bytes=asked.swap_bytes,
         max_queued_requests=asked.max_queued_requests,
@@ -103,15 +173,21 @@ def _stays_modest(config: RunConfig) -> bool:
     return config.budget.is_one_memory and config.budget.limit_bytes is None
 
 
-def _within_share_for_states(config: RunConfig, batch: tuple[int, int]) -> tuple[int, int]:
+def _open_batches(config: RunConfig, most_slots: int, share_for_states: float) -> tuple[list[int], list[int]]:
+    """Tokens per step and requests at once, the most first."""
+    is_on_cpu = config.budget.gpu is None or config.budget.gpu.kind == "cpu"
+    most = _CPU_BATCH if is_on_cpu else _Batch(GPU_STEP_TOKENS, most_slots)
     ranks = 1 if config.budget.is_one_memory else config.limits.parallel.ranks
-    room = _SHARE_FOR_STATES * ranks * config.budget.device_bytes
+    room = share_for_states * ranks * config.budget.device_bytes
     room = min(room, _MODEST_STATE_BYTES) if _stays_modest(config) else room
 
     def is_within(sequences: int) -> bool:
-        return _cache_bytes(_least(config, _SHORTEST_CONTEXT, (batch[0], sequences)), Kind.STATE) <= room
+        planned = _least(config, _SHORTEST_CONTEXT, _Batch(most.tokens, sequences), Offload())
+        return _cache_bytes(planned, Kind.STATE) <= room
 
-    return batch[0], largest(_BATCHES[-1][1], batch[1], is_within)
+    slots = largest(_LEAN_BATCH.sequences, min(most.sequences, most_slots), is_within)
+    steps = [tokens for tokens in _STEP_TOKENS if tokens <= most.tokens]
+    return steps, [slots, *(count for count in _SEQUENCES if count < slots)]
 
 
 def _cache_bytes(plan: Plan, kind: Kind = Kind.KV_CACHE) -> int:
@@ -138,9 +214,8 @@ def _longest_context(config: RunConfig) -> int:
         alone = replace(config, limits=replace(asked, users=None, max_num_seqs=1))
 
         def is_modest(blocks: int) -> bool:
-            return (
-                _cache_bytes(_least(alone, blocks * asked.block_size, _BATCHES[0])) <= _MODEST_REQUEST_BYTES
-            )
+            planned = _least(alone, blocks * asked.block_size, _CPU_BATCH, Offload())
+            return _cache_bytes(planned) <= _MODEST_REQUEST_BYTES
 
         return min(context, largest(1, ceil_div(context, asked.block_size), is_modest) * asked.block_size)
     return context

@@ -2,14 +2,14 @@
 
 import shlex
 from collections.abc import Sequence
-from dataclasses import asdict
 from typing import Any
 
 from xpu_llm.base.sizes import format_bytes
 from xpu_llm.checkpoint.stored_layout import conversions
 from xpu_llm.memory.buffer import Kind
 from xpu_llm.memory.plan import Plan
-from xpu_llm.memory.speed import tokens_per_second
+from xpu_llm.memory.speed import Speed, estimate
+from xpu_llm.memory.splits import Splits
 from xpu_llm.memory.suggestions import Suggestion
 from xpu_llm.memory.table import DRAFT_PREFIX
 from xpu_llm.memory.usage import Usage
@@ -83,6 +83,7 @@ def choices(plan: Plan) -> list[str]:
         lines.append(
             f"The model allows a context of {plan.config.model.context_length} tokens, given the memory."
         )
+    lines += split(plan)
     if any(gpu.is_free_assumed for gpu in plan.config.budget.gpus):
         kept = format_bytes(DISPLAY_BYTES)
         lines.append(
@@ -103,19 +104,75 @@ def choices(plan: Plan) -> list[str]:
     return lines
 
 
+def split(plan: Plan) -> list[str]:
+    """Which layers and experts are where."""
+    parallel, model, lines = plan.limits.parallel, plan.config.model, []
+    if parallel.stage_layers:
+        gpus = (
+            plan.config.budget.of_rank(rank, parallel.ranks).gpu
+            for rank in range(0, parallel.ranks, parallel.tensor)
+        )
+        stages = (f"{n} on {gpu.name}" for n, gpu in zip(parallel.stage_layers, gpus, strict=True) if gpu)
+        lines.append(f"Layers: {', '.join(stages)}.")
+    offload, size = parallel.offload, format_bytes(plan.offloaded_bytes)
+    if offload.layers:
+        lines.append(
+            f"Offload: the CPU computes {len(offload.layers)} of {len(model.layers)} layers ({size})."
+        )
+    elif offload:
+        lines.append(
+            f"Offload: {sum(offload.experts)} of {sum(model.experts)} experts ({size}), "
+            f"in {sum(map(bool, offload.experts))} layers, stay in main memory for the CPU."
+        )
+    return lines
+
+
+def speed_words(speed: Speed) -> str:
+    return (
+        f"{rounded(speed.tokens_per_second)} tokens/s, first token in {rounded(speed.first_token_seconds)} s"
+    )
+
+
+def rounded(estimate: float) -> str:
+    return f"{estimate:.0f}" if estimate >= 10 else f"{float(f'{estimate:.2g}'):g}"
+
+
+def speed_json(speed: Speed | None) -> dict[str, Any]:
+    return {
+        "estimated_tokens_per_second": speed and speed.tokens_per_second,
+        "estimated_time_to_first_token_seconds": speed and speed.first_token_seconds,
+    }
+
+
 def way_out(refused: Plan, found: Sequence[Suggestion]) -> list[str]:
     lines = (
         [f"That is with the smallest open settings: {' '.join(flags)}"]
         if (flags := chosen_flags(refused))
         else []
     )
+    lines += split(refused)
+    if (
+        (local := refused.config.budget.local_bytes)
+        and Splits(refused.config).is_open
+        and not refused.limits.parallel.offload
+        and not refused.fits_device
+    ):
+        lines.append(
+            f"Offloading experts would take more main memory than the {format_bytes(local)} that this "
+            "machine has available. --host-memory describes another."
+        )
     if not found:
         return [
             *lines,
             "No setting makes it fit. Free some memory, or take a smaller model or a larger device.",
         ]
+    lines.append("These fit:")
     width = min(48, max(len(shlex.join(suggestion.flags)) for suggestion in found))
-    return [*lines, "These fit:", *(f"  {shlex.join(s.flags):<{width}}    {s.cost}" for s in found)]
+    for suggestion in found:
+        speed = f", {speed_words(suggestion.speed)}" if suggestion.speed else ""
+        leaves = f"a context of {suggestion.max_model_len}{speed}"
+        lines.append(f"  {shlex.join(suggestion.flags):<{width}}    {suggestion.cost}; {leaves}")
+    return lines
 
 
 def gaps(plan: Plan) -> list[str]:
@@ -149,9 +206,18 @@ def as_json(plan: Plan, found: Sequence[Suggestion]) -> dict[str, Any]:
         "max_model_len": limits.max_model_len,
         "max_num_seqs": limits.max_num_seqs,
         "max_num_batched_tokens": limits.max_num_batched_tokens,
-        "estimated_tokens_per_second": tokens_per_second(plan),
+        "offload": {
+            "bytes": plan.offloaded_bytes,
+            "experts": sum(limits.parallel.offload.experts),
+            "layers": len(limits.parallel.offload.layers),
+            "streams": limits.parallel.offload.streams,
+        },
+        **speed_json(estimate(plan)),
         "unsupported_by_serve": gaps(plan),
-        "suggestions": [asdict(suggestion) for suggestion in found],
+        "suggestions": [
+            {"flags": s.flags, "cost": s.cost, "max_model_len": s.max_model_len, **speed_json(s.speed)}
+            for s in found
+        ],
     }
 
 
@@ -181,12 +247,15 @@ def _on_host(plan: Plan) -> str:
     if budget.available_bytes is None or budget.host_bytes == budget.limit_bytes:
         return f"of main memory, where --memory-limit allows {offer}"
     available = format_bytes(budget.available_bytes)
+    if budget.is_host_described:
+        return f"of main memory, where the machine offers {offer} (of --host-memory {available})"
     machine = (
         "the fullest machine"
         if len({resource.machine for resource in budget.resources}) > 1
         else "this machine"
     )
-    return f"of main memory, where {machine} offers {offer} (of {available} available)"
+    other = "; --host-memory describes another" if budget.local_bytes else ""
+    return f"of main memory, where {machine} offers {offer} (of {available} available{other})"
 
 
 def _where(plan: Plan) -> str:

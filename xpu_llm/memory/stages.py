@@ -2,8 +2,9 @@
 
 from dataclasses import replace
 
+from xpu_llm.memory.buffer import Place
 from xpu_llm.memory.plan import RunConfig
-from xpu_llm.memory.planner import smallest_plan
+from xpu_llm.memory.planner import useful_plan
 from xpu_llm.memory.table import DRAFT_PREFIX
 
 _ALIKE = 0.9  # GPUs of one make differ this much in what they have free
@@ -11,14 +12,17 @@ _ALIKE = 0.9  # GPUs of one make differ this much in what they have free
 
 def with_stages(config: RunConfig) -> RunConfig:
     """Each stage gets layers in proportion to what its tightest GPU has left for them."""
-    parallel, layers = config.limits.parallel, len(config.model.layers)
+    parallel, layers = replace(config.limits.parallel, stage_layers=()), len(config.model.layers)
+    config = replace(config, limits=replace(config.limits, parallel=parallel))
     offers = [config.budget.of_rank(rank, parallel.ranks).device_bytes for rank in range(parallel.ranks)]
     if not 1 < parallel.pipeline <= layers or min(offers) >= _ALIKE * max(offers):
         return config
-    even, rooms = smallest_plan(config), [float("inf")] * parallel.pipeline
+    even, rooms = useful_plan(config), [float("inf")] * parallel.pipeline
     for shard, table in even.tables.items():
         beside_layers = even.by_shard[shard].peak_bytes - sum(
-            buffer.bytes * len(buffer.layers) for buffer in table if not buffer.name.startswith(DRAFT_PREFIX)
+            buffer.bytes * len(buffer.layers)
+            for buffer in table
+            if buffer.place is Place.DEVICE and not buffer.name.startswith(DRAFT_PREFIX)
         )
         rooms[shard.stage] = min(rooms[shard.stage], *(offers[rank] - beside_layers for rank in shard.ranks))
     counts = [1] * parallel.pipeline

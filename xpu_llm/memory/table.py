@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 
 from xpu_llm.base.run import Limits, ParallelConfig
 from xpu_llm.base.sizes import GIB, LOAD_SLICE_ELEMENTS
 from xpu_llm.layers.caches import PagedCache
 from xpu_llm.layers.weight import Weight
-from xpu_llm.memory import activations, reserves
+from xpu_llm.memory import activations, offloaded, reserves
 from xpu_llm.memory.buffer import Buffer, Kind, Lifetime, Place
 from xpu_llm.quant.formats import Precision
 from xpu_llm.spec.backends import BackendTraits
@@ -33,6 +33,7 @@ def buffers(
         *activations.reordering_buffers(model, precision, shard, limits, dtype),
         *(activations.head_buffers(model, shard, limits, dtype) if shard.last else ()),
         *activations.op_buffers(model, precision, shard, limits, traits),
+        *offloaded.buffers(model, precision, shard, limits, traits),
         *reserves.of_rank(limits, traits),
     ]
     if limits.swaps:
@@ -92,14 +93,19 @@ def _weights(
     for weight, layers in _shard_weights(model, precision, shard):
         slice_elements = max(slice_elements, weight.columns)
         expert_tensors += weight.experts * len(weight.parts) * len(layers)
+        place = Place.HOST if weight.cpu_rows else Place.DEVICE
+        entry = partial(Buffer, kind=Kind.WEIGHTS, layers=layers)
         if weight.format is None:
-            table.append(Buffer(weight.name, Kind.WEIGHTS, (weight.rows,), "float32", layers=layers))
+            table.append(entry(weight.name, shape=(weight.rows,), dtype="float32", place=place))
         else:
             for name, rows in weight.slabs(most_bytes).items():
                 size = traits.matrix_bytes(weight.format, len(rows), weight.columns)
-                table.append(Buffer(name, Kind.WEIGHTS, (size,), layers=layers))
+                table.append(entry(name, shape=(size,)))
+            if weight.cpu_rows and traits.host:
+                size = traits.host.matrix_bytes(weight.format, weight.cpu_rows, weight.columns)
+                table.append(entry(weight.cpu_name, shape=(size,), place=place))
         if weight.is_permuted:
-            table.append(Buffer(weight.order_name, Kind.WEIGHTS, (weight.columns,), "int32", layers=layers))
+            table.append(entry(weight.order_name, shape=(weight.columns,), dtype="int32", place=place))
     if model.stored is not None and not model.stored.is_ours:
         expert_tensors *= _TENSORS_PER_QUANTIZED_MATRIX
     staging = Buffer(
@@ -114,6 +120,7 @@ def cache_buffers(
     for layer, indices in shard.layers.items():
         mixer = layer.mixer
         kind = Kind.KV_CACHE if isinstance(mixer.cache(limits), PagedCache) else Kind.STATE
-        held = mixer.cache_buffers(limits, precision.kv_dtype, traits.activation_dtype(precision), traits)
+        own, place = (traits.host, Place.HOST) if layer.is_on_cpu and traits.host else (traits, Place.DEVICE)
+        held = mixer.cache_buffers(limits, precision.kv_dtype, own.activation_dtype(precision), own)
         for name, (shape, dtype) in zip(mixer.cache_names, held, strict=True):
-            yield Buffer(name, kind, shape, dtype, layers=indices)
+            yield Buffer(name, kind, shape, dtype, place=place, layers=indices)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from torch import Tensor
 
@@ -14,6 +15,9 @@ from xpu_llm.layers.rope import Rope
 from xpu_llm.layers.weight import layer_buffer_name
 from xpu_llm.models.slabs import Slab
 from xpu_llm.spec.shards import ModelShard
+
+if TYPE_CHECKING:
+    from xpu_llm.models.offload.experts import CpuExperts
 
 
 @dataclass(frozen=True)
@@ -29,6 +33,7 @@ class ForwardContext:
     normed: Tensor
     scratch: Tensor
     layer: int = 0
+    cpu_experts: "CpuExperts | None" = None
 
     @property
     def activation(self) -> Activation:
@@ -66,7 +71,7 @@ class ForwardContext:
         self, name: str, x: Tensor, out: Tensor, accumulate: bool = False, biased: bool = True
     ) -> None:
         bias = self.tensors.get(layer_buffer_name(self.layer, f"{name}_bias")) if biased else None
-        for held, matrix, order in self.slabs(name):
+        for held, matrix, order, _ in self.slabs(name):
             own_x, rows = x, slice(held.start, held.stop)
             if order is not None:
                 self.ops.gather_columns(self.count, order, x, own_x := self._view("reordered", len(order)))

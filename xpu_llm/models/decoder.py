@@ -1,6 +1,6 @@
 """One decoder for every family, as a sequence of ops over the table's buffers."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from copy import copy
 from dataclasses import replace
 
@@ -36,13 +36,14 @@ class Decoder:
             for cache in self.model.caches(limits)
         }
         self.slabs: dict[str, list[Slab]] = {}  # by weight
+        self.run_cpu_layers: Callable[[], None] | None = None  # those that are offloaded whole
         step = (
             tensors["batch.token_count"],
             tensors["step.hidden"],
             tensors["step.normed"],
             tensors["scratch"],
         )
-        self._context = ForwardContext(
+        self.context = ForwardContext(
             shard, limits, ops, tensors, stacks or self._bind(), communicator, *step
         )
         for index, rope in enumerate(self.model.ropes):
@@ -51,44 +52,48 @@ class Decoder:
     def on(self, ops: Ops) -> "Decoder":
         """The same buffers under other ops."""
         other = copy(self)
-        other._context = replace(self._context, ops=ops)
+        other.context = replace(self.context, ops=ops)
         return other
 
-    def cache_tensors(self, cache: Cache) -> list[Tensor]:
+    def cache_tensors(self, cache: Cache) -> list[tuple[Tensor, bool]]:
+        """Each with whether it is offloaded."""
         return [
-            self.tensors[layer_buffer_name(index, name)]
+            (self.tensors[layer_buffer_name(index, name)], layer.is_on_cpu)
             for index, layer in self.shard.layers.items()
             if layer.mixer.cache(self.limits) == cache
             for name in layer.mixer.cache_names
         ]
 
     def embed(self, count: Tensor, token_ids: Tensor, out: Tensor) -> None:
-        for tokens, table, _ in self.slabs["embedding"]:
-            self._context.ops.embed(count, token_ids, table, out, self.model.embedding_scale, tokens.start)
+        for tokens, table, *_ in self.slabs["embedding"]:
+            self.context.ops.embed(count, token_ids, table, out, self.model.embedding_scale, tokens.start)
 
     def run_layers(self) -> None:
         """From the batch's tokens to their hidden states, filling the caches on the way."""
-        context = self._context
+        context = self.context
         if self.shard.first:
             self.embed(context.count, self.tensors["batch.token_ids"], context.hidden)
             context.all_reduce(context.hidden)
         else:
             context.communicate(Communicator.recv, context.count, context.hidden)
-        for index in self.shard.layers:
-            self.run_layer(index)
+        if self.run_cpu_layers is not None:
+            context.ops.between(self.run_cpu_layers)
+        for index, layer in self.shard.layers.items():
+            if not layer.is_on_cpu:
+                self.run_layer(index)
         if not self.shard.last:
             context.communicate(Communicator.send, context.count, context.hidden)
 
     def run_layer(self, index: int) -> None:
-        self.shard.layers[index].forward(replace(self._context, layer=index))
+        self.shard.layers[index].forward(replace(self.context, layer=index))
 
     def run_head(self, count: Tensor, rows: Tensor, logits: Tensor) -> None:
         """The logits of some rows of the latest batch. Of several ranks, the one that samples gets them."""
-        context, ops, hidden = self._context, self._context.ops, self.tensors["head.hidden"]
+        context, ops, hidden = self.context, self.context.ops, self.tensors["head.hidden"]
         ops.gather_rows(count, rows, context.hidden, hidden)
         ops.norm(count, hidden, self.tensors["final_norm"], self.model.norm_epsilon, hidden)
         own = self.tensors.get("head.own_logits", logits)
-        for tokens, matrix, _ in self.slabs.get("head") or self.slabs["embedding"]:
+        for tokens, matrix, *_ in self.slabs.get("head") or self.slabs["embedding"]:
             ops.linear(count, hidden, matrix, None, context.scratch, own[:, tokens.start : tokens.stop])
         if self.model.logit_cap is not None:
             ops.soft_cap(count, own, self.model.logit_cap)

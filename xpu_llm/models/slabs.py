@@ -1,4 +1,4 @@
-"""A matrix in the buffers that hold it: one, or several where a GPU caps an allocation."""
+"""A matrix in the buffers that hold it: one, or several where a GPU caps an allocation or offloads."""
 
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
@@ -6,7 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from xpu_llm.backends.cpu.packing import PanelLayout
 from xpu_llm.backends.interface import Backend
+from xpu_llm.backends.layout import WeightLayout
 from xpu_llm.backends.ops import Matrix
 from xpu_llm.layers.weight import Weight
 
@@ -15,26 +17,38 @@ class Slab(NamedTuple):
     rows: range  # of the whole matrix
     matrix: Matrix
     order: Tensor | None = None  # for each of its columns, that of the input
+    is_on_cpu: bool = False  # offloaded
+
+    def layout(self, backend: Backend) -> WeightLayout:
+        return PanelLayout() if self.is_on_cpu else backend
 
 
 def bind_slabs(weight: Weight, most_bytes: int | None, tensors: Mapping[str, Tensor]) -> list[Slab]:
     assert weight.format is not None
-    order = tensors[weight.order_name] if weight.is_permuted else None
+    order, held = tensors[weight.order_name] if weight.is_permuted else None, weight.slabs(most_bytes)
+    if weight.cpu_rows:
+        held[weight.cpu_name] = range(weight.held_rows - weight.cpu_rows, weight.held_rows)
     return [
-        Slab(rows, Matrix(tensors[name], weight.format, len(rows), weight.columns), order)
-        for name, rows in weight.slabs(most_bytes).items()
+        Slab(
+            rows,
+            Matrix(tensors[name], weight.format, len(rows), weight.columns),
+            order,
+            name == weight.cpu_name,
+        )
+        for name, rows in held.items()
     ]
 
 
 def pack_rows(backend: Backend, slabs: list[Slab], first_row: int, encoded: Tensor) -> None:
     for slab, start, stop in _overlaps(slabs, first_row, first_row + len(encoded)):
-        backend.pack(slab.matrix, start - slab.rows.start, encoded[start - first_row : stop - first_row])
+        own = encoded[start - first_row : stop - first_row]
+        slab.layout(backend).pack(slab.matrix, start - slab.rows.start, own)
 
 
 def unpack_rows(backend: Backend, slabs: list[Slab], rows: slice) -> Tensor:
     return torch.cat(
         [
-            backend.unpack(slab.matrix, slice(start - slab.rows.start, stop - slab.rows.start))
+            slab.layout(backend).unpack(slab.matrix, slice(start - slab.rows.start, stop - slab.rows.start))
             for slab, start, stop in _overlaps(slabs, rows.start, rows.stop)
         ]
     )

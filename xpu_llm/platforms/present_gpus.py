@@ -28,6 +28,11 @@ _INTEL_IDS = {
     0xE211: "arc-pro-b60",
     0xE223: "arc-pro-b70",
     0x0BDA: "max-1100",
+    0x64A0: "arc-140v",
+    0x7D51: "arc-140t",
+    0x7D55: "arc-meteor-lake",
+    0xB080: "arc-b390-panther-lake",
+    0xB082: "arc-b390-panther-lake",
 }
 
 
@@ -94,9 +99,11 @@ def reported_gpu(kind: str, runtime: Runtime, found: dict[str, Any]) -> Gpu:
     if kind == "xpu" and not gpu.integrated and not is_told:
         gpu = _with_unknown_use(gpu, device_id)
     is_listed = kind == "xpu" and device_id in _INTEL_IDS
-    twin = catalogue()[_INTEL_IDS[device_id]] if is_listed else catalogue_twin(gpu.name)
+    # The name comes first, since the 130V and the 140V share an id.
+    twin = catalogue_twin(gpu.name) or (catalogue()[_INTEL_IDS[device_id]] if is_listed else None)
     if twin is not None:
-        gpu = replace(gpu, bytes_per_second=twin.bytes_per_second)
+        speeds = {name: getattr(twin, name) for name in ("bytes_per_second", "flops", "efficiency")}
+        gpu = replace(gpu, catalogue_name=twin.catalogue_name, **speeds)
     elif re.search(r"Arc.* A\d", gpu.name):  # the whole A-series caps an allocation
         twin = catalogue()["arc-a770-16gb"]
     caps = gpu.max_allocation_bytes, twin and twin.max_allocation_bytes

@@ -25,8 +25,8 @@ class FloatWeights:
         self._parts: dict[int, dict[int, list[Part]]] = defaultdict(lambda: defaultdict(list))  # by expert
         for part in parts:
             if part.weight.format is not None:
-                ((_, matrix, _),) = decoder.slabs[part.weight.buffer_name]  # only a GPU needs several
-                self._parts[matrix.storage.data_ptr()][part.expert].append(part)
+                (slab,) = decoder.slabs[part.weight.buffer_name]  # only a GPU needs several
+                self._parts[slab.matrix.storage.data_ptr()][part.expert].append(part)
 
     def weight(self, matrix: Matrix) -> Weight:
         return self._parts[matrix.storage.data_ptr()][0][0].weight

@@ -4,10 +4,11 @@ from dataclasses import dataclass
 
 from xpu_llm.backends.cpu.traits import CPU
 from xpu_llm.base.run import RequestedLimits
+from xpu_llm.base.search import largest
 from xpu_llm.memory.budget import Budget
 from xpu_llm.memory.buffer import Kind
 from xpu_llm.memory.plan import Plan, RunConfig
-from xpu_llm.memory.planner import largest, smallest_plan
+from xpu_llm.memory.planner import smallest_plan
 from xpu_llm.quant.formats import RequestedPrecision
 from xpu_llm.quantizer.calibration_sizes import calibration_bytes, measuring_bytes
 from xpu_llm.quantizer.text import CALIBRATION_SEQUENCES, HELD_OUT_SEQUENCES, SEQUENCE_TOKENS

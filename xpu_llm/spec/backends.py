@@ -20,6 +20,7 @@ BASIC_OPS = frozenset(
     (
         *("embed", "gather_rows", "gather_columns", "norm", "linear", "gated_activation", "soft_cap"),
         *("experts", "rope_store", "attention", "convolve", "delta_rule", "sample", "log_probabilities"),
+        "add",
     )
 )
 DRIVER_RESERVE = "driver and kernels"  # the part of a GPU that is taken outside the engine's own allocations
@@ -29,6 +30,7 @@ GRAPHS_RESERVE = "graphs"
 class BackendTraits:
     implementation: str  # "module:class" of the Backend
     runtime: Runtime | None = None  # through which it uses a GPU
+    host: "BackendTraits | None" = None  # of the backend that computes what this one offloads, if it can
     kernels: Container[str] = ()  # the ops for which it does not use the default
     environment: Mapping[str, str] = MappingProxyType({})  # of the engine's process
     # Buffers are carved from one allocation, but for those of `own_allocation_bytes` or more.

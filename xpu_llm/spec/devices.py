@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import Literal
@@ -15,12 +15,15 @@ GPU_KINDS = ("xpu", "cuda")
 Runtime = Literal["torch", "OpenCL"]
 DISPLAY_BYTES = 1024 * MIB  # an allowance for a desktop with a browser
 _FILE_VERSION = 1
+_INTEGRATED_SHARE = 0.94  # of main memory, which Intel's driver on Linux reports as the GPU's
 _KEYS = (
     "format_version",
     "name",
     "kind",
     "memory_mib",
     "bandwidth_gb_per_s",
+    "fp16_tflops",
+    "efficiency",
     "max_allocation_mib",
     "integrated",
     "sources",
@@ -35,6 +38,9 @@ class Gpu:
     bytes_per_second: float | None = None
     max_allocation_bytes: int | None = None
     integrated: bool = False  # its memory is the host's
+    flops: float | None = None  # of its matrix units, in float16
+    efficiency: float = 1  # what engines reach of both speeds, against other GPUs
+    catalogue_name: str | None = None
     # Known for a GPU that is present:
     free_bytes: int | None = None
     runtime: Runtime | None = None  # through which it was found
@@ -59,16 +65,18 @@ class GpuUse:
 @cache
 def catalogue() -> dict[str, Gpu]:
     entries = Fields.read(Path(__file__).with_name("devices.json"))
-    return {key: _gpu(entries.section(key), key) for key in entries.values}
+    return {key: replace(_gpu(entries.section(key), key), catalogue_name=key) for key in entries.values}
 
 
-def find_gpu(name: str) -> Gpu:
+def find_gpu(name: str, host_bytes: int | None = None) -> Gpu:
     """A catalogue name, which may lose words where that leaves no doubt (`b580`, `h100`), or a file."""
     if name.lower().endswith(".json") or "/" in name:
         path = Path(name).expanduser()
         return _gpu(Fields.read(path), path.stem)
     words = _words(name)
-    if len(matches := [gpu for key, gpu in catalogue().items() if words <= _words(key)]) == 1:
+    if words and len(matches := [gpu for key, gpu in catalogue().items() if words <= _words(key)]) == 1:
+        if matches[0].integrated and host_bytes:
+            return replace(matches[0], memory_bytes=int(_INTEGRATED_SHARE * host_bytes))
         return matches[0]
     close = difflib.get_close_matches(name.lower(), catalogue(), n=1)
     raise InputError(
@@ -82,7 +90,9 @@ def catalogue_twin(reported_name: str) -> Gpu | None:
     """The entry whose model number is in the name that a driver reports."""
     reported = _words(reported_name)
     for key, gpu in catalogue().items():
-        if {word for word in _words(key) if re.search(r"\d{2}$", word)} <= reported:
+        if (
+            numbers := {word for word in _words(key) if re.search(r"\d{2}[a-z]?$", word)}
+        ) and numbers <= reported:
             return gpu
     return None
 
@@ -109,6 +119,8 @@ def _gpu(fields: Fields, default_name: str) -> Gpu:
         if "max_allocation_mib" in fields
         else None,
         integrated=fields.flag("integrated", False),
+        flops=fields.number("fp16_tflops") * 1e12 if "fp16_tflops" in fields else None,
+        efficiency=fields.number("efficiency") if "efficiency" in fields else 1,
     )
 
 

@@ -39,6 +39,11 @@ class ModelSpec:
         return min(mixer.most_ranks for mixer in self.mixers)
 
     @cached_property
+    def experts(self) -> list[int]:
+        """How many each layer has."""
+        return [len(layer.feed_forward.held_range) for layer in self.layers]
+
+    @cached_property
     def ropes(self) -> list[Rope]:
         """The distinct position encodings, in order of first use."""
         return list(dict.fromkeys(rope for mixer in self.mixers for rope in mixer.ropes))

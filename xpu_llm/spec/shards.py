@@ -1,11 +1,11 @@
 """What each rank holds when a model is split by tensor and by pipeline stage."""
 
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 
 from xpu_llm.base.errors import InputError
-from xpu_llm.base.run import ParallelConfig
+from xpu_llm.base.run import Offload, ParallelConfig
 from xpu_llm.layers.cuts import share
 from xpu_llm.layers.kind import LayerKind
 from xpu_llm.layers.layer import Layer, LayerCut, cut_layer
@@ -52,11 +52,10 @@ class ModelShard:
     def cuts(self) -> dict[int, LayerCut]:
         """By the layer's index in the model."""
         indices = self.parallel.layers_of(self.stage, len(self.model.layers))
+        layers = {index: _offloaded(self.model, index, self.parallel.offload) for index in indices}
         return {
-            index: cut_layer(
-                self.model.layers[index], self.parallel.tensor, self.place, self.precision.layers
-            )
-            for index in indices
+            index: cut_layer(layer, self.parallel.tensor, self.place, self.precision.layers)
+            for index, layer in layers.items()
         }
 
     @cached_property
@@ -94,7 +93,7 @@ def shard_shapes(model: ModelSpec, precision: Precision, parallel: ParallelConfi
     for stage in range(parallel.pipeline):
         kinds: dict[Layer, list[int]] = defaultdict(list)
         for index in parallel.layers_of(stage, len(model.layers)):
-            kinds[model.layers[index]].append(index)
+            kinds[_offloaded(model, index, parallel.offload)].append(index)
         alike: dict[tuple[int, tuple[Layer, ...]], list[int]] = defaultdict(list)
         for place in range(parallel.tensor):
             shard = ModelShard(model, precision, parallel, stage * parallel.tensor + place)
@@ -112,6 +111,13 @@ def shard_shapes(model: ModelSpec, precision: Precision, parallel: ParallelConfi
                 )
             )
     return tuple(found)
+
+
+def _offloaded(model: ModelSpec, index: int, offload: Offload) -> Layer:
+    if index in offload.layers:
+        return replace(model.layers[index], is_on_cpu=True)
+    count = offload.experts[index] if offload.experts else 0
+    return replace(model.layers[index], cpu_experts=count) if count else model.layers[index]
 
 
 def shape_of(shard: ModelShard) -> ShardShape:

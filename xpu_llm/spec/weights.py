@@ -40,7 +40,11 @@ def end_weights(
 def layer_weights(layer: Layer, hidden: int, precision: Precision) -> Iterator[Weight]:
     weights = list(_in_stored_formats(layer, hidden, precision))
     sizes = [w.format.matrix_bytes(w.expert_stride, w.columns) for w in weights if w.experts and w.format]
-    return (replace(weight, expert_bytes=max(sizes)) if weight.experts else weight for weight in weights)
+    for weight in weights:
+        if weight.experts:
+            yield replace(weight, expert_bytes=max(sizes), cpu_rows=layer.cpu_experts * weight.expert_stride)
+        else:
+            yield replace(weight, cpu_rows=weight.rows) if layer.is_on_cpu else weight
 
 
 def _in_stored_formats(layer: Layer, hidden: int, precision: Precision) -> Iterator[Weight]:

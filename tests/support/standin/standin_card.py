@@ -203,6 +203,8 @@ def patch_torch(module):
         "Event": lambda: SimpleNamespace(record=lambda: None, synchronize=GPU.check_alive),
         {"xpu": "XPUGraph", "cuda": "CUDAGraph"}[KIND]: Graph,
         "graph": capturing,
+        "Stream": object,
+        "stream": lambda stream: contextlib.nullcontext(),
         "graph_pool_handle": object,
     }
     for name, function in functions.items():

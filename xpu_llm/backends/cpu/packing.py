@@ -26,6 +26,13 @@ def describe(matrix: Matrix) -> Any:
     return abi.Matrix(*head, format.group_size, format.bits, format.has_minimum, _levels(format).data_ptr())
 
 
+def lane_bytes(format: WeightFormat) -> int:
+    """So many of a row's floats or codes lie together."""
+    if format.group_size is None:
+        return format.bits // 8
+    return 2 if _encoding(format).startswith("fp8") else 4
+
+
 class PanelLayout(WeightLayout):
     def pack(self, matrix: Matrix, first_row: int, encoded: Tensor) -> None:
         planes = _planes(matrix)
@@ -41,9 +48,12 @@ class PanelLayout(WeightLayout):
                 target.copy_(source[rows].view(target.shape))
 
     def unpack(self, matrix: Matrix, rows: slice = slice(None)) -> Tensor:
-        wanted = torch.arange(*rows.indices(matrix.rows))
+        start, stop, _ = rows.indices(matrix.rows)
+        panels, first = slice(start // _PANEL, ceil_div(stop, _PANEL)), start % _PANEL
         planes = [
-            plane[wanted // _PANEL, wanted % _PANEL].clone(memory_format=torch.contiguous_format)
+            plane[panels]
+            .clone(memory_format=torch.contiguous_format)
+            .flatten(0, 1)[first : first + stop - start]
             for plane in _planes(matrix)
         ]
         if matrix.format.group_size is None:
@@ -71,7 +81,7 @@ def _planes(matrix: Matrix) -> list[Tensor]:
         return [elements.view(panels, matrix.columns, _PANEL).transpose(1, 2)]
     groups = matrix.storage.view(panels, ceil_div(matrix.columns, format.group_size), -1)
     header = groups[..., : _PANEL * format.group_bytes].view(torch.float16)
-    lane = torch.int16 if _encoding(format).startswith("fp8") else torch.int32
+    lane = torch.int16 if lane_bytes(format) == 2 else torch.int32
     codes = groups[..., _PANEL * format.group_bytes :].view(lane)
     return [plane.unflatten(2, (-1, _PANEL)).permute(0, 3, 1, 2) for plane in (header, codes)]
 

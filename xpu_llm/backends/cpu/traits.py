@@ -12,7 +12,7 @@ class CpuTraits(BackendTraits):
     """The sizes of csrc/layout.h. Each op checks its scratch against the library's own figure."""
 
     implementation = "xpu_llm.backends.cpu.backend:CpuBackend"
-    kernels = BASIC_OPS
+    kernels = BASIC_OPS - {"add"}  # which only a GPU needs
     panel_rows = 32
 
     def matrix_bytes(self, format: WeightFormat, rows: int, columns: int) -> int:

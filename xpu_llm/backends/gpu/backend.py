@@ -1,7 +1,7 @@
 """The backend for the one GPU that this process sees."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from ctypes import c_int64
 from functools import cached_property
 from importlib.metadata import version
@@ -11,15 +11,18 @@ import torch
 from torch import Tensor
 
 from xpu_llm.backends.calls import Call, Recorder
+from xpu_llm.backends.cpu.packing import PanelLayout
 from xpu_llm.backends.gpu.candidates import TorchCandidate, candidates, last_resort
 from xpu_llm.backends.gpu.library_ops import INT4_ZERO_POINT
 from xpu_llm.backends.gpu.memory import GpuMemory
 from xpu_llm.backends.gpu.replay import GRAPHS, Replay
 from xpu_llm.backends.gpu.traits import GPU
-from xpu_llm.backends.interface import Backend
+from xpu_llm.backends.offloading import Action, OffloadingBackend
+from xpu_llm.backends.ops import Matrix
 from xpu_llm.backends.selfcheck.autotune_cache import AutotuneCache
 from xpu_llm.backends.selfcheck.self_check import SelfCheck
 from xpu_llm.backends.selfcheck.trials import distinct_trials
+from xpu_llm.backends.torch_ops import slices
 from xpu_llm.backends.triton import tiles
 from xpu_llm.backends.triton.packing import PlaneLayout
 from xpu_llm.base.errors import UserError
@@ -28,6 +31,7 @@ from xpu_llm.platforms.torch_build import installed_versions, nvidia_driver_vers
 from xpu_llm.spec.devices import GpuUse
 
 _GRAPH_TYPES = {"xpu": "XPUGraph", "cuda": "CUDAGraph"}
+_REPACKED_ELEMENTS = 1 << 23  # at a time; their copies stay within the ops' temporaries
 
 _log = logging.getLogger(__name__)
 
@@ -47,7 +51,7 @@ def autotune_cache_for(properties: Any, rank: int = 0) -> AutotuneCache:
     )
 
 
-class GpuBackend(Recorder, PlaneLayout, Backend):
+class GpuBackend(Recorder, PlaneLayout, OffloadingBackend):
     """Ops run only from recordings. Recording overwrites activations and the cache: it checks them there."""
 
     traits = GPU
@@ -81,7 +85,34 @@ class GpuBackend(Recorder, PlaneLayout, Backend):
     def peak_bytes(self) -> int:
         return int(self._api.max_memory_reserved())
 
-    def record(self, ops: Callable[[], None]) -> Callable[[], None]:
+    def row_copier(self, count: Tensor, *pairs: tuple[Tensor, Tensor]) -> Action:
+        def copy() -> None:
+            rows = int(count)
+            for source, target in pairs:
+                target[:rows].copy_(source[:rows])
+
+        return copy
+
+    def upload_aside(self, source: Tensor, target: Tensor) -> None:
+        with self._api.stream(self._second_stream):
+            target.copy_(source)
+
+    def repacker(self, *pairs: tuple[Matrix, Matrix]) -> Action:
+        def repack() -> None:
+            for source, target in pairs:
+                for rows in slices(source.rows, source.columns, _REPACKED_ELEMENTS):
+                    self.pack(target, rows.start, PanelLayout().unpack(source, rows))
+            self._api.synchronize()
+
+        return repack
+
+    def record(self, ops: Action) -> Action:
+        replay = self.record_large(ops)
+        if isinstance(replay, Replay) and self._graph_type is not None and GRAPHS not in self._verdicts.fatal:
+            replay.capture(self._graph_type, self._graph_pool)
+        return replay
+
+    def record_large(self, ops: Action) -> Action:
         self._recorded = []
         ops()
         calls = self._recorded
@@ -92,10 +123,7 @@ class GpuBackend(Recorder, PlaneLayout, Backend):
         # What rejected candidates took is no part of the run's peak.
         self._api.empty_cache()
         self._api.reset_peak_memory_stats()
-        replay = Replay(calls, self._api, self._memory, self.self_check, self._verdicts, self.progress)
-        if self._graph_type is not None and GRAPHS not in self._verdicts.fatal:
-            replay.capture(self._graph_type, self._graph_pool)
-        return replay
+        return Replay(calls, self._api, self._memory, self.self_check, self._verdicts, self.progress)
 
     @cached_property
     def self_check(self) -> SelfCheck[TorchCandidate]:
@@ -127,6 +155,10 @@ class GpuBackend(Recorder, PlaneLayout, Backend):
     @cached_property
     def _graph_pool(self) -> object:
         return self._api.graph_pool_handle()
+
+    @cached_property
+    def _second_stream(self) -> object:
+        return self._api.Stream()
 
     def _run_alone(self, candidate: TorchCandidate, call: Call, repeats: int) -> None:
         on_gpu = call.with_tensors(self._memory.on_gpu)

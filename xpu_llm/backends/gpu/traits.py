@@ -1,5 +1,6 @@
 """What the planner knows of the GPU backend. No torch."""
 
+from xpu_llm.backends.cpu.traits import CPU
 from xpu_llm.backends.triton.traits import TritonTraits
 from xpu_llm.base.run import Limits
 from xpu_llm.base.sizes import GIB, MIB, ceil_div
@@ -12,6 +13,7 @@ class GpuTraits(TritonTraits):
 
     implementation = "xpu_llm.backends.gpu.backend:GpuBackend"
     runtime = "torch"
+    host = CPU
     # As torch's caching allocator rounds (c10/core/AllocatorConfig.h). Below 10 MiB it would put
     # buffers into segments of 20 MiB and waste up to half, so those share one allocation.
     alignment_bytes = 512

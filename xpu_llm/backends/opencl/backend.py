@@ -10,27 +10,32 @@ import torch
 from torch import Tensor
 
 from xpu_llm.backends.calls import Call, Recorder
-from xpu_llm.backends.interface import Backend
+from xpu_llm.backends.offloading import Action, OffloadingBackend
 from xpu_llm.backends.opencl.candidates import FUSED, LAST_RESORT, OpenClCandidate, candidates, variants_of
 from xpu_llm.backends.opencl.chain_trial import ChainTrial
-from xpu_llm.backends.opencl.commands import Commands, When
+from xpu_llm.backends.opencl.commands import Commands, Kind, When
 from xpu_llm.backends.opencl.device import open_device
 from xpu_llm.backends.opencl.lowering.calls import lower
 from xpu_llm.backends.opencl.lowering.fusion import Chain, chained, lower_chain
-from xpu_llm.backends.opencl.lowering.launch import Launch
+from xpu_llm.backends.opencl.lowering.launch import Launch, Scaled
+from xpu_llm.backends.opencl.lowering.repack import repack
 from xpu_llm.backends.opencl.lowering.step import Step
 from xpu_llm.backends.opencl.memory import OpenClMemory
 from xpu_llm.backends.opencl.packing import PanelLayout
 from xpu_llm.backends.opencl.programs import Programs
+from xpu_llm.backends.opencl.tensor import DeviceTensor
 from xpu_llm.backends.opencl.traits import OPENCL
+from xpu_llm.backends.ops import Matrix
 from xpu_llm.backends.selfcheck.autotune_cache import AutotuneCache
 from xpu_llm.backends.selfcheck.self_check import SelfCheck
 from xpu_llm.backends.selfcheck.trials import SIZES, Size, Trial, distinct_trials, sizes_within
 from xpu_llm.memory.buffer import Buffer
 from xpu_llm.spec.devices import GpuUse
 
+_ALWAYS = torch.ones(1, dtype=torch.int32)  # as a count
 
-class OpenClBackend(Recorder, PanelLayout, Backend):
+
+class OpenClBackend(Recorder, PanelLayout, OffloadingBackend):
     """Ops run only from recordings. Recording overwrites activations and the cache: it checks them there."""
 
     traits = OPENCL
@@ -61,6 +66,26 @@ class OpenClBackend(Recorder, PanelLayout, Backend):
     def peak_bytes(self) -> int:
         return self._device.allocated_bytes
 
+    def row_copier(self, count: Tensor, *pairs: tuple[Tensor, Tensor]) -> Action:
+        commands, reads = self._commands(), isinstance(pairs[0][0], DeviceTensor)
+        for device, host in (pair if reads else pair[::-1] for pair in pairs):
+            commands.copy(
+                Kind.READ if reads else Kind.WRITE, host, Scaled(count, host[0].nbytes), device=device
+            )
+        if reads:
+            commands.finish()
+        return commands
+
+    def upload_aside(self, source: Tensor, target: Tensor) -> None:
+        self._device.upload_aside(source, target)
+
+    def repacker(self, *pairs: tuple[Matrix, Matrix]) -> Action:
+        commands = self._commands()
+        for source, target in pairs:
+            commands.launch(repack(source, target), When(_ALWAYS))
+        commands.finish()
+        return commands
+
     def record(self, ops: Callable[[], None]) -> Callable[[], None]:
         self._recorded = []
         ops()
@@ -72,7 +97,8 @@ class OpenClBackend(Recorder, PanelLayout, Backend):
         self._memory.upload(commands)
         for is_hosts, run in groupby(calls, key=lambda call: call.is_hosts):
             if is_hosts:  # what it reads of the device, it waits for
-                segments += [*(call.operands["action"] for call in run), commands := self._commands()]
+                actions = (call.operands["action"] for call in run)
+                segments += [self._device.flush, *actions, commands := self._commands()]
                 continue
             for call in chained(list(run)):
                 self._add(call, commands)

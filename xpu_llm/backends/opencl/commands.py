@@ -95,9 +95,16 @@ class Commands:
         self._alive += kernel, launch
         self._add(Kind.LAUNCH, kernel.int_ptr, when, first, items=program.items, second=second, third=third)
 
-    def copy(self, kind: Kind, host: Tensor, size_bytes: Scaled, when: When | None = None) -> None:
-        """Between the front of a tensor and its copy on the device. It ends only with `finish`."""
-        memory, start = self._address(host)
+    def copy(
+        self,
+        kind: Kind,
+        host: Tensor,
+        size_bytes: Scaled,
+        when: When | None = None,
+        device: Tensor | None = None,
+    ) -> None:
+        """Between the fronts of two tensors, by default an input or output and its copy. `finish` ends it."""
+        memory, start = self._address(host if device is None else device)
         self._add(kind, memory.buffer.int_ptr, when, size_bytes, offset=start, host=host.data_ptr())
 
     def finish(self) -> None:

@@ -3,7 +3,7 @@
 import contextlib
 import weakref
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 import numpy
@@ -62,6 +62,23 @@ class Device:
         self.allocated_bytes += size
         weakref.finalize(memory, self._freed, size)
         return DeviceTensor.of_bytes(memory, size)
+
+    def upload_aside(self, source: Tensor, target: Tensor) -> None:
+        assert isinstance(target, DeviceTensor)
+        assert isinstance(target.memory, Allocation)
+        with doing("copying"):
+            cl.enqueue_copy(
+                self._second_queue, target.memory.buffer, source.numpy(), dst_offset=target.offset_bytes
+            )
+
+    def flush(self) -> None:
+        """A driver may hold work back until then."""
+        with doing("running a step"):
+            self.queue.flush()
+
+    @cached_property
+    def _second_queue(self) -> cl.CommandQueue:
+        return cl.CommandQueue(self.context)
 
     def _freed(self, size: int) -> None:
         self.allocated_bytes -= size

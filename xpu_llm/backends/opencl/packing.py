@@ -15,11 +15,15 @@ from xpu_llm.backends.opencl.traits import HEADER_GROUPS, PANEL_ROWS
 from xpu_llm.backends.ops import Matrix
 from xpu_llm.base.sizes import ceil_div, round_up
 from xpu_llm.quant.codecs import grouped_codec
-from xpu_llm.quant.formats import BLOCK_COLUMNS
+from xpu_llm.quant.formats import BLOCK_COLUMNS, WeightFormat
 
 
 def code_bytes(matrix: Matrix) -> int:
     return round_up(matrix.rows, PANEL_ROWS) * _row_code_bytes(matrix)
+
+
+def piece_words(format: WeightFormat) -> int:
+    return format.bits if format.bits % 4 else 4
 
 
 class PanelLayout(WeightLayout):
@@ -65,8 +69,8 @@ def _row_code_bytes(matrix: Matrix) -> int:
 
 def _planes(matrix: Matrix) -> Iterator[Tensor]:
     """The codes and any headers, as [panel, piece, row in the panel, element of the piece]."""
-    panels, bits, size = ceil_div(matrix.rows, PANEL_ROWS), matrix.format.bits, code_bytes(matrix)
-    yield matrix.storage[:size].view(torch.int32).view(panels, -1, PANEL_ROWS, bits if bits % 4 else 4)
+    panels, size = ceil_div(matrix.rows, PANEL_ROWS), code_bytes(matrix)
+    yield matrix.storage[:size].view(torch.int32).view(panels, -1, PANEL_ROWS, piece_words(matrix.format))
     if matrix.format.group_size is not None:
         halves = HEADER_GROUPS * matrix.format.group_bytes // 2
         yield matrix.storage[size:].view(torch.float16).view(panels, -1, PANEL_ROWS, halves)

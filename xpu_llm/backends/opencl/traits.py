@@ -1,5 +1,6 @@
 """What the planner knows of the OpenCL backend. No torch."""
 
+from xpu_llm.backends.cpu.traits import CPU
 from xpu_llm.base.run import Limits
 from xpu_llm.base.sizes import GIB, MIB, ceil_div, round_up
 from xpu_llm.layers.attention import Attention
@@ -39,6 +40,7 @@ def expert_places(experts: MoE, tokens: int, tile: int) -> int:
 class OpenClTraits(BackendTraits):
     implementation = "xpu_llm.backends.opencl.backend:OpenClBackend"
     runtime = "OpenCL"
+    host = CPU
     kernels = BASIC_OPS
     # Intel's driver gives large allocations pages of 2 MiB, so small buffers share one.
     alignment_bytes = 512

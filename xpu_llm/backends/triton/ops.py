@@ -119,6 +119,9 @@ class TritonOps(PlaneLayout, TorchOps):
     def soft_cap(self, count: Tensor, logits: Tensor, cap: float) -> None:
         self._run_in_tiles(rowwise.soft_cap, (count, logits), CAP=cap)
 
+    def add(self, count: Tensor, x: Tensor, out: Tensor) -> None:
+        self._run_in_tiles(rowwise.add, (count, x, out))
+
     def experts(
         self,
         count: Tensor,

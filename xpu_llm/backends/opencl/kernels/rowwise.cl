@@ -27,6 +27,11 @@ kernel void soft_cap(global float *logits, int logits_stride, int columns, float
     if (COLUMN < columns) logits[ROW * logits_stride + COLUMN] = cap * tanh(logits[ROW * logits_stride + COLUMN] / cap);
 }
 
+kernel void add(global const float *x, int x_stride, int columns, global out_t *out, int out_stride) {
+    out += ROW * out_stride + COLUMN;
+    if (COLUMN < columns) *out = TO(out_t, as_number(*out) + x[ROW * x_stride + COLUMN]);
+}
+
 // With `places`, row r is the token r / copies, and goes to its place unless that is negative.
 kernel void prepare(global const x_t *x, int x_stride, int columns, global const int *places, int copies,
                     global uchar *next_blocks, global float *next_scales, global float *next_sums, int next_tile) {

@@ -18,6 +18,7 @@ _LOWERINGS: dict[str, Callable[[Call, Step], Iterator[Launch]]] = {
     "norm": rows.norm,
     "gated_activation": rows.gated_activation,
     "soft_cap": rows.soft_cap,
+    "add": rows.add,
     "convolve": rows.convolve,
     "delta_rule": rows.delta_rule,
     "sample": rows.sample,

@@ -28,6 +28,10 @@ def soft_cap(call: Call, step: Step) -> Iterator[Launch]:
     yield _elementwise(call, call.operands["logits"].shape[1], _operands(call, "logits", "cap"))
 
 
+def add(call: Call, step: Step) -> Iterator[Launch]:
+    yield _elementwise(call, call.operands["out"].shape[1], _operands(call, "x", "out"))
+
+
 def norm(
     call: Call, step: Step, second: Call | None = None, following: Prepared | None = None
 ) -> Iterator[Launch]:

@@ -75,6 +75,16 @@ def soft_cap(count, logits, CAP: tl.constexpr, WIDTH: tl.constexpr, TILE: tl.con
 
 
 @triton.jit
+def add(count, x, out, WIDTH: tl.constexpr, TILE: tl.constexpr):
+    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)
+    if row < tl.load(count):
+        at, inside = row * WIDTH + columns, columns < WIDTH
+        total = tl.load(out + at, inside, 0.0).to(tl.float32) + tl.load(x + at, inside, 0.0)
+        tl.debug_barrier()
+        store_rounded(out + at, total, inside)
+
+
+@triton.jit
 def rope_store(
     count, positions, slots, cos_sin, qkv, cache,
     QUERY_HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, SLOTS: tl.constexpr,

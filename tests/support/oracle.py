@@ -1,0 +1,33 @@
+"""What transformers makes of a request."""
+
+import re
+
+import torch
+
+from tests.support.engines import ids
+from xpu_llm.quant.codecs import codec
+
+
+def logprobs(model, request, result):
+    """Ours and transformers' for every token after the first, and transformers' greedy choices."""
+    tokens, prompt = torch.tensor(request.prompt + ids(result.generated)), len(request.prompt)
+    with torch.no_grad():
+        theirs = model(tokens[None, :-1]).logits[0].log_softmax(1)
+        # With longrope, a token's logits depend on the length at which it was chosen.
+        short = getattr(model.config, "original_max_position_embeddings", 0)
+        if prompt <= short < len(theirs):
+            theirs[:short] = model(tokens[None, :short]).logits[0].log_softmax(1)
+    ours = torch.tensor([token.logprob for token in result.scored + result.generated])
+    return ours, theirs.gather(1, tokens[1:, None])[:, 0], theirs[prompt - 1 :].argmax(1).tolist()
+
+
+def round_weights(model, precision):
+    for name, weight in model.named_parameters():
+        if name.endswith(("embed_tokens.weight", "lm_head.weight")):
+            rounding = codec(precision.vocabulary)
+        elif re.search(r"(_proj|_qkv|_qkvz|_z)(.weight)?$", name):
+            rounding = codec(precision.layers)
+        else:
+            continue
+        rows = weight.data.flatten(0, -2)
+        weight.data = rounding.dequantize(rounding.quantize(rows), rows.shape[1]).reshape(weight.shape)
