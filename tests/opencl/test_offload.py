@@ -87,7 +87,7 @@ def test_a_model_larger_than_the_card_stays_within_both_plans(small_model, tmp_p
     others = {"model_type": "qwen3_moe", "vocab_size": 49152, "max_position_embeddings": 256}
     write_config(tmp_path, sizes | counts | others | {"num_key_value_heads": 2})
     flags = tmp_path, "--tokenizer", small_model, "--load-format", "dummy", "--load-in-low-bit", "sym_int4"
-    flags += *ON_THE_CPU, "--card-memory", "900MiB", "--max-num-batched-tokens", 64, "--max-num-seqs", 2
+    flags += *ON_THE_CPU, "--card-memory", "600MiB", "--max-num-batched-tokens", 64, "--max-num-seqs", 2
     assert command("plan", *flags, "--cpu-offload-gb", 0).returncode == 3
     planned = json.loads(command("plan", *flags, "--json").stdout)
     card = planned["per_device"]
@@ -98,5 +98,5 @@ def test_a_model_larger_than_the_card_stays_within_both_plans(small_model, tmp_p
         server.measure()
         assert "Warning" not in server.log
         allocated = sum(map(int, layer.take("allocations")))
-        assert allocated == card["peak_bytes"] - card["reserves"]["driver and kernels"] < 900 * MIB
+        assert allocated == card["peak_bytes"] - card["reserves"]["driver and kernels"] < 600 * MIB
         assert server.peak_bytes <= planned["host"]["peak_bytes"]
