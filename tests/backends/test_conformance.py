@@ -133,7 +133,13 @@ def test_norm_of_stretches_within_wider_rows_added_to_others(backend, width):
 @every_width
 @pytest.mark.parametrize(
     ("activation", "function"),
-    [("silu", torch.nn.SiLU()), ("gelu_tanh", torch.nn.GELU("tanh")), ("sigmoid", torch.nn.Sigmoid())],
+    [
+        ("silu", torch.nn.SiLU()),
+        ("gelu_tanh", torch.nn.GELU("tanh")),
+        ("sigmoid", torch.nn.Sigmoid()),
+        ("relu", torch.nn.ReLU()),
+        ("identity", torch.nn.Identity()),
+    ],
 )
 def test_gated_activation(backend, width, activation, function):
     gate, up = (torch.randn(4, 2 * width) * torch.tensor([[1], [3], [1e4], [0]])).chunk(2, dim=1)
@@ -152,6 +158,15 @@ def test_add(backend, width):
     expected = torch.cat([out[:4] + x[:4], out[4:]])
     backend.add(ints(4), x, out)
     assert_close(out, expected)
+
+
+@every_width
+def test_scale(backend, width):
+    for weight in (torch.randn(1), torch.randn(width)):
+        x = torch.randn(5, width)
+        expected = torch.cat([x[:4] * weight, x[4:]])
+        backend.scale(ints(4), x, weight, x)
+        assert_close(x, expected)
 
 
 @every_width

@@ -7,7 +7,7 @@ from xpu_llm.frontend.parsing.registry import REASONING_FORMATS, TOOL_FORMATS
 from xpu_llm.frontend.parsing.reply_parser import ReplyParser
 from xpu_llm.frontend.parsing.tools import Tool
 
-FORMATS = ["hermes", "llama3_json", "mistral", "qwen3_coder"]
+FORMATS = list({id(format): name for name, format in reversed(TOOL_FORMATS.items())}.values())
 TOOLS = [Tool("f", "", {"properties": {"text": {"type": "string"}, "n": {"type": "integer"}}}), Tool("g")]
 
 

@@ -47,6 +47,7 @@ TOOLS = [
 ]
 MARKERS = sorted({marker for tool_format in TOOL_FORMATS.values() for marker in tool_format.markers})
 PROVOKING = ["\n</parameter>\n", "</function>", "</tool_call>", "\n<parameter=flag>", "null", '"', "\n", " "]
+VALUE_ENDS = [PROVOKING[0], "</arg_value>", "</atem:parameter>", '<|"|>']
 MAX_TOKENS = 1500
 
 
@@ -62,6 +63,7 @@ class Vocabulary:
         return self.tokenizer.encode(text, add_special_tokens=False).ids
 
     def matcher(self, name, tools, several):
+        self.sample = TOOL_FORMATS[name].written_calls([("f", {"a": "b"})])
         return self.compiled(TOOL_FORMATS[name].grammar(tools, several, self.token_of, bounded_schema))
 
     def admits(self, grammar, text):
@@ -81,7 +83,8 @@ class Vocabulary:
             if mask[self.guide.eos_token] and (rng.random() < 0.6 or mask.sum() == 1):
                 return self.tokenizer.decode(tokens, skip_special_tokens=False)
             mask[self.guide.eos_token] = 0
-            wished = rng.choice([self.encode(rng.choice(PROVOKING)), self.encode(PROVOKING[0]), []])
+            end = next((end for end in VALUE_ENDS if end in self.sample), PROVOKING[0])
+            wished = rng.choice([self.encode(rng.choice(PROVOKING)), self.encode(end), []])
             step = wished[: matcher.validate_tokens(wished)]
             if not step:
                 closers = [token for token in self.closers if mask[token] and rng.random() < 0.5]
@@ -124,6 +127,8 @@ def test_any_tools_get_one_or_more_valid_calls(vocabulary, name):
 @pytest.mark.parametrize("name", FORMATS)
 def test_a_call_as_the_model_writes_it_is_admitted(vocabulary, name):
     arguments = {"text": 'a "b"\n<p>\n', "unit": "celsius", "count": 4, "points": [{"x": 1}]}
+    if name == "gemma4":  # under a grammar, what is nested is JSON
+        del arguments["points"]
     text = TOOL_FORMATS[name].written_calls([("all_optional", arguments), ("none", {})])
     if name == "mistral" and vocabulary.token_of("[ARGS]"):
         text = '[TOOL_CALLS]all_optional[ARGS]{"count": 4}[TOOL_CALLS]none[ARGS]{}'

@@ -34,6 +34,8 @@ def test_every_family_in_float32(tmp_path, name):
     write_model(tmp_path, name)
     alone = run_requests(make_engine(tmp_path), requests())
     for parallel in SPLITS:
+        if name == "gemma4" and parallel.pipeline > 1:  # the layers that share a cache stay together
+            parallel = ParallelConfig(parallel.tensor, 2, (1, 4))
         results = run_requests(make_split_engine(tmp_path, parallel, max_num_batched_tokens=37), requests())
         assert [ids(result.generated) for result in results] == [ids(result.generated) for result in alone]
         assert_close(logprobs(results), logprobs(alone), atol=1e-3, rtol=0)

@@ -33,9 +33,12 @@ def write_checkpoint(folder, family="llama", dtype=torch.float32, shard_size="1G
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             # Fresh norms are ones and biases zeros, which would hide mistakes in loading them.
-            parameter.normal_(1 if "norm" in name else 0, 0.15)
+            parameter.normal_(1 if "norm" in name or name.endswith("scale") else 0, 0.15)
             if name.endswith("A_log"):  # or a state would forget everything within a few tokens
                 parameter.uniform_(-5, 1)
+        for name, buffer in model.named_buffers():
+            if name.endswith(("correction_bias", "expert_bias", "layer_scalar")):
+                buffer.normal_(name.endswith("scalar"), 0.15)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
     return kind.from_pretrained(
         folder, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"

@@ -16,7 +16,7 @@ from xpu_llm.layers.caches import scale_elements
 from xpu_llm.layers.rope import Rope
 from xpu_llm.layers.weight import EXPERT_ROW_MULTIPLE
 from xpu_llm.quant.codecs import codec
-from xpu_llm.quant.formats import FORMATS, GROUP_SIZES
+from xpu_llm.quant.formats import FORMATS, GROUP_SIZES, MXFP4
 
 THREADS = 3  # so that tasks divide unevenly
 REFERENCE = ReferenceBackend(THREADS, c_int64())
@@ -25,6 +25,7 @@ UNTOUCHED = 777.0
 # Each format as it comes, and other group sizes once for each family of kernels.
 _QUICK = {
     *FORMATS.values(),
+    MXFP4,
     *(FORMATS[n].in_groups_of(s) for n, s in [("asym_int5", 128), ("nf3", 32), ("fp8_e4m3", 128)]),
 }
 every_format = pytest.mark.parametrize(
@@ -35,7 +36,9 @@ every_format = pytest.mark.parametrize(
             id=f"{format.name}-{format.group_size}",
             marks=[] if format in _QUICK else [pytest.mark.slow],
         )
-        for format in dict.fromkeys(f.in_groups_of(size) for f in FORMATS.values() for size in GROUP_SIZES)
+        for format in dict.fromkeys(
+            f.in_groups_of(size) for f in (*FORMATS.values(), MXFP4) for size in GROUP_SIZES
+        )
     ],
 )
 
@@ -70,14 +73,17 @@ def linear(backend, weight, x, bias=None, residual=None):
     return out
 
 
-def attention_spec(query_heads, kv_heads, head_dim, window=None, rope_width=None, **others):
-    return Attention(query_heads, kv_heads, head_dim, Rope(rope_width or head_dim, 10_000), window, **others)
+def attention_spec(query_heads, kv_heads, head_dim, window=None, rope_width=None, rope=None, **others):
+    own = Rope(rope_width or head_dim, 10_000, **rope or {})
+    return Attention(query_heads, kv_heads, head_dim, own, window, **others)
 
 
 def poisoned_cache(spec, slots, dtype):
     """All bits are set, which is NaN in every float type and in int8's scales."""
     width = spec.head_dim + scale_elements(str(dtype).removeprefix("torch."))
-    return torch.full((2, spec.kv_heads, slots, width * dtype.itemsize), 0xFF, dtype=torch.uint8).view(dtype)
+    return torch.full(
+        (spec.planes, spec.kv_heads, slots, width * dtype.itemsize), 0xFF, dtype=torch.uint8
+    ).view(dtype)
 
 
 class PagedSequences:
@@ -88,7 +94,10 @@ class PagedSequences:
         self.backend, self.spec, self.block_size = backend, spec, block_size
         self.qkv = [torch.randn(length, spec.qkv_width, generator=generator) for length in lengths]
         angles = 6 * torch.rand(max(lengths), spec.rope.width // 2, generator=generator)
-        self.cos_sin = torch.cat([angles.cos(), angles.sin()], dim=1)
+        self.cos_sin = torch.cat([angles.cos(), angles.sin(), 1 + angles / 6], dim=1)[
+            :, : spec.rope.table_width
+        ].contiguous()
+        self.sinks = 2 * torch.randn(spec.query_heads, generator=generator) if spec.has_sinks else None
         blocks = len(lengths) * ceil_div(max(lengths), block_size)
         self.tables = torch.randperm(blocks, generator=generator).int().view(len(lengths), -1)
         self.unused_block = blocks  # stands for those that have left a window
@@ -115,7 +124,7 @@ class PagedSequences:
         space = scratch(self.backend.traits.attention_scratch_bytes(self.spec, self.limits))
         self.backend.rope_store(batch, self.spec, self.cos_sin, qkv, self.cache)
         if attends:
-            self.backend.attention(batch, self.spec, size, qkv, self.cache, space, out)
+            self.backend.attention(batch, self.spec, size, qkv, self.cache, space, out, self.sinks)
         return qkv, out
 
 
@@ -131,9 +140,22 @@ def experts(backend, spec, format, x, scores, activation="silu"):
     out = output(len(x), hidden).to(x.dtype)
     out[: len(x)] = 1
     space = scratch(backend.traits.experts_scratch_bytes(spec, hidden, len(x), x.itemsize))
-    weights = stacked(2 * spec.width, hidden), stacked(hidden, spec.width)
-    backend.experts(ints(len(x)), x, scores, spec, activation, *weights, space, out)
+    weights = stacked((1 + spec.is_gated) * spec.width, hidden), stacked(hidden, spec.width)
+    biases = [torch.randn(weight.rows, generator=generator) for weight in weights if spec.bias]
+    backend.experts(ints(len(x)), x, scores, spec, activation, *weights, space, out, *biases)
     return out
+
+
+def state_batch(pieces, snapshots):
+    starts = ints(0, *(end - start for _, start, end, _, _ in pieces)).cumsum(0).int()
+    return StateBatch(
+        token_count=starts[-1:].clone(),
+        sequence_count=ints(len(pieces)),
+        query_starts=starts,
+        sources=ints(*(piece[3] for piece in pieces)),
+        targets=ints(*(piece[4] for piece in pieces)),
+        snapshots=ints(*(dict(snapshots).get(token, NO_BLOCK) for token in range(starts[-1]))),
+    )
 
 
 class RecurrentSequences:
@@ -155,14 +177,7 @@ class RecurrentSequences:
     def step(self, *pieces, snapshots=()):
         """Each piece is (sequence, start, end, source, target), and each snapshot (step's token, block)."""
         rows = torch.cat([self.inputs[sequence][start:end] for sequence, start, end, _, _ in pieces])
-        batch = StateBatch(
-            token_count=ints(len(rows)),
-            sequence_count=ints(len(pieces)),
-            query_starts=ints(0, *(end - start for _, start, end, _, _ in pieces)).cumsum(0).int(),
-            sources=ints(*(piece[3] for piece in pieces)),
-            targets=ints(*(piece[4] for piece in pieces)),
-            snapshots=ints(*(dict(snapshots).get(token, NO_BLOCK) for token in range(len(rows)))),
-        )
+        batch = state_batch(pieces, snapshots)
         channels = self.spec.convolution_channels
         qkv, out = output(len(rows), channels), output(len(rows), self.spec.value_width)
         self.backend.convolve(batch, rows[:, :channels], self.taps, self.tails, qkv)

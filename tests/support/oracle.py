@@ -21,13 +21,20 @@ def logprobs(model, request, result):
     return ours, theirs.gather(1, tokens[1:, None])[:, 0], theirs[prompt - 1 :].argmax(1).tolist()
 
 
+_MATRICES = (
+    r"(_proj|_qkv|_qkvz|_z|_mqa|_linear|\.w[123]|per_layer_input_gate|per_layer_projection)(.weight)?$"
+)
+
+
 def round_weights(model, precision):
+    is_turned = model.config.model_type in ("gpt_oss", "llama4_text")
     for name, weight in model.named_parameters():
-        if name.endswith(("embed_tokens.weight", "lm_head.weight")):
+        if re.search(r"(embed_tokens|embed_tokens_per_layer|embeddings|lm_head).weight$", name):
             rounding = codec(precision.vocabulary)
-        elif re.search(r"(_proj|_qkv|_qkvz|_z)(.weight)?$", name):
+        elif re.search(_MATRICES, name) and "kv_b_proj" not in name:
             rounding = codec(precision.layers)
         else:
             continue
-        rows = weight.data.flatten(0, -2)
-        weight.data = rounding.dequantize(rounding.quantize(rows), rows.shape[1]).reshape(weight.shape)
+        values = weight.data.mT if is_turned and weight.dim() == 3 else weight.data
+        rows = values.flatten(0, -2)
+        values.copy_(rounding.dequantize(rounding.quantize(rows), rows.shape[1]).reshape(values.shape))

@@ -53,7 +53,7 @@ class Call:
                 case str():
                     words.append(value)
         words += [_name(operands["cache"])] if "cache" in operands else []
-        if self.op == "norm" and len(operands["weight"]) < data.shape[1]:
+        if self.op in ("norm", "scale") and len(operands["weight"]) < data.shape[1]:
             words.append(f"by {len(operands['weight'])}")
         words += [f"from {operands['first']}"] if operands.get("first") else []
         words += ["by one"] if "gate" in operands and operands["gate"].shape[1] == 1 else []

@@ -15,6 +15,7 @@ from xpu_llm.base.sampling import SAMPLING_FIELDS
 from xpu_llm.layers.attention import Attention
 from xpu_llm.layers.gated_delta_net import GatedDeltaNet
 from xpu_llm.layers.kind import Activation
+from xpu_llm.layers.mamba2 import Mamba2
 from xpu_llm.layers.moe import MoE
 from xpu_llm.quant.formats import WeightFormat
 
@@ -115,7 +116,7 @@ NO_TOKEN = -1  # sampled from a row whose logits are not all finite
 
 
 class Ops(ABC):
-    """A cache is [2, KV heads, slots, head size] in any inner order. In 8-bit floats, what is too large
+    """A cache is [planes, KV heads, slots, head size] in any inner order. In 8-bit floats, what is too large
     becomes the largest. In int8 each key and value has two more bytes, for a bfloat16 scale: its
     largest size over 127.
 
@@ -175,6 +176,31 @@ class Ops(ABC):
         """Adds `x`, which is float32, to `out`."""
 
     @abstractmethod
+    def scale(self, count: Tensor, x: Tensor, weight: Tensor, out: Tensor) -> None:
+        """x * weight, which has one entry or one for each column. `out` may be `x`."""
+
+    @abstractmethod
+    def multiply_heads(
+        self, count: Tensor, x: Tensor, weight: Matrix, heads: int, rows: int, scratch: Tensor, out: Tensor
+    ) -> None:
+        """Multiplies the first columns of each head by its own `rows` of a float matrix.
+
+        If a head of `out` is longer than those, it goes on with the next columns of `x`.
+        `out` may be columns. Each head has as many rows of the matrix, perhaps with unused ones at their end.
+        """
+
+    @abstractmethod
+    def route(
+        self, count: Tensor, x: Tensor, spec: MoE, offsets: Tensor | None, scales: Tensor | None, out: Tensor
+    ) -> None:
+        """From a router's logits to the weights of each token's best experts. The others get -inf.
+
+        An expert's share is the sigmoid or the softmax of the scaled logits. The best have the largest logit,
+        or with `offsets` the largest share plus offset. They come from the groups whose best two sum highest.
+        A weight is the share, perhaps over the chosen ones' sum and the epsilon, times the factor and scale.
+        """
+
+    @abstractmethod
     def experts(
         self,
         count: Tensor,
@@ -186,23 +212,26 @@ class Ops(ABC):
         down: Matrix,
         scratch: Tensor,
         out: Tensor,
+        gate_up_bias: Tensor | None = None,
+        down_bias: Tensor | None = None,
     ) -> None:
         """Adds to `out` the networks of each token's best experts, weighted by the softmax of their scores.
 
-        Among equals the lowest expert is the best. Experts that are not held add nothing. Each held one
-        has as many rows of a matrix, perhaps with unused ones at their end.
+        With a routing, the scores are the weights. A bias has an entry for each row of its matrix.
+        Among equals the lowest expert is the best. Experts that are not held add nothing.
+        Each held one has as many rows of a matrix, perhaps with unused ones at their end.
         """
 
     @abstractmethod
     def rope_store(self, batch: Batch, spec: Attention, cos_sin: Tensor, qkv: Tensor, cache: Tensor) -> None:
         """Rotates queries and keys in place, and stores keys and values in their slots.
 
-        A row of `cos_sin` holds a position's cosines, then its sines. Within the rope's width,
-        dimension i pairs with i + half.
+        A row of `cos_sin` holds a position's cosines, its sines, and any factor for its queries. Within
+        the rope's width, dimension i pairs with i + half, unless it is interleaved.
 
-        For an int8 cache, queries and keys then go through the orthonormal Walsh-Hadamard transform, in
-        stretches of the largest power of two that divides the head's size. That keeps their products, and
-        spreads out the few large dimensions that would otherwise set a key's scale.
+        For an int8 cache of two planes, queries and keys then go through the orthonormal Walsh-Hadamard
+        transform, in stretches of the largest power of two that divides the head's size. That keeps their
+        products, and spreads out the few large dimensions that would otherwise set a key's scale.
         """
 
     @abstractmethod
@@ -215,12 +244,22 @@ class Ops(ABC):
         cache: Tensor,
         scratch: Tensor,
         out: Tensor,
+        sinks: Tensor | None = None,
     ) -> None:
         """Causal attention of the queries in `qkv` over their sequences' cached keys and values."""
 
     @abstractmethod
-    def convolve(self, batch: StateBatch, x: Tensor, taps: Matrix, tails: Tensor, out: Tensor) -> None:
-        """silu of each channel's causal convolution. `x` may be columns.
+    def convolve(
+        self,
+        batch: StateBatch,
+        x: Tensor,
+        taps: Matrix,
+        tails: Tensor,
+        out: Tensor,
+        bias: Tensor | None = None,
+        activation: Activation = "silu",
+    ) -> None:
+        """The activation of each channel's causal convolution. `x` may be columns.
 
         `taps` is float32 [channel, tap], the oldest first. A block of `tails` has the latest inputs.
         """
@@ -241,6 +280,24 @@ class Ops(ABC):
         A row of `rates` has each head's b, then its a; `decay` has each one's log rate, then its offset.
         A token scales the state by exp(-exp(log rate) * softplus(a + offset)), and moves what it holds for
         the key sigmoid(b) of the way to the value. `states` is [block, head, ...] in any inner order.
+        """
+
+    @abstractmethod
+    def selective_scan(
+        self,
+        batch: StateBatch,
+        spec: Mamba2,
+        x: Tensor,
+        steps: Tensor,
+        decay: Tensor,
+        states: Tensor,
+        out: Tensor,
+    ) -> None:
+        """Mamba-2's scan. A row of `x` has the values, the keys and the queries. `steps` may be columns.
+
+        `decay` has each head's log rate, its offset and its skip. With step = softplus(steps + offset),
+        a token scales the state by exp(-exp(log rate) * step), and adds key * value * step. Its result is
+        what the query reads, plus skip * value. `states` is as for `delta_rule`.
         """
 
     @abstractmethod

@@ -20,7 +20,7 @@ def float8_as_bytes(cache: Tensor) -> Tensor:
 
 
 def planes(cache: Tensor) -> list[Tensor]:
-    """Views as [2, KV heads, slots, ...]: the elements, and any scales."""
+    """Views as [planes, KV heads, slots, ...]: the elements, and any scales."""
     if cache.dtype != torch.int8:
         return [float8_as_bytes(cache)]
     slots, head_dim = cache.shape[2], cache.shape[3] - scale_elements("int8")
@@ -38,7 +38,7 @@ def spread(heads: Tensor) -> Tensor:
 
 
 def store(cache: Tensor, slots: Tensor, vectors: Tensor) -> None:
-    """`vectors` is [2, KV heads, tokens, head size]."""
+    """`vectors` is [planes, KV heads, tokens, head size]."""
     if cache.dtype == torch.int8:
         scales = (vectors.abs().amax(-1, keepdim=True).float() / 127).bfloat16()
         codes = (vectors / scales.float().clamp(min=_LEAST_SCALE)).round_().clamp_(-127, 127)
@@ -53,7 +53,7 @@ def store(cache: Tensor, slots: Tensor, vectors: Tensor) -> None:
 
 
 def read(cache: Tensor, kind: int, head: int, slots: Tensor, dtype: torch.dtype) -> Tensor:
-    """Keys (kind 0) or values (kind 1)."""
+    """Keys (kind 0) or values (kind -1)."""
     elements, *scales = (plane[kind, head].index_select(0, slots) for plane in planes(cache))
     vectors = elements.view(cache.dtype).to(dtype)
     return vectors.mul_(scales[0]) if scales else vectors

@@ -7,6 +7,7 @@ and they use no float64.
 from collections.abc import Callable, Iterator
 from ctypes import c_int64
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,6 +18,7 @@ from xpu_llm.backends.ops import NO_BLOCK, NO_TOKEN, Batch, Logprobs, Matrix, Op
 from xpu_llm.layers.attention import Attention
 from xpu_llm.layers.gated_delta_net import GatedDeltaNet
 from xpu_llm.layers.kind import Activation
+from xpu_llm.layers.mamba2 import Mamba2
 from xpu_llm.layers.moe import MoE
 
 SLICE_ELEMENTS = 1 << 21
@@ -26,7 +28,29 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": torch.nn.functional.silu,
     "gelu_tanh": partial(torch.nn.functional.gelu, approximate="tanh"),
     "sigmoid": torch.sigmoid,
+    "relu": torch.relu,
+    "identity": lambda x: x,
 }
+
+
+def activate_expert(spec: MoE, activation: Activation, projected: Tensor) -> Tensor:
+    gate, up = projected[:, : spec.width], projected[:, -spec.width :]
+    if spec.swiglu is None:
+        return ACTIVATIONS[activation](gate) * up
+    alpha, limit = spec.swiglu
+    gate = gate.clamp(max=limit)
+    return gate * (alpha * gate).sigmoid() * (up.clamp(-limit, limit) + 1)
+
+
+def first_visible(spec: Attention, position: Any) -> Any:
+    """The oldest key that a query sees, for a number or a tensor. It may be negative."""
+    if spec.window is None:
+        return position * 0
+    return position - (position % spec.window if spec.is_chunked else spec.window - 1)
+
+
+def _best(keys: Tensor, count: int) -> Tensor:
+    return keys.sort(dim=1, descending=True, stable=True).indices[:, :count]
 
 
 def slices(count: int, width: int, elements: int = SLICE_ELEMENTS) -> Iterator[slice]:
@@ -120,6 +144,43 @@ class TorchOps(Ops, WeightLayout):
         for rows in slices(self.view.bound(count), x.shape[1]):
             out[rows] += x[rows]
 
+    def scale(self, count: Tensor, x: Tensor, weight: Tensor, out: Tensor) -> None:
+        for rows in slices(self.view.bound(count), x.shape[1]):
+            out[rows] = x[rows] * weight
+
+    def multiply_heads(
+        self, count: Tensor, x: Tensor, weight: Matrix, heads: int, rows: int, scratch: Tensor, out: Tensor
+    ) -> None:
+        inputs, results = (tensor.unflatten(1, (heads, -1)) for tensor in (x, out))
+        for head in range(heads):
+            first = head * (weight.rows // heads)
+            own = self.expand(weight, slice(first, first + rows)).to(x.dtype)
+            for tokens in slices(self.view.bound(count), rows):
+                results[tokens, head, :rows] = inputs[tokens, head, : weight.columns] @ own.T
+        tokens = slice(self.view.bound(count))
+        results[tokens, :, rows:] = inputs[tokens, :, weight.columns :][..., : results.shape[2] - rows]
+
+    def route(
+        self, count: Tensor, x: Tensor, spec: MoE, offsets: Tensor | None, scales: Tensor | None, out: Tensor
+    ) -> None:
+        routing = spec.routing
+        assert routing is not None
+        for rows in slices(self.view.bound(count), 8 * spec.count):
+            logits = x[rows] * routing.logit_scale
+            shares = logits.softmax(1) if routing.uses_softmax else logits.sigmoid()
+            keys = x[rows] if offsets is None else shares + offsets
+            if routing.kept_groups < routing.groups:
+                groups = keys.unflatten(1, (routing.groups, -1))
+                kept = _best(sums := groups.topk(2).values.sum(2), routing.kept_groups)
+                keys = (groups + torch.full_like(sums, -torch.inf).scatter_(1, kept, 0).unsqueeze(2)).flatten(
+                    1
+                )
+            weights = shares.gather(1, chosen := _best(keys, spec.active))
+            if spec.renormalizes:
+                weights /= weights.sum(1, keepdim=True) + routing.epsilon
+            weights *= routing.factor if scales is None else routing.factor * scales[chosen]
+            out[rows] = torch.full_like(keys, -torch.inf).scatter_(1, chosen, weights)
+
     def experts(
         self,
         count: Tensor,
@@ -131,43 +192,63 @@ class TorchOps(Ops, WeightLayout):
         down: Matrix,
         scratch: Tensor,
         out: Tensor,
+        gate_up_bias: Tensor | None = None,
+        down_bias: Tensor | None = None,
     ) -> None:
         """Expert by expert, so unlike the other ops it waits for the GPU."""
 
-        def times(inputs: Tensor, weight: Matrix, first: int, rows: int) -> Tensor:
+        def times(inputs: Tensor, weight: Matrix, bias: Tensor | None, expert: int, rows: int) -> Tensor:
+            first = (expert - spec.first_held) * (weight.rows // spec.held)
             strips = (slice(first + s.start, first + s.stop) for s in slices(rows, weight.columns))
-            return torch.cat([inputs @ self.expand(weight, s).to(x.dtype).T for s in strips], dim=1)
+            product = torch.cat(
+                [inputs.to(x.dtype) @ self.expand(weight, s).to(x.dtype).T for s in strips], dim=1
+            )
+            return product.float() if bias is None else product + bias[first : first + rows]
 
         for rows in slices(self.view.bound(count), max(2 * spec.width, x.shape[1], 4 * spec.count)):
             own_scores = scores[rows, : spec.count]
-            chosen = own_scores.sort(dim=1, descending=True, stable=True).indices[:, : spec.active]
-            weights = own_scores.softmax(1).gather(1, chosen)
-            if spec.renormalizes:
+            chosen = _best(own_scores, spec.active)
+            weights = (own_scores if spec.routing else own_scores.softmax(1)).gather(1, chosen)
+            if spec.renormalizes and not spec.routing:
                 weights /= weights.sum(1, keepdim=True)
             total = torch.zeros_like(out[rows], dtype=torch.float32)
             for expert in sorted(set(chosen.flatten().tolist()).intersection(spec.held_range)):
                 tokens, ranks = (chosen == expert).nonzero(as_tuple=True)
-                first_up, first_down = (
-                    (expert - spec.first_held) * (m.rows // spec.held) for m in (gate_up, down)
+                inputs, weight = x[rows][tokens], weights[tokens, ranks].unsqueeze(1)
+                inputs = inputs * weight if spec.weighs_inputs else inputs
+                projected = times(inputs, gate_up, gate_up_bias, expert, (1 + spec.is_gated) * spec.width)
+                result = times(
+                    activate_expert(spec, activation, projected), down, down_bias, expert, x.shape[1]
                 )
-                gate, up = times(x[rows][tokens], gate_up, first_up, 2 * spec.width).float().chunk(2, dim=1)
-                result = times((ACTIVATIONS[activation](gate) * up).to(x.dtype), down, first_down, x.shape[1])
-                total.index_add_(0, tokens, result * weights[tokens, ranks].unsqueeze(1))
+                total.index_add_(0, tokens, result if spec.weighs_inputs else result * weight)
             out[rows] += total
 
     def rope_store(self, batch: Batch, spec: Attention, cos_sin: Tensor, qkv: Tensor, cache: Tensor) -> None:
         for rows in slices(self.view.bound(batch.token_count), spec.qkv_width):
-            heads = qkv[rows, : spec.query_width + 2 * spec.kv_width].unflatten(1, (-1, spec.head_dim))
-            cos, sin = cos_sin.index_select(0, batch.positions[rows]).unsqueeze(1).chunk(2, dim=-1)
-            low, high = heads[:, : spec.query_heads + spec.kv_heads, : spec.rope.width].chunk(2, dim=-1)
+            heads = qkv[rows, : spec.query_width + spec.stored_heads * spec.head_dim].unflatten(
+                1, (-1, spec.head_dim)
+            )
+            queries_and_keys, width = heads[:, : spec.query_heads + spec.kv_heads], spec.rope.width
+            table = cos_sin.index_select(0, batch.positions[rows]).unsqueeze(1)
+            (cos, sin), turning = (
+                table[..., :width].chunk(2, dim=-1),
+                queries_and_keys[..., spec.rope_start :][..., :width],
+            )
+            low, high = (
+                (turning[..., ::2], turning[..., 1::2])
+                if spec.rope.is_interleaved
+                else turning.chunk(2, dim=-1)
+            )
             new_low, new_high = low * cos - high * sin, high * cos + low * sin
             low.copy_(new_low)
             high.copy_(new_high)
-            if cache.dtype == torch.int8:
-                queries_and_keys = heads[:, : spec.query_heads + spec.kv_heads]
+            if spec.rope.query_scaling:
+                heads[:, : spec.query_heads] *= table[..., width:]
+            if cache.dtype == torch.int8 and not spec.is_latent:
                 queries_and_keys.copy_(plain_cache.spread(queries_and_keys))
-            stored = heads[:, spec.query_heads :].transpose(0, 1).unflatten(0, (2, -1))
-            plain_cache.store(cache, batch.slots[rows], stored)
+            if spec.stores:
+                stored = heads[:, spec.query_heads :].transpose(0, 1).unflatten(0, (spec.planes, -1))
+                plain_cache.store(cache, batch.slots[rows], stored)
 
     def attention(
         self,
@@ -178,9 +259,10 @@ class TorchOps(Ops, WeightLayout):
         cache: Tensor,
         scratch: Tensor,
         out: Tensor,
+        sinks: Tensor | None = None,
     ) -> None:
         for sequence, tokens in self.sequences(batch):
-            self.attend_sequence(batch, sequence, tokens, spec, block_size, qkv, cache, out)
+            self.attend_sequence(batch, sequence, tokens, spec, block_size, qkv, cache, out, sinks)
 
     def sequences(self, batch: Batch | StateBatch) -> Iterator[tuple[int, slice]]:
         starts = self.view.of(batch.query_starts).tolist()
@@ -196,11 +278,12 @@ class TorchOps(Ops, WeightLayout):
         qkv: Tensor,
         cache: Tensor,
         out: Tensor,
+        sinks: Tensor | None = None,
     ) -> None:
         """Gathers the blocks of one KV head at a time."""
         length, group = tokens.stop - tokens.start, spec.query_heads // spec.kv_heads
         past = int(self.view.of(batch.positions)[tokens.start])
-        oldest = max(0, past + 1 - spec.window) if spec.window else 0
+        oldest = max(0, first_visible(spec, past))
         context = torch.arange(oldest, past + length, dtype=torch.int32, device=qkv.device)
         slots = (
             batch.block_tables[sequence].index_select(0, context // block_size) * block_size
@@ -210,30 +293,47 @@ class TorchOps(Ops, WeightLayout):
             t[tokens, : spec.query_width].unflatten(1, (spec.kv_heads, group, -1)) for t in (qkv, out)
         )
         for head in range(spec.kv_heads):
-            keys, values = (plain_cache.read(cache, kind, head, slots, qkv.dtype) for kind in range(2))
+            keys, values = (plain_cache.read(cache, kind, head, slots, qkv.dtype) for kind in (0, -1))
+            own_sinks = None if sinks is None else sinks.view(spec.kv_heads, group, 1, 1)[head]
             for rows in slices(length, group * max(len(context), 4 * spec.head_dim), self.attention_elements):
                 seen = slice(past - oldest + rows.stop)
                 own = context[past - oldest + rows.start : seen.stop, None]
-                visible = context[seen] <= own
-                if spec.window is not None:
-                    visible &= context[seen] > own - spec.window
+                visible = (context[seen] <= own) & (context[seen] >= first_visible(spec, own))
                 mixed = self.attend(
-                    spec, queries[rows, head].transpose(0, 1), keys[seen], values[seen], visible
+                    spec, queries[rows, head].transpose(0, 1), keys[seen], values[seen], visible, own_sinks
                 )
                 results[rows, head] = mixed.transpose(0, 1)
                 self.progress.value += 1
 
     def attend(
-        self, spec: Attention, queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor
+        self,
+        spec: Attention,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        visible: Tensor,
+        sinks: Tensor | None,
     ) -> Tensor:
         """Queries are [head, token, dimension]. Scores can pass float16's range, so this is in float32."""
         scores = (queries.float() @ keys.float().T).mul_(spec.score_scale)
         if spec.score_cap is not None:
             scores.div_(spec.score_cap).tanh_().mul_(spec.score_cap)
-        return scores.masked_fill_(~visible, -torch.inf).softmax(-1) @ values.float()
+        mixed = scores.masked_fill_(~visible, -torch.inf).softmax(-1) @ values.float()
+        return mixed if sinks is None else mixed * (scores.logsumexp(-1, keepdim=True) - sinks).sigmoid()
 
-    def convolve(self, batch: StateBatch, x: Tensor, taps: Matrix, tails: Tensor, out: Tensor) -> None:
-        advance = partial(torch_recurrent.convolve, x, self.expand(taps, slice(None)), out)
+    def convolve(
+        self,
+        batch: StateBatch,
+        x: Tensor,
+        taps: Matrix,
+        tails: Tensor,
+        out: Tensor,
+        bias: Tensor | None = None,
+        activation: Activation = "silu",
+    ) -> None:
+        advance = partial(
+            torch_recurrent.convolve, x, self.expand(taps, slice(None)), bias, ACTIVATIONS[activation], out
+        )
         self._scan(batch, tails, advance, max(1, SLICE_ELEMENTS // taps.rows))
 
     def delta_rule(
@@ -247,6 +347,19 @@ class TorchOps(Ops, WeightLayout):
         out: Tensor,
     ) -> None:
         advance = partial(torch_recurrent.delta_rule, spec, qkv, rates, decay, out)
+        self._scan(batch, states, advance, torch_recurrent.CHUNK_TOKENS)
+
+    def selective_scan(
+        self,
+        batch: StateBatch,
+        spec: Mamba2,
+        x: Tensor,
+        steps: Tensor,
+        decay: Tensor,
+        states: Tensor,
+        out: Tensor,
+    ) -> None:
+        advance = partial(torch_recurrent.selective_scan, spec, x, steps, decay, out)
         self._scan(batch, states, advance, torch_recurrent.CHUNK_TOKENS)
 
     def _scan(

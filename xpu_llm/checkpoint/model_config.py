@@ -1,5 +1,6 @@
 """Turns config.json into a ModelSpec."""
 
+import json
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -17,14 +18,21 @@ from xpu_llm.quant.formats import FLOAT_DTYPES
 from xpu_llm.spec.families import FAMILIES
 from xpu_llm.spec.model import ModelSpec
 from xpu_llm.spec.rope_config import read_rope
-from xpu_llm.spec.support import SERVED
+from xpu_llm.spec.support import LACKING, SERVED
 
 _MOST_LAYERS = 4096  # far above any model; a mistyped count would otherwise take minutes to plan
 _ACTIVATIONS: dict[str, Activation] = {
     **dict.fromkeys(("silu", "swish"), "silu"),
     **dict.fromkeys(("gelu_pytorch_tanh", "gelu_new", "gelu_fast"), "gelu_tanh"),
 }
-_OFF_IF_NULL = {"sliding_window", "attn_logit_softcapping", "final_logit_softcapping"}
+_OFF_IF_NULL = {
+    "sliding_window",
+    "attn_logit_softcapping",
+    "final_logit_softcapping",
+    "q_lora_rank",
+    "attention_chunk_size",
+    "block_ffn_dim_multiplier",
+}
 _TIED = "tie_word_embeddings"
 
 
@@ -52,6 +60,7 @@ def float_model_spec(outer: Fields) -> ModelSpec:
     family = FAMILIES[name]
     turned_off = dict.fromkeys((outer.nulls | text.nulls) & _OFF_IF_NULL)
     config = Fields(family.defaults | turned_off | outer.values | text.values, outer.origin)
+    config = Fields(config.values | family.translate(config), outer.origin)
 
     context = config.count("max_position_embeddings")
     attention = _read_attention(config)
@@ -99,8 +108,14 @@ def _unsupported(config: Fields, family: str) -> Iterator[str]:
         yield f"{key} {name} (supported: {', '.join(known)})"
     if _ACTIVATIONS.get(gate := config.text("output_gate_type", "silu")) != "silu":
         yield f"output_gate_type {gate} (supported: silu, swish)"
-    if config.values.get("use_bidirectional_attention"):
+    if config.values.get("use_bidirectional_attention") not in (None, False, "vision"):
         yield "use_bidirectional_attention"
+    if "index_topk" in config:
+        yield LACKING["deepseek_v32"]
+    for key, known_values in FAMILIES[family].implemented.items():
+        if key in config and config.values[key] not in known_values:
+            supported = json.dumps(known_values[0]) if known_values else "null"
+            yield f"{key} {json.dumps(config.values[key])} (supported: {supported})"
 
 
 def _family_name(config: Fields) -> str:
@@ -116,7 +131,9 @@ def _family_name(config: Fields) -> str:
             f"{family.architecture}ForConditionalGeneration",
         ):
             return name
-    raise InputError(f"{config.origin}: the architecture {found} is not supported. Supported: {SERVED}.")
+    lacking = LACKING.get(str(config.values.get("model_type")))
+    cause = f"This version lacks {lacking}" if lacking else f"Supported: {SERVED}"
+    raise InputError(f"{config.origin}: the architecture {found} is not supported. {cause}.")
 
 
 def _read_attention(config: Fields) -> Attention:

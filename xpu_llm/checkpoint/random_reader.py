@@ -54,5 +54,5 @@ class RandomCheckpoint:
         columns = shape[-1] if len(shape) > 1 else 1
         # Matmuls keep activations at an ordinary size. The embedding outweighs what the layers add, or
         # every token would have much the same state, and so the same experts and the same successor.
-        bound = 1 if "embed_tokens" in name else columns**-0.5
+        bound = 1 if ".embed" in name else columns**-0.5
         return _RandomTensor(zlib.crc32(name.encode()), columns, bound)

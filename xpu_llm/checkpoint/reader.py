@@ -106,7 +106,7 @@ class FileTensor(StoredTensor):
 
 
 @dataclass(frozen=True)
-class _TransposedExperts(StoredTensor):
+class TransposedExperts(StoredTensor):
     """Stored as [expert, column, row], as Qwen3-VL's are. The rows of one read belong to one expert."""
 
     data: FileTensor
@@ -199,7 +199,7 @@ class SafetensorsCheckpoint:
         encoding = self.contents.encodings.get(name) if self.contents else None
         is_turned = ".experts." in name and shape != tensor.shape == (shape[0], *shape[:0:-1])
         if is_turned and tensor.dtype in FLOAT_TYPES:
-            return _TransposedExperts(tensor)
+            return TransposedExperts(tensor)
         if (found := tensor.shape if encoding is None else (*tensor.shape[:1], encoding.columns)) != shape:
             raise InputError(
                 f"{name} in {tensor.path} has the shape {list(found)}, but config.json implies {list(shape)}."

@@ -11,13 +11,13 @@ from enum import Enum, auto
 
 from xpu_llm.base.sizes import MIB
 from xpu_llm.checkpoint.source import ModelSource
-from xpu_llm.spec.modules import BESIDE_LAYERS, HEAD, PREFIXES
+from xpu_llm.spec.modules import EMBEDDINGS, HEAD, PREFIXES
 
 _LENGTH_BYTES = 8
 _MOST_HEADER_BYTES = 100 * MIB  # as in the safetensors library
 _SAMPLE_BYTES = 64 << 10
 _HEADS = {prefix.head + HEAD for prefix in PREFIXES}
-_EMBEDDINGS = {prefix.body + BESIDE_LAYERS["embedding"] for prefix in PREFIXES}
+_EMBEDDINGS = {prefix.body + name for prefix in PREFIXES for name in EMBEDDINGS}
 
 
 class Head(Enum):

@@ -9,7 +9,7 @@ from xpu_llm.layers.layer import Layer
 from xpu_llm.quant.formats import FORMATS, StoredFormats, WeightFormat
 from xpu_llm.quant.schemes import Scheme
 from xpu_llm.spec.model import ModelSpec
-from xpu_llm.spec.modules import BESIDE_LAYERS, HEAD, Prefix, modules_of
+from xpu_llm.spec.modules import HEAD, Prefix, modules_of
 
 # From a layer's index, or None beside the layers, and the name of a part. None: it is stored in floats.
 SchemeOf = Callable[[int | None, str], Scheme | None]
@@ -20,7 +20,7 @@ def as_configured(model: ModelSpec, quantization: Quantization) -> ModelSpec:
 
     def scheme_of(layer: int | None, part: str) -> Scheme | None:
         if layer is None:
-            return quantization.scheme_of(HEAD if part == "head" else body + BESIDE_LAYERS[part])
+            return quantization.scheme_of(HEAD if part == "head" else body + modules[part])
         # The experts of a layer share a matrix, so the first speaks for all. The loader checks the others.
         return quantization.scheme_of(f"{body}layers.{layer}.{modules[part].format(0)}")
 

@@ -12,6 +12,7 @@ from msgspec import structs
 from xpu_llm.base.sampling import Sampling
 from xpu_llm.frontend.chat.style import ChatStyle, Reading
 from xpu_llm.frontend.choice import Choice
+from xpu_llm.frontend.control_tokens import ChatText
 from xpu_llm.frontend.defaults import GenerationDefaults
 from xpu_llm.frontend.errors import ApiError, context_exceeded
 from xpu_llm.frontend.generation import Generation
@@ -82,7 +83,7 @@ class ServedModel:
 
     def chat(self, request: ChatRequest) -> Generation:
         constraint = self.style.constraint(request)
-        prompt, masked = self._chat_prompt(request)
+        prompt, masked = self._chat_prompt(request, self.style.opening(request))
         default = self.defaults.max_tokens or self.context
         max_tokens = self._max_tokens(prompt, request.max_tokens, default, "messages")
         reading = self.style.reading(request, constraint, masked)
@@ -115,12 +116,13 @@ class ServedModel:
                 param=param,
             )
 
-    def _chat_prompt(self, conversation: Conversation) -> tuple[Prompt, str]:
+    def _chat_prompt(self, conversation: Conversation, opening: str = "") -> tuple[Prompt, str]:
         """And its masked text. Rendering makes several copies, so what cannot fit is refused before."""
         for message in conversation.messages:
             if len(message.content) > _LONG_TOKEN_CHARACTERS * self.context:
                 self.tokenizer.reject_if_far_too_long(message.content, self.context)
         text = self.style.template.text(conversation)
+        text = ChatText(text.text + opening, text.masked + opening)
         return self.tokenizer.encode(text, conversation.add_special_tokens, self.context), text.masked
 
     def _generation(

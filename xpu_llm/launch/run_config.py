@@ -31,6 +31,8 @@ def read_run_config(args: EngineArgs, model: ModelSpec, placement: Placement | N
             "--n-cpu-moe needs a mixture of experts, and this model is dense. "
             "--cpu-offload-gb keeps whole layers on the CPU."
         )
+    if args.cpu_offload_gb and not (any(model.experts) or model.passes_only_hidden):
+        raise InputError("--cpu-offload-gb cannot part layers that share a KV cache or per-layer embeddings.")
     if args.n_cpu_moe is not None and args.cpu_offload_gb is not None:
         raise InputError("--n-cpu-moe and --cpu-offload-gb both say how much to offload. Give one of them.")
     placement = placement or PlannedPlacement(args)

@@ -2,15 +2,15 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Literal, Self
 
 from xpu_llm.base.run import Limits
 from xpu_llm.base.sizes import DTYPE_BYTES, ceil_div
 from xpu_llm.layers.caches import PagedCache, scale_elements
 from xpu_llm.layers.cuts import ColumnCuts, RowCuts, scaled, share_heads
-from xpu_llm.layers.kind import CacheBuffer, Context, LayerKind, StepBuffer, Traits
+from xpu_llm.layers.kind import CacheBuffer, Context, LayerKind, StepBuffer, TokenRows, Traits
 from xpu_llm.layers.rope import Rope
-from xpu_llm.layers.weight import Weight, linear_weights, vector_weight
+from xpu_llm.layers.weight import Weight, constant_weight, linear_weights, vector_weight
 from xpu_llm.quant.formats import WeightFormat
 
 # A cache for one full-length request has room for so many windows, so that shorter requests can share it.
@@ -28,13 +28,45 @@ class Attention(LayerKind):
     window: int | None = None
     qkv_bias: bool = False
     output_bias: bool = False
-    qk_norm: bool = False
+    # Of each head, with weights or plain; or of all heads together.
+    qk_norm: Literal["heads", "plain", "whole"] | None = None
     output_gate: bool = False  # projected after the values, and as wide as the queries
     scale_dim: float | None = None  # scores are divided by its root, instead of the head size's
     score_cap: float | None = None
+    has_sinks: bool = False  # each head has a score that takes its share of the softmax, and has no value
+    is_chunked: bool = False  # the window starts at a multiple of its size
+    value_norm: bool = False  # a plain one
+    values_from_keys: bool = False  # before those are normed and turned
+    shared_layer: int | None = None  # whose keys and values it reads, having none of its own
+    is_latent: bool = False  # the cached keys serve as values, and the end of a head turns
 
     ops = ("linear", "norm", "rope_store", "attention", "gated_activation")
-    cache_names = ("kv_cache",)
+
+    @property
+    def stores(self) -> bool:
+        return self.shared_layer is None
+
+    @property
+    def cache_layer(self) -> int | None:
+        return self.shared_layer
+
+    @property
+    def cache_names(self) -> tuple[str, ...]:
+        return ("kv_cache",) * self.stores
+
+    @property
+    def planes(self) -> int:
+        """Of its cache: keys and values, or one for both."""
+        return 1 if self.is_latent else 2
+
+    @property
+    def stored_heads(self) -> int:
+        """Those after the queries that go into the cache."""
+        return self.planes * self.kv_heads * self.stores
+
+    @property
+    def rope_start(self) -> int:
+        return self.head_dim - self.rope.width if self.is_latent else 0
 
     @property
     def score_scale(self) -> float:
@@ -50,7 +82,7 @@ class Attention(LayerKind):
 
     @property
     def qkv_width(self) -> int:
-        return self.query_width * (1 + self.output_gate) + 2 * self.kv_width
+        return self.query_width * (1 + self.output_gate) + self.planes * self.kv_width
 
     @property
     def operand_sizes(self) -> tuple[int, int]:
@@ -58,8 +90,16 @@ class Attention(LayerKind):
 
     @property
     def label(self) -> str:
-        window = f" window {self.window}" if self.window else ""
-        return f"{self.query_heads}/{self.kv_heads}x{self.head_dim}{window}"
+        traits = {
+            f"{'chunks' if self.is_chunked else 'window'} {self.window}": self.window,
+            "sinks": self.has_sinks,
+            "latent": self.is_latent,
+            "shared": not self.stores,
+            "interleaved": self.rope.is_interleaved,
+            "scaled": self.rope.query_scaling,
+        }
+        heads = f"{self.query_heads}/{self.kv_heads}x{self.head_dim}"
+        return " ".join([heads, *(word for word, holds in traits.items() if holds)])
 
     @property
     def ropes(self) -> tuple[Rope, ...]:
@@ -72,18 +112,33 @@ class Attention(LayerKind):
     fused_heads = most_ranks
 
     def weights(self, hidden: int, format: WeightFormat, floats: WeightFormat) -> Iterator[Weight]:
-        qkv = {"query": self.query_width, "key": self.kv_width, "value": self.kv_width}
-        if self.output_gate:
-            qkv["output_gate"] = self.query_width
-        yield from linear_weights("qkv", qkv, hidden, format, self.qkv_bias)
+        yield from linear_weights("qkv", self._projected, hidden, format, self.qkv_bias)
         yield from linear_weights("output", {"output": hidden}, self.query_width, format, self.output_bias)
-        if self.qk_norm:
-            yield from (vector_weight(name, self.head_dim) for name in ("query_norm", "key_norm"))
+        for name in ("query", "key")[: 1 + self.stores] if self.qk_norm else ():
+            length = self._projected[name] if self.qk_norm == "whole" else self.head_dim
+            yield (constant_weight if self.qk_norm == "plain" else vector_weight)(f"{name}_norm", length)
+        if self.value_norm and self.stores:
+            yield constant_weight("value_norm", self.head_dim)
+        if self.has_sinks:
+            yield vector_weight("sinks", self.query_heads)
+
+    @property
+    def _projected(self) -> dict[str, int]:
+        parts = {
+            "query": self.query_width,
+            "key": self.kv_width * self.stores,
+            "value": self.kv_width * (self.stores and not self.values_from_keys),
+            "output_gate": self.query_width * self.output_gate,
+        }
+        return {name: rows for name, rows in parts.items() if rows}
 
     def shard(self, ranks: int, place: int, format: WeightFormat) -> tuple[Self, RowCuts, ColumnCuts]:
+        if self.qk_norm == "whole":  # which needs all heads
+            return self, {}, {}
         kv_heads, query_heads = share_heads(self.kv_heads, self.query_heads // self.kv_heads, ranks, place)
         queries, keys = scaled(query_heads, self.head_dim), scaled(kv_heads, self.head_dim)
         rows: RowCuts = {"query": (queries,), "output_gate": (queries,), "key": (keys,), "value": (keys,)}
+        rows["sinks"] = (query_heads,)
         return replace(self, query_heads=len(query_heads), kv_heads=len(kv_heads)), rows, {"output": queries}
 
     def cache(self, limits: Limits) -> PagedCache:
@@ -98,10 +153,12 @@ class Attention(LayerKind):
 
     def cache_buffers(self, limits: Limits, kv_dtype: str, dtype: str, traits: Traits) -> list[CacheBuffer]:
         slots = traits.cache_slots(self.cache(limits).blocks * limits.block_size)
-        return [((2, self.kv_heads, slots, self.head_dim + scale_elements(kv_dtype)), kv_dtype)]
+        return [
+            ((self.planes, self.kv_heads, slots, self.head_dim + scale_elements(kv_dtype)), kv_dtype)
+        ] * self.stores
 
     def kv_bytes_per_token(self, kv_dtype: str) -> int:
-        return 2 * self.kv_heads * (self.head_dim + scale_elements(kv_dtype)) * DTYPE_BYTES[kv_dtype]
+        return self.stored_heads * (self.head_dim + scale_elements(kv_dtype)) * DTYPE_BYTES[kv_dtype]
 
     def buffers(self) -> dict[str, StepBuffer]:
         return {"projected": StepBuffer(self.qkv_width), "mixed": StepBuffer(self.query_width)}
@@ -110,16 +167,26 @@ class Attention(LayerKind):
         return traits.attention_scratch_bytes(self, limits)
 
     def forward(self, context: Context, post_norm: str | None) -> None:
-        ops, (qkv, mixed), cache = context.ops, context.buffers(self), context.tensor("kv_cache")
-        batch = context.batch(self.cache(context.limits))
+        qkv, mixed = context.buffers(self)
+        queries, keys = qkv[:, : self.query_width], qkv[:, self.query_width :][:, : self.kv_width]
         context.linear("qkv", context.normed, qkv)
+        if self.value_norm and self.stores:
+            values = qkv[:, self.query_width + self.kv_width :][:, : self.kv_width]
+            context.norm("value_norm", keys if self.values_from_keys else values, values)
         if self.qk_norm:
-            queries, keys = qkv[:, : self.query_width], qkv[:, self.query_width :][:, : self.kv_width]
             context.norm("query_norm", queries, queries)
+        if self.qk_norm and self.stores:
             context.norm("key_norm", keys, keys)
-        cos_sin, rows = context.rope_table(self.rope)
-        ops.rope_store(replace(batch, positions=rows), self, cos_sin, qkv, cache)
-        ops.attention(batch, self, context.limits.block_size, qkv, cache, context.scratch, mixed)
+        self.attend(context, qkv, mixed)
         if self.output_gate:
-            ops.gated_activation(context.count, qkv[:, -self.query_width :], mixed, "sigmoid", mixed)
-        context.add("output", mixed, post_norm)
+            context.ops.gated_activation(context.count, qkv[:, -self.query_width :], mixed, "sigmoid", mixed)
+        context.add("output", mixed, post_norm, is_whole=self.qk_norm == "whole")
+
+    def attend(self, context: Context, qkv: TokenRows, out: TokenRows) -> None:
+        cache, batch = (
+            context.tensor("kv_cache", self.shared_layer),
+            context.batch(self.cache(context.limits)),
+        )
+        (cos_sin, rows), sinks = context.rope_table(self.rope), context.optional_tensor("sinks")
+        context.ops.rope_store(replace(batch, positions=rows), self, cos_sin, qkv, cache)
+        context.ops.attention(batch, self, context.limits.block_size, qkv, cache, context.scratch, out, sinks)

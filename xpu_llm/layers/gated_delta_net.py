@@ -4,16 +4,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Self
 
-from xpu_llm.base.run import Limits
-from xpu_llm.layers.caches import StateCache
 from xpu_llm.layers.cuts import ColumnCuts, RowCuts, scaled, share_heads
-from xpu_llm.layers.kind import CacheBuffer, Context, LayerKind, StepBuffer, Traits
+from xpu_llm.layers.kind import Context, StepBuffer
+from xpu_llm.layers.recurrent import Recurrent
 from xpu_llm.layers.weight import Weight, vector_weight
-from xpu_llm.quant.formats import FORMATS, WeightFormat
+from xpu_llm.quant.formats import WeightFormat
 
 
 @dataclass(frozen=True)
-class GatedDeltaNet(LayerKind):
+class GatedDeltaNet(Recurrent):
     """A causal convolution and the gated delta rule. A request has a state of fixed size."""
 
     key_heads: int
@@ -23,8 +22,6 @@ class GatedDeltaNet(LayerKind):
     convolution_width: int
 
     ops = ("linear", "norm", "convolve", "delta_rule", "gated_activation")
-    cache_names = ("state", "convolution_tail")
-    can_trim_cache = False
 
     @property
     def key_width(self) -> int:
@@ -37,6 +34,10 @@ class GatedDeltaNet(LayerKind):
     @property
     def convolution_channels(self) -> int:
         return 2 * self.key_width + self.value_width
+
+    @property
+    def state_shape(self) -> tuple[int, ...]:
+        return self.value_heads, self.key_dim, self.value_dim
 
     @property
     def label(self) -> str:
@@ -57,8 +58,7 @@ class GatedDeltaNet(LayerKind):
         rates = {"write": self.value_heads, "decay": self.value_heads}
         yield Weight("state_rates", rates, hidden, floats, stays_float=True)
         yield Weight("state_output", {"state_output": hidden}, values, format)
-        channels = {"convolution": self.convolution_channels}
-        yield Weight("convolution", channels, self.convolution_width, FORMATS["float32"], stays_float=True)
+        yield from self.convolution_weights(has_bias=False)
         yield Weight("state_decay", {"log_rate": self.value_heads, "step_offset": self.value_heads})
         yield vector_weight("state_norm", self.value_dim)
 
@@ -74,14 +74,6 @@ class GatedDeltaNet(LayerKind):
         own = replace(self, key_heads=len(key_heads), value_heads=len(value_heads))
         return own, rows, {"state_output": values}
 
-    def cache(self, limits: Limits) -> StateCache:
-        return StateCache(limits.sequences_per_step + limits.state_snapshots, limits.state_snapshots)
-
-    def cache_buffers(self, limits: Limits, kv_dtype: str, dtype: str, traits: Traits) -> list[CacheBuffer]:
-        blocks = self.cache(limits).blocks
-        state = blocks, self.value_heads, self.key_dim, self.value_dim
-        return [(state, "float32"), ((blocks, self.convolution_width - 1, self.convolution_channels), dtype)]
-
     def buffers(self) -> dict[str, StepBuffer]:
         return {
             "projected": StepBuffer(self.convolution_channels + self.value_width),
@@ -95,8 +87,7 @@ class GatedDeltaNet(LayerKind):
         channels, batch = self.convolution_channels, context.state_batch(self.cache(context.limits))
         context.linear("state_input", context.normed, projected)
         context.linear("state_rates", context.normed, rates)
-        (taps,), tails = context.slabs("convolution"), context.tensor("convolution_tail")
-        ops.convolve(batch, projected[:, :channels], taps.matrix, tails, qkv)
+        self.convolve(context, projected[:, :channels], "silu", qkv)
         ops.delta_rule(batch, self, qkv, rates, context.tensor("state_decay"), context.tensor("state"), mixed)
         context.norm("state_norm", mixed, mixed)
         ops.gated_activation(context.count, projected[:, channels:], mixed, "silu", mixed)

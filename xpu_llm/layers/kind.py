@@ -23,7 +23,7 @@ Context: TypeAlias = "ForwardContext"
 Traits: TypeAlias = "BackendTraits"
 TokenRows: TypeAlias = "Tensor"
 
-Activation = Literal["silu", "gelu_tanh", "sigmoid"]
+Activation = Literal["silu", "gelu_tanh", "sigmoid", "relu", "identity"]
 CacheBuffer = tuple[tuple[int, ...], str]  # its shape and dtype
 
 
@@ -38,7 +38,6 @@ class LayerKind(ABC):
     """A frozen dataclass that imports no torch."""
 
     ops: ClassVar[tuple[str, ...]]  # that `forward` calls
-    cache_names: ClassVar[tuple[str, ...]] = ()  # of the buffers in `cache_buffers`
     can_trim_cache: ClassVar[bool] = True  # as speculation must
 
     @abstractmethod
@@ -73,9 +72,19 @@ class LayerKind(ABC):
         return 0
 
     @property
+    def cache_names(self) -> tuple[str, ...]:
+        """Of the buffers in `cache_buffers`."""
+        return ()
+
+    @property
+    def cache_layer(self) -> int | None:
+        """The earlier layer whose cache it reads, if it has none of its own."""
+        return None
+
+    @property
     def operand_sizes(self) -> tuple[int, int]:
         """Its widest row and its attention's head size, by which an op's temporaries are bounded."""
-        return max(buffer.width for buffer in self.buffers().values()), 0
+        return max((buffer.width for buffer in self.buffers().values()), default=0), 0
 
     @property
     def label(self) -> str:

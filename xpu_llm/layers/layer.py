@@ -3,13 +3,34 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from typing import Self
 
 from xpu_llm.base.sizes import ceil_div
 from xpu_llm.layers.cuts import ColumnCuts, RowCuts
-from xpu_llm.layers.kind import Context, LayerKind
+from xpu_llm.layers.kind import Context, LayerKind, StepBuffer
+from xpu_llm.layers.per_layer_input import PerLayerInput
 from xpu_llm.layers.weight import Weight, vector_weight
 from xpu_llm.quant.formats import WeightFormat
 from xpu_llm.quant.schemes import Scheme
+
+
+@dataclass(frozen=True)
+class Absent(LayerKind):
+    """In a layer that has only a mixer, or only a network."""
+
+    ops = ()
+
+    def weights(self, hidden: int, format: WeightFormat, floats: WeightFormat) -> Iterator[Weight]:
+        return iter(())
+
+    def shard(self, ranks: int, place: int, format: WeightFormat) -> tuple[Self, RowCuts, ColumnCuts]:
+        return self, {}, {}
+
+    def buffers(self) -> dict[str, StepBuffer]:
+        return {}
+
+    def forward(self, context: Context, post_norm: str | None) -> None:
+        pass
 
 
 @dataclass(frozen=True)
@@ -17,6 +38,8 @@ class Layer:
     mixer: LayerKind
     feed_forward: LayerKind
     post_norms: bool = False
+    per_layer_input: PerLayerInput | None = None
+    is_scaled: bool = False  # at its end, by a stored number
     # In a quantized checkpoint, how each part of a matrix is stored. Those without an entry are floats.
     schemes: frozenset[tuple[str, Scheme]] | None = None
     # When a GPU offloads it whole, or the last so many of its experts.
@@ -24,21 +47,32 @@ class Layer:
     cpu_experts: int = 0
 
     @property
-    def kinds(self) -> dict[str, LayerKind]:
-        return {"mixer": self.mixer, "feed_forward": self.feed_forward}
+    def kinds(self) -> list[LayerKind]:
+        return [*self._blocks.values(), *filter(None, [self.per_layer_input])]
+
+    @property
+    def _blocks(self) -> dict[str, LayerKind]:
+        blocks = {"mixer": self.mixer, "feed_forward": self.feed_forward}
+        return {place: kind for place, kind in blocks.items() if not isinstance(kind, Absent)}
 
     def weights(self, hidden: int, format: WeightFormat, floats: WeightFormat) -> Iterator[Weight]:
-        for place in self.kinds:
+        for place in self._blocks:
             yield vector_weight(f"{place}_norm", hidden)
             if self.post_norms:
                 yield vector_weight(f"{place}_post_norm", hidden)
-        for kind in self.kinds.values():
+        for kind in self.kinds:
             yield from kind.weights(hidden, format, floats)
+        if self.is_scaled:
+            yield vector_weight("layer_scale", 1)
 
     def forward(self, context: Context) -> None:
-        for place, kind in self.kinds.items():
+        for place, kind in self._blocks.items():
             context.norm(f"{place}_norm", context.hidden, context.normed)
             kind.forward(context, f"{place}_post_norm" if self.post_norms else None)
+        if self.per_layer_input:
+            self.per_layer_input.forward(context, None)
+        if self.is_scaled:
+            context.ops.scale(context.count, context.hidden, context.tensor("layer_scale"), context.hidden)
 
 
 @dataclass(frozen=True)

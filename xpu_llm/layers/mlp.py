@@ -1,4 +1,4 @@
-"""A gated feed-forward network."""
+"""A feed-forward network."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -15,12 +15,13 @@ class MLP(LayerKind):
     width: int  # 0 on a rank that got none, since there are more ranks than groups
     bias: bool = False
     prefix: str = ""  # of its weights' parts
+    is_gated: bool = True  # if not, the activation multiplies its own input, as in a squared ReLU
 
     ops = ("linear", "gated_activation")
 
     def weights(self, hidden: int, format: WeightFormat, floats: WeightFormat) -> Iterator[Weight]:
         if self.width:
-            gate_up = {f"{self.prefix}gate": self.width, f"{self.prefix}up": self.width}
+            gate_up = {self.prefix + part: self.width for part in ("gate", "up")[not self.is_gated :]}
             yield from linear_weights("gate_up", gate_up, hidden, format, self.bias)
             yield from linear_weights("down", {f"{self.prefix}down": hidden}, self.width, format, self.bias)
 
@@ -30,7 +31,7 @@ class MLP(LayerKind):
         return replace(self, width=len(own)), rows, {f"{self.prefix}down": own}
 
     def buffers(self) -> dict[str, StepBuffer]:
-        return {"projected": StepBuffer(2 * self.width), "mixed": StepBuffer(self.width)}
+        return {"projected": StepBuffer((1 + self.is_gated) * self.width), "mixed": StepBuffer(self.width)}
 
     def forward(self, context: Context, post_norm: str | None) -> None:
         context.add("down", self.activate(context) if self.width else None, post_norm)
@@ -38,6 +39,6 @@ class MLP(LayerKind):
     def activate(self, context: Context) -> TokenRows:
         gate_up, mixed = context.buffers(self)
         context.linear("gate_up", context.normed, gate_up)
-        gate, up = gate_up.chunk(2, dim=1)
+        gate, up = gate_up[:, : self.width], gate_up[:, -self.width :]
         context.ops.gated_activation(context.count, gate, up, context.activation, mixed)
         return mixed

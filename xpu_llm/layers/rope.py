@@ -1,5 +1,6 @@
 """Rotary position encodings."""
 
+import math
 from dataclasses import dataclass
 
 
@@ -37,13 +38,30 @@ class LongScaling:
 
 
 @dataclass(frozen=True)
+class ProportionalScaling:
+    """Only a share of the pairs turns: the fastest ones."""
+
+    share: float
+    factor: float
+
+
+@dataclass(frozen=True)
 class OtherScaling:
     """One that the engine cannot compute. It takes no more memory than the others."""
 
     kind: str
 
 
-RopeScaling = LinearScaling | Llama3Scaling | YarnScaling | LongScaling | OtherScaling
+RopeScaling = LinearScaling | Llama3Scaling | YarnScaling | LongScaling | ProportionalScaling | OtherScaling
+
+
+@dataclass(frozen=True)
+class QueryScaling:
+    """Llama 4's: a query is multiplied by 1 + beta * ln(1 + (position + offset) // period)."""
+
+    beta: float
+    period: int
+    offset: int = 0
 
 
 @dataclass(frozen=True)
@@ -51,3 +69,13 @@ class Rope:
     width: int  # of the part of a head that turns
     theta: float
     scaling: RopeScaling | None = None
+    is_interleaved: bool = False  # whether neighbours pair, instead of the two halves
+    query_scaling: QueryScaling | None = None
+
+    @property
+    def table_width(self) -> int:
+        """A position's cosines, its sines, and any factor for its queries."""
+        return self.width + (self.query_scaling is not None)
+
+
+NO_ROPE = Rope(2, 1, LinearScaling(math.inf))  # infinitely slow, it turns nothing

@@ -20,12 +20,14 @@ class Weight:
     format: WeightFormat | None = None
     layer: int | None = None
     experts: int = 0  # if any, the matrix has each one's rows in turn
+    heads: int = 0  # likewise
     expert_bytes: int = 0  # of one in the larger of the experts' two matrices, which are cut alike
     share_read: float = 1  # by one token
     stays_float: bool = False  # too small and too sensitive to quantize
     # Parts that differ in format or in the order of their columns cannot be stacked: each is a piece.
     piece_of: "Weight | None" = None
     is_permuted: bool = False  # then its `order_name` has, for each of its columns, that of the input
+    constant: float | None = None  # fills a vector that no checkpoint stores
     cpu_rows: int = 0  # its last so many are offloaded
 
     @property
@@ -51,7 +53,7 @@ class Weight:
 
     @property
     def held_rows(self) -> int:
-        return self.experts * self.expert_stride or self.rows
+        return (self.experts or self.heads) * self.expert_stride or self.rows
 
     @property
     def buffer_name(self) -> str:
@@ -59,7 +61,7 @@ class Weight:
 
     @property
     def cpu_name(self) -> str:
-        """Of the buffer with a matrix's offloaded rows."""
+        """Of the buffer with a matrix's offloaded rows, or with the CPU's copy of the experts' biases."""
         return f"{self.buffer_name}.cpu"
 
     def slabs(self, most_bytes: int | None) -> dict[str, range]:
@@ -90,6 +92,10 @@ def layer_buffer_name(layer: int, name: str) -> str:
 
 def vector_weight(name: str, length: int) -> Weight:
     return Weight(name, {name: length})
+
+
+def constant_weight(name: str, length: int, value: float = 1) -> Weight:
+    return Weight(name, {name: length}, constant=value)
 
 
 def linear_weights(

@@ -11,7 +11,7 @@ from xpu_llm.base.sizes import MIB, ceil_div
 from xpu_llm.layers.caches import PagedCache
 from xpu_llm.layers.kind import StepBuffer
 from xpu_llm.memory.buffer import Buffer, Flow, Kind, Place
-from xpu_llm.quant.formats import Precision, WeightFormat
+from xpu_llm.quant.formats import FORMATS, Precision, WeightFormat
 from xpu_llm.spec.backends import BackendTraits, default_temporary_bytes
 from xpu_llm.spec.model import ModelSpec
 from xpu_llm.spec.shards import ShardShape
@@ -72,7 +72,7 @@ def step_buffers(model: ModelSpec, shard: ShardShape, limits: Limits, dtype: str
         yield from _named("batch", "int32", Flow.IN, rope_rows=(tokens,))
     for index, rope in enumerate(model.ropes):
         rows = short_rows + limits.max_model_len
-        yield Buffer(f"rope.{index}", Kind.ACTIVATIONS, (rows, rope.width), "float32")
+        yield Buffer(f"rope.{index}", Kind.ACTIVATIONS, (rows, rope.table_width), "float32")
 
 
 def reordering_buffers(
@@ -121,6 +121,8 @@ def op_buffers(
     sizes = [kind.scratch_bytes(hidden, dtype, limits, traits) for kind in shard.kinds]
     matmuls = _matmuls(hidden, precision, shard)
     sizes += (traits.linear_scratch_bytes(p.format, 1 if p.by_expert else tokens, p.columns) for p in matmuls)
+    if model.per_layer_input:
+        sizes.append(traits.linear_scratch_bytes(FORMATS[precision.dtype], tokens, hidden))
     if shard.last:
         sizes.append(traits.sample_scratch_bytes(model.vocab_size, limits))
         sizes.append(

@@ -107,7 +107,7 @@ def choices(plan: Plan) -> list[str]:
 def split(plan: Plan) -> list[str]:
     """Which layers and experts are where."""
     parallel, model, lines = plan.limits.parallel, plan.config.model, []
-    if parallel.stage_layers:
+    if parallel.stage_layers and plan.config.budget.gpu:
         gpus = (
             plan.config.budget.of_rank(rank, parallel.ranks).gpu
             for rank in range(0, parallel.ranks, parallel.tensor)

@@ -105,7 +105,7 @@ def _work(weights: list[Weight], tokens: int) -> _Work:
     size = flops = 0.0
     for weight in weights:
         if weight.format is not None:
-            copies, share_touched = weight.experts or 1, 1 - (1 - weight.share_read) ** tokens
+            copies, share_touched = weight.experts or weight.heads or 1, 1 - (1 - weight.share_read) ** tokens
             size += weight.format.matrix_bytes(weight.rows, weight.columns) * copies * share_touched
             flops += 2 * weight.rows * weight.columns * copies * weight.share_read * tokens
     return _Work(size, flops)

@@ -20,7 +20,9 @@ class Splits:
 
     @property
     def is_possible(self) -> bool:
-        return self.config.traits.host is not None and not self.config.budget.is_one_memory
+        model = self.config.model
+        can_split = any(model.experts) or model.passes_only_hidden
+        return can_split and self.config.traits.host is not None and not self.config.budget.is_one_memory
 
     @property
     def is_open(self) -> bool:

@@ -65,7 +65,7 @@ def weight_bytes_per_token(model: ModelSpec, precision: Precision, shard: ShardS
     return round(
         sum(
             weight.format.matrix_bytes(weight.rows, weight.columns)
-            * (weight.experts or 1)
+            * (weight.experts or weight.heads or 1)
             * weight.share_read
             * (len(layers) or 1)
             for weight, layers in _shard_weights(model, precision, shard)
@@ -89,14 +89,23 @@ def _weights(
     model: ModelSpec, precision: Precision, shard: ShardShape, traits: BackendTraits, most_bytes: int | None
 ) -> list[Buffer]:
     """The weights, and what it takes to load them."""
-    table, slice_elements, expert_tensors = [], LOAD_SLICE_ELEMENTS, 0
+    table: list[Buffer] = []
+    slice_elements, expert_tensors = LOAD_SLICE_ELEMENTS, 0
     for weight, layers in _shard_weights(model, precision, shard):
         slice_elements = max(slice_elements, weight.columns)
         expert_tensors += weight.experts * len(weight.parts) * len(layers)
         place = Place.HOST if weight.cpu_rows else Place.DEVICE
         entry = partial(Buffer, kind=Kind.WEIGHTS, layers=layers)
         if weight.format is None:
-            table.append(entry(weight.name, shape=(weight.rows,), dtype="float32", place=place))
+            # Experts that the CPU computes may be streamed too, so both memories have their biases.
+            is_in_both = weight.experts and weight.cpu_rows
+            places = (
+                {weight.name: Place.DEVICE, weight.cpu_name: place} if is_in_both else {weight.name: place}
+            )
+            table += (
+                entry(name, shape=(weight.held_rows,), dtype="float32", place=at)
+                for name, at in places.items()
+            )
         else:
             for name, rows in weight.slabs(most_bytes).items():
                 size = traits.matrix_bytes(weight.format, len(rows), weight.columns)

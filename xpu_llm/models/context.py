@@ -44,8 +44,11 @@ class ForwardContext:
         """Of its stage. Only that one keeps the old states and adds a bias, so the sum has both once."""
         return self.shard.place == 0
 
-    def tensor(self, name: str) -> Tensor:
-        return self.tensors[layer_buffer_name(self.layer, name)]
+    def tensor(self, name: str, layer: int | None = None) -> Tensor:
+        return self.tensors[layer_buffer_name(self.layer if layer is None else layer, name)]
+
+    def optional_tensor(self, name: str) -> Tensor | None:
+        return self.tensors.get(layer_buffer_name(self.layer, name))
 
     def slabs(self, name: str) -> list[Slab]:
         return self.stacks[layer_buffer_name(self.layer, name)]
@@ -64,13 +67,17 @@ class ForwardContext:
         rows = self.tensors.get("batch.rope_rows", self.tensors["batch.positions"])
         return self.tensors[f"rope.{self.shard.model.ropes.index(rope)}"], rows
 
-    def norm(self, name: str, x: Tensor, out: Tensor, accumulate: bool = False) -> None:
-        self.ops.norm(self.count, x, self.tensor(name), self.shard.model.norm_epsilon, out, accumulate)
+    def norm(
+        self, name: str, x: Tensor, out: Tensor, accumulate: bool = False, epsilon: float | None = None
+    ) -> None:
+        self.ops.norm(
+            self.count, x, self.tensor(name), epsilon or self.shard.model.norm_epsilon, out, accumulate
+        )
 
     def linear(
         self, name: str, x: Tensor, out: Tensor, accumulate: bool = False, biased: bool = True
     ) -> None:
-        bias = self.tensors.get(layer_buffer_name(self.layer, f"{name}_bias")) if biased else None
+        bias = self.optional_tensor(f"{name}_bias") if biased else None
         for held, matrix, order, _ in self.slabs(name):
             own_x, rows = x, slice(held.start, held.stop)
             if order is not None:
@@ -78,16 +85,20 @@ class ForwardContext:
             own_bias = None if bias is None else bias[rows]
             self.ops.linear(self.count, own_x, matrix, own_bias, self.scratch, out[:, rows], accumulate)
 
-    def add(self, name: str, x: Tensor | None, post_norm: str | None) -> None:
-        """Projects a block's result onto the hidden states. Without `x`, this rank has no part in it."""
-        out = self.normed if post_norm else self.hidden
+    def add(self, name: str, x: Tensor | None, post_norm: str | None, is_whole: bool = False) -> None:
+        """Projects a block's result onto the hidden states.
+
+        Without `x`, this rank has no part in it. With `is_whole`, it has all, as each other rank does.
+        """
+        out, leads = self.normed if post_norm else self.hidden, is_whole or self.is_first_rank
         if x is None:
             self.clear(out)
         else:
-            self.linear(name, x, out, self.is_first_rank and not post_norm, biased=self.is_first_rank)
-        self.all_reduce(out)
+            self.linear(name, x, out, leads and not post_norm, biased=leads)
+        if not is_whole:
+            self.all_reduce(out)
         if post_norm:
-            self.norm(post_norm, out, self.hidden, accumulate=True)
+            self.norm(post_norm, out, self.hidden, True, self.shard.model.post_norm_epsilon)
 
     def all_reduce(self, rows: Tensor) -> None:
         if self.shard.parallel.tensor > 1:

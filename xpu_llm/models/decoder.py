@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from copy import copy
 from dataclasses import replace
 
+import torch
 from torch import Tensor
 
 from xpu_llm.backends.ops import Batch, Ops, StateBatch
@@ -11,6 +12,7 @@ from xpu_llm.base.run import Limits
 from xpu_llm.distributed.communicator import Communicator
 from xpu_llm.layers.caches import Cache, PagedCache
 from xpu_llm.layers.cuts import scaled
+from xpu_llm.layers.per_layer_input import PerLayerInput
 from xpu_llm.layers.weight import layer_buffer_name
 from xpu_llm.models.context import ForwardContext
 from xpu_llm.models.rope import fill_rope_table
@@ -46,6 +48,10 @@ class Decoder:
         self.context = ForwardContext(
             shard, limits, ops, tensors, stacks or self._bind(), communicator, *step
         )
+        for weight in (weight for weight in shard_weights(shard) if weight.constant is not None):
+            tensors[weight.buffer_name].copy_(
+                torch.full((weight.rows,), weight.constant or 0.0, dtype=torch.float32)
+            )
         for index, rope in enumerate(self.model.ropes):
             fill_rope_table(rope, tensors[f"rope.{index}"])
 
@@ -65,24 +71,27 @@ class Decoder:
         ]
 
     def embed(self, count: Tensor, token_ids: Tensor, out: Tensor) -> None:
-        for tokens, table, *_ in self.slabs["embedding"]:
-            self.context.ops.embed(count, token_ids, table, out, self.model.embedding_scale, tokens.start)
+        self._look_up("embedding", self.model.embedding_scale, count, token_ids, out)
+        if self.model.norms_embedding:
+            self.context.ops.norm(count, out, self.tensors["embedding_norm"], self.model.norm_epsilon, out)
 
     def run_layers(self) -> None:
         """From the batch's tokens to their hidden states, filling the caches on the way."""
-        context = self.context
+        context, per_layer = self.context, self.model.per_layer_input
+        carried = [context.hidden, *(context.buffers(per_layer)[-1:] if per_layer else ())]
         if self.shard.first:
             self.embed(context.count, self.tensors["batch.token_ids"], context.hidden)
-            context.all_reduce(context.hidden)
-        else:
-            context.communicate(Communicator.recv, context.count, context.hidden)
+        if self.shard.first and per_layer:
+            self._embed_per_layer(per_layer)
+        for rows in () if self.shard.first else carried:
+            context.communicate(Communicator.recv, context.count, rows)
         if self.run_cpu_layers is not None:
             context.ops.between(self.run_cpu_layers)
         for index, layer in self.shard.layers.items():
             if not layer.is_on_cpu:
                 self.run_layer(index)
-        if not self.shard.last:
-            context.communicate(Communicator.send, context.count, context.hidden)
+        for rows in () if self.shard.last else carried:
+            context.communicate(Communicator.send, context.count, rows)
 
     def run_layer(self, index: int) -> None:
         self.shard.layers[index].forward(replace(self.context, layer=index))
@@ -99,6 +108,20 @@ class Decoder:
             ops.soft_cap(count, own, self.model.logit_cap)
         if own is not logits:
             context.communicate(Communicator.gather, count, own, logits)
+
+    def _embed_per_layer(self, kind: PerLayerInput) -> None:
+        """A second table's rows, plus a projection of the first's."""
+        context, ops, count = self.context, self.context.ops, self.context.count
+        (projected, _, inputs), (projection,) = context.buffers(kind), self.slabs["per_layer_projection"]
+        self._look_up("per_layer_embedding", kind.width**0.5, count, self.tensors["batch.token_ids"], inputs)
+        ops.linear(count, context.hidden, projection.matrix, None, context.scratch, projected)
+        epsilon = self.model.norm_epsilon * self.model.hidden_size  # in place of a factor before the norm
+        ops.norm(count, projected, self.tensors["per_layer_norm"], epsilon, inputs, accumulate=True)
+
+    def _look_up(self, table: str, scale: float, count: Tensor, token_ids: Tensor, out: Tensor) -> None:
+        for tokens, matrix, *_ in self.slabs[table]:
+            self.context.ops.embed(count, token_ids, matrix, out, scale, tokens.start)
+        self.context.all_reduce(out)
 
     def _bind(self) -> dict[str, list[Slab]]:
         stacks: dict[str, list[Slab]] = {}

@@ -11,6 +11,7 @@ from xpu_llm.base.sizes import ceil_div, strips
 from xpu_llm.checkpoint.column_slice import ColumnSlice
 from xpu_llm.checkpoint.names import Source, sources
 from xpu_llm.checkpoint.reader import Checkpoint, FileTensor, StoredTensor
+from xpu_llm.checkpoint.views import Transposed, as_held
 from xpu_llm.layers.weight import Weight, rows_before
 from xpu_llm.models.decoder import Decoder
 from xpu_llm.models.slabs import pack_rows
@@ -53,13 +54,14 @@ def shard_parts(shard: ModelShard, checkpoint: Checkpoint) -> Iterator[Part]:
     prefix = next((p for p in PREFIXES if checkpoint.has_prefix(f"{p.body}layers.")), PREFIXES[0])
     wholes = {(w.layer, name): w for w in model_weights(model, shard.precision) for name in w.parts}
     for weight in shard_weights(shard):
-        network = None if weight.layer is None else shard.layers[weight.layer].feed_forward
-        experts = network.held_range if network and weight.experts else range(1)
-        for (place, expert), name in product(enumerate(experts), weight.parts):
+        if weight.constant is not None:
+            continue
+        for (place, expert), name in product(enumerate(_copies(shard, weight)), weight.parts):
             whole = wholes.get((weight.layer, name)) or wholes[None, "embedding"]  # a tied head's copy
             places = list(sources(model, whole, name if name in whole.parts else "embedding", expert, prefix))
             source = next((found for found in places if found.name in checkpoint), places[0])
             stored = checkpoint.find(source.name, source.shape, either_way=weight.stays_float)
+            stored = as_held(stored, source, is_vector=weight.format is None)
             if name not in whole.parts:
                 whole = replace(whole, parts={name: whole.rows})
             held, columns = _cut(shard, weight, name)
@@ -69,10 +71,20 @@ def shard_parts(shard: ModelShard, checkpoint: Checkpoint) -> Iterator[Part]:
             yield Part(name, place, weight, source, stored, whole, held or (range(whole.parts[name]),))
 
 
+def _copies(shard: ModelShard, weight: Weight) -> range:
+    """The experts or the heads that a rank has of a weight."""
+    if weight.layer is not None and weight.experts:
+        return shard.layers[weight.layer].feed_forward.held_range
+    if weight.layer is not None and weight.heads:
+        return shard.cuts[weight.layer].rows.get("heads", [range(weight.heads)])[0]
+    return range(1)
+
+
 def _cut(shard: ModelShard, weight: Weight, part: str) -> tuple[tuple[range, ...] | None, range | None]:
     """The rows and the columns that a rank has of a part. None: all."""
     if weight.layer is None:
-        return None if weight.format is None else (shard.vocabulary,), None
+        is_cut = shard.parallel.tensor > 1 and weight.format is not None and not weight.stays_float
+        return (shard.vocabulary,) if is_cut else None, None
     cut = shard.cuts[weight.layer]
     return cut.rows.get(part.removesuffix("_bias")), cut.columns.get(part)
 
@@ -82,26 +94,33 @@ def load_parts(
 ) -> None:
     """`on_loading` is told the share done, after each weight's part."""
     done, total = 0, sum(part.rows * part.weight.columns for part in parts)
-    norms_from_zero = FAMILIES[decoder.model.family].norms_from_zero
+    family = FAMILIES[decoder.model.family]
     for part in parts:
-        weight, stored = part.weight, part.stored
+        weight, stored, source = part.weight, part.stored, part.source
+        if part.name == "key_up":
+            stored, source = (
+                Transposed(stored, slice(source.first, source.first + weight.columns)),
+                replace(source, first=0),
+            )
         if weight.is_permuted:
             order, stored = stored.reordered(weight.columns)
             decoder.tensors[weight.order_name][:] = order
         width = part.whole.columns
         if weight.format is not None and stored.is_held_in(weight.format):
             width = ceil_div(weight.format.row_bytes(width), 4)  # as many rows as the buffer takes
-        for run, first_row in part.runs(part.source):
+        for run, first_row in part.runs(source):
             for rows in strips(run, width):
                 row = first_row + rows.start - run.start
                 if weight.format is None:
-                    values = stored.read(rows, buffer)[:, 0].float()
-                    # The norm of a recurrent state's output is an ordinary one in every family.
-                    from_zero = norms_from_zero and part.name.endswith("_norm") and part.name != "state_norm"
+                    from_zero = (
+                        family.norms_from_zero
+                        and part.name.endswith("_norm")
+                        and part.name not in family.plain_norms
+                    )
                     scale = decoder.model.logit_scale if part.name == "final_norm" else 1
-                    decoder.tensors[weight.buffer_name][row : row + len(values)] = (
-                        values + from_zero
-                    ) * scale
+                    values = (stored.read(rows, buffer)[:, 0].float() + from_zero) * scale
+                    for name in {weight.buffer_name, weight.cpu_name} & decoder.tensors.keys():
+                        decoder.tensors[name][row : row + len(values)] = values
                 else:
                     if isinstance(stored, FileTensor):
                         encoded = backend.quantize(weight.format, stored.read(rows, buffer))
@@ -110,5 +129,5 @@ def load_parts(
                     pack_rows(backend, decoder.slabs[weight.buffer_name], row, encoded)
                 backend.progress.value += 1
         done += part.rows * weight.columns
-        if part.expert + 1 >= weight.experts:
+        if part.expert + 1 >= (weight.experts or weight.heads):
             on_loading(done / total)

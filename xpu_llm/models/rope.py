@@ -5,7 +5,15 @@ import math
 import torch
 from torch import Tensor
 
-from xpu_llm.layers.rope import LinearScaling, Llama3Scaling, LongScaling, Rope, YarnScaling
+from xpu_llm.layers.rope import (
+    LinearScaling,
+    Llama3Scaling,
+    LongScaling,
+    ProportionalScaling,
+    QueryScaling,
+    Rope,
+    YarnScaling,
+)
 
 _POSITIONS_AT_A_TIME = 1024
 
@@ -18,14 +26,19 @@ def fill_rope_table(rope: Rope, table: Tensor) -> None:
         _fill(table[:short], base / torch.tensor(scaling.short_factors), scaling.amplitude)
         _fill(table[short:], base / torch.tensor(scaling.long_factors), scaling.amplitude)
     else:
-        _fill(table, _scaled(rope, base), scaling.amplitude if isinstance(scaling, YarnScaling) else 1.0)
+        amplitude = scaling.amplitude if isinstance(scaling, YarnScaling) else 1.0
+        _fill(table, _scaled(rope, base), amplitude, rope.query_scaling)
 
 
-def _fill(table: Tensor, frequencies: Tensor, amplitude: float) -> None:
+def _fill(table: Tensor, frequencies: Tensor, amplitude: float, queries: QueryScaling | None = None) -> None:
     for first in range(0, len(table), _POSITIONS_AT_A_TIME):
         rows = table[first : first + _POSITIONS_AT_A_TIME]
-        angles = torch.outer(torch.arange(first, first + len(rows)).float(), frequencies)
-        rows.copy_(torch.cat([angles.cos(), angles.sin()], dim=1) * amplitude)
+        positions = torch.arange(first, first + len(rows)).unsqueeze(1)
+        angles = positions.float() * frequencies
+        columns = [angles.cos() * amplitude, angles.sin() * amplitude]
+        if queries is not None:
+            columns.append(1 + queries.beta * ((positions + queries.offset) // queries.period).log1p())
+        rows.copy_(torch.cat(columns, dim=1))
 
 
 def _scaled(rope: Rope, base: Tensor) -> Tensor:
@@ -35,6 +48,8 @@ def _scaled(rope: Rope, base: Tensor) -> Tensor:
             return base
         case LinearScaling():
             slowed = torch.ones_like(base)
+        case ProportionalScaling():
+            return base / scaling.factor * (torch.arange(len(base)) < int(scaling.share * rope.width // 2))
         case Llama3Scaling():
             rotations = scaling.original_context * base / math.tau
             slowed = 1 - _ramp(rotations, scaling.low_frequency_factor, scaling.high_frequency_factor)

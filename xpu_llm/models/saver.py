@@ -22,9 +22,7 @@ from xpu_llm.models.decoder import Decoder
 from xpu_llm.models.loader import Part
 from xpu_llm.models.slabs import unpack_rows
 from xpu_llm.quant.formats import Precision
-from xpu_llm.spec.modules import Prefix
-
-_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+from xpu_llm.spec.modules import HEAD, Prefix, modules_of
 
 
 def save_decoder(
@@ -72,8 +70,9 @@ def save_decoder(
         "quantization_config": describe_precision(precision, order.calibration),
     }
     config.pop("torch_dtype", None)
+    aliases = {f"{HEAD}.weight": f"{Prefix().body}{modules_of(model.family)['embedding']}.weight"}
     with saving_into(Path(order.folder), order.overwrite) as staging, unchanged(stamps):
-        write_weights(staging / WEIGHTS_FILE, entries, {_HEAD: _EMBEDDING} if model.tied_head else {})
+        write_weights(staging / WEIGHTS_FILE, entries, aliases if model.tied_head else {})
         (staging / CONFIG_FILE).write_text(json.dumps(config, indent=2))
         copy_files(order.side_files, staging)
 
@@ -84,8 +83,11 @@ def _is_plain(part: Part) -> bool:
 
 def _as_stored(part: Part) -> Iterator[Tensor]:
     """The whole tensor that holds a part, read again: the decoder's copy may be offset or rounded."""
-    rows = range(math.prod(part.source.shape) // part.weight.columns)
-    return map(part.stored.read, strips(rows, part.weight.columns))
+    columns = part.source.shape[-1] if part.weight.format else 1
+    rows = range(math.prod(part.source.shape) // columns)
+    if part.weight.experts:  # a bias, which is saved by expert
+        ((rows, _),) = part.runs(part.source)
+    return map(part.stored.read, strips(rows, columns))
 
 
 def _text_config(config: dict[str, Any]) -> dict[str, Any]:

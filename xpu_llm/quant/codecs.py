@@ -138,17 +138,43 @@ class Table(Grouped):
     """The scale is the group's largest size, and each weight takes the nearest level."""
 
     def _encode(self, groups: Tensor) -> tuple[Tensor, Tensor]:
-        scaled = _divided(groups, scales := _largest(groups))
+        scales = _largest(groups)
+        return scales, self._nearest(_divided(groups, scales))
+
+    def _nearest(self, scaled: Tensor) -> Tensor:
         ordered, codes = self.levels.sort(stable=True)
         # A pass per boundary in floats is several times faster than torch.bucketize.
         found, above = torch.full_like(scaled, int(codes[0])), torch.empty_like(scaled)
         boundaries = (ordered[1:] + ordered[:-1]) / 2
         for boundary, change in zip(boundaries.tolist(), codes.diff().tolist(), strict=True):
             found.add_(torch.gt(scaled, boundary, out=above), alpha=change)
-        return scales, _truncated(found)
+        return _truncated(found)
 
     def _decode(self, codes: Tensor) -> Tensor:
         return torch.tensor(self.format.levels, dtype=torch.float32, device="cpu")[codes.int()]
+
+
+class Mxfp4(Table):
+    """The header's two bytes are the exponents of the group's two blocks."""
+
+    def dequantize(self, encoded: Tensor, columns: int) -> Tensor:
+        header, packed = self.split(encoded)
+        blocks = self.levels[unpack_codes(packed, self.format.bits).int()].unflatten(-1, (2, -1))
+        return torch.mul(blocks, byte_scales(header).unsqueeze(-1)).flatten(1)[:, :columns]
+
+    def _encode(self, groups: Tensor) -> tuple[Tensor, Tensor]:
+        blocks = groups.unflatten(-1, (2, -1))
+        # The largest size keeps its exponent, which is that of the level 4.
+        exponents = _largest(blocks).view(torch.int32) >> 23 & 0xFF
+        exponents = torch.where(exponents == 0xFF, exponents, (exponents - 2).clamp(min=0))
+        codes = self._nearest(_divided(blocks, (exponents << 23).view(torch.float32)))
+        return exponents.squeeze(-1).to(torch.uint8).view(torch.float16), codes.flatten(-2)
+
+
+def byte_scales(header: Tensor) -> Tensor:
+    """Float32, two for each of the header's entries."""
+    pairs = header.view(torch.int16).int()
+    return (torch.stack([pairs & 0xFF, pairs >> 8 & 0xFF], dim=-1).flatten(-2) << 23).view(torch.float32)
 
 
 class Float6(Grouped):
@@ -191,7 +217,7 @@ def codec(format: WeightFormat) -> Codec:
 @cache
 def grouped_codec(format: WeightFormat) -> Grouped:
     if format.levels:
-        return Table(format)
+        return Mxfp4(format) if format.has_byte_scales else Table(format)
     if format.exponent_bits:
         return Float8(format) if format.bits == 8 else Float6(format)
     if format.has_minimum:

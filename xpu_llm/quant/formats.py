@@ -25,13 +25,21 @@ class WeightFormat:
     has_minimum: bool = False
     levels: tuple[float, ...] = ()
     exponent_bits: int = 0
+    has_byte_scales: bool = False  # a group is two blocks, each with a float32's exponent as its scale
 
     @property
     def is_integer(self) -> bool:
         return self.group_size is not None and not (self.levels or self.exponent_bits)
 
+    @property
+    def fits_bytes(self) -> bool:
+        """Whether its levels are small integers, but for a factor."""
+        return self.is_integer or self.has_byte_scales
+
     def in_groups_of(self, size: int | None) -> "WeightFormat":
-        return replace(self, group_size=size) if size and self.group_size else self
+        return (
+            replace(self, group_size=size) if size and self.group_size and not self.has_byte_scales else self
+        )
 
     def row_bytes(self, columns: int) -> int:
         return self.matrix_bytes(1, columns)
@@ -52,6 +60,9 @@ def plane_widths(bits: int) -> tuple[int, ...]:
 
 SYM_INT4 = WeightFormat("sym_int4", 4, 32)
 SYM_INT8 = WeightFormat("sym_int8", 8, 32)
+MXFP4 = WeightFormat(
+    "mxfp4", 4, 2 * BLOCK_COLUMNS, levels=levels.E2M1, has_byte_scales=True
+)  # only as stored
 FORMATS = {
     format.name: format
     for format in (

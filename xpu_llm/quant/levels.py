@@ -21,5 +21,7 @@ NF4 = (
 )
 # bitsandbytes' 4-bit float, in its order.
 FP4 = tuple(sign * size / 192 for sign in (1, -1) for size in (0, 1, 128, 192, 64, 96, 32, 48))
+# E2M1, as the OCP Microscaling formats have it. Unlike the others, these are not shares.
+E2M1 = tuple(sign * size for sign in (1, -1) for size in (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0))
 # The 3-bit NormalFloat of AFPQ (Zhang et al., 2023), rounded to 63rds so that byte products can take it.
 NF3 = tuple(steps / 63 for steps in (-63, -34, -16, 0, 12, 24, 39, 63))

@@ -12,6 +12,7 @@ from torch import Tensor
 from xpu_llm.backends.calls import Call, Recorder
 from xpu_llm.backends.interface import Backend
 from xpu_llm.backends.ops import Matrix
+from xpu_llm.backends.torch_ops import activate_expert
 from xpu_llm.base.errors import InputError
 from xpu_llm.layers.moe import MoE
 from xpu_llm.models.decoder import Decoder
@@ -92,13 +93,13 @@ class Calibration:
     def _activate(self, call: Call, expert: int, x: Tensor) -> Tensor:
         """What one expert's down projection gets."""
         spec, gate_up = call.operands["spec"], call.operands["gate_up"]
-        own = replace(gate_up, storage=gate_up.storage.view(spec.count, -1)[expert], rows=2 * spec.width)
-        count = torch.tensor([len(x)], dtype=torch.int32)
-        projected, out = torch.empty(len(x), 2 * spec.width), torch.empty(len(x), spec.width)
-        self._backend.linear(count, x, own, None, call.operands["scratch"], projected)
-        gate, up = projected.chunk(2, dim=1)
-        self._backend.gated_activation(count, gate, up, call.operands["activation"], out)
-        return out
+        rows = (1 + spec.is_gated) * spec.width
+        own = replace(gate_up, storage=gate_up.storage.view(spec.count, -1)[expert], rows=rows)
+        if (bias := call.operands["gate_up_bias"]) is not None:
+            bias = bias.view(spec.count, -1)[expert, :rows]
+        count, projected = torch.tensor([len(x)], dtype=torch.int32), torch.empty(len(x), rows)
+        self._backend.linear(count, x, own, bias, call.operands["scratch"], projected)
+        return activate_expert(spec, call.operands["activation"], projected)
 
     def _replace(self, matrix: Matrix, rows: range, inputs: Iterator[Tensor]) -> None:
         statistics = InputStatistics(matrix.columns)

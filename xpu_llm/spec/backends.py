@@ -20,7 +20,7 @@ BASIC_OPS = frozenset(
     (
         *("embed", "gather_rows", "gather_columns", "norm", "linear", "gated_activation", "soft_cap"),
         *("experts", "rope_store", "attention", "convolve", "delta_rule", "sample", "log_probabilities"),
-        "add",
+        *("add", "scale", "route", "multiply_heads", "selective_scan"),
     )
 )
 DRIVER_RESERVE = "driver and kernels"  # the part of a GPU that is taken outside the engine's own allocations
@@ -73,6 +73,10 @@ class BackendTraits:
         return 0
 
     def experts_scratch_bytes(self, experts: MoE, hidden: int, tokens: int, element_bytes: int) -> int:
+        return 0
+
+    def heads_scratch_bytes(self, tokens: int, heads: int, width: int) -> int:
+        """For `multiply_heads`. `width` is a head's columns and rows together."""
         return 0
 
     def sample_scratch_bytes(self, vocab_size: int, limits: Limits) -> int:

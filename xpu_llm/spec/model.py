@@ -7,6 +7,7 @@ from xpu_llm.base.run import Limits
 from xpu_llm.layers.caches import Cache
 from xpu_llm.layers.kind import Activation, LayerKind
 from xpu_llm.layers.layer import Layer
+from xpu_llm.layers.per_layer_input import PerLayerInput
 from xpu_llm.layers.rope import LongScaling, Rope
 from xpu_llm.quant.formats import StoredFormats
 
@@ -25,6 +26,8 @@ class ModelSpec:
     stored: StoredFormats | None = None
     embedding_scale: float = 1
     logit_scale: float = 1  # the loader puts it into the final norm
+    norms_embedding: bool = False
+    post_norm_epsilon: float | None = None  # if it is not `norm_epsilon`
     logit_cap: float | None = None
     head_may_be_embedding: bool = False  # if the checkpoint has no other
     unsupported: tuple[str, ...] = ()  # settings that can be planned but not computed
@@ -32,6 +35,11 @@ class ModelSpec:
     def __hash__(self) -> int:
         # The planner's caches hash a spec thousands of times, and all the layers would take too long.
         return hash((self.family, self.hidden_size, len(self.layers)))
+
+    @property
+    def passes_only_hidden(self) -> bool:
+        """Whether a layer takes nothing from the earlier ones but the hidden states."""
+        return self.per_layer_input is None and self.first_shared_cache is None
 
     @cached_property
     def fewest_heads(self) -> int:
@@ -42,6 +50,15 @@ class ModelSpec:
     def experts(self) -> list[int]:
         """How many each layer has."""
         return [len(layer.feed_forward.held_range) for layer in self.layers]
+
+    @property
+    def per_layer_input(self) -> PerLayerInput | None:
+        return self.layers[0].per_layer_input
+
+    @cached_property
+    def first_shared_cache(self) -> int | None:
+        """The first layer whose cache a later one reads. It and all after it must be on one device."""
+        return min((m.cache_layer for m in self.mixers if m.cache_layer is not None), default=None)
 
     @cached_property
     def ropes(self) -> list[Rope]:

@@ -5,7 +5,13 @@ from functools import cache
 
 from xpu_llm.spec.families import FAMILIES
 
-BESIDE_LAYERS = {"embedding": "embed_tokens", "final_norm": "norm"}
+_BESIDE_LAYERS = {
+    "embedding": "embed_tokens",
+    "final_norm": "norm",
+    "per_layer_embedding": "embed_tokens_per_layer",
+    "per_layer_projection": "per_layer_model_projection",
+    "per_layer_norm": "per_layer_projection_norm",
+}
 HEAD = "lm_head"
 IN_LAYERS = {
     "mixer_norm": "input_layernorm",
@@ -16,6 +22,13 @@ IN_LAYERS = {
     "query_norm": "self_attn.q_norm",
     "key_norm": "self_attn.k_norm",
     "output": "self_attn.o_proj",
+    "sinks": "self_attn.sinks",
+    "query_down": "self_attn.q_a_proj",
+    "query_latent_norm": "self_attn.q_a_layernorm",
+    "query_up": "self_attn.q_b_proj",
+    "latent": "self_attn.kv_a_proj_with_mqa",
+    "latent_norm": "self_attn.kv_a_layernorm",
+    **dict.fromkeys(("key_up", "value_up"), "self_attn.kv_b_proj"),
     **dict.fromkeys(("state_query", "state_key", "state_value"), "linear_attn.in_proj_qkv"),
     "state_gate": "linear_attn.in_proj_z",
     "write": "linear_attn.in_proj_b",
@@ -28,7 +41,12 @@ IN_LAYERS = {
     "mixer_post_norm": "post_attention_layernorm",
     "feed_forward_norm": "post_attention_layernorm",
     "feed_forward_post_norm": "post_feedforward_layernorm",
+    "per_layer_gate": "per_layer_input_gate",
+    "per_layer_output": "per_layer_projection",
+    "per_layer_post_norm": "post_per_layer_input_norm",
+    "layer_scale": "layer_scalar",
     "router": "mlp.gate",
+    "router_offsets": "mlp.gate.e_score_correction_bias",
     "shared_router": "mlp.shared_expert_gate",
     **{
         f"{kind}{part}": f"{module}.{part}_proj"
@@ -52,13 +70,17 @@ PREFIXES = (
     Prefix("model.language_model."),
     Prefix("language_model.model.", "language_model."),
     Prefix("model.text_model."),
+    Prefix("backbone."),  # Nemotron's
 )
 
 
 @cache
 def modules_of(family: str) -> dict[str, str]:
     """By part. An expert's number goes into the braces."""
-    return IN_LAYERS | FAMILIES[family].modules
+    return _BESIDE_LAYERS | IN_LAYERS | FAMILIES[family].modules
+
+
+EMBEDDINGS = tuple({modules_of(family)["embedding"] for family in FAMILIES})
 
 
 def spellings(module: str) -> list[str]:

@@ -9,6 +9,7 @@ from xpu_llm.layers.rope import (
     Llama3Scaling,
     LongScaling,
     OtherScaling,
+    ProportionalScaling,
     Rope,
     RopeScaling,
     YarnScaling,
@@ -18,6 +19,10 @@ _ORIGINAL_CONTEXT = "original_max_position_embeddings"
 
 
 def read_rope(config: Fields, head_dim: int) -> Rope:
+    return _read(config, rope_settings(config), head_dim, config.number("rope_theta", 10_000))
+
+
+def rope_settings(config: Fields) -> Fields:
     """Where kinds of layer differ, that of full attention."""
     rope = config.section("rope_parameters")
     if "full_attention" in rope or "sliding_attention" in rope:
@@ -26,17 +31,21 @@ def read_rope(config: Fields, head_dim: int) -> Rope:
         # It may have been added to a newer config, whose other keys then still hold.
         kept = {key: value for key, value in rope.values.items() if key not in ("rope_type", "type")}
         rope = Fields(kept | older.values, older.origin)
-    return _read(config, rope, head_dim, config.number("rope_theta", 10_000))
+    return rope
 
 
 def read_local_rope(config: Fields, head_dim: int) -> Rope:
-    """That of Gemma 3's windowed layers."""
+    """That of Gemma's windowed layers."""
     rope = config.section("rope_parameters").section("sliding_attention")
     return _read(config, rope, head_dim, config.number("rope_local_base_freq", 10_000))
 
 
 def _read(config: Fields, rope: Fields, head_dim: int, theta: float) -> Rope:
     share = rope.number("partial_rotary_factor", config.number("partial_rotary_factor", 1))
+    if rope.values.get("rope_type") == "proportional":
+        return Rope(
+            head_dim, rope.number("rope_theta", theta), ProportionalScaling(share, rope.number("factor", 1))
+        )
     if (width := int(head_dim * min(share, 1))) % 2 or not width:
         raise InputError(
             f"{config.origin}: partial_rotary_factor {share} leaves {width} of a head's {head_dim} "

@@ -76,7 +76,7 @@ class ShardShape:
 
     @cached_property
     def kinds(self) -> list[LayerKind]:
-        return list(dict.fromkeys(kind for layer in self.layers for kind in layer.kinds.values()))
+        return list(dict.fromkeys(kind for layer in self.layers for kind in layer.kinds))
 
 
 @lru_cache(maxsize=256)

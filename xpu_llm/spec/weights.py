@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from xpu_llm.layers.layer import Layer
-from xpu_llm.layers.weight import Weight, vector_weight
+from xpu_llm.layers.weight import Weight, constant_weight, vector_weight
 from xpu_llm.quant.formats import FORMATS, Precision
 from xpu_llm.spec.model import ModelSpec
 from xpu_llm.spec.shards import ModelShard
@@ -31,6 +31,14 @@ def end_weights(
     hidden, is_head = model.hidden_size, last and model.tied_head and precision.head is None
     if first:
         yield Weight("embedding", {"embedding": vocab_rows}, hidden, precision.vocabulary, share_read=is_head)
+    if first and model.norms_embedding:
+        yield constant_weight("embedding_norm", hidden)
+    if first and (own := model.per_layer_input):
+        rows = own.vocab_size if vocab_rows == model.vocab_size else vocab_rows
+        table, projection = {"per_layer_embedding": rows}, {"per_layer_projection": own.all_width}
+        yield Weight("per_layer_embedding", table, own.all_width, precision.vocabulary, share_read=0)
+        yield Weight("per_layer_projection", projection, hidden, FORMATS[precision.dtype], stays_float=True)
+        yield vector_weight("per_layer_norm", own.width)
     if last:
         yield vector_weight("final_norm", hidden)
         if not (first and is_head):

@@ -5,12 +5,14 @@ import re
 from functools import cache
 from operator import itemgetter
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
+
+from xpu_llm.layers.kind import Activation
 
 ENCODINGS = {
     name: value
     for value, name in enumerate(
-        ["float32", "float16", "bfloat16", "integer", "table", "fp8_e4m3", "fp8_e5m2"]
+        ["float32", "float16", "bfloat16", "integer", "table", "fp8_e4m3", "fp8_e5m2", "mxfp4"]
     )
 }
 
@@ -20,7 +22,7 @@ CACHE_ENCODINGS = ENCODINGS | {
     "float8_e5m2": ENCODINGS["fp8_e5m2"],
 }
 
-ACTIVATIONS = {name: value for value, name in enumerate(["silu", "gelu_tanh", "sigmoid"])}
+ACTIVATIONS = {name: value for value, name in enumerate(get_args(Activation))}
 
 _INT = ctypes.c_int64
 _POINTER = ctypes.c_void_p
@@ -52,10 +54,12 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "xl_supports": (_INT, ctypes.c_char_p),
     "xl_pool_create": (_POINTER, _INT, _POINTER, _POINTER),
     "xl_pool_destroy": (None, _POINTER),
+    "xl_pool_spin_for": (None, _POINTER, _INT),
     "xl_replay": (None, _POINTER, _POINTER, _INT),
     "xl_read_memory": (_INT, _POINTER, _POINTER, _INT),
     "xl_linear_scratch_bytes": (_INT, _INT, _INT),
     "xl_attention_scratch_bytes": (_INT, _INT, _INT, _INT),
     "xl_experts_scratch_bytes": (_INT, _INT, _INT, _INT, _INT),
+    "xl_multiply_heads_scratch_bytes": (_INT, _INT, _INT, _INT),
     "xl_sample_scratch_bytes": (_INT, _INT, _INT),
 }

@@ -28,7 +28,21 @@ def _linear(x: Tensor, weight: Matrix, out: Tensor, **_: Any) -> Members:
 
 def _experts(x: Tensor, spec: MoE, **_: Any) -> Members:
     needs = "experts", len(x) * spec.active, spec.count, x.shape[1], spec.width
-    return {"experts": spec.count, "capacity": len(x), "needs": needs}
+    alpha, limit = spec.swiglu or (0, 0)
+    own = {"has_weights": spec.routing is not None, "alpha": alpha, "limit": limit}
+    return own | {"experts": spec.count, "capacity": len(x), "needs": needs}
+
+
+def _multiply_heads(x: Tensor, weight: Matrix, heads: int, rows: int, out: Tensor, **_: Any) -> Members:
+    widths = {"x_width": x.shape[1] // heads, "out_width": out.shape[1] // heads}
+    return widths | {"capacity": len(x), "needs": ("multiply_heads", len(x), heads, weight.columns + rows)}
+
+
+def _rope_store(batch: Batch, spec: Attention, **_: Any) -> Members:
+    rope = {"rope_width": spec.rope.width, "is_interleaved": spec.rope.is_interleaved}
+    own: Members = {"scales_queries": spec.rope.query_scaling is not None, "stores": spec.stores}
+    own |= {"rope_start": spec.rope_start}
+    return rope | own | {"count": batch.token_count}
 
 
 def _attention(batch: Batch, spec: Attention, threads: int, **_: Any) -> Members:
@@ -51,14 +65,19 @@ def _log_probabilities(logits: Tensor, logprobs: Logprobs, **_: Any) -> Members:
 
 
 KERNELS: dict[str, Callable[..., Members]] = {
-    **dict.fromkeys(("embed", "convolve", "delta_rule", "copy_blocks", "quantize"), lambda **_: {}),
+    **dict.fromkeys(
+        ("embed", "convolve", "delta_rule", "selective_scan", "copy_blocks", "quantize"), lambda **_: {}
+    ),
     **dict.fromkeys(("gather_rows", "gather_columns"), lambda x, **_: {"width": x.shape[1]}),
     "norm": lambda x, weight, **_: {"width": len(weight), "stretches": x.shape[1] // len(weight)},
     "linear": _linear,
     "gated_activation": lambda gate, out, **_: {"has_one_gate": gate.shape[1] == 1, "width": out.shape[1]},
     "soft_cap": lambda logits, **_: {"width": logits.shape[1]},
     "experts": _experts,
-    "rope_store": lambda batch, spec, **_: {"count": batch.token_count, "rope_width": spec.rope.width},
+    "scale": lambda x, weight, **_: {"width": x.shape[1], "has_one_weight": len(weight) == 1},
+    "multiply_heads": _multiply_heads,
+    "route": lambda spec, **_: vars(spec.routing) | {"experts": spec.count},
+    "rope_store": _rope_store,
     "attention": _attention,
     "sample": _sample,
     "log_probabilities": _log_probabilities,
@@ -87,8 +106,8 @@ def _to_c(kind: Any, value: Any) -> Any:
     if kind is abi.Matrix:
         return packing.describe(value)
     if kind is abi.Cache:
-        (_, heads, slots, width), dtype = value.shape, str(value.dtype).removeprefix("torch.")
-        return kind(value.data_ptr(), abi.CACHE_ENCODINGS[dtype], heads, slots, width - scale_elements(dtype))
+        (*sizes, width), dtype = value.shape, str(value.dtype).removeprefix("torch.")
+        return kind(value.data_ptr(), abi.CACHE_ENCODINGS[dtype], *sizes, width - scale_elements(dtype))
     if kind is abi.Rows:
         return kind(_to_c(None, value[:1]), value.stride(0))
     if kind is abi.StateBatch:

@@ -71,6 +71,10 @@ class CpuBackend(Recorder, PanelLayout, Backend):
     def finish_loading(self) -> None:
         torch.set_num_threads(1)  # its threads would spin against the pool's after each small copy
 
+    def stay_awake(self, microseconds: int) -> None:
+        """Its threads wait so long for the next op before they sleep."""
+        self._kernels.library.xl_pool_spin_for(self._kernels.pool, microseconds)
+
     def copy_blocks(self, copies: BlockCopies, block_size: int, source: Tensor, target: Tensor) -> None:
         operands = {"copies": copies, "block_size": block_size, "source": source, "target": target}
         self.receive(Call("copy_blocks", operands))

@@ -35,6 +35,9 @@ class CpuTraits(BackendTraits):
         pairs, rounded = tokens * experts.active, ceil_div(max(hidden, experts.width), 32) * 40
         return pairs * (24 + 4 * (hidden + 3 * experts.width) + rounded) + 4 * experts.count + 8 * 64
 
+    def heads_scratch_bytes(self, tokens: int, heads: int, width: int) -> int:
+        return tokens * heads * (4 * width + 12)
+
     def sample_scratch_bytes(self, vocab_size: int, limits: Limits) -> int:
         # Per thread a weight and a count for each token.
         return limits.threads * round_up(vocab_size, 16) * 8

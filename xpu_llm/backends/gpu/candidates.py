@@ -48,7 +48,12 @@ def candidates(
         return call.op == "linear" and OneDnnInt4.takes(call.operands["x"], call.operands["weight"])
 
     def is_prompt_attention(call: Call, size: Size) -> bool:
-        return call.op == "attention" and size is PROMPTS and call.operands["spec"].score_cap is None
+        spec = call.operands.get("spec")
+        return (
+            call.op == "attention"
+            and size is PROMPTS
+            and not (spec is None or spec.score_cap or spec.has_sinks)
+        )
 
     decoding = None
     try:

@@ -70,18 +70,25 @@ class FusedAttention(PlaneOps):
         cache: Tensor,
         scratch: Tensor,
         out: Tensor,
+        sinks: Tensor | None = None,
     ) -> None:
         if self._decoding is not None:
-            self._decoding(batch, spec, block_size, qkv, cache, scratch, out)
+            self._decoding(batch, spec, block_size, qkv, cache, scratch, out, sinks)
         for sequence, tokens in self.sequences(batch):
             if self._decoding is None or tokens.stop - tokens.start > 1:
-                self.attend_sequence(batch, sequence, tokens, spec, block_size, qkv, cache, out)
+                self.attend_sequence(batch, sequence, tokens, spec, block_size, qkv, cache, out, sinks)
 
     def attend(
-        self, spec: Attention, queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor
+        self,
+        spec: Attention,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        visible: Tensor,
+        sinks: Tensor | None,
     ) -> Tensor:
-        if spec.score_cap is not None:
-            return super().attend(spec, queries, keys, values, visible)
+        if spec.score_cap is not None or sinks is not None:
+            return super().attend(spec, queries, keys, values, visible, sinks)
         keys, values = (t.expand(1, len(queries), *t.shape) for t in (keys, values))
         # Not EFFICIENT_ATTENTION: on XPU that is the unfused one, which holds every score
         # (intel/torch-xpu-ops#2390). OVERRIDEABLE is oneDNN's.

@@ -64,7 +64,7 @@ class OpenClTraits(BackendTraits):
 
     def linear_scratch_bytes(self, format: WeightFormat, tokens: int, columns: int) -> int:
         # A gated product writes the next one's input while it reads its own. In float32 it does not.
-        block_bytes = 2 * ROUNDED_BLOCK_BYTES if format.is_integer else 4 * BLOCK_COLUMNS
+        block_bytes = 2 * ROUNDED_BLOCK_BYTES if format.fits_bytes else 4 * BLOCK_COLUMNS
         return prepared_bytes(tokens, columns, block_bytes) + SCRATCH_ALIGNMENT_BYTES
 
     def attention_scratch_bytes(self, attention: Attention, limits: Limits) -> int:
@@ -78,7 +78,7 @@ class OpenClTraits(BackendTraits):
         # A place's result replaces its input. Its activated row is held twice, and it has a routing.
         columns = round_up(hidden, BLOCK_COLUMNS) + 2 * round_up(experts.width, BLOCK_COLUMNS)
         places = expert_places(experts, tokens, MOST_TILE_TOKENS)
-        return places * (element_bytes * columns + 16) + 8 * SCRATCH_ALIGNMENT_BYTES
+        return places * (element_bytes * columns + 20) + 9 * SCRATCH_ALIGNMENT_BYTES
 
     def sample_scratch_bytes(self, vocab_size: int, limits: Limits) -> int:
         return limits.logit_rows * ceil_div(vocab_size, SAMPLING_CHUNK) * SAMPLING_CHUNK_BYTES

@@ -9,13 +9,14 @@ from torch import Tensor
 from xpu_llm.backends import plain_cache
 from xpu_llm.backends.interface import Backend
 from xpu_llm.backends.ops import Batch, Matrix, SamplingRows, StateBatch
-from xpu_llm.backends.reference.recurrent import delta_step, scan
+from xpu_llm.backends.reference.recurrent import delta_step, scan, selective_step
 from xpu_llm.backends.reference.sampling import sample_row
 from xpu_llm.backends.reference.traits import REFERENCE
-from xpu_llm.backends.torch_ops import ACTIVATIONS
+from xpu_llm.backends.torch_ops import ACTIVATIONS, activate_expert, first_visible
 from xpu_llm.layers.attention import Attention
 from xpu_llm.layers.gated_delta_net import GatedDeltaNet
 from xpu_llm.layers.kind import Activation
+from xpu_llm.layers.mamba2 import Mamba2
 from xpu_llm.layers.moe import MoE
 from xpu_llm.quant.codecs import codec
 
@@ -71,21 +72,29 @@ class ReferenceBackend(Backend):
         down: Matrix,
         scratch: Tensor,
         out: Tensor,
+        gate_up_bias: Tensor | None = None,
+        down_bias: Tensor | None = None,
     ) -> None:
-        def times(inputs: Tensor, weight: Matrix, expert: int, rows: int) -> Tensor:
+        def times(inputs: Tensor, weight: Matrix, bias: Tensor | None, expert: int, rows: int) -> Tensor:
             first = (expert - spec.first_held) * (weight.rows // spec.held)
-            return torch.cat([p for _, p in self._matmuls(inputs, weight, range(first, first + rows))], dim=1)
+            product = torch.cat(
+                [p for _, p in self._matmuls(inputs, weight, range(first, first + rows))], dim=1
+            )
+            return product if bias is None else product + bias[first : first + rows]
 
         scores = scores[:count, : spec.count]
         chosen = scores.sort(dim=1, descending=True, stable=True).indices[:, : spec.active]
-        weights = scores.softmax(1).gather(1, chosen)
-        if spec.renormalizes:
+        weights = (scores if spec.routing else scores.softmax(1)).gather(1, chosen)
+        if spec.renormalizes and not spec.routing:
             weights /= weights.sum(1, keepdim=True)
         for expert in sorted(set(chosen.flatten().tolist()).intersection(spec.held_range)):
             tokens, ranks = (chosen == expert).nonzero(as_tuple=True)
-            gate, up = times(x[tokens], gate_up, expert, 2 * spec.width).chunk(2, dim=1)
-            result = times(ACTIVATIONS[activation](gate) * up, down, expert, x.shape[1])
-            out[tokens] += result.mul_(weights[tokens, ranks, None])
+            before, after = (weights[tokens, ranks, None], 1)[:: 1 if spec.weighs_inputs else -1]
+            projected = times(
+                x[tokens] * before, gate_up, gate_up_bias, expert, (1 + spec.is_gated) * spec.width
+            )
+            activated = activate_expert(spec, activation, projected)
+            out[tokens] += times(activated, down, down_bias, expert, x.shape[1]).mul_(after)
 
     def attention(
         self,
@@ -96,32 +105,45 @@ class ReferenceBackend(Backend):
         cache: Tensor,
         scratch: Tensor,
         out: Tensor,
+        sinks: Tensor | None = None,
     ) -> None:
         for sequence in range(int(batch.sequence_count)):
             tokens = slice(*batch.query_starts[sequence : sequence + 2].tolist())
             first, last = batch.positions[tokens][[0, -1]].tolist()
-            context = torch.arange(max(0, first + 1 - spec.window) if spec.window else 0, last + 1)
+            context = torch.arange(max(0, first_visible(spec, first)), last + 1)
             slots = batch.block_tables[sequence, context // block_size] * block_size + context % block_size
-            age = batch.positions[tokens, None] - context.int()
-            hidden = (age < 0) | (age >= (spec.window or len(context)))
+            positions = batch.positions[tokens, None]
+            hidden = (context > positions) | (context < first_visible(spec, positions))
             for head in range(spec.query_heads):
                 kv_head = head // (spec.query_heads // spec.kv_heads)
                 keys, values = (
-                    plain_cache.read(cache, kind, kv_head, slots, torch.float32) for kind in (0, 1)
+                    plain_cache.read(cache, kind, kv_head, slots, torch.float32) for kind in (0, -1)
                 )
                 columns = slice(head * spec.head_dim, (head + 1) * spec.head_dim)
                 scores = (qkv[tokens, columns] @ keys.T).mul_(spec.score_scale)
                 if spec.score_cap is not None:
                     scores.div_(spec.score_cap).tanh_().mul_(spec.score_cap)
-                out[tokens, columns] = scores.masked_fill_(hidden, -torch.inf).softmax(-1) @ values
+                scores.masked_fill_(hidden, -torch.inf)
+                if sinks is not None:
+                    scores = torch.cat([scores, sinks[head].expand(len(scores), 1)], dim=1)
+                out[tokens, columns] = scores.softmax(-1)[:, : len(values)] @ values
                 self.progress.value += 1
 
-    def convolve(self, batch: StateBatch, x: Tensor, taps: Matrix, tails: Tensor, out: Tensor) -> None:
+    def convolve(
+        self,
+        batch: StateBatch,
+        x: Tensor,
+        taps: Matrix,
+        tails: Tensor,
+        out: Tensor,
+        bias: Tensor | None = None,
+        activation: Activation = "silu",
+    ) -> None:
         weights = self.unpack(taps, slice(None)).view(torch.float32).T
 
         def advance(tail: Tensor, token: int) -> Tensor:
             inputs = torch.cat([tail, x[token, None]])
-            out[token] = torch.nn.functional.silu((inputs * weights).sum(0))
+            out[token] = ACTIVATIONS[activation]((inputs * weights).sum(0) + (0 if bias is None else bias))
             return inputs[1:]
 
         scan(batch, tails, advance, self.progress)
@@ -138,6 +160,22 @@ class ReferenceBackend(Backend):
     ) -> None:
         def advance(state: Tensor, token: int) -> Tensor:
             state, out[token] = delta_step(spec, state, qkv[token], rates[token], decay)
+            return state
+
+        scan(batch, states, advance, self.progress)
+
+    def selective_scan(
+        self,
+        batch: StateBatch,
+        spec: Mamba2,
+        x: Tensor,
+        steps: Tensor,
+        decay: Tensor,
+        states: Tensor,
+        out: Tensor,
+    ) -> None:
+        def advance(state: Tensor, token: int) -> Tensor:
+            state, out[token] = selective_step(spec, state, x[token], steps[token], decay)
             return state
 
         scan(batch, states, advance, self.progress)

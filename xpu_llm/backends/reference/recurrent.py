@@ -1,4 +1,4 @@
-"""The recurrent mixer, a token at a time."""
+"""The recurrent mixers, a token at a time."""
 
 from collections.abc import Callable
 from ctypes import c_int64
@@ -8,6 +8,7 @@ from torch import Tensor
 
 from xpu_llm.backends.ops import NO_BLOCK, StateBatch
 from xpu_llm.layers.gated_delta_net import GatedDeltaNet
+from xpu_llm.layers.mamba2 import Mamba2
 
 
 def scan(
@@ -36,6 +37,20 @@ def delta_step(
     held = (key * state).sum(1, keepdim=True)
     state = state + key * (value.view(held.shape) - held) * write.sigmoid()
     return state, (query * state).sum(1).flatten() * spec.key_dim**-0.5
+
+
+def selective_step(
+    spec: Mamba2, state: Tensor, x: Tensor, steps: Tensor, decay: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Likewise."""
+    value, key, query = x.split([spec.value_width, spec.key_width, spec.key_width])
+    key, query = (
+        row.view(spec.groups, -1, 1).repeat_interleave(spec.heads // spec.groups, 0) for row in (key, query)
+    )
+    (log_rate, offset, skip), value = decay.view(3, -1, 1, 1), value.view(spec.heads, 1, -1)
+    step = torch.nn.functional.softplus(steps.view(-1, 1, 1) + offset)
+    state = state * torch.exp(-log_rate.exp() * step) + key * value * step
+    return state, ((query * state).sum(1, keepdim=True) + skip * value).flatten()
 
 
 def _unit(heads: Tensor, spec: GatedDeltaNet) -> Tensor:

@@ -66,7 +66,11 @@ class CachedText:
             text = tail[: len(piece)].roll(context - end, dims=1)  # a copy, and another for each piece
             self._write(batch, [piece])
             _REFERENCE.rope_store(
-                batch, spec, cos_sin, rotated := text.to(torch.float32, copy=True), host_cache
+                batch,
+                self._store.operands["spec"],
+                cos_sin,
+                rotated := text.to(torch.float32, copy=True),
+                host_cache,
             )
             if end == context:
                 text[-max(lengths) :] *= -1  # the step must replace these
@@ -81,12 +85,14 @@ class CachedText:
         run(self._store)
         run(self._attend)
 
+        if (sinks := self._attend.operands["sinks"]) is not None:
+            sinks = sinks.to("cpu", copy=True)
         from_end = [-lengths[0], lengths[0] // 2 - lengths[0], -1, -1]
         expected = torch.empty(len(from_end), spec.query_width)
         for row, out in zip(from_end, expected, strict=True):
             self._write(batch, [range(context + row, context + row + 1)])
             _REFERENCE.attention(
-                batch, spec, self._size, rotated[row][None], host_cache, torch.empty(0), out[None]
+                batch, spec, self._size, rotated[row][None], host_cache, torch.empty(0), out[None], sinks
             )
         return [0, lengths[0] // 2, ends[0] - 1, ends[-1] - 1], expected
 

@@ -63,6 +63,13 @@ class _Borrowing(ReferenceBackend):
         return self._unpack(matrix, rows)
 
 
+def _vectors(operands: Mapping[str, Any]) -> dict[str, Tensor]:
+    """An op's small weights, on the host."""
+    names = "weight", "indices", "decay", "bias", "offsets", "scales", "gate_up_bias", "down_bias"
+    held = {name: operands.get(name) for name in names}
+    return {name: value.to("cpu", copy=True) for name, value in held.items() if isinstance(value, Tensor)}
+
+
 def size_of(rows: int) -> Size:
     return next(size for size in reversed(SIZES) if rows >= size.least)
 
@@ -81,9 +88,15 @@ def distinct_trials(backend: Backend, calls: Sequence[Call]) -> Iterator["Trial"
         for size, _ in sizes_within(call.capacity):
             if (call.label, size) not in seen:
                 seen.add((call.label, size))
-                cache = call.operands.get("cache")
-                on_cache = {c.op: c for c in calls if cache is not None and c.operands.get("cache") is cache}
-                yield Trial(backend.unpack, backend.progress, call, size, on_cache)
+                yield Trial(backend.unpack, backend.progress, call, size, _on_cache(call, calls))
+
+
+def _on_cache(call: Call, calls: Sequence[Call]) -> dict[str, Call]:
+    """The store and the attention to try a call with. A layer that shares a cache needs its owner's store."""
+    cache = call.operands.get("cache")
+    if cache is None or (call.op == "rope_store" and not call.operands["spec"].stores):
+        return {}
+    return {c.op: c for c in reversed(calls) if c.operands.get("cache") is cache} | {call.op: call}
 
 
 def seconds_per_run(run: Callable[[int], None]) -> float:
@@ -139,13 +152,26 @@ class Trial:
             operands["scores"][0, operands["spec"].first_held] = 4  # and at least one
             for probe in self._probes[1:]:
                 operands["scores"][probe] = operands["scores"][0]
-        small = {
-            name: operands[name].to("cpu", copy=True) for name in operands.keys() & {"weight", "indices"}
-        }
-        small |= {name: self._probed(operands[name]) for name in names}
+        small = _vectors(operands) | {name: self._probed(operands[name]) for name in names}
         Call(self.call.op, operands | small | {"count": self._probe_count}).run(self._borrowing)
         run(self.call)
-        return [(self._probed(operands[names[0]]), small[names[0]])]
+        # An expert that is not chosen has the weight -inf.
+        observed, expected = (
+            rows.masked_fill(rows == -math.inf, -1)
+            for rows in (self._probed(operands[names[0]]), small[names[0]])
+        )
+        return [(observed, expected)]
+
+    def _rope_store(self, run: Run, operands: dict[str, Any]) -> Pairs:
+        """One that stores nothing."""
+        batch, qkv, positions = operands["batch"], operands["qkv"], min(_CONTEXT, len(operands["cos_sin"]))
+        self._fill(qkv)
+        batch.positions[: self.rows] = torch.arange(1, self.rows + 1) % positions
+        small = {"qkv": self._probed(qkv), "cos_sin": _on_host(operands["cos_sin"][:positions])}
+        own = replace(batch, token_count=self._probe_count, positions=batch.positions[self._probes])
+        Call("rope_store", operands | small | {"batch": own}).run(_REFERENCE)
+        run(self.call)
+        return [(self._probed(qkv), small["qkv"])]
 
     def _gather_rows(self, run: Run, operands: dict[str, Any]) -> Pairs:
         self._fill(operands["out"])
@@ -257,6 +283,9 @@ class Trial:
     def _delta_rule(self, run: Run, operands: dict[str, Any]) -> Pairs:
         return self._recurrent(run, operands, ("qkv", "rates"), "states")
 
+    def _selective_scan(self, run: Run, operands: dict[str, Any]) -> Pairs:
+        return self._recurrent(run, operands, ("x", "steps"), "states")
+
     def _recurrent(self, run: Run, operands: dict[str, Any], inputs: Sequence[str], states: str) -> Pairs:
         """Each sequence reads its tokens twice, the first one going on from a snapshot if there is room."""
         batch, out, blocks = operands["batch"], operands["out"], len(operands[states])
@@ -274,7 +303,7 @@ class Trial:
         pairs = []
         for tokens in (slice(ends[0]), slice(ends[-1] - lengths[-1], ends[-1])):
             small = {name: _on_host(operands[name][tokens]) for name in (*inputs, "out")}
-            small |= {name: _on_host(value) for name, value in operands.items() if name == "decay"}
+            small |= _vectors(operands)
             alone = StateBatch(**{name: tensor.clone() for name, tensor in vars(batch).items()})
             reference = Call(
                 self.call.op,

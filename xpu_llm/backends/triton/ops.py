@@ -19,10 +19,12 @@ from xpu_llm.base.sizes import ceil_div, round_up
 from xpu_llm.layers.attention import Attention
 from xpu_llm.layers.gated_delta_net import GatedDeltaNet
 from xpu_llm.layers.kind import Activation
+from xpu_llm.layers.mamba2 import Mamba2
 from xpu_llm.layers.moe import MoE
 from xpu_llm.quant.formats import WeightFormat
 
 _LEAST_DOT_SIZE = 16
+_HEAD_TILE_COLUMNS = 64
 _MOST_PROGRAMS_ACROSS = 65535  # CUDA's bound on a grid's second and third axes
 _NO_WINDOW = 1 << 30
 _FLOAT8_EXPONENT_BITS = {torch.float8_e4m3fn: 4, torch.float8_e5m2: 5}
@@ -122,6 +124,46 @@ class TritonOps(PlaneLayout, TorchOps):
     def add(self, count: Tensor, x: Tensor, out: Tensor) -> None:
         self._run_in_tiles(rowwise.add, (count, x, out))
 
+    def scale(self, count: Tensor, x: Tensor, weight: Tensor, out: Tensor) -> None:
+        self._run_in_tiles(rowwise.scale, (count, x, weight, out), WEIGHT_STEP=int(len(weight) > 1))
+
+    def multiply_heads(
+        self, count: Tensor, x: Tensor, weight: Matrix, heads: int, rows: int, scratch: Tensor, out: Tensor
+    ) -> None:
+        columns, width = min(_HEAD_TILE_COLUMNS, _covering(weight.columns)), out.shape[1] // heads
+        tile_rows = min(_covering(width), 2 * self.tiles.row // columns)
+        self._run(
+            rowwise.multiply_heads,
+            (self.view.bound(count), heads, ceil_div(width, tile_rows)),
+            self.tiles.row_warps,
+            (count, x, packing.planes(weight).values, out),
+            HEADS=heads,
+            ROWS=rows,
+            HEAD_ROWS=weight.rows // heads,
+            COLUMNS=weight.columns,
+            X_WIDTH=x.shape[1] // heads,
+            OUT_WIDTH=width,
+            OUT_STRIDE=out.stride(0),
+            TILE_ROWS=tile_rows,
+            TILE_COLUMNS=columns,
+        )
+
+    def route(
+        self, count: Tensor, x: Tensor, spec: MoE, offsets: Tensor | None, scales: Tensor | None, out: Tensor
+    ) -> None:
+        names = "uses_softmax", "logit_scale", "groups", "kept_groups", "epsilon", "factor"
+        self._run(
+            experts.route,
+            (self.view.bound(count),),
+            1,
+            (count, x, offsets, scales, out),
+            **{name.upper(): getattr(spec.routing, name) for name in names},
+            EXPERTS=spec.count,
+            ACTIVE=spec.active,
+            RENORMALIZES=spec.renormalizes,
+            TILE=_covering(spec.count),
+        )
+
     def experts(
         self,
         count: Tensor,
@@ -133,6 +175,8 @@ class TritonOps(PlaneLayout, TorchOps):
         down: Matrix,
         scratch: Tensor,
         out: Tensor,
+        gate_up_bias: Tensor | None = None,
+        down_bias: Tensor | None = None,
     ) -> None:
         tokens, hidden, tiles = min(self.view.bound(count), len(x)), x.shape[1], self.tiles
         pairs = tokens * spec.active
@@ -148,38 +192,46 @@ class TritonOps(PlaneLayout, TorchOps):
             "FIRST_HELD": spec.first_held,
             "STRIDE": scores.stride(0),
             "RENORMALIZES": spec.renormalizes,
+            "HAS_WEIGHTS": spec.routing is not None,
             "TILE": _covering(spec.count),
         }
-        self._run(experts.route, (tokens,), 1, (count, scores, choices, shares), **shape, **routing)
+        self._run(experts.choose, (tokens,), 1, (count, scores, choices, shares), **shape, **routing)
         if (tile := self._matmul_tile(tokens, pairs // spec.count)) is not tiles.few:
             operands, sorting = (count, choices, order, starts), {"ACTIVE": spec.active, "TILE": tiles.row}
             self._run(experts.sort_pairs, (spec.held,), tiles.row_warps, operands, **sorting)
+        before, after = (shares, None) if spec.weighs_inputs else (None, shares)
+        alpha, limit = spec.swiglu or (None, None)
+        gating = {"GATED": spec.is_gated, "ALPHA": alpha, "LIMIT": limit}
         for inputs, weight, width, applied, outputs in (
-            (x, gate_up, spec.width, activation, activated),
-            (activated, down, hidden, None, results),
+            (x, gate_up, spec.width, activation, (before, gate_up_bias, activated)),
+            (activated, down, hidden, None, (None, down_bias, results)),
         ):
             sizes = self._matmul_sizes(tile, weight, width, accumulators=2 if applied else 1)
-            constants = sizes | shape | {"WIDTH": width, "ACTIVATION": applied}
+            constants = sizes | shape | gating | {"WIDTH": width, "ACTIVATION": applied}
             row_tiles, planes = ceil_div(width, sizes["TILE_ROWS"]), packing.planes(weight)
             if tile is tiles.few:
                 kernel, programs, given = experts.experts_few, pairs, [count, inputs, *planes, choices]
             else:
                 programs = pairs // tile.tokens + spec.held
                 kernel, given = experts.experts_many, [inputs, *planes, order, starts]
-            self._run_matmul(kernel, (programs, row_tiles), tile, (*given, outputs), constants)
-        self._run_in_tiles(experts.add_experts, (count, results, choices, shares, out), **shape)
+            self._run_matmul(kernel, (programs, row_tiles), tile, (*given, *outputs), constants)
+        self._run_in_tiles(experts.add_experts, (count, results, choices, after, out), **shape)
 
     def rope_store(self, batch: Batch, spec: Attention, cos_sin: Tensor, qkv: Tensor, cache: Tensor) -> None:
-        heads, dim = spec.query_heads + 2 * spec.kv_heads, _covering(spec.head_dim)
+        heads, dim = spec.query_heads + spec.stored_heads, _covering(spec.head_dim)
         tile_heads = min(_covering(heads), max(1, self.tiles.row // dim))
-        stretch = spec.head_dim & -spec.head_dim if cache.dtype == torch.int8 else 1
+        stretch = spec.head_dim & -spec.head_dim if cache.dtype == torch.int8 and not spec.is_latent else 1
         self._run(
             rowwise.rope_store,
             (self.view.bound(batch.token_count), ceil_div(heads, tile_heads)),
             self.tiles.row_warps,
             (batch.token_count, batch.positions, batch.slots, cos_sin, qkv, float8_as_bytes(cache)),
             **_heads(spec, qkv, cache),
+            ALL_HEADS=heads,
+            ROPE_START=spec.rope_start,
             ROPE_WIDTH=spec.rope.width,
+            INTERLEAVED=spec.rope.is_interleaved,
+            SCALES=int(spec.rope.query_scaling is not None),
             SPREAD_STAGES=stretch.bit_length() - 1,
             TILE_HEADS=tile_heads,
             TILE_DIM=dim,
@@ -194,6 +246,7 @@ class TritonOps(PlaneLayout, TorchOps):
         cache: Tensor,
         scratch: Tensor,
         out: Tensor,
+        sinks: Tensor | None = None,
     ) -> None:
         if (tokens := self.view.bound(batch.token_count)) > 1:
             tile, queries = self.tiles.prompt_attention, tokens * spec.query_heads // spec.kv_heads
@@ -210,14 +263,15 @@ class TritonOps(PlaneLayout, TorchOps):
                 *_paging(batch),
                 qkv,
                 float8_as_bytes(cache),
+                sinks,
                 parts,
                 part_count,
                 out,
             )
             self._run(attention.attend_prompts, grid, tile.warps, operands, **constants)
             if parts is not None:
-                self._join_parts(batch, spec, tokens, parts, part_count, out, of_prompts=True)
-        self.attend_decoding(batch, spec, block_size, qkv, cache, scratch, out)
+                self._join_parts(batch, spec, tokens, sinks, parts, part_count, out, of_prompts=True)
+        self.attend_decoding(batch, spec, block_size, qkv, cache, scratch, out, sinks)
 
     def attend_decoding(
         self,
@@ -228,6 +282,7 @@ class TritonOps(PlaneLayout, TorchOps):
         cache: Tensor,
         scratch: Tensor,
         out: Tensor,
+        sinks: Tensor | None = None,
     ) -> None:
         """The part of `attention` for sequences with one new token."""
         tile, most_parts = self.tiles.decoding_attention, TritonTraits.context_parts
@@ -241,9 +296,18 @@ class TritonOps(PlaneLayout, TorchOps):
         tensors = (*_paging(batch), qkv, float8_as_bytes(cache), parts)
         grid = head_tiles, part_count, sequences
         self._run(attention.attend_parts, grid, tile.warps, (*tensors, part_count), **constants)
-        self._join_parts(batch, spec, sequences, parts, part_count, out, of_prompts=False)
+        self._join_parts(batch, spec, sequences, sinks, parts, part_count, out, of_prompts=False)
 
-    def convolve(self, batch: StateBatch, x: Tensor, taps: Matrix, tails: Tensor, out: Tensor) -> None:
+    def convolve(
+        self,
+        batch: StateBatch,
+        x: Tensor,
+        taps: Matrix,
+        tails: Tensor,
+        out: Tensor,
+        bias: Tensor | None = None,
+        activation: Activation = "silu",
+    ) -> None:
         tile = self.tiles.convolution
         is_decoding = self.view.bound(batch.token_count) <= self.tiles.few.tokens
         channels = min(tile.columns, _covering(taps.rows))
@@ -251,7 +315,8 @@ class TritonOps(PlaneLayout, TorchOps):
             recurrent.convolve,
             (ceil_div(taps.rows, channels), self._sequences(batch)),
             tile.warps,
-            (*_states(batch), x, packing.planes(taps).values, tails, out),
+            (*_states(batch), x, packing.planes(taps).values, bias, tails, out),
+            ACTIVATION=activation,
             CHANNELS=taps.rows,
             STRIDE=x.stride(0),
             TAPS=taps.columns,
@@ -269,20 +334,20 @@ class TritonOps(PlaneLayout, TorchOps):
         states: Tensor,
         out: Tensor,
     ) -> None:
-        tile, keys = self.tiles.state, _covering(spec.key_dim)
-        values = min(_covering(spec.value_dim), max(1, tile.columns * tile.rows // keys))
-        self._run(
-            recurrent.delta_rule,
-            (ceil_div(spec.value_dim, values), spec.value_heads, self._sequences(batch)),
-            tile.warps,
-            (*_states(batch), qkv, rates, decay, states, out),
-            KEY_HEADS=spec.key_heads,
-            HEADS=spec.value_heads,
-            KEY_DIM=spec.key_dim,
-            VALUE_DIM=spec.value_dim,
-            TILE_KEYS=keys,
-            TILE_VALUES=values,
-        )
+        self._run_scan(recurrent.delta_rule, batch, spec.key_heads, (qkv, rates, decay, states, out))
+
+    def selective_scan(
+        self,
+        batch: StateBatch,
+        spec: Mamba2,
+        x: Tensor,
+        steps: Tensor,
+        decay: Tensor,
+        states: Tensor,
+        out: Tensor,
+    ) -> None:
+        operands = x, steps, decay, states, out
+        self._run_scan(recurrent.selective_scan, batch, spec.groups, operands, STEPS_STRIDE=steps.stride(0))
 
     def sample(self, count: Tensor, logits: Tensor, rows: SamplingRows, scratch: Tensor, out: Tensor) -> None:
         bound = min(self.view.bound(count), len(logits))
@@ -336,11 +401,38 @@ class TritonOps(PlaneLayout, TorchOps):
         grid = (self.view.bound(count),)
         self._run(sampling.log_probabilities, grid, self.tiles.logit_warps, operands, **sizes)
 
+    def _run_scan(
+        self,
+        kernel: Any,
+        batch: StateBatch,
+        key_heads: int,
+        operands: tuple[Tensor, ...],
+        **constants: Constant,
+    ) -> None:
+        """The states are the last operand but one."""
+        tile, (heads, key_dim, value_dim) = self.tiles.state, operands[-2].shape[1:]
+        keys = _covering(key_dim)
+        values = min(_covering(value_dim), max(1, tile.columns * tile.rows // keys))
+        self._run(
+            kernel,
+            (ceil_div(value_dim, values), heads, self._sequences(batch)),
+            tile.warps,
+            (*_states(batch), *operands),
+            KEY_HEADS=key_heads,
+            HEADS=heads,
+            KEY_DIM=key_dim,
+            VALUE_DIM=value_dim,
+            TILE_KEYS=keys,
+            TILE_VALUES=values,
+            **constants,
+        )
+
     def _join_parts(
         self,
         batch: Batch,
         spec: Attention,
         rows: int,
+        sinks: Tensor | None,
         parts: Tensor,
         part_count: int,
         out: Tensor,
@@ -350,7 +442,7 @@ class TritonOps(PlaneLayout, TorchOps):
             attention.join_parts,
             (spec.query_heads, rows),
             self.tiles.row_warps,
-            (batch.token_count, batch.sequence_count, batch.query_starts, parts, part_count, out),
+            (batch.token_count, batch.sequence_count, batch.query_starts, sinks, parts, part_count, out),
             OF_PROMPTS=of_prompts,
             QUERY_HEADS=spec.query_heads,
             DIM=spec.head_dim,
@@ -394,7 +486,7 @@ class TritonOps(PlaneLayout, TorchOps):
     def _logit_sizes(self, logits: Tensor) -> dict[str, int]:
         return {"VOCABULARY": logits.shape[1], "TILE": min(self.tiles.logits, _covering(logits.shape[1]))}
 
-    def _run_in_tiles(self, kernel: Any, operands: tuple[Tensor, ...], **constants: Constant) -> None:
+    def _run_in_tiles(self, kernel: Any, operands: tuple[Any, ...], **constants: Constant) -> None:
         """A program for each tile of each row. The count is the first operand, and the output the last."""
         width = operands[-1].shape[1]
         tile = min(self.tiles.row, _covering(width))
@@ -436,7 +528,7 @@ def _shape(matrix: Matrix) -> dict[str, Any]:
         "COLUMNS": matrix.columns,
         "BITS": format.bits if format.group_size else 0,
         "GROUP_SIZE": format.group_size,
-        "EXPONENT_BITS": format.exponent_bits,
+        "EXPONENT_BITS": 8 if format.has_byte_scales else format.exponent_bits,
         "LEVELS": packing.levels_constant(format),
     }
 
@@ -468,6 +560,8 @@ def _attention_constants(
         "BLOCK_SIZE": block_size,
         "TABLE_WIDTH": batch.block_tables.shape[1],
         "WINDOW": spec.window or _NO_WINDOW,
+        "CHUNKED": spec.is_chunked,
+        "LATENT": spec.is_latent,
         "SCALE": spec.score_scale,
         "CAP": spec.score_cap,
         "TILE_QUERIES": tile.queries,

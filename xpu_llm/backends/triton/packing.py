@@ -18,7 +18,7 @@ from xpu_llm.backends.layout import WeightLayout
 from xpu_llm.backends.ops import Matrix
 from xpu_llm.base.sizes import ceil_div
 from xpu_llm.quant.bit_planes import join_bits, pack_codes, split_bits, unpack_codes
-from xpu_llm.quant.codecs import grouped_codec
+from xpu_llm.quant.codecs import byte_scales, grouped_codec
 from xpu_llm.quant.formats import WeightFormat, plane_widths
 
 
@@ -94,8 +94,9 @@ class PlaneLayout(WeightLayout):
         codes = _fields(pick(stored.values), low)
         if stored.high_bits is not None:
             codes.add_(_fields(pick(stored.high_bits), format.bits - low), alpha=1 << low)
-        values = _levels(codes, format).view(len(codes), len(stored.scales), -1)
-        values.mul_(pick(stored.scales.transpose(0, 1)).unsqueeze(-1))
+        scales = pick(stored.scales.transpose(0, 1))
+        scales = byte_scales(scales) if format.has_byte_scales else scales
+        values = _levels(codes, format).view(*scales.shape, -1).mul_(scales.unsqueeze(-1))
         if stored.minimums is not None:
             values.add_(pick(stored.minimums.transpose(0, 1)).unsqueeze(-1))
         return values.flatten(1)[:, : matrix.columns]

@@ -12,12 +12,13 @@ from xpu_llm.checkpoint.quantized.methods import (
     CompressedTensors,
     Fp8,
     Gptq,
+    Mxfp4,
     Ours,
     Quantization,
 )
 
 METHODS: dict[str, Callable[[Fields], Quantization]] = {
-    kind.method: kind for kind in (Gptq, Awq, AutoRound, Fp8, BitsAndBytes, CompressedTensors)
+    kind.method: kind for kind in (Gptq, Awq, AutoRound, Fp8, Mxfp4, BitsAndBytes, CompressedTensors)
 }
 # As other tools and their versions have called them.
 METHOD_ALIASES = {
@@ -36,7 +37,9 @@ def read_quantization(config: Fields) -> Quantization:
     if saved_model.is_ours(config):
         return Ours(config)
     if (kind := METHODS.get(METHOD_ALIASES.get(method, method))) is None:
+        kind_of_weights = f" ({config.values['quant_algo']})" if "quant_algo" in config else ""
         raise InputError(
-            f"{config.origin}: quant_method {method!r} is not supported. Known: {', '.join(METHODS)}."
+            f"{config.origin}: quant_method {method!r}{kind_of_weights} is not supported. "
+            f"Known: {', '.join(METHODS)}."
         )
     return kind(config)

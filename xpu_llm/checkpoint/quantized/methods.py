@@ -15,9 +15,9 @@ from xpu_llm.checkpoint.quantized.module_rules import (
     listed_names,
     word_runs,
 )
-from xpu_llm.quant.formats import FORMATS, OUR_METHOD
+from xpu_llm.quant.formats import FORMATS, MXFP4, OUR_METHOD
 from xpu_llm.quant.schemes import WHOLE_ROW, Layout, Scheme, eight_bit_floats, integers
-from xpu_llm.spec.modules import BESIDE_LAYERS, HEAD, spellings
+from xpu_llm.spec.modules import EMBEDDINGS, HEAD, spellings
 
 _SKIP_LISTS = ("modules_to_not_convert", "ignored_layers", "ignore", "llm_int8_skip_modules")
 
@@ -56,11 +56,11 @@ def _is_head(module: str) -> bool:
 
 
 def _is_embedding(module: str) -> bool:
-    return module.endswith(BESIDE_LAYERS["embedding"])
+    return module.endswith(EMBEDDINGS)
 
 
 def _is_in_layers(module: str) -> bool:
-    return not (_is_head(module) or _is_embedding(module))
+    return ".layers." in module and not _is_head(module)
 
 
 def _group_size(config: Fields, default: int, key: str = "group_size") -> int:
@@ -213,11 +213,24 @@ class Fp8(Quantization):
 
     def __init__(self, config: Fields) -> None:
         super().__init__(config)
-        kind = "e5m2" if self._choice(config, "fmt", "e4m3", "e5m2") == "e5m2" else "e4m3"
+        kind = (
+            "e5m2"
+            if "e5m2" in self._choice(config, "fmt", "e4m3", "e5m2", "float8_e4m3fn", "float8_e5m2")
+            else "e4m3"
+        )
         self._scheme = eight_bit_floats(kind, *_block(config, "weight_block_size"))
 
     def _scheme_of(self, module: str) -> Scheme | None:
         return self._scheme if _is_in_layers(module) else None
+
+
+class Mxfp4(Quantization):
+    """gpt-oss's, which has only its experts so."""
+
+    method = "mxfp4"
+
+    def _scheme_of(self, module: str) -> Scheme | None:
+        return Scheme(MXFP4.name, MXFP4) if ".experts." in module else None
 
 
 class BitsAndBytes(Quantization):

@@ -13,6 +13,7 @@ from xpu_llm.checkpoint.quantized.layouts import layout_of
 from xpu_llm.checkpoint.quantized.layouts.gptq import Gptq
 from xpu_llm.checkpoint.quantized.layouts.module import Layout, Module
 from xpu_llm.checkpoint.quantized.methods import Quantization
+from xpu_llm.checkpoint.quantized.mxfp4 import Mxfp4Experts
 from xpu_llm.checkpoint.reader import (
     FLOAT_TYPES,
     PACKED_SUFFIXES,
@@ -84,14 +85,18 @@ class QuantizedCheckpoint(SafetensorsCheckpoint):
 
     def __contains__(self, name: str) -> bool:
         module = name.removesuffix(".weight")
+        if f"{name}_blocks" in self._tensors:
+            return True
         return name in self._tensors or any(f"{module}.{end}" in self._tensors for end in PACKED_SUFFIXES)
 
     def find(self, name: str, shape: tuple[int, ...], either_way: bool = False) -> StoredTensor:
         module, plain = name.removesuffix(".weight"), self._tensors.get(name)
         is_float = plain is not None and plain.dtype in FLOAT_TYPES and plain.shape == shape
+        if len(shape) == 3 and f"{name}_blocks" in self._tensors:
+            return Mxfp4Experts.find(name, shape, self._lookup)
         if module == name or len(shape) != 2 or (either_way and is_float):
             return super().find(name, shape)
-        if (scheme := self._quantization.scheme_of(module)) is None:
+        if (scheme := self._quantization.scheme_of(module)) is None or scheme.layout == "blocks":
             return super().find(name, shape)
         layout = layout_of(Module(module, *shape, scheme, self._lookup, self._mapped))
         if isinstance(layout, Gptq) and not scheme.is_symmetric and len(self._votes) < _VOTERS:

@@ -53,14 +53,22 @@ class ChatStyle:
         self._tool_format = TOOL_FORMATS[self.tool_parser]
         self._reasoning = REASONING_FORMATS.get(self.reasoning_parser)
         thinking = self._reasoning or REASONING_FORMATS[habits.reasoning_parser or "qwen3"]
-        self._thinking_markers = thinking.start, thinking.end
+        self._thinking = thinking
         self.template = ChatTemplate(
             tokenizer, habits, self._tool_format, describes_tools, thinking, variables
         )
 
     def constraint(self, request: ChatRequest) -> Constraint:
-        thinking_tokens = list(self._tokenizer.special_tokens(self._thinking_markers))
+        thinking_tokens = list(self._tokenizer.special_tokens(self._thinking.markers))
         return chat_constraint(request, self._tool_format, self._tokenizer.added_token, thinking_tokens)
+
+    def opening(self, request: ChatRequest) -> str:
+        """What the prompt gains where a grammar admits only an answer, and no markup before it."""
+        has_answer = request.structured_outputs.count or (
+            request.answer_schema is not None and not request.callable_tools
+        )
+        begins = request.add_generation_prompt and not request.continue_final_message
+        return self._thinking.before_answer if has_answer and begins else ""
 
     def reading(self, request: ChatRequest, constraint: Constraint, masked_prompt: str) -> Reading:
         tools, reasoning = request.offered_tools, self._reasoning
@@ -71,7 +79,7 @@ class ChatStyle:
             thinks = grammar_after is not None  # or the grammar binds at once, and all is the answer
         markers = [
             *(self._tool_format.markers if tools else ()),
-            *(self._thinking_markers if reasoning else ()),
+            *(self._thinking.markers if reasoning else ()),
         ]
         has_budget = reasoning and request.thinking_token_budget >= 0 and (thinks or not binds)
         return Reading(
@@ -88,4 +96,4 @@ class ChatStyle:
         )
 
     def _thinking_end(self) -> list[int]:
-        return self._tokenizer.backend.encode(self._thinking_markers[1], add_special_tokens=False).ids
+        return self._tokenizer.backend.encode(self._thinking.end, add_special_tokens=False).ids

@@ -45,10 +45,8 @@ class TemplateHabits:
     def __init__(self, tokenizer: Tokenizer, variables: dict[str, Any]) -> None:
         self._tokenizer, self._variables = tokenizer, variables
         self.source = "".join(tokenizer.templates.values())
-        markers = REASONING_FORMATS.items()
-        self.reasoning_parser = next(
-            (name for name, kind in markers if kind.start in self.source or kind.end in self.source), None
-        )
+        used = (name for name, kind in REASONING_FORMATS.items() if kind.is_used_by(self.source))
+        self.reasoning_parser = next(used, None)
         self.tool_parser: str | None = None  # if its model writes calls in a form that can be read
         self.takes_tools = False
         self.keeps_history = True  # some are meant to show only the last message
@@ -134,15 +132,18 @@ class TemplateHabits:
         called = self._try([_QUESTION, _CALLING, _RESULT], PROBE_TOOL)
         expected = [Call(PROBE_TOOL.name), Arguments(json.dumps({PROBE_KEY: _VALUE}))]
         # The call begins where an answer would. Some templates write a last turn otherwise than earlier ones.
-        for history, name in product(([_QUESTION, _ANSWER], [_QUESTION, _ANSWER, _QUESTION]), TOOL_FORMATS):
-            answered = self._try(history, PROBE_TOOL, add_generation_prompt=False)
-            start = next((at for at, sign in enumerate(called) if sign != answered[at : at + 1]), 0)
+        histories = [_QUESTION, _ANSWER], [_QUESTION, _ANSWER, _QUESTION]
+        others = [self._try(history, PROBE_TOOL, add_generation_prompt=False) for history in histories]
+        offer = self._try([_QUESTION], PROBE_TOOL)
+        for other, name in product([*others, offer], TOOL_FORMATS):
+            start = next((at for at, sign in enumerate(called) if sign != other[at : at + 1]), 0)
             parser = ReplyParser(TOOL_FORMATS[name], [PROBE_TOOL], REASONING_FORMATS["qwen3"], False)
             parts = merged([*parser.push(called[start:]), *parser.finish()])
             if [part for part in parts if not isinstance(part, Reasoning)][:2] == expected:
                 return name
         # Some only describe the form, and leave earlier calls to the client.
-        offer = self._try([_QUESTION], PROBE_TOOL)
+        if "<|tool_list_start|>" in offer:
+            return "lfm2"
         return (
             "hermes" if _VALUE not in called and "<tool_call>" in offer and '"arguments"' in offer else None
         )

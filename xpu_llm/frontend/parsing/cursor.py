@@ -97,6 +97,14 @@ class Cursor:
                 return found[0] if found else None
             yield
 
+    def copy_through(self, tag: str, sink: Sink) -> Waits[bool]:
+        """Copies the text before the tag, and skips that. A tag that the text's end cuts off is dropped."""
+        while (yield from self.copy_until((tag[0],), sink)):
+            if (yield from self.sees_tag(tag)):
+                return self.take(len(tag)) == tag
+            sink(self.take())
+        return False
+
 
 @cache
 def _patterns(markers: tuple[str, ...]) -> tuple[re.Pattern[str], re.Pattern[str]]:

@@ -7,14 +7,15 @@ from xpu_llm.frontend.parsing.cursor import Waits
 from xpu_llm.frontend.parsing.json_calls import read_calls
 from xpu_llm.frontend.parsing.json_text import dumps
 from xpu_llm.frontend.parsing.reply import Reply
-from xpu_llm.frontend.parsing.tool_format import Calls, ToolFormat
+from xpu_llm.frontend.parsing.tool_format import Calls, MarkedFormat
 from xpu_llm.frontend.parsing.tools import Tool
 
 _START, _END = "<tool_call>", "</tool_call>"
 _NEWLINE = lark.literal("\n")
 
 
-class Hermes(ToolFormat):
+class Hermes(MarkedFormat):
+    opening = _START
     markers = (_START, _END)
 
     def read(self, reply: Reply) -> Waits[None]:
@@ -24,22 +25,12 @@ class Hermes(ToolFormat):
                 yield from reply.skip_markup("}")  # one too many is a common slip
                 yield from reply.skip_markup(_END)
 
-    def grammar(self, tools: Sequence[Tool], several: bool, token_of: lark.TokenOf, embed: lark.Embed) -> str:
-        return "\n".join(
-            [*lark.tagged_calls(_START, several, token_of), *_body_rules(tools, token_of, embed)]
-        )
-
-    def free_grammar(
-        self, tools: Sequence[Tool], token_of: lark.TokenOf, embed: lark.Embed, between: Sequence[int]
-    ) -> str:
-        rules = lark.text_or_calls({_START: "body"}, token_of, between)
-        return "\n".join([*rules, *_body_rules(tools, token_of, embed)])
+    def body_rules(
+        self, tools: Sequence[Tool], several: bool, token_of: lark.TokenOf, embed: lark.Embed
+    ) -> list[str]:
+        body = f"body: {_NEWLINE} call {_NEWLINE} {lark.marker(_END, token_of)}"
+        return [body, *lark.call_object_rules(tools, "arguments", embed)]
 
     def written_calls(self, calls: Calls) -> str:
         objects = (dumps({"name": name, "arguments": arguments}) for name, arguments in calls)
         return "\n".join(f"{_START}\n{call}\n{_END}" for call in objects)
-
-
-def _body_rules(tools: Sequence[Tool], token_of: lark.TokenOf, embed: lark.Embed) -> list[str]:
-    body = f"body: {_NEWLINE} call {_NEWLINE} {lark.marker(_END, token_of)}"
-    return [body, *lark.call_object_rules(tools, "arguments", embed)]

@@ -10,6 +10,7 @@ from collections.abc import Callable
 
 from xpu_llm.frontend.parsing.cursor import Cursor, Sink, Waits
 
+_BARE_KEY = re.compile(r"[^:,{}<\n]*")
 QUOTES = ('"', "'")
 
 _UNESCAPED = {'"': re.compile(r'[^"\\]*'), "'": re.compile(r"[^'\\]*")}
@@ -31,8 +32,8 @@ def escaped(text: str) -> str:
     return dumps(text)[1:-1]
 
 
-def copy_value(cursor: Cursor, write: Sink) -> Waits[bool]:
-    """Returns whether the value was whole."""
+def copy_value(cursor: Cursor, write: Sink, quote: str = "") -> Waits[bool]:
+    """Returns whether the value was whole. With `quote`, strings may also stand in that, and keys bare."""
     closers: list[str] = []
     while True:
         yield from cursor.space()
@@ -40,7 +41,7 @@ def copy_value(cursor: Cursor, write: Sink) -> Waits[bool]:
         if first in _CLOSERS:
             write(cursor.take())
             closers.append(_CLOSERS[first])
-        elif not (yield from _copy_scalar(cursor, write)):
+        elif not (yield from _copy_scalar(cursor, write, quote)):
             return False
         is_first = first in _CLOSERS
         while closers:
@@ -57,7 +58,7 @@ def copy_value(cursor: Cursor, write: Sink) -> Waits[bool]:
                 return False
         if not closers:
             return True
-        if closers[-1] == "}" and not (yield from _copy_key(cursor, write)):
+        if closers[-1] == "}" and not (yield from _copy_key(cursor, write, quote)):
             return False
 
 
@@ -86,8 +87,13 @@ def as_json(text: str) -> str | None:
     return "".join(pieces) or None
 
 
-def _copy_key(cursor: Cursor, write: Sink) -> Waits[bool]:
-    if (yield from cursor.peek()) not in QUOTES or not (yield from _copy_scalar(cursor, write)):
+def _copy_key(cursor: Cursor, write: Sink, quote: str) -> Waits[bool]:
+    if (yield from cursor.peek()) in QUOTES or (quote and (yield from cursor.sees(quote))):
+        if not (yield from _copy_scalar(cursor, write, quote)):
+            return False
+    elif quote and (key := (yield from cursor.run(_BARE_KEY)).strip()) and (yield from cursor.sees(":")):
+        write(dumps(key))
+    else:
         return False
     yield from cursor.space()
     if has_colon := (yield from cursor.skip(":")):
@@ -95,7 +101,12 @@ def _copy_key(cursor: Cursor, write: Sink) -> Waits[bool]:
     return has_colon
 
 
-def _copy_scalar(cursor: Cursor, write: Sink) -> Waits[bool]:
+def _copy_scalar(cursor: Cursor, write: Sink, quote: str) -> Waits[bool]:
+    if quote and (yield from cursor.skip_tag(quote)):
+        write('"')
+        if is_whole := (yield from cursor.copy_through(quote, lambda text: write(escaped(text)))):
+            write('"')
+        return is_whole
     if (yield from cursor.peek()) in QUOTES:
         write('"')
         if is_whole := (yield from _decode_string(cursor, lambda text: write(escaped(text)))):

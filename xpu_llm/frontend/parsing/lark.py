@@ -19,6 +19,11 @@ def marker(text: str, token_of: TokenOf) -> str:
     return literal(text) if token is None else f"<[{token}]>"
 
 
+def marked(token_of: TokenOf, *texts: str) -> str:
+    """One after another, each as its token if it is one."""
+    return " ".join(marker(text, token_of) for text in texts if text)
+
+
 def text_without(*patterns: str) -> str:
     """A terminal for any text in which none of the regexes matches."""
     return f"/(?s:.*)/ & ~/(?s:.*)({'|'.join(patterns)})(?s:.*)/"

@@ -10,23 +10,28 @@ from xpu_llm.frontend.parsing.reply import Reply
 from xpu_llm.frontend.parsing.tool_format import Calls, ToolFormat
 from xpu_llm.frontend.parsing.tools import Tool
 
-_TAG = "<|python_tag|>"
 _SEPARATOR = "; "
 
 
 class LlamaJson(ToolFormat):
-    markers = (_TAG,)
+    """Llama 4 has two tags in place of the one, around the calls or before them."""
+
+    def __init__(self, tag: str = "<|python_tag|>", end: str = "") -> None:
+        self._tag, self._end, self.markers = tag, end, tuple(filter(None, (tag, end)))
 
     def read(self, reply: Reply) -> Waits[None]:
-        while (yield from reply.content_until(_TAG, "{", "[")):
-            is_marked = yield from reply.cursor.skip(_TAG)
+        while (yield from reply.content_until(self._tag, "{", "[")):
+            is_marked = yield from reply.cursor.skip(self._tag)
+            yield from reply.cursor.skip(self._end)
             while (yield from read_calls(reply, is_marked=is_marked)):
+                if self._end:
+                    yield from reply.skip_markup(self._end)
                 if not (yield from reply.skip_markup(";")):
                     break
 
     def grammar(self, tools: Sequence[Tool], several: bool, token_of: lark.TokenOf, embed: lark.Embed) -> str:
         calls = lark.repeated("call", lark.literal(_SEPARATOR), several)
-        tag = "" if token_of(_TAG) is None else f"{lark.marker(_TAG, token_of)}? "
+        tag = "" if token_of(self._tag) is None else f"{lark.marker(self._tag, token_of)}? "
         return "\n".join([f"start: {tag}{calls}", *lark.call_object_rules(tools, "parameters", embed)])
 
     def free_grammar(
@@ -34,7 +39,7 @@ class LlamaJson(ToolFormat):
     ) -> str:
         """No marker need come before a call, so a reply is either calls or text that names no tool."""
         names = "|".join(lark.escaped(dumps(tool.name)[1:-1]) for tool in tools)
-        text = lark.text_without(rf"""["']name["']\s*:\s*["']({names})["']""", lark.escaped(_TAG))
+        text = lark.text_without(rf"""["']name["']\s*:\s*["']({names})["']""", lark.escaped(self._tag))
         calls = self.grammar(tools, True, token_of, embed).replace("start:", "calls:", 1)
         thinking = "".join(f"(TEXT? <[{token}]>)? " for token in between)
         return "\n".join([f"start: {thinking}(calls | TEXT?)", f"TEXT: {text}", calls])

@@ -23,7 +23,7 @@ class Mistral(ToolFormat):
         cursor = reply.cursor
         while (yield from reply.content_until(_START)):
             cursor.take(len(_START))
-            name = yield from reply.offered_name(before=_ARGUMENTS)
+            name = yield from reply.offered_name(_ARGUMENTS)
             yield from cursor.space()
             if name := name or (yield from cursor.run(_NAME)):
                 yield from _read_named_call(reply, name)

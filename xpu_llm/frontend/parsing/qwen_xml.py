@@ -8,10 +8,10 @@ from xpu_llm.frontend.parsing import lark
 from xpu_llm.frontend.parsing.cursor import Waits, discard
 from xpu_llm.frontend.parsing.json_calls import copy_arguments, read_calls
 from xpu_llm.frontend.parsing.json_text import dumps
+from xpu_llm.frontend.parsing.parameter_grammar import Spelling, body_rules
 from xpu_llm.frontend.parsing.reply import Reply
 from xpu_llm.frontend.parsing.tool_format import Calls, ToolFormat
 from xpu_llm.frontend.parsing.tools import Tool
-from xpu_llm.frontend.parsing.xml_grammar import body_rules
 from xpu_llm.frontend.parsing.xml_values import ValueKind, ValueWriter, properties_of
 
 _START, _END = "<tool_call>", "</tool_call>"
@@ -19,6 +19,13 @@ _FUNCTION, _FUNCTION_END = "<function=", "</function>"
 _PARAMETER, _PARAMETER_END = "<parameter=", "</parameter>"
 _NAME = re.compile(r"[^\n<>]*")
 _NEWLINE = lark.literal("\n")
+_SPELLING = Spelling(
+    lark.literal(_PARAMETER),
+    lark.literal(">\n"),
+    f"\n{_PARAMETER_END}\n",
+    tags=(_PARAMETER, _PARAMETER_END, _FUNCTION_END),
+    key=r"[^\s<>]([^\n<>]*[^\s<>])?",
+)
 
 
 class QwenXml(ToolFormat):
@@ -67,7 +74,11 @@ def _call_rules(tools: Sequence[Tool], token_of: lark.TokenOf, embed: lark.Embed
         f"body: {_NEWLINE} {lark.literal(_FUNCTION)} call {_NEWLINE} {lark.marker(_END, token_of)}",
         f"call: ({functions}) {lark.literal(_FUNCTION_END)}",
     ]
-    return rules + [rule for at, tool in enumerate(tools) for rule in body_rules(f"body_{at}", tool, embed)]
+    return rules + [
+        rule
+        for at, tool in enumerate(tools)
+        for rule in body_rules(f"body_{at}", tool, _SPELLING, token_of, embed)
+    ]
 
 
 def _written_call(name: str, arguments: dict[str, Any]) -> str:
@@ -79,7 +90,7 @@ def _written_call(name: str, arguments: dict[str, Any]) -> str:
 
 def _read_name(reply: Reply, is_marked: bool) -> Waits[str | None]:
     """Qwen3-Coder often leaves out the opening `<tool_call>`; then only an offered name makes a call."""
-    name = yield from reply.offered_name(before=">\n")
+    name = yield from reply.offered_name(">\n")
     name = name or (yield from reply.cursor.run(_NAME)).strip()
     return name if (is_marked or name in reply.tools) and (yield from reply.cursor.skip(">")) else None
 

@@ -1,10 +1,14 @@
 """The reply that a format reads, and the parts that it has made of it."""
 
+import re
 from collections.abc import Sequence
+from itertools import product
 
 from xpu_llm.frontend.parsing.cursor import Cursor, Waits
 from xpu_llm.frontend.parsing.parts import Arguments, Call, Content, Part
 from xpu_llm.frontend.parsing.tools import Tool
+
+_PLAIN_NAME = re.compile(r"[\w.-]*")
 
 
 class Reply:
@@ -18,6 +22,7 @@ class Reply:
         self._blank: list[str] | None = []  # the content since the last markup, while it is only whitespace
         self._has_markup = False
         self.is_thinking = False
+        self.has_answer = False  # content or a call
 
     def content_until(self, *markers: str) -> Waits[str | None]:
         """Passes content on, and stops before the marker that it returns."""
@@ -51,11 +56,12 @@ class Reply:
         self._blank.append(text)
         if text.strip():
             self.parts.append(Content("".join(self._blank)))
-            self._blank = None
+            self._blank, self.has_answer = None, True
 
     def open_call(self, name: str) -> None:
         self.claim()
         self.parts.append(Call(name))
+        self.has_answer = True
 
     def arguments(self, text: str) -> None:
         self._doubtful.clear()
@@ -77,9 +83,19 @@ class Reply:
         if not (yield from self.cursor.peek()):
             self.claim()
 
-    def offered_name(self, before: str) -> Waits[str | None]:
+    def name(self, *before: str) -> Waits[str | None]:
+        """Reads an offered name or a plain one, if one of those texts follows it."""
+        if (name := (yield from self.offered_name(*before))) is not None:
+            return name
+        name = yield from self.cursor.run(_PLAIN_NAME)
+        for end in before:
+            if name and (yield from self.cursor.sees(end)):
+                return name
+        return None
+
+    def offered_name(self, *before: str) -> Waits[str | None]:
         """Reads a tool's name that stands unquoted, even one with characters that would end a name."""
-        for name in self.tools:
-            if (yield from self.cursor.sees(name + before)):
+        for name, end in product(self.tools, before):
+            if (yield from self.cursor.sees(name + end)):
                 return self.cursor.take(len(name))
         return None

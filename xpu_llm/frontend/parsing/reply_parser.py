@@ -52,10 +52,8 @@ def _read(
     reply: Reply, tool_format: ToolFormat | None, reasoning: ReasoningFormat | None, starts_in_reasoning: bool
 ) -> Waits[None]:
     if reasoning is not None:
-        yield from reasoning.read(
-            reply, starts_in_reasoning, tool_format.ends_thinking if tool_format else ()
-        )
-    if tool_format is None:
+        yield from reasoning.read(reply, starts_in_reasoning, tool_format)
+    elif tool_format is None:
         yield from reply.content_until()
     else:
         yield from tool_format.read(reply)

@@ -1,12 +1,11 @@
 """The grammar that a request's output format and tools ask for, and what must be checked after it."""
 
-import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from xpu_llm.frontend.errors import ApiError
-from xpu_llm.frontend.parsing.lark import TokenOf
+from xpu_llm.frontend.parsing.lark import TokenOf, json_rule, marked
 from xpu_llm.frontend.parsing.tool_format import ToolFormat
 from xpu_llm.frontend.parsing.tools import Schema, Tool
 from xpu_llm.frontend.protocol.output_format import OutputFormat
@@ -55,7 +54,8 @@ def chat_constraint(
     else:
         text = tool_format.grammar(bound, several, token_of, bounded_schema)
     if may_answer := request.answer_schema is not None and not request.forces_call:
-        text = _or_answer(text, rewritten(request.answer_schema or {}, request.output_param).schema)
+        schema = rewritten(request.answer_schema or {}, request.output_param).schema
+        text = _or_answer(text, marked(token_of, *tool_format.before_answer), schema)
     grammar = lark_grammar(text, "tools")
     checks = {
         tool.name: tool.parameters
@@ -77,7 +77,8 @@ def _rewritten_schemas(tools: Sequence[Tool], offered: int) -> dict[str, Rewritt
     return schemas
 
 
-def _or_answer(calls: str, answer: Schema) -> str:
+def _or_answer(calls: str, opening: str, answer: Schema) -> str:
     """An agent asks for its last answer's format in every turn, and must still be able to call."""
     calls = re.sub(r"(?m)^start:", "some_calls:", calls)
-    return f"{calls}\nstart: some_calls | the_answer\nthe_answer: %json {json.dumps(bounded_schema(answer))}"
+    rules = f"start: some_calls | {opening} the_answer", json_rule("the_answer", answer, bounded_schema)
+    return "\n".join([calls, *rules])

@@ -44,6 +44,7 @@ class CpuContext(ForwardContext):
         tensors |= {
             name.removeprefix(CPU_PREFIX): t for name, t in tensors.items() if name.startswith(CPU_PREFIX)
         }
+        tensors |= {name.removesuffix(".cpu"): t for name, t in tensors.items() if name.endswith("_bias.cpu")}
         own = {
             "hidden": tensors["step.hidden"],
             "normed": tensors["step.normed"],

@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import partial
 
 import torch
+from torch import Tensor
 
 from xpu_llm.backends.faults import is_device_lost, is_out_of_memory
 from xpu_llm.backends.offloading import OffloadingBackend
@@ -33,7 +34,7 @@ class CpuExperts:
             if layer.cpu_experts and isinstance(layer.feed_forward, MoE)
         }
         first = next(iter(specs))
-        self._context, self._on_cpu, self._count = context, on_cpu, context.count.numpy()
+        self._on_cpu, self._count = on_cpu, context.count.numpy()
         self._gpu_scores, self._scores = (own.buffers(specs[first])[-1] for own in (context, on_cpu))
         self._results = context.tensors["step.offloaded"]
         self._inputs = Crossing(context, gpu, context.normed, (self._gpu_scores, self._scores))
@@ -46,7 +47,7 @@ class CpuExperts:
         if context.limits.parallel.offload.streams:
             try:
                 self._stream = ExpertStream(context, gpu, specs)
-                self.least_streamed_tokens = self._where_streaming_wins(first)
+                self.least_streamed_tokens = self._where_streaming_wins(first, specs[first].results(context))
             except RuntimeError as error:
                 if is_device_lost(error) or is_out_of_memory(error):
                     raise
@@ -58,10 +59,10 @@ class CpuExperts:
         """Among a layer's ops: after the router, and before the GPU's own experts."""
         context.ops.between(partial(self._fetch, context.layer))
 
-    def add_results(self, context: ForwardContext) -> None:
+    def add_results(self, context: ForwardContext, out: Tensor) -> None:
         """After them. The GPU has those in its queue by then, and works on them meanwhile."""
         context.ops.between(partial(self._compute, context.layer))
-        context.ops.add(context.count, self._results, context.hidden)
+        context.ops.add(context.count, self._results, out)
 
     def _fetch(self, layer: int) -> None:
         if self._count[0] >= self.least_streamed_tokens:
@@ -84,13 +85,12 @@ class CpuExperts:
 
     def _product_ops(self, spec: MoE, layer: int) -> None:
         context = replace(self._on_cpu, layer=layer)
-        for some, gate_up, down in spec.slabs(context, on_cpu=True):
-            operands = context.count, context.normed, self._scores, some, context.activation
-            context.ops.experts(*operands, gate_up, down, context.scratch, context.hidden)
+        for some in spec.slabs(context, on_cpu=True):
+            some.add(context, self._scores, context.hidden)
 
-    def _where_streaming_wins(self, layer: int) -> float:
+    def _where_streaming_wins(self, layer: int, hidden: Tensor) -> float:
         """Times both ways on one layer, in ever larger steps, and compares their results."""
-        hidden, capacity = self._context.hidden, len(self._context.hidden)
+        capacity = len(hidden)
         random = torch.Generator().manual_seed(0)
         self._count[0] = capacity
         self._gpu_scores.copy_(self._scores.normal_(generator=random))

@@ -1,13 +1,16 @@
 """Keeps the most used experts on the GPU.
 
 Two experts trade their weights and their rows of the router, so the ops need not know who is where.
+Where a router chooses among groups, an expert's place is its group, and it stays there.
 """
 
 from collections.abc import Mapping
 from dataclasses import replace
+from itertools import product
 
 import numpy
 from numpy.typing import NDArray
+from torch import Tensor
 
 from xpu_llm.backends.interface import Backend
 from xpu_llm.layers.moe import MoE
@@ -32,7 +35,7 @@ class ExpertPlacement:
         self._uses = {
             index: numpy.zeros(spec.count)
             for index, spec in specs.items()
-            if layers[index].cpu_experts < spec.held
+            if layers[index].cpu_experts < spec.held and not (spec.routing and spec.routing.groups > 1)
         }
         self._tokens = dict.fromkeys(self._uses, 0)
         self._steps = 0
@@ -71,6 +74,11 @@ class ExpertPlacement:
                 slabs, (one - spec.first_held) * stride, (other - spec.first_held) * stride, stride
             )
         self._swap_rows(context.slabs("router"), one, other, 1)
+        for vector in map(context.optional_tensor, ("router_bias", "router_offsets", "expert_scales")):
+            _swap_entries(vector, spec.count, one, other)
+        for matrix, place in product(("experts_gate_up", "experts_down"), ("", ".cpu")):
+            biases = context.optional_tensor(f"{matrix}_bias{place}")
+            _swap_entries(biases, spec.held, one - spec.first_held, other - spec.first_held)
         uses[[one, other]] = uses[[other, one]]
         self.exchanges += 1
 
@@ -82,3 +90,11 @@ class ExpertPlacement:
             for start, strip in zip(starts, reversed(strips), strict=True):
                 pack_rows(self._gpu, slabs, start, strip)
             self._gpu.progress.value += 1
+
+
+def _swap_entries(vector: Tensor | None, experts: int, one: int, other: int) -> None:
+    if vector is not None:
+        entries = vector.view(experts, -1)
+        first, second = (entries[expert].to("cpu", copy=True) for expert in (one, other))
+        entries[one].copy_(second)
+        entries[other].copy_(first)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from xpu_llm.backends.offloading import Action, OffloadingBackend
 from xpu_llm.backends.ops import Matrix
-from xpu_llm.layers.moe import MoE
+from xpu_llm.layers.moe import HeldExperts, MoE
 from xpu_llm.models.context import ForwardContext
 
 
@@ -58,7 +58,7 @@ class ExpertStream:
             self._gpu.upload_aside(source, target)
 
     def _cut(self, context: ForwardContext, spec: MoE) -> Iterator[_Run]:
-        ((held, *matrices),) = spec.slabs(context, on_cpu=True)
+        ((held, *matrices, biases),) = spec.slabs(context, on_cpu=True)
         arrived, packed = context.tensors["stream.arrived"], context.tensors["stream.packed"]
         # Of one expert, in each matrix.
         rows = [matrix.rows // held.held for matrix in matrices]
@@ -82,13 +82,14 @@ class ExpertStream:
                 (matrix.storage[first * size :][: some.held * size], source.storage)
                 for matrix, size, source in zip(matrices, cpu_bytes, sources, strict=True)
             ]
-            if (key := (some, some.first_held, *(m.format for m in matrices))) not in self._actions:
+            own_biases = tuple(
+                bias[first * n :][: some.held * n] for bias, n in zip(biases, rows, strict=False)
+            )
+            key = some, some.first_held, context.layer if biases else None, *(m.format for m in matrices)
+            if key not in self._actions:
                 self._upload(uploads)  # so that the self-check has real weights
                 (repack := self._gpu.repacker(*zip(sources, targets, strict=True)))()
-                self._actions[key] = repack, self._gpu.record_large(partial(_ops, context, some, *targets))
+                experts = HeldExperts(some, targets[0], targets[1], own_biases)
+                ops = partial(experts.add, context, context.buffers(spec)[-1], spec.results(context))
+                self._actions[key] = repack, self._gpu.record_large(ops)
             yield _Run(uploads, *self._actions[key])
-
-
-def _ops(context: ForwardContext, spec: MoE, gate_up: Matrix, down: Matrix) -> None:
-    operands = context.count, context.normed, context.buffers(spec)[-1], spec, context.activation
-    context.ops.experts(*operands, gate_up, down, context.scratch, context.hidden)

@@ -13,9 +13,9 @@ namespace xl {
 
 class Pool;
 
-enum class Encoding : int64_t { kFloat32, kFloat16, kBFloat16, kInteger, kTable, kFloat8E4M3, kFloat8E5M2 };
+enum class Encoding : int64_t { kFloat32, kFloat16, kBFloat16, kInteger, kTable, kFloat8E4M3, kFloat8E5M2, kMxfp4 };
 
-enum class Activation : int64_t { kSilu, kGeluTanh, kSigmoid };
+enum class Activation : int64_t { kSilu, kGeluTanh, kSigmoid, kRelu, kIdentity };
 
 // Rows that may lie within wider ones.
 struct Rows {
@@ -41,6 +41,7 @@ struct Matrix {
 struct Cache {
     void* data;
     Encoding encoding;
+    int64_t planes;  // 1 if the keys serve as values
     int64_t heads;
     int64_t slots;
     int64_t head_dim;
@@ -102,6 +103,45 @@ struct SoftCapArgs {
     double cap;
 };
 
+struct ScaleArgs {
+    const int32_t* count;
+    const float* x;
+    const float* weight;
+    int64_t has_one_weight;  // for a whole row
+    int64_t width;
+    float* out;
+};
+
+struct MultiplyHeadsArgs {
+    const int32_t* count;
+    const float* x;
+    int64_t x_width;  // of one head, as are the next two
+    int64_t out_width;
+    int64_t rows;
+    Matrix weight;
+    int64_t heads;
+    int64_t capacity;
+    uint8_t* scratch;
+    Rows out;
+};
+
+struct RouteArgs {
+    const int32_t* count;
+    const float* x;
+    int64_t experts;
+    int64_t active;
+    int64_t uses_softmax;
+    double logit_scale;
+    int64_t groups;
+    int64_t kept_groups;
+    int64_t renormalizes;
+    double epsilon;
+    double factor;
+    const float* offsets;  // these two may be null
+    const float* scales;
+    float* out;
+};
+
 struct ExpertsArgs {
     const int32_t* count;
     const float* x;
@@ -111,7 +151,14 @@ struct ExpertsArgs {
     int64_t held;
     int64_t active;
     int64_t renormalizes;
+    int64_t has_weights;  // in place of scores
+    int64_t weighs_inputs;
+    int64_t is_gated;
     Activation activation;
+    double limit;  // with a clamped SwiGLU, and otherwise 0
+    double alpha;
+    const float* gate_up_bias;  // both or neither
+    const float* down_bias;
     Matrix gate_up;  // the held experts' rows, each one's in whole panels
     Matrix down;
     int64_t capacity;  // the most tokens
@@ -132,6 +179,8 @@ struct ConvolveArgs {
     StateBatch batch;
     Rows x;
     Matrix taps;
+    const float* bias;  // may be null
+    Activation activation;
     float* tails;
     float* out;
 };
@@ -149,13 +198,30 @@ struct DeltaRuleArgs {
     float* out;
 };
 
+struct SelectiveScanArgs {
+    StateBatch batch;
+    int64_t groups;
+    int64_t heads;
+    int64_t state_dim;
+    int64_t head_dim;
+    const float* x;
+    Rows steps;
+    const float* decay;
+    float* states;
+    float* out;
+};
+
 struct RopeStoreArgs {
     const int32_t* count;
     const int32_t* positions;
     const int32_t* slots;
-    const float* cos_sin;
+    Rows cos_sin;
     int64_t query_heads;
+    int64_t rope_start;
     int64_t rope_width;
+    int64_t is_interleaved;
+    int64_t scales_queries;
+    int64_t stores;
     Rows qkv;
     Cache cache;
 };
@@ -169,8 +235,10 @@ struct AttentionArgs {
     int64_t block_size;
     int64_t query_heads;
     int64_t window;  // 0: the whole context
+    int64_t is_chunked;
     double scale;
     double cap;  // 0: none
+    const float* sinks;  // may be null
     Rows qkv;
     Cache cache;
     uint8_t* scratch;

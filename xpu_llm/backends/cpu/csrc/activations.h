@@ -17,6 +17,8 @@ XL_INLINE Floats sigmoid(Floats x) {
 XL_INLINE Floats activate(Activation activation, Floats x) {
     if (activation == Activation::kSilu) return x * sigmoid(x);
     if (activation == Activation::kSigmoid) return sigmoid(x);
+    if (activation == Activation::kRelu) return x < 0.0f ? Floats{} : x;
+    if (activation == Activation::kIdentity) return x;
     return x * sigmoid(x * fma(x * x, splat(0.0713548163f), splat(1.59576912f)));  // (1 + tanh y) / 2 = sigmoid 2y
 }
 

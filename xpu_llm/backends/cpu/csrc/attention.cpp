@@ -17,6 +17,7 @@ constexpr int kSpan = kSpanTiles * kTileSlots;
 // A query is one head of one token. A task's queries share each span while it is in the cache.
 constexpr int kTaskQueries = 48;
 constexpr int kTileQueries = 6;
+constexpr int kLatentKeys = kVectorRegisters == 32 ? 4 : 2;
 
 // As wide as the registers allow, and never narrower than a tile of keys.
 constexpr int tile_vectors(int queries) {
@@ -83,9 +84,11 @@ private:
                 store(outputs_ + q * stride_ + i, Floats{});
             }
             const int32_t position = args_.positions[token];
-            const int32_t first = args_.window ? std::max<int64_t>(0, position - args_.window + 1) : 0;
+            int32_t first = args_.window ? std::max<int64_t>(0, position - args_.window + 1) : 0;
+            if (args_.is_chunked) first = position - position % args_.window;
             // Finite, so that a span which is wholly hidden does not compute inf - inf.
             queries_[q] = {Floats{}, -1e30f, first, position, args_.out + (token * heads + head) * dim_};
+            if (args_.sinks) queries_[q].total[0] = 1, queries_[q].largest = args_.sinks[head];
         }
     }
 
@@ -127,7 +130,7 @@ private:
 
     // Blocks that are not whole tiles are copied into tiles first.
     void gather(int64_t span, int64_t count) {
-        const CacheView<Element> copy(Cache{gathered_, args_.cache.encoding, 1, kSpan, dim_});
+        const CacheView<Element> copy(Cache{gathered_, args_.cache.encoding, args_.cache.planes, 1, kSpan, dim_});
         for (int64_t i = 0; i < count; ++i) {
             copy.copy_slots(0, i, cache_, head_, slot(std::max<int64_t>(span + i, queries_[0].first_position)), 1);
         }
@@ -139,7 +142,11 @@ private:
         constexpr int kVectors = tile_vectors(Queries);
         const int64_t keys = std::min<int64_t>(kSpan, queries_[first + Queries - 1].last_position + 1 - span);
         if (keys <= 0) return;
-        for (int64_t key = 0; key < keys; key += kVectors * kLanes) score<Queries, kVectors>(first, key);
+        if (cache_.is_latent()) {
+            for (int64_t key = 0; key < keys; key += kLatentKeys) score_latent<Queries>(first, key);
+        } else {
+            for (int64_t key = 0; key < keys; key += kVectors * kLanes) score<Queries, kVectors>(first, key);
+        }
         for (int q = 0; q < Queries; ++q) weigh(first + q, weights_[q], span, keys);
         int64_t d = 0;
         for (; d + kVectors * kLanes <= dim_; d += kVectors * kLanes) mix<Queries, kVectors>(first, keys, d, kLanes);
@@ -180,6 +187,29 @@ private:
             XL_UNROLL for (int v = 0; v < Vectors; ++v) {
                 const int64_t key = first_key + v * kLanes;
                 store(weights_[q] + key, kHasScales<Element> ? sums[q][v] * load(key_scales_ + key) : sums[q][v]);
+            }
+        }
+    }
+
+    // The same for keys that lie as values do. They are so long that summing across lanes costs little.
+    template <int Queries>
+    XL_INLINE void score_latent(int64_t first, int64_t first_key) {
+        const Element* keys = values_[first_key / kTileSlots] + first_key % kTileSlots * dim_;
+        Floats sums[Queries][kLatentKeys] = {};
+        const auto add = [&](int64_t d, int64_t lanes) __attribute__((always_inline)) {
+            Floats loaded[kLatentKeys];
+            XL_UNROLL for (int k = 0; k < kLatentKeys; ++k) loaded[k] = load(keys + k * dim_ + d, lanes);
+            XL_UNROLL for (int q = 0; q < Queries; ++q) {
+                const Floats input = load(inputs_ + (first + q) * stride_ + d);
+                XL_UNROLL for (int k = 0; k < kLatentKeys; ++k) sums[q][k] = fma(loaded[k], input, sums[q][k]);
+            }
+        };
+        int64_t d = 0;
+        for (; d + kLanes <= dim_; d += kLanes) add(d, kLanes);
+        if (d < dim_) add(d, dim_ - d);
+        XL_UNROLL for (int q = 0; q < Queries; ++q) {
+            XL_UNROLL for (int k = 0; k < kLatentKeys; ++k) {
+                weights_[q][first_key + k] = sum_lanes(sums[q][k]) * (kHasScales<Element> ? key_scales_[first_key + k] : 1);
             }
         }
     }

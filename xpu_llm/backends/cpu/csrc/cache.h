@@ -3,6 +3,7 @@
 // A cache is [keys, values][head][tile of 16 slots]. A key tile is [dimension][slot] and a value
 // tile is [slot][dimension], so that neither product of attention sums across lanes. With 8-bit
 // integers, each head's tiles are followed by a bfloat16 scale for each slot.
+// Where keys serve as values there is one plane, of value tiles.
 #pragma once
 
 #include "layout.h"
@@ -70,7 +71,9 @@ struct CacheView {
           slots(cache.slots),
           head_stride(slots * (head_dim + kHasScales<Element> * sizeof(BFloat))),
           keys(static_cast<Element*>(cache.data)),
-          values(keys + cache.heads * head_stride) {}
+          values(keys + (cache.planes - 1) * cache.heads * head_stride) {}
+
+    bool is_latent() const { return keys == values; }
 
     // A key's dimensions lie kTileSlots elements apart.
     Element* key(int64_t head, int64_t slot) const {
@@ -89,7 +92,7 @@ struct CacheView {
             const int64_t count = std::min<int64_t>(kLanes, head_dim - i);
             Element lanes[kLanes];
             store(lanes, in_units(load(new_key + i, count), key_unit));
-            for (int lane = 0; lane < count; ++lane) key_target[(i + lane) * kTileSlots] = lanes[lane];
+            for (int lane = 0; !is_latent() && lane < count; ++lane) key_target[(i + lane) * kTileSlots] = lanes[lane];
             store(value(head, slot) + i, in_units(load(new_value + i, count), value_unit), count);
         }
     }
@@ -101,6 +104,7 @@ struct CacheView {
             std::copy_n(source.key_scale(source_head, source_slot), count, key_scale(head, slot));
             std::copy_n(source.value_scale(source_head, source_slot), count, value_scale(head, slot));
         }
+        if (is_latent()) return;
         // Whole tiles are one run of memory. Otherwise a key shares its tile with other blocks' keys.
         if ((slot | source_slot | count) % kTileSlots == 0) {
             std::copy_n(source.key(source_head, source_slot), count * head_dim, key(head, slot));

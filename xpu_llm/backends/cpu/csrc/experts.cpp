@@ -46,7 +46,7 @@ struct Workspace {
 };
 
 // A NaN among the scores gives valid experts and NaN weights, so that its request alone fails.
-void route(const ExpertsArgs& args, const float* scores, int32_t* choices, float* weights) {
+void choose(const ExpertsArgs& args, const float* scores, int32_t* choices, float* weights) {
     int64_t chosen = 0;
     for (int32_t expert = 0; expert < args.experts; ++expert) {
         int64_t rank = chosen;
@@ -55,6 +55,10 @@ void route(const ExpertsArgs& args, const float* scores, int32_t* choices, float
             if (rank < args.active) choices[rank] = choices[rank - 1];
         }
         if (rank < args.active) choices[rank] = expert;
+    }
+    if (args.has_weights) {
+        for (int64_t rank = 0; rank < args.active; ++rank) weights[rank] = scores[choices[rank]];
+        return;
     }
     const float largest = scores[choices[0]];
     Floats all{};
@@ -96,6 +100,28 @@ int64_t sort_by_expert(const Workspace& space, int32_t pairs, int32_t first_held
     return slabs;
 }
 
+void activate_pair(const ExpertsArgs& args, const Workspace& space, int64_t pair) {
+    const int64_t width = args.down.columns, first_up = args.is_gated ? width : 0;
+    const float* projected = space.projected + space.places[pair] * (first_up + width);
+    const int64_t first_bias = space.choices[pair] * (args.gate_up.rows / args.held);
+    const float factor = args.weighs_inputs ? space.weights[pair] : 1, limit = static_cast<float>(args.limit);
+    const auto row = [&](int64_t first, int64_t count) {
+        const Floats values = load(projected + first, count) * factor;
+        return args.gate_up_bias ? values + load(args.gate_up_bias + first_bias + first, count) : values;
+    };
+    for (int64_t i = 0; i < width; i += kLanes) {
+        Floats gate = row(i, width - i), up = row(first_up + i, width - i);
+        if (limit == 0) {
+            gate = activate(args.activation, gate);
+        } else {
+            gate = gate > limit ? splat(limit) : gate;
+            gate *= sigmoid(gate * static_cast<float>(args.alpha));
+            up = (up > limit ? splat(limit) : up < -limit ? splat(-limit) : up) + 1.0f;
+        }
+        store(space.activated + space.places[pair] * width + i, gate * up, width - i);
+    }
+}
+
 }  // namespace
 
 XL_EXPORT int64_t xl_experts_scratch_bytes(int64_t pairs, int64_t experts, int64_t hidden, int64_t width) {
@@ -109,7 +135,7 @@ XL_EXPORT void xl_experts(Pool* pool, const ExpertsArgs* args) {
     if (pairs == 0) return;
     const Workspace space(args->scratch, args->capacity * active, args->experts, hidden, width);
     pool->run(tokens, [&](int64_t token, int) {
-        route(*args, args->scores[token], space.choices + token * active, space.weights + token * active);
+        choose(*args, args->scores[token], space.choices + token * active, space.weights + token * active);
     });
     const int64_t slabs = sort_by_expert(space, pairs, args->first_held, args->held);
     const int32_t held_pairs = space.ends[args->held - 1];
@@ -125,10 +151,9 @@ XL_EXPORT void xl_experts(Pool* pool, const ExpertsArgs* args) {
             std::copy_n(args->x + token * hidden, hidden, space.rows + space.places[pair] * hidden);
         }
     });
-    project(space.rows, args->gate_up, 2 * width, space.projected);
-    pool->run(held_pairs, [&](int64_t place, int) {
-        const float* gates = space.projected + place * 2 * width;
-        gate_row(args->activation, gates, gates + width, width, space.activated + place * width);
+    project(space.rows, args->gate_up, (1 + args->is_gated) * width, space.projected);
+    pool->run(pairs, [&](int64_t pair, int) {
+        if (space.places[pair] != kElsewhere) activate_pair(*args, space, pair);
     });
     project(space.activated, args->down, hidden, space.rows);
     pool->run(tokens, [&](int64_t token, int) {
@@ -137,8 +162,10 @@ XL_EXPORT void xl_experts(Pool* pool, const ExpertsArgs* args) {
             Floats sum{};
             for (int64_t pair = token * active; pair < (token + 1) * active; ++pair) {
                 if (space.places[pair] == kElsewhere) continue;
-                const Floats result = load(space.rows + space.places[pair] * hidden + i, hidden - i);
-                sum = fma(result, splat(space.weights[pair]), sum);
+                Floats result = load(space.rows + space.places[pair] * hidden + i, hidden - i);
+                const int64_t first_bias = space.choices[pair] * (args->down.rows / args->held);
+                if (args->down_bias) result += load(args->down_bias + first_bias + i, hidden - i);
+                sum = fma(result, splat(args->weighs_inputs ? 1.0f : space.weights[pair]), sum);
             }
             store(out + i, load(out + i, hidden - i) + sum, hidden - i);
         }

@@ -7,7 +7,8 @@
 //            block of 32 columns as [chunk][row][4 bytes], where a row's bytes are in the order of
 //            quant/bit_planes.py. So a plane of w bits is w chunks, and columns 4q..4q+3 lie in its
 //            chunk q % w at bit w * (q / w). 8-bit integers are stored plus 128.
-//            8-bit floats have [pair of columns][row][2 bytes] instead.
+//            8-bit floats have [pair of columns][row][2 bytes] instead. In MXFP4 a group is two
+//            blocks, and a row's scale is a byte for each: an exponent, as a float32 has it.
 #pragma once
 
 #include "abi.h"

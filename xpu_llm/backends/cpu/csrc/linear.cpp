@@ -180,6 +180,8 @@ void multiply(Pool& pool, const LinearArgs& args, const Slab* slabs, int64_t sla
             if (weight.bits == 3) return product.compute_integer<TableCodes<3>>();
             if (weight.bits == 4) return product.compute_integer<TableCodes<4>>();
             return product.compute_integer<TableCodes<6>>();
+        case Encoding::kMxfp4:
+            return product.compute_integer<Mxfp4Codes>();
         case Encoding::kFloat8E4M3:
             return product.compute(Float8Kernel<4>{args.x, weight});
         case Encoding::kFloat8E5M2:

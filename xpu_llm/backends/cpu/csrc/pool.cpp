@@ -10,9 +10,6 @@
 namespace xl {
 namespace {
 
-// Longer than the gap between two ops, far shorter than a scheduler's time slice.
-constexpr std::chrono::microseconds kSpinTime{100};
-
 void relax() {
 #if defined(__x86_64__)
     __builtin_ia32_pause();
@@ -24,7 +21,7 @@ void relax() {
 }  // namespace
 
 void Pool::Signal::wait_while(uint32_t seen) {
-    const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
+    const auto deadline = std::chrono::steady_clock::now() + std::chrono::microseconds(spin_microseconds);
     do {
         for (int spin = 0; spin < 64; ++spin) {
             if (value.load(std::memory_order_acquire) != seen) return;

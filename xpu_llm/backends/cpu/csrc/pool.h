@@ -24,6 +24,9 @@ public:
     Pool(int threads, int64_t* progress, Team team);
     ~Pool();
 
+    // How long an idle thread spins before it sleeps.
+    void spin_for(int64_t microseconds) { generation_.spin_microseconds = microseconds; }
+
     int size() const { return static_cast<int>(shares_.size()); }
 
     // Runs body(task, thread) for each task below `tasks`. One caller at a time.
@@ -51,6 +54,8 @@ private:
 
         std::atomic<uint32_t> value{0};
         std::atomic<uint32_t> sleepers{0};
+        // Longer than the gap between two ops, far shorter than a scheduler's time slice.
+        std::atomic<int64_t> spin_microseconds{100};
     };
 
     // The next task in the low half and the end in the high half: one word, so that a late

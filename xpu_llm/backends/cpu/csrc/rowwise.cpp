@@ -1,4 +1,4 @@
-// The ops that treat each token alone: embed, gather, norm, gated activation, soft cap, rope and store.
+// The ops that treat each token alone: embed, gather, norm, gated activation, scale, soft cap, rope and store.
 #include <cmath>
 
 #include "activations.h"
@@ -26,10 +26,12 @@ void unpack_grouped_row(const Matrix& table, int64_t row, float* out) {
     const uint8_t* group = table.data + row / kPanelRows * grouped_panel_bytes(table);
     for (int64_t first = 0; first < table.columns; first += table.group_size, group += group_bytes(table)) {
         const Half* header = reinterpret_cast<const Half*>(group) + lane;
-        const float scale = load(header, 1)[0], minimum = table.has_minimum ? load(header + kPanelRows, 1)[0] : 0;
+        const float group_scale = load(header, 1)[0], minimum = table.has_minimum ? load(header + kPanelRows, 1)[0] : 0;
         const uint8_t* blocks = group + header_bytes(table.has_minimum);
         for (int i = 0; i < std::min(table.group_size, table.columns - first); ++i) {
             const uint8_t* block = blocks + i / kBlockColumns * table.bits * kChunkBytes;
+            const int exponent = header->bits >> i / kBlockColumns % 2 * 8 & 0xFF;
+            const float scale = table.encoding == Encoding::kMxfp4 ? ((Floats)splat(exponent << 23))[0] : group_scale;
             *out++ = scale * table.levels[read_code(table, block, lane, i % kBlockColumns)] + minimum;
         }
     }
@@ -67,6 +69,14 @@ void rotate(float* head, const float* cos_sin, int64_t half) {
         const Floats first = load(head + i, count), second = load(head + half + i, count);
         store(head + i, first * cos - second * sin, count);
         store(head + half + i, second * cos + first * sin, count);
+    }
+}
+
+void rotate_neighbours(float* head, const float* cos_sin, int64_t half) {
+    for (int64_t i = 0; i < half; ++i) {
+        const float cos = cos_sin[i], sin = cos_sin[half + i], first = head[2 * i], second = head[2 * i + 1];
+        head[2 * i] = first * cos - second * sin;
+        head[2 * i + 1] = second * cos + first * sin;
     }
 }
 
@@ -137,6 +147,15 @@ XL_EXPORT void xl_gated_activation(Pool* pool, const GatedActivationArgs* args) 
     });
 }
 
+XL_EXPORT void xl_scale(Pool* pool, const ScaleArgs* args) {
+    const int64_t width = args->width;
+    pool->run(*args->count, [&](int64_t token, int) {
+        const float* x = args->x + token * width;
+        if (args->has_one_weight) return scale_row(x, *args->weight, width, args->out + token * width);
+        gate_row(Activation::kIdentity, args->weight, x, width, args->out + token * width);
+    });
+}
+
 XL_EXPORT void xl_soft_cap(Pool* pool, const SoftCapArgs* args) {
     const int64_t width = args->width;
     pool->run(*args->count, [&](int64_t token, int) {
@@ -158,15 +177,16 @@ XL_EXPORT void xl_rope_store(Pool* pool, const RopeStoreArgs* args) {
             const int64_t first_token = task / shares * kTileSlots, share = task % shares;
             for (int64_t token = first_token; token < std::min(tokens, first_token + kTileSlots); ++token) {
                 float* row = args->qkv[token];
-                const float* cos_sin = args->cos_sin + args->positions[token] * args->rope_width;
+                const float* cos_sin = args->cos_sin[args->positions[token]];
                 for (int64_t head = kv_heads * share / shares; head < kv_heads * (share + 1) / shares; ++head) {
                     float* key = row + (args->query_heads + head) * dim;
-                    for (int64_t i = 0; i <= group; ++i) {
+                    for (int64_t i = 0; i < group + args->stores; ++i) {
                         float* vector = i < group ? row + (head * group + i) * dim : key;
-                        rotate(vector, cos_sin, half);
-                        if constexpr (kHasScales<decltype(element)>) spread(vector, dim);
+                        (args->is_interleaved ? rotate_neighbours : rotate)(vector + args->rope_start, cos_sin, half);
+                        if (args->scales_queries && i < group) scale_row(vector, cos_sin[2 * half], dim, vector);
+                        if (kHasScales<decltype(element)> && !cache.is_latent()) spread(vector, dim);
                     }
-                    cache.put(head, args->slots[token], key, key + kv_heads * dim);
+                    if (args->stores) cache.put(head, args->slots[token], key, cache.is_latent() ? key : key + kv_heads * dim);
                 }
             }
         });

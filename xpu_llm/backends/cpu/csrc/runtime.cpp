@@ -59,6 +59,8 @@ XL_EXPORT Pool* xl_pool_create(int64_t threads, int64_t* progress, Team team) {
 
 XL_EXPORT void xl_pool_destroy(Pool* pool) { delete pool; }
 
+XL_EXPORT void xl_pool_spin_for(Pool* pool, int64_t microseconds) { pool->spin_for(microseconds); }
+
 XL_EXPORT void xl_replay(Pool* pool, const Call* calls, int64_t count) {
     for (int64_t i = 0; i < count; ++i) calls[i].op(pool, calls[i].args);
 }

@@ -13,7 +13,11 @@
 
 #define RUNS ((HEAD_DIM + 15) / 16)
 #define DIMS ((HEAD_DIM + ITEMS - 1) / ITEMS)
-#define SLICE ((HEAD_DIM + 7) / 8)
+// The registers take only so many of a long head's dimensions at a time.
+#define DIMS_AT_ONCE (DIMS <= 4 ? DIMS : 1)
+#define PIECES ((HEAD_DIM + 255) / 256)
+#define SLICE ((HEAD_DIM + 8 * PIECES - 1) / (8 * PIECES))
+#define FIRST_VISIBLE(position) (CHUNKED ? (position) - (position) % window : max(0, (position) - (window - 1)))
 #define EIGHTS (QUERIES / 8)
 #define PARTS_PER_SIZE 16
 #define PART_FLOATS (HEAD_DIM + 2)  // a query's sums, its largest score and its total weight
@@ -84,7 +88,8 @@ kernel void attention(global const int *sequence_count, global const int *query_
                       global const int *block_tables, int block_tables_stride, int block_size,
                       global const qkv_t *qkv, int qkv_stride, int kv_heads, int group, int window, float scale,
                       float cap, global const cache_t *cache, int cache_slots, global float *parts, int most_parts,
-                      global int *counters, global const qkv_t *gate, global out_t *out, int out_stride,
+                      global int *counters, global const float *sinks,
+                      global const qkv_t *gate, global out_t *out, int out_stride,
                       global uchar *next_blocks, global float *next_scales, global float *next_sums, int next_tile) {
     local Eight queries[EIGHTS][RUNS * 16], weights[EIGHTS][ITEMS];
     local float scores[QUERIES][ITEMS + 4];  // padded, so that rows start in different banks
@@ -108,8 +113,9 @@ kernel void attention(global const int *sequence_count, global const int *query_
 #define TOKEN(r) (min(first_row + (r), last_row) / group)
 #define HEAD(r) (kv_head * group + min(first_row + (r), last_row) % group)
 #define FIRST_FLOAT(r) ((TOKEN(r) * kv_heads * group + HEAD(r)) * most_parts * PART_FLOATS)  // of a row's parts
+#define FIRST_SCORE(r) (sinks ? sinks[HEAD(r)] * M_LOG2E_F : NO_SCORE)  // a sink is a part of its own
 
-    const int oldest = max(0, positions[TOKEN(0)] - (window - 1)), newest = positions[TOKEN(QUERIES)];
+    const int oldest = FIRST_VISIBLE(positions[TOKEN(0)]), newest = positions[TOKEN(QUERIES)];
     const int first_part = part_of(oldest / ITEMS), last_part = part_of(newest / ITEMS);
     const int own_part = first_part + get_group_id(2);
     if (own_part > last_part) return;
@@ -127,12 +133,12 @@ kernel void attention(global const int *sequence_count, global const int *query_
     if (item < QUERIES) query_positions[item] = positions[TOKEN(item)], first_floats[item] = FIRST_FLOAT(item);
 #if !SPLIT
     UNROLLED for (int i = 0; i < EIGHTS * DIMS; i++) totals[i][item] = 0;
-    float all_largest = NO_SCORE, all_weight = 0;
+    float all_largest = FIRST_SCORE(item), all_weight = sinks ? 1 : 0;
 #endif
     barrier(CLK_LOCAL_MEM_FENCE);
 
     global const cache_t *keys = cache + kv_head * HEAD_ELEMENTS(cache_slots);
-    global const cache_t *values = keys + kv_heads * HEAD_ELEMENTS(cache_slots);
+    global const cache_t *values = keys + (LATENT ? 0 : kv_heads) * HEAD_ELEMENTS(cache_slots);
     block_tables += (size_t)sequence * block_tables_stride;
     for (int part = own_part; part <= (SPLIT ? own_part : last_part); part++) {
         float8 sums[EIGHTS][DIMS];
@@ -164,7 +170,8 @@ kernel void attention(global const int *sequence_count, global const int *query_
             UNROLLED for (int r = 0; r < QUERIES; r++) {
                 float score = own[r / 8][r % 8] * key_scale;
                 if (CAPPED) score = cap * tanh(score / cap);
-                const bool is_visible = (uint)(query_positions[r] - position) < (uint)window;
+                const uint reach = CHUNKED ? query_positions[r] % window + 1 : window;
+                const bool is_visible = (uint)(query_positions[r] - position) < reach;
                 scores[r][item] = own[r / 8][r % 8] = is_visible ? score * M_LOG2E_F : -INFINITY;
             }
             barrier(CLK_LOCAL_MEM_FENCE);
@@ -197,26 +204,29 @@ kernel void attention(global const int *sequence_count, global const int *query_
                 UNROLLED for (int k = 0; k < ITEMS / 4; k++) total += vload4(k, scores[item]);
                 weight += (total.x + total.y) + (total.z + total.w);
             }
+            UNROLLED for (int done = 0; done < DIMS; done += DIMS_AT_ONCE)
             ROLLED for (int first = 0; first < ITEMS; first += 16) {
-                Column columns[DIMS];
+                Column columns[DIMS_AT_ONCE];
                 UNROLLED for (int k = 0; k < 16; k++) {
                     global const cache_t *value = values + (size_t)tile_slots[first + k] * HEAD_DIM;
                     // A key that stands in for one outside the context has no weight, but may be infinite.
                     const bool is_held = (uint)(tile * ITEMS + first + k - oldest) <= (uint)(newest - oldest);
-#if HEAD_DIM == DIMS * ITEMS && (DIMS & (DIMS - 1)) == 0
+#if DIMS == DIMS_AT_ONCE && HEAD_DIM == DIMS * ITEMS && (DIMS & (DIMS - 1)) == 0
                     typedef struct __attribute__((aligned(DIMS * sizeof(cache_t)))) { cache_t at[DIMS]; } Dims;
                     const Dims elements = ((global const Dims *)value)[item];
 #define VALUE(d) elements.at[d]
 #else
 #define VALUE(d) value[min(item * DIMS + d, HEAD_DIM - 1)]
 #endif
-                    UNROLLED for (int d = 0; d < DIMS; d++) {
-                        const cache_t element = VALUE(d);
+                    UNROLLED for (int d = 0; d < DIMS_AT_ONCE; d++) {
+                        const cache_t element = VALUE(done + d);
                         columns[d][k] = is_held ? CACHED(element, value_scales[first + k]) : 0;
                     }
                 }
-                UNROLLED for (int i = 0; i < EIGHTS * DIMS; i++)
-                    sums[i / DIMS][i % DIMS] = multiply(&weights[i / DIMS][first], columns[i % DIMS], sums[i / DIMS][i % DIMS]);
+                UNROLLED for (int i = 0; i < EIGHTS * DIMS_AT_ONCE; i++) {
+                    const int e = i / DIMS_AT_ONCE, d = i % DIMS_AT_ONCE;
+                    sums[e][done + d] = multiply(&weights[e][first], columns[d], sums[e][done + d]);
+                }
             }
             barrier(CLK_LOCAL_MEM_FENCE);
         }
@@ -256,13 +266,13 @@ kernel void attention(global const int *sequence_count, global const int *query_
 
 #if MERGES
     // Now eight work-items share a row.
-    const int first_dim = item % 8 * SLICE;
-#define DIM(d) (HEAD_DIM % 8 ? min(first_dim + d, HEAD_DIM - 1) : first_dim + d)
-    ROLLED for (int turn = 0; turn < 8 * QUERIES / ITEMS; turn++) {
-        const int r = (turn * ITEMS + item) / 8;
+#define DIM(d) (HEAD_DIM % (8 * PIECES) ? min(first_dim + d, HEAD_DIM - 1) : first_dim + d)
+    ROLLED for (int turn = 0; turn < PIECES * 8 * QUERIES / ITEMS; turn++) {
+        const int r = (turn / PIECES * ITEMS + item) / 8, first_dim = (turn % PIECES * 8 + item % 8) * SLICE;
         float mixed[SLICE], weight = 0;
 #if SPLIT
-        float largest = NO_SCORE;
+        float largest = FIRST_SCORE(r);
+        if (sinks) weight = 1;
         UNROLLED for (int d = 0; d < SLICE; d++) mixed[d] = 0;
         global const float *own = parts + FIRST_FLOAT(r) + first_part * PART_FLOATS;
         ROLLED for (int part = first_part; part <= last_part; part++, own += PART_FLOATS) {

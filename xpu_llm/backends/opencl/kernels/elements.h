@@ -76,11 +76,12 @@ INLINE t_float8_e5m2 to_t_float8_e5m2(float value) { return (t_float8_e5m2){to_f
 #define ALIGNED_RUN(type) struct __attribute__((aligned(16))) { type at[16]; }
 
 // By their place in `Activation`.
-enum { SILU, GELU_TANH, SIGMOID };
+enum { SILU, GELU_TANH, SIGMOID, RELU, IDENTITY };
 
 INLINE float sigmoid_of(float x) { return 1 / (1 + exp(-x)); }
 
 INLINE float activate(int activation, float x) {
+    if (activation >= RELU) return activation == RELU && x < 0 ? 0 : x;
     if (activation == GELU_TANH) return x * sigmoid_of(1.5957691216057308f * fma(0.044715f * x * x, x, x));
     return activation == SILU ? x * sigmoid_of(x) : sigmoid_of(x);
 }

@@ -13,6 +13,8 @@
 #define SEGMENTS 8
 #define STEP (TOKENS < 8 ? 1 : 8)  // tokens that are multiplied at once: the tile of the prepared ones
 #define DEPTH (BITS > 16 || TOKENS > 16 ? 1 : TOKENS <= 2 && INTEGERS ? 4 : 2)  // blocks that are on their way
+#define PAIRED (GATED && !UNPAIRED)
+#define ACTIVATED (PAIRED ? BLOCK : ROWS)  // columns that a work-group writes
 #define OWNERS (SPLIT ? 1 : HEIGHT)  // levels that have tokens of their own
 
 typedef struct {
@@ -123,13 +125,24 @@ INLINE void sum_segment(Row row, Tokens x, int segment, int blocks, local const 
         add_block(load_block(row, block), x, block, table, sums);
 }
 
+INLINE float gated(int activation, float gate, float up) {
+#ifdef LIMIT  // a clamped SwiGLU, which passes a NaN on
+    gate = gate > LIMIT ? LIMIT : gate;
+    return gate * sigmoid_of(ALPHA * gate) * ((up > LIMIT ? LIMIT : up < -LIMIT ? -LIMIT : up) + 1);
+#else
+    return activate(activation, gate) * up;
+#endif
+}
+
 // With GATED, the matrix is `rows` gates and then as many ups. A work-group has 32 of each, and also writes
 // activation(gate) * up, which it prepares for the next product.
+// With UNPAIRED too, each row is its own up, and a work-group has 64.
 // With `tile_experts`, each work-group's tokens have their own matrix, of `expert_rows`.
 kernel void product(global const int *count, global const uchar *x_blocks, global const float *x_scales,
                     global const float *x_sums, global const uint *words, global const Headers *headers,
                     int rows, int columns, global const float *bias, global out_t *out, int out_stride,
-                    int accumulate, global const int *tile_experts, int expert_rows, int activation,
+                    int accumulate, global const int *tile_experts, int expert_rows,
+                    global const float *input_weights, int activation,
                     global activated_t *activated, int activated_stride, global uchar *next_blocks,
                     global float *next_scales, global float *next_sums, int next_tile) {
     local float table[TABLE_SIZE];
@@ -144,10 +157,11 @@ kernel void product(global const int *count, global const uchar *x_blocks, globa
 #else
     const int level = item / ROWS;
 #endif
-    const int wanted = GATED ? get_group_id(1) * BLOCK + place % BLOCK : get_group_id(1) * ROWS + place;
+    const int wanted = PAIRED ? get_group_id(1) * BLOCK + place % BLOCK : get_group_id(1) * ROWS + place;
     // Lanes past the last row work on, since the matrix unit needs them all.
-    const int own = min(wanted, rows - 1) + (GATED && place >= BLOCK ? rows : 0);
-    const Row row = row_of(words, headers, own + (tile_experts ? tile_experts[get_group_id(0)] * expert_rows : 0), columns);
+    const int own = min(wanted, rows - 1) + (PAIRED && place >= BLOCK ? rows : 0);
+#define FIRST_ROW (tile_experts ? tile_experts[get_group_id(0)] * expert_rows : 0)
+    const Row row = row_of(words, headers, own + FIRST_ROW, columns);
 
     const int blocks = ceil_div(columns, BLOCK), first = group_first + (SPLIT ? 0 : level * TOKENS);
     const size_t before = (size_t)first * blocks;
@@ -166,7 +180,7 @@ kernel void product(global const int *count, global const uchar *x_blocks, globa
     }
 #endif
 
-    const float added = bias ? bias[own] : 0;
+    const float added = bias ? bias[own + FIRST_ROW] : 0;
     UNROLLED for (int step = 0; step < TOKENS / STEP; step++) {
 #if SPLIT
         UNROLLED for (int t = 0; t < STEP; t++) staged[level][t][place] = totals[step * STEP + t];
@@ -180,6 +194,7 @@ kernel void product(global const int *count, global const uchar *x_blocks, globa
             float total = totals[step * STEP + t];
 #endif
             const int token = first + step * STEP + t;
+            if (WEIGHS && token < tokens) total *= input_weights[token];
             total = total * UNIT + added;
             if (out && token < tokens && wanted < rows) {
                 global out_t *result = out + (size_t)token * out_stride + own;
@@ -189,12 +204,13 @@ kernel void product(global const int *count, global const uchar *x_blocks, globa
         }
 #if GATED
         barrier(CLK_LOCAL_MEM_FENCE);
-        for (int i = item; i < OWNERS * STEP * BLOCK; i += ITEMS) {
-            const int owner = i / (STEP * BLOCK), t = i / BLOCK % STEP, column = get_group_id(1) * BLOCK + i % BLOCK;
+        for (int i = item; i < OWNERS * STEP * ACTIVATED; i += ITEMS) {
+            const int owner = i / (STEP * ACTIVATED), t = i / ACTIVATED % STEP;
+            const int column = get_group_id(1) * ACTIVATED + i % ACTIVATED;
             const int token = group_first + owner * TOKENS + step * STEP + t;
-            local const float *pair = staged[owner][t] + i % BLOCK;
+            local const float *pair = staged[owner][t] + i % ACTIVATED;
             if (token < tokens && column < rows)
-                activated[(size_t)token * activated_stride + column] = TO(activated_t, activate(activation, pair[0]) * pair[BLOCK]);
+                activated[(size_t)token * activated_stride + column] = TO(activated_t, gated(activation, pair[0], pair[PAIRED * BLOCK]));
         }
 #endif
         if (GATED || (SPLIT && TOKENS > STEP)) barrier(CLK_LOCAL_MEM_FENCE | (GATED ? CLK_GLOBAL_MEM_FENCE : 0));
@@ -203,7 +219,10 @@ kernel void product(global const int *count, global const uchar *x_blocks, globa
     const int token = group_first + item;
     if (next_blocks && item < OWNERS * TOKENS && token < tokens) {
         const Prepared next = {next_blocks, next_scales, next_sums, next_tile};
-        prepare_block(activated + (size_t)token * activated_stride, rows, get_group_id(1), token, next);
+        UNROLLED for (int i = 0; i < ACTIVATED / BLOCK; i++) {
+            const int block = get_group_id(1) * (ACTIVATED / BLOCK) + i;
+            if (block * BLOCK < rows) prepare_block(activated + (size_t)token * activated_stride, rows, block, token, next);
+        }
     }
 #endif
 }

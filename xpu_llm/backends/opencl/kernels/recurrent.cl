@@ -1,4 +1,4 @@
-// The gated delta net's two scans. The first axis counts sequences, whose tokens are taken in turn.
+// The recurrent mixers' scans. The first axis counts sequences, whose tokens are taken in turn.
 #include "elements.h"
 
 #define NO_BLOCK (-1)
@@ -9,7 +9,8 @@
 // A work-item has one channel.
 kernel void convolve(global const int *query_starts, global const int *sources, global const int *targets,
                      global const int *snapshots, global const x_t *x, int x_stride, int channels,
-                     global const uint *words, global tails_t *tails, global out_t *out, int out_stride) {
+                     global const uint *words, global const float *bias, int activation, global tails_t *tails,
+                     global out_t *out, int out_stride) {
     const int sequence = get_group_id(0), channel = get_group_id(1) * ITEMS + get_local_id(0);
     if (channel >= channels) return;
     const Block taps = load_block(row_of(words, 0, channel, TAPS), 0);
@@ -18,12 +19,12 @@ kernel void convolve(global const int *query_starts, global const int *sources, 
     float inputs[TAPS];
     UNROLLED for (int tap = 1; tap < TAPS; tap++) inputs[tap] = source == NO_BLOCK ? 0 : as_number(TAIL(source, tap - 1));
     for (int token = query_starts[sequence]; token < query_starts[sequence + 1]; token++) {
-        float sum = 0;
+        float sum = bias ? bias[channel] : 0;
         UNROLLED for (int tap = 0; tap < TAPS; tap++) {
             inputs[tap] = tap + 1 < TAPS ? inputs[(tap + 1) % TAPS] : as_number(x[(size_t)token * x_stride + channel]);
             sum = fma(inputs[tap], as_float(taps.words[tap]), sum);
         }
-        out[(size_t)token * out_stride + channel] = TO(out_t, activate(SILU, sum));
+        out[(size_t)token * out_stride + channel] = TO(out_t, activate(activation, sum));
         if (snapshots[token] != NO_BLOCK) {
             UNROLLED for (int tap = 1; tap < TAPS; tap++) TAIL(snapshots[token], tap - 1) = TO(tails_t, inputs[tap]);
         }
@@ -32,6 +33,10 @@ kernel void convolve(global const int *query_starts, global const int *sources, 
 }
 #endif
 
+INLINE float softplus(float x) { return x > 20 ? x : log1p(exp(x)); }
+
+#define STATE(block, k) states[(((size_t)(block) * value_heads + head) * KEY_DIM + first_key + (k)) * value_dim + column]
+#define HOLDS(k) (KEY_DIM % SLICES == 0 || first_key + (k) < KEY_DIM)
 #define COLUMNS 16
 #define SLICES (ITEMS / COLUMNS)
 #define KEYS ((KEY_DIM + SLICES - 1) / SLICES)
@@ -46,8 +51,6 @@ kernel void delta_rule(global const int *query_starts, global const int *sources
     const int sequence = get_group_id(0), head = get_group_id(1), item = get_local_id(0);
     const int wanted = get_group_id(2) * COLUMNS + item % COLUMNS, column = min(wanted, value_dim - 1);
     const int first_key = item / COLUMNS * KEYS, source = sources[sequence];
-#define STATE(block, k) states[(((size_t)(block) * value_heads + head) * KEY_DIM + first_key + (k)) * value_dim + column]
-#define HOLDS(k) (KEY_DIM % SLICES == 0 || first_key + (k) < KEY_DIM)
     float state[KEYS];
     UNROLLED for (int k = 0; k < KEYS; k++) state[k] = source != NO_BLOCK && wanted < value_dim && HOLDS(k) ? STATE(source, k) : 0;
     const float rate = -exp(decay[head]), offset = decay[value_heads + head];
@@ -75,7 +78,7 @@ kernel void delta_rule(global const int *query_starts, global const int *sources
         }
 
         const float step = rates[(size_t)token * rates_stride + value_heads + head] + offset;
-        const float kept = exp(rate * (step > 20 ? step : log1p(exp(step))));
+        const float kept = exp(rate * softplus(step));
         const float write = sigmoid_of(rates[(size_t)token * rates_stride + head]), unit_key = rsqrt(sums[KEY_KEY] + 1e-6f);
         const float value = as_number(row[2 * key_width + head * value_dim + column]);
         const float change = (value - sums[KEY_STATE] * kept * unit_key) * write * unit_key;
@@ -84,6 +87,46 @@ kernel void delta_rule(global const int *query_starts, global const int *sources
             const float read = fma(sums[QUERY_KEY], change, sums[QUERY_STATE] * kept);
             if (item < COLUMNS)
                 out[(size_t)token * out_stride + head * value_dim + column] = TO(out_t, read * rsqrt((sums[QUERY_QUERY] + 1e-6f) * KEY_DIM));
+            if (snapshots[token] != NO_BLOCK) {
+                UNROLLED for (int k = 0; k < KEYS; k++) if (HOLDS(k)) STATE(snapshots[token], k) = state[k];
+            }
+        }
+    }
+    if (wanted >= value_dim) return;
+    UNROLLED for (int k = 0; k < KEYS; k++) if (HOLDS(k)) STATE(targets[sequence], k) = state[k];
+}
+
+// Mamba-2's state is dealt out in the same way.
+kernel void selective_scan(global const int *query_starts, global const int *sources, global const int *targets,
+                           global const int *snapshots, global const x_t *x, int x_stride, int key_heads,
+                           int value_heads, int value_dim, global const steps_t *steps, int steps_stride,
+                           global const float *decay, global float *states, global out_t *out, int out_stride) {
+    local float partial[2][ITEMS];
+    const int sequence = get_group_id(0), head = get_group_id(1), item = get_local_id(0);
+    const int wanted = get_group_id(2) * COLUMNS + item % COLUMNS, column = min(wanted, value_dim - 1);
+    const int first_key = item / COLUMNS * KEYS, source = sources[sequence];
+    float state[KEYS];
+    UNROLLED for (int k = 0; k < KEYS; k++) state[k] = source != NO_BLOCK && wanted < value_dim && HOLDS(k) ? STATE(source, k) : 0;
+    const float rate = -exp(decay[head]), offset = decay[value_heads + head], skip = decay[2 * value_heads + head];
+    const int own_key = value_heads * value_dim + head / (value_heads / key_heads) * KEY_DIM + first_key;
+
+    const int end = query_starts[sequence + 1];
+    for (int token = query_starts[sequence]; token < end; token++) {
+        global const x_t *row = x + (size_t)token * x_stride;
+        const float step = softplus(as_number(steps[(size_t)token * steps_stride + head]) + offset);
+        const float value = as_number(row[head * value_dim + column]), kept = exp(rate * step);
+        float read = 0;
+        UNROLLED for (int k = 0; k < KEYS; k++) {
+            const float key = HOLDS(k) ? as_number(row[own_key + k]) : 0;
+            state[k] = fma(key, value * step, state[k] * kept);
+            read = fma(HOLDS(k) ? as_number(row[own_key + key_heads * KEY_DIM + k]) : 0, state[k], read);
+        }
+        partial[token & 1][item] = read;
+        barrier(CLK_LOCAL_MEM_FENCE);
+        if (wanted < value_dim) {
+            read = skip * value;
+            UNROLLED for (int slice = 0; slice < SLICES; slice++) read += partial[token & 1][slice * COLUMNS + item % COLUMNS];
+            if (item < COLUMNS) out[(size_t)token * out_stride + head * value_dim + column] = TO(out_t, read);
             if (snapshots[token] != NO_BLOCK) {
                 UNROLLED for (int k = 0; k < KEYS; k++) if (HOLDS(k)) STATE(snapshots[token], k) = state[k];
             }

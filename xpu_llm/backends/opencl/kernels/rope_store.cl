@@ -4,7 +4,8 @@
 // A work-group has one head of one token. With weights for them, it first norms queries and keys.
 // It also clears the counters of the attention that follows.
 kernel void rope_store(global const int *positions, global const int *slots, global const float *cos_sin,
-                       int rope_width, global qkv_t *qkv, int qkv_stride, int query_heads, int kv_heads,
+                       int cos_sin_stride, int rope_start, int rope_width, int is_interleaved,
+                       global qkv_t *qkv, int qkv_stride, int query_heads, int kv_heads,
                        global cache_t *cache, int cache_slots, global const float *query_weight,
                        global const float *key_weight, float epsilon, global int *counters, int counter_count) {
     local float shared[SHARED_FLOATS], values[HEAD_DIM];
@@ -26,14 +27,15 @@ kernel void rope_store(global const int *positions, global const int *slots, glo
 #endif
     barrier(CLK_LOCAL_MEM_FENCE);
     const int pairs = is_rotated ? rope_width / 2 : 0;
-    cos_sin += (size_t)positions[token] * rope_width;
+    cos_sin += (size_t)positions[token] * cos_sin_stride;
     for (int i = item; i < pairs; i += ITEMS) {
-        const float low = values[i], high = values[i + pairs], cosine = cos_sin[i], sine = cos_sin[i + pairs];
-        values[i] = low * cosine - high * sine;
-        values[i + pairs] = high * cosine + low * sine;
+        const int first = rope_start + (is_interleaved ? 2 * i : i), second = first + (is_interleaved ? 1 : pairs);
+        const float low = values[first], high = values[second], cosine = cos_sin[i], sine = cos_sin[i + pairs];
+        values[first] = low * cosine - high * sine;
+        values[second] = high * cosine + low * sine;
     }
     barrier(CLK_LOCAL_MEM_FENCE);
-    const int stretch = SCALED ? HEAD_DIM & -HEAD_DIM : 1;  // of the Walsh-Hadamard transform
+    const int stretch = SCALED && !LATENT ? HEAD_DIM & -HEAD_DIM : 1;  // of the Walsh-Hadamard transform
     for (int distance = 1; distance < stretch; distance *= 2) {
         for (int pair = item; is_rotated && pair < HEAD_DIM / 2; pair += ITEMS) {
             const int i = 2 * pair - (pair & (distance - 1));
@@ -43,8 +45,9 @@ kernel void rope_store(global const int *positions, global const int *slots, glo
         }
         barrier(CLK_LOCAL_MEM_FENCE);
     }
+    const float last_factor = (cos_sin_stride > rope_width && head < query_heads ? cos_sin[rope_width] : 1) * (stretch > 1 ? rsqrt((float)stretch) : 1);
     for (int i = item; is_rotated && i < HEAD_DIM; i += ITEMS) {
-        qkv[i] = TO(qkv_t, SCALED ? values[i] * rsqrt((float)stretch) : values[i]);
+        qkv[i] = TO(qkv_t, values[i] * last_factor);
         values[i] = as_number(qkv[i]);
     }
 #if SCALED

@@ -32,6 +32,12 @@ kernel void add(global const float *x, int x_stride, int columns, global out_t *
     if (COLUMN < columns) *out = TO(out_t, as_number(*out) + x[ROW * x_stride + COLUMN]);
 }
 
+// A `weight_step` of 0 gives all columns one weight.
+kernel void scale(global const x_t *x, int x_stride, global const float *weight, int weight_step, int columns,
+                  global out_t *out, int out_stride) {
+    if (COLUMN < columns) out[ROW * out_stride + COLUMN] = TO(out_t, as_number(x[ROW * x_stride + COLUMN]) * weight[COLUMN * weight_step]);
+}
+
 // With `places`, row r is the token r / copies, and goes to its place unless that is negative.
 kernel void prepare(global const x_t *x, int x_stride, int columns, global const int *places, int copies,
                     global uchar *next_blocks, global float *next_scales, global float *next_sums, int next_tile) {

@@ -1,7 +1,8 @@
 // From a matrix's bytes to a row's block of 32 weights. packing.py has the layout.
 //
 // A format is BITS, and one of: FLOATS of the type STORED; INTEGERS, perhaps with MINIMUMS; E4M3; E5M2;
-// or a table of LEVELS. All but the first have a scale for each GROUP of columns.
+// or a table of LEVELS. All but the first have a scale for each GROUP of columns. MXFP4 counts as INTEGERS,
+// of twice its levels, and has a scale for each block.
 #include "elements.h"
 
 #define PANEL 16                        // rows
@@ -11,7 +12,9 @@
 #define HIGH_BITS (BITS - LOW_BITS)
 
 // What a decoded weight must be multiplied by: a power of two, so that it can wait until the end of a sum.
-#if INTEGERS
+#if MXFP4
+#define UNIT 0.5f
+#elif INTEGERS
 #define UNIT (1.0f / (1 << (8 - BITS)))
 #elif E5M2
 #define UNIT 0x1p-15f
@@ -33,7 +36,11 @@ typedef struct {
 
 typedef struct {
     uint words[BITS];
+#if MXFP4
+    t_bfloat16 scale, minimum;
+#else
     t_float16 scale, minimum;
+#endif
 } Block;
 
 INLINE Row row_of(global const uint *words, global const Headers *headers, int row, int columns) {
@@ -58,6 +65,7 @@ INLINE Block load_block(Row row, size_t index) {
     const size_t group = index / (GROUP / BLOCK);
     const Headers headers = FLOATS ? (Headers)to_half(1) : row.headers[group / 4 * PANEL];
     block.scale.bits = headers[group % 4 * (1 + MINIMUMS)];
+    if (MXFP4) block.scale.bits = (block.scale.bits >> index % 2 * 8 & 0xFF) << 7;
     block.minimum.bits = headers[group % 4 * (1 + MINIMUMS) + MINIMUMS];
     return block;
 }
@@ -81,7 +89,22 @@ INLINE uint quad_codes(const uint *words, int quad, int up) {
 
 #endif
 
-#if INTEGERS
+#if MXFP4
+
+// The sizes 0 to 7 stand for 0, 1, 2, 3, 4, 6, 8 and 12.
+INLINE uint doubled_levels(uint codes) {
+    const uint ones = 0x01010101u, is_large = codes >> 2 & ones, is_negative = codes >> 3 & ones;
+    const uint sizes = (codes & 7 * ones) + (codes & 3 * is_large) + 2 * (codes & codes >> 1 & is_large);
+    return ((sizes ^ 0x7F * is_negative) + is_negative) ^ is_negative << 7;
+}
+
+INLINE int8 signed_bytes(const uint *words) {
+    uint8 bytes;
+    INNERMOST for (int quad = 0; quad < 8; quad++) bytes[quad] = doubled_levels(quad_codes(words, quad, 0));
+    return as_int8(bytes);
+}
+
+#elif INTEGERS
 
 // Each code less the middle one, in the top bits of a signed byte. So no zero point is left to subtract.
 INLINE int8 signed_bytes(const uint *words) {
@@ -116,7 +139,9 @@ INLINE float level_of(const uint *words, int column, local const float *table) {
     return as_number((STORED){as_ushort2(words[column / 2])[column % 2]});
 #else
     const uint code = as_uchar4(quad_codes(words, column / 4, 0))[column % 4];
-#if INTEGERS
+#if MXFP4
+    return (char)doubled_levels(code);
+#elif INTEGERS
     return (BITS == 8 ? (char)code : (int)code - (MINIMUMS ? 0 : 1 << (BITS - 1))) * (1 / UNIT);
 #elif E4M3
     return e4m3_over_256(code);

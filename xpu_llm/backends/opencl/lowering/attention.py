@@ -56,12 +56,13 @@ def rope_store(
     batch, spec = call.operands["batch"], call.operands["spec"]
     defines, arguments = _cache(call)
     arguments |= {"positions": batch.positions, "slots": batch.slots, "cos_sin": call.operands["cos_sin"]}
-    arguments |= {"rope_width": spec.rope.width, "query_heads": spec.query_heads}
+    arguments |= {"rope_start": spec.rope_start, "rope_width": spec.rope.width}
+    arguments |= {"is_interleaved": spec.rope.is_interleaved, "query_heads": spec.query_heads}
     for name, norm in zip(("query_weight", "key_weight"), norms, strict=False):
         arguments |= {name: norm.operands["weight"], "epsilon": norm.operands["epsilon"]}
     if parts is not None:
         arguments |= {"counters": parts.counters, "counter_count": parts.counter_count}
-    groups = Scaled(call.count), spec.query_heads + 2 * spec.kv_heads, 1
+    groups = Scaled(call.count), spec.query_heads + spec.stored_heads, 1
     yield launch("rope_store.cl", "rope_store", groups, 64, {**defines, "NORMED": bool(norms)}, arguments)
 
 
@@ -83,13 +84,14 @@ def attention(
         **next_defines,
         "QUERIES": queries,
         "SPLIT": parts is not None,
+        "CHUNKED": spec.is_chunked,
         "CAPPED": spec.score_cap is not None,
         "DPAS": uses_dpas,
         "EMULATED": uses_dpas and variant.is_emulated,
         "OPERAND": type_name(qkv.dtype),
         "CACHES_OPERANDS": qkv.dtype == call.operands["cache"].dtype,
     }
-    arguments |= next_arguments | {name: call.operands[name] for name in ("block_size", "out")}
+    arguments |= next_arguments | {name: call.operands[name] for name in ("block_size", "sinks", "out")}
     arguments |= {name: getattr(batch, name) for name in ("sequence_count", "query_starts", "positions")}
     arguments |= {"block_tables": batch.block_tables, "group": group, "window": spec.window or _NO_WINDOW}
     arguments |= {
@@ -119,6 +121,5 @@ def attention(
 def _cache(call: Call) -> tuple[Defines, dict[str, Argument]]:
     spec, cache = call.operands["spec"], call.operands["cache"]
     arguments = {"qkv": call.operands["qkv"], "cache": cache, "cache_slots": cache.shape[2]}
-    return {"HEAD_DIM": spec.head_dim, "SCALED": cache.dtype == torch.int8}, arguments | {
-        "kv_heads": spec.kv_heads
-    }
+    defines = {"HEAD_DIM": spec.head_dim, "SCALED": cache.dtype == torch.int8, "LATENT": spec.is_latent}
+    return defines, arguments | {"kv_heads": spec.kv_heads}

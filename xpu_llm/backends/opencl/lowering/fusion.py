@@ -150,7 +150,7 @@ def _feeds(group: _Group, call: Call) -> bool:
     if call.op != "linear" or call.count is not last.count:
         return False
     if last.op == "linear":  # two products may share their input
-        is_alike = last.operands["weight"].format.is_integer == call.operands["weight"].format.is_integer
+        is_alike = last.operands["weight"].format.fits_bytes == call.operands["weight"].format.fits_bytes
         return is_alike and same_view(last.operands["x"], call.operands["x"])
     if attend := next((other for other in group if other.op == "attention"), None):
         can_prepare = attend.operands["spec"].head_dim % BLOCK_COLUMNS == 0

@@ -28,7 +28,7 @@ class Prepared:
     def for_product(
         cls, weight: Matrix, dtype: torch.dtype, size: Size, rows: int, start: Span
     ) -> "Prepared":
-        return cls(start, rows, weight.columns, weight.format.is_integer, dtype, 1 if size.least <= 2 else 8)
+        return cls(start, rows, weight.columns, weight.format.fits_bytes, dtype, 1 if size.least <= 2 else 8)
 
     @property
     def size_bytes(self) -> int:

@@ -52,7 +52,7 @@ def suits_dpas(format: WeightFormat, dtype: torch.dtype) -> bool:
     """It multiplies bytes, or 16-bit floats of one type."""
     if format.group_size is None:
         return dtype.itemsize == 2 and dtype == getattr(torch, format.name)
-    return format.is_integer or dtype.itemsize == 2
+    return format.fits_bytes or dtype.itemsize == 2
 
 
 def format_defines(format: WeightFormat) -> Defines:
@@ -61,14 +61,15 @@ def format_defines(format: WeightFormat) -> Defines:
         "BITS": format.bits,
         "GROUP": format.group_size or BLOCK_COLUMNS,
         "FLOATS": format.group_size is None,
-        "INTEGERS": format.is_integer,
+        "INTEGERS": format.fits_bytes,
+        "MXFP4": format.has_byte_scales,
         "MINIMUMS": format.has_minimum,
         "E4M3": is_float8 and format.exponent_bits == 4,
         "E5M2": is_float8 and format.exponent_bits == 5,
     }
     if format.group_size is None:
         defines["STORED"] = f"t_{format.name}"
-    elif not (format.is_integer or is_float8):
+    elif not (format.fits_bytes or is_float8):
         defines["LEVELS"] = ",".join(f"{level.hex()}f" for level in grouped_codec(format).levels.tolist())
     return defines
 
@@ -117,6 +118,7 @@ def experts(call: Call, step: Step) -> Iterator[Launch]:
     scratch = Scratch(call.operands["scratch"])
     pair_experts, pair_weights, pair_places = (scratch.take(4 * pairs) for _ in range(3))
     tile_experts, place_count = scratch.take(4 * places), scratch.take(4)
+    place_weights = scratch.take(4 * places) if spec.weighs_inputs else None
     results = scratch.take(places * ceil_div(hidden, BLOCK_COLUMNS) * BLOCK_COLUMNS, x.dtype)
     activated = scratch.take(places * spec.width, x.dtype)
     inputs = Prepared.for_product(gate_up, x.dtype, step.size, places, results)
@@ -126,9 +128,11 @@ def experts(call: Call, step: Step) -> Iterator[Launch]:
     routing: dict[str, Argument] = {"active": spec.active, "pair_experts": pair_experts}
     arguments = routing | {name: getattr(spec, name) for name in ("renormalizes", "first_held", "held")}
     arguments |= {"scores": scores, "experts": spec.count, "pair_weights": pair_weights}
-    yield launch("experts.cl", "route", (Scaled(count), 1, 1), 128, {}, arguments)
+    arguments["has_weights"] = spec.routing is not None
+    yield launch("experts.cl", "choose", (Scaled(count), 1, 1), 128, {}, arguments)
     arguments = routing | {"count": count, "tile": tile.tokens, "places": pair_places}
     arguments |= {"tile_experts": tile_experts, "place_count": place_count}
+    arguments |= {"pair_weights": pair_weights, "place_weights": place_weights}
     yield launch("experts.cl", "place_pairs", (Scaled(None, 0, 1), 1, 1), 256, {"HELD": spec.held}, arguments)
     yield prepare(count, x, inputs, pair_places, spec.active)
 
@@ -139,10 +143,19 @@ def experts(call: Call, step: Step) -> Iterator[Launch]:
     arguments = placed | {"rows": spec.width, "expert_rows": gate_up.rows // spec.held}
     arguments |= {"activated": activated, "activated_stride": spec.width}
     arguments["activation"] = ACTIVATIONS[call.operands["activation"]]
-    yield _product(gate_up, inputs, step, tile, groups, arguments, inner)
-    arguments = placed | {"rows": hidden, "expert_rows": down.rows // spec.held}
+    arguments |= {"bias": call.operands["gate_up_bias"], "input_weights": place_weights}
+    gating: dict[str, object] = {"UNPAIRED": not spec.is_gated, "WEIGHS": spec.weighs_inputs}
+    if spec.swiglu:
+        gating |= {name.upper(): f"{float(value).hex()}f" for name, value in spec.swiglu._asdict().items()}
+    yield _product(gate_up, inputs, step, tile, groups, arguments, inner, gating)
+    arguments = placed | {
+        "rows": hidden,
+        "expert_rows": down.rows // spec.held,
+        "bias": call.operands["down_bias"],
+    }
     yield _product(down, inner, step, tile, groups, arguments | {"out": results, "out_stride": hidden}, None)
-    arguments = {"places": pair_places, "pair_weights": pair_weights, "active": spec.active}
+    arguments = {"places": pair_places, "active": spec.active}
+    arguments["pair_weights"] = None if spec.weighs_inputs else pair_weights
     arguments |= {"results": results, "columns": hidden, "out": out}
     yield launch("experts.cl", "combine", (Scaled(count), ceil_div(hidden, 256), 1), 256, {}, arguments)
 
@@ -182,6 +195,7 @@ def _product(
     groups: Scaled,
     arguments: Mapping[str, Argument],
     following: Prepared | None,
+    gating: Defines | None = None,
 ) -> Launch:
     is_gated, variant, rows = "activated" in arguments, step.variant, arguments["rows"]
     assert isinstance(rows, int)
@@ -192,7 +206,7 @@ def _product(
         and not variant.has_dpas
         and tile.tokens == 1
         and weight.format.bits == 4
-        and x.is_rounded
+        and weight.format.is_integer
     )
     defines, next_arguments = preparing(following)
     defines = {
@@ -203,13 +217,18 @@ def _product(
         "HEIGHT": tile.height,
         "SPLIT": tile.is_split,
         "GATED": is_gated,
+        **(gating or {"UNPAIRED": False, "WEIGHS": False}),
         "DPAS": uses_dpas,
         "DP4A": x.is_rounded and variant.lanes > 0 and not (uses_dpas or variant.is_emulated),
         "EMULATED": uses_dpas and variant.is_emulated,
         "OPERAND": type_name(torch.float16 if x.is_rounded else x.dtype),
     }
     arguments = {**arguments, **next_arguments, **x.arguments("x"), **_matrix_arguments(weight)}
-    all_groups = groups, ceil_div(rows, BLOCK_COLUMNS if is_gated else group_rows), 1
+    all_groups = (
+        groups,
+        ceil_div(rows, BLOCK_COLUMNS if is_gated and not defines["UNPAIRED"] else group_rows),
+        1,
+    )
     return launch(
         "product.cl",
         "product",

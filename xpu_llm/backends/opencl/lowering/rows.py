@@ -9,6 +9,7 @@ from xpu_llm.backends.opencl.lowering.products import ACTIVATIONS, format_define
 from xpu_llm.backends.opencl.lowering.step import Step
 from xpu_llm.backends.opencl.traits import SAMPLING_CHUNK, SAMPLING_CHUNK_BYTES
 from xpu_llm.base.sizes import ceil_div
+from xpu_llm.quant.formats import BLOCK_COLUMNS
 
 _ITEMS = 256
 _STATE_COLUMNS = 16
@@ -32,6 +33,37 @@ def add(call: Call, step: Step) -> Iterator[Launch]:
     yield _elementwise(call, call.operands["out"].shape[1], _operands(call, "x", "out"))
 
 
+def scale(call: Call, step: Step) -> Iterator[Launch]:
+    arguments = _operands(call, "x", "weight", "out") | {"weight_step": len(call.operands["weight"]) > 1}
+    yield _elementwise(call, call.operands["out"].shape[1], arguments)
+
+
+def route(call: Call, step: Step) -> Iterator[Launch]:
+    spec, arguments = call.operands["spec"], _operands(call, "x", "offsets", "scales", "out")
+    names = "uses_softmax", "logit_scale", "kept_groups", "epsilon", "factor"
+    arguments |= {name: getattr(spec.routing, name) for name in names}
+    arguments |= {"active": spec.active, "renormalizes": spec.renormalizes}
+    defines = {"EXPERTS": spec.count, "GROUPS": spec.routing.groups}
+    yield launch("experts.cl", "route", (Scaled(call.count), 1, 1), 128, defines, arguments)
+
+
+def multiply_heads(call: Call, step: Step) -> Iterator[Launch]:
+    x, weight, heads, out = (call.operands[name] for name in ("x", "weight", "heads", "out"))
+    tokens, width = 1 if step.size.least <= 2 else 8, out.shape[1] // heads
+    arguments = _operands(call, "count", "x", "rows", "out") | {
+        "x_width": x.shape[1] // heads,
+        "out_width": width,
+    }
+    arguments |= {"words": weight.storage, "head_rows": weight.rows // heads, "columns": weight.columns}
+    defines = {
+        **format_defines(weight.format),
+        "TOKENS": tokens,
+        "IN_BLOCKS": weight.columns % BLOCK_COLUMNS == 0,
+    }
+    groups = Scaled(call.count, 1, tokens - 1, tokens), heads, ceil_div(width, 64)
+    yield launch("multiply_heads.cl", call.op, groups, 64, defines, arguments)
+
+
 def norm(
     call: Call, step: Step, second: Call | None = None, following: Prepared | None = None
 ) -> Iterator[Launch]:
@@ -46,20 +78,27 @@ def norm(
 
 def convolve(call: Call, step: Step) -> Iterator[Launch]:
     taps = call.operands["taps"]
-    arguments = _scanned(call, "x", "tails") | {"channels": taps.rows, "words": taps.storage}
+    arguments = _scanned(call, "x", "bias", "tails") | {"channels": taps.rows, "words": taps.storage}
+    arguments["activation"] = ACTIVATIONS[call.operands["activation"]]
     groups = Scaled(call.operands["batch"].sequence_count), ceil_div(taps.rows, 64), 1
     defines = {**format_defines(taps.format), "TAPS": taps.columns}
     yield launch("recurrent.cl", "convolve", groups, 64, defines, arguments)
 
 
 def delta_rule(call: Call, step: Step) -> Iterator[Launch]:
-    spec, arguments = call.operands["spec"], _scanned(call, "qkv", "rates", "decay", "states")
-    arguments |= {name: getattr(spec, name) for name in ("key_heads", "value_heads", "value_dim")}
-    sequences = Scaled(call.operands["batch"].sequence_count)
-    groups = sequences, spec.value_heads, ceil_div(spec.value_dim, _STATE_COLUMNS)
-    yield launch(
-        "recurrent.cl", "delta_rule", groups, 8 * _STATE_COLUMNS, {"KEY_DIM": spec.key_dim}, arguments
-    )
+    yield _scan(call, call.operands["spec"].key_heads, "qkv", "rates")
+
+
+def selective_scan(call: Call, step: Step) -> Iterator[Launch]:
+    yield _scan(call, call.operands["spec"].groups, "x", "steps")
+
+
+def _scan(call: Call, key_heads: int, *inputs: str) -> Launch:
+    heads, key_dim, value_dim = call.operands["spec"].state_shape
+    arguments = _scanned(call, *inputs, "decay", "states")
+    arguments |= {"key_heads": key_heads, "value_heads": heads, "value_dim": value_dim}
+    groups = Scaled(call.operands["batch"].sequence_count), heads, ceil_div(value_dim, _STATE_COLUMNS)
+    return launch("recurrent.cl", call.op, groups, 8 * _STATE_COLUMNS, {"KEY_DIM": key_dim}, arguments)
 
 
 def sample(call: Call, step: Step) -> Iterator[Launch]:

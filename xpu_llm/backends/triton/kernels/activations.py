@@ -16,9 +16,20 @@ def activate(x, ACTIVATION):
         result = sigmoid(x)
     elif ACTIVATION == "silu":
         result = x * sigmoid(x)
+    elif ACTIVATION == "relu":
+        result = tl.where(x < 0, 0.0, x)
+    elif ACTIVATION == "identity":
+        result = x
     else:
         result = x * sigmoid(x * (1.59576912 + 0.0713548163 * x * x))  # (1 + tanh y) / 2 = sigmoid 2y
     return result
+
+
+@triton.jit
+def softplus(x):
+    small = tl.exp(-tl.abs(x))
+    # log(1 + small) would round the slow heads' decay away.
+    return tl.maximum(x, 0.0) + tl.where(small < 4e-3, small - 0.5 * small * small, tl.log(1.0 + small))
 
 
 @triton.jit

@@ -17,10 +17,15 @@ LOWEST = tl.constexpr(-3.0e38)
 
 
 @triton.jit
+def _first_visible(position, WINDOW, CHUNKED):
+    return position - position % WINDOW if CHUNKED else tl.maximum(position + 1 - WINDOW, 0)
+
+
+@triton.jit
 def _attend(
     queries, positions, first, end, blocks,
     cache, kv_head, KV_HEADS, SLOTS, DIM, EXPONENT_BITS,
-    BLOCK_SIZE, WINDOW, SCALE, CAP, TILE_KEYS, MATRIX_UNIT,
+    BLOCK_SIZE, WINDOW, CHUNKED, LATENT, SCALE, CAP, TILE_KEYS, MATRIX_UNIT,
 ):  # fmt: skip
     """Over the keys from `first` to `end`: each query's weighted sum, largest score and total weight."""
     dims = tl.arange(0, queries.shape[1])[None, :]
@@ -35,16 +40,20 @@ def _attend(
             scores = tl.dot(queries, tl.trans(key.to(queries.dtype)), input_precision="ieee")
         else:
             scores = tl.sum(queries.to(tl.float32) * key.to(tl.float32), 1)[None, :]
-        age = positions[:, None] - at[None, :]
-        visible = (age >= 0) & (age < WINDOW) & (at[None, :] < end)
+        oldest = _first_visible(positions, WINDOW, CHUNKED)[:, None]
+        visible = (at[None, :] >= oldest) & (at[None, :] <= positions[:, None]) & (at[None, :] < end)
         scores *= SCALE
         if CAP is not None:
             scores = capped(scores, CAP)
         scores = tl.where(visible, scores, float("-inf"))
         new_largest = tl.maximum(largest, tl.max(scores, 1))
         weights, decay = tl.exp(scores - new_largest[:, None]), tl.exp(largest - new_largest)
-        value = read(
-            cache, KV_HEADS + kv_head, slots[:, None], dims, at[:, None] < end, SLOTS, DIM, EXPONENT_BITS
+        value = (
+            key
+            if LATENT
+            else read(
+                cache, KV_HEADS + kv_head, slots[:, None], dims, at[:, None] < end, SLOTS, DIM, EXPONENT_BITS
+            )
         )
         mixed *= decay[:, None]
         if MATRIX_UNIT:
@@ -72,10 +81,12 @@ def _store_part(parts, entries, mixed, largest, total, is_query, DIM):
 
 @triton.jit(do_not_specialize=["part_count"])
 def attend_prompts(
-    token_count, sequence_count, query_starts, positions, block_tables, qkv, cache, parts, part_count, out,
+    token_count, sequence_count, query_starts, positions, block_tables, qkv, cache, sinks,
+    parts, part_count, out,
     QUERY_HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, SLOTS: tl.constexpr,
     BLOCK_SIZE: tl.constexpr, TABLE_WIDTH: tl.constexpr, WINDOW: tl.constexpr, SCALE: tl.constexpr,
     CAP: tl.constexpr, STRIDE: tl.constexpr, EXPONENT_BITS: tl.constexpr,
+    CHUNKED: tl.constexpr, LATENT: tl.constexpr,
     TILE_QUERIES: tl.constexpr, TILE_KEYS: tl.constexpr, TILE_DIM: tl.constexpr, MATRIX_UNIT: tl.constexpr,
 ):  # fmt: skip
     """Sequence s has the tiles from s + (the queries before it) // TILE_QUERIES on, so none straddles two.
@@ -101,16 +112,18 @@ def attend_prompts(
             inside = (query[:, None] < length * GROUP) & (dims < DIM)
             queries = tl.load(qkv + tokens * STRIDE + columns, inside, 0.0)
             base = tl.load(positions + first_token)
-            first = tl.maximum(base + first_query // GROUP + 1 - WINDOW, 0)
+            first = _first_visible(base + first_query // GROUP, WINDOW, CHUNKED)
             end = base + tl.minimum((first_query + TILE_QUERIES - 1) // GROUP + 1, length)
             if parts is not None:
                 first, end = _part(first, end, part, part_count, TILE_KEYS)
             mixed, largest, total = _attend(
                 queries, base + query // GROUP, first, end, block_tables + sequence * TABLE_WIDTH,
                 cache, kv_head, KV_HEADS, SLOTS, DIM, EXPONENT_BITS,
-                BLOCK_SIZE, WINDOW, SCALE, CAP, TILE_KEYS, MATRIX_UNIT,
+                BLOCK_SIZE, WINDOW, CHUNKED, LATENT, SCALE, CAP, TILE_KEYS, MATRIX_UNIT,
             )  # fmt: skip
             if parts is None:
+                if sinks is not None:
+                    total += tl.exp(tl.load(sinks + kv_head * GROUP + query % GROUP) - largest)
                 store_rounded(out + tokens * (QUERY_HEADS * DIM) + columns, mixed / total[:, None], inside)
             else:
                 heads = (first_token + query // GROUP) * QUERY_HEADS + kv_head * GROUP + query % GROUP
@@ -125,6 +138,7 @@ def attend_parts(
     QUERY_HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, SLOTS: tl.constexpr,
     BLOCK_SIZE: tl.constexpr, TABLE_WIDTH: tl.constexpr, WINDOW: tl.constexpr, SCALE: tl.constexpr,
     CAP: tl.constexpr, STRIDE: tl.constexpr, EXPONENT_BITS: tl.constexpr,
+    CHUNKED: tl.constexpr, LATENT: tl.constexpr,
     TILE_QUERIES: tl.constexpr, TILE_KEYS: tl.constexpr, TILE_DIM: tl.constexpr, MATRIX_UNIT: tl.constexpr,
 ):  # fmt: skip
     """`parts` is [sequence, query head, part, DIM + 2]: what `_attend` returns."""
@@ -141,12 +155,12 @@ def attend_parts(
             queries = tl.load(row + heads[:, None] * DIM + dims, inside, 0.0)
             position = tl.load(positions + token)
             first, end = _part(
-                tl.maximum(position + 1 - WINDOW, 0), position + 1, part, part_count, TILE_KEYS
+                _first_visible(position, WINDOW, CHUNKED), position + 1, part, part_count, TILE_KEYS
             )
             mixed, largest, total = _attend(
                 queries, position + member * 0, first, end, block_tables + sequence * TABLE_WIDTH,
                 cache, kv_head, KV_HEADS, SLOTS, DIM, EXPONENT_BITS,
-                BLOCK_SIZE, WINDOW, SCALE, CAP, TILE_KEYS, MATRIX_UNIT,
+                BLOCK_SIZE, WINDOW, CHUNKED, LATENT, SCALE, CAP, TILE_KEYS, MATRIX_UNIT,
             )  # fmt: skip
             entries = (sequence * QUERY_HEADS + heads) * part_count + part
             _store_part(parts, entries, mixed, largest, total, member < GROUP, DIM)
@@ -154,7 +168,7 @@ def attend_parts(
 
 @triton.jit(do_not_specialize=["part_count"])
 def join_parts(
-    token_count, sequence_count, query_starts, parts, part_count, out, OF_PROMPTS: tl.constexpr,
+    token_count, sequence_count, query_starts, sinks, parts, part_count, out, OF_PROMPTS: tl.constexpr,
     QUERY_HEADS: tl.constexpr, DIM: tl.constexpr, TILE_PARTS: tl.constexpr, TILE_DIM: tl.constexpr,
 ):  # fmt: skip
     """A row of `parts` is a token of `attend_prompts`, or a sequence of `attend_parts`."""
@@ -177,6 +191,8 @@ def join_parts(
         largest = tl.load(source + DIM, part < part_count, LOWEST)
         shares = tl.exp(largest - tl.max(largest))
         total = tl.sum(shares * tl.load(source + DIM + 1, part < part_count, 0.0))
+        if sinks is not None:
+            total += tl.exp(tl.load(sinks + head) - tl.max(largest))
         inside = (part[:, None] < part_count) & (dims[None, :] < DIM)
         mixed = tl.sum(shares[:, None] * tl.load(source[:, None] + dims[None, :], inside, 0.0), 0)
         store_rounded(out + (token.to(tl.int64) * QUERY_HEADS + head) * DIM + dims, mixed / total, dims < DIM)

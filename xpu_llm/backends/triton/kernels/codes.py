@@ -65,7 +65,13 @@ def load_levels(
             _load_fields(high_bits, rows, lanes, inside, LANES_PER_ROW, PER_LANE, BITS - LOW_BITS) << LOW_BITS
         )
     groups = lanes // (GROUP_SIZE // PER_LANE) * ROWS + rows
-    factor = tl.load(scales + groups, inside, 0.0).to(tl.float32)
+    if EXPONENT_BITS == 8:  # of the scales, which are a byte for each half of a group
+        exponents = tl.load(scales.to(tl.pointer_type(tl.int16), bitcast=True) + groups, inside, 0).to(
+            tl.int32
+        )
+        factor = ((exponents >> lanes // 4 % 2 * 8 & 0xFF) << 23).to(tl.float32, bitcast=True)
+    else:
+        factor = tl.load(scales + groups, inside, 0.0).to(tl.float32)
     term = tl.zeros_like(factor)
     if LEVELS is not None:
         levels = _look_up(codes, LEVELS, BITS)

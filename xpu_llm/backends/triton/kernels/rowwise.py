@@ -85,10 +85,45 @@ def add(count, x, out, WIDTH: tl.constexpr, TILE: tl.constexpr):
 
 
 @triton.jit
+def scale(count, x, weight, out, WEIGHT_STEP: tl.constexpr, WIDTH: tl.constexpr, TILE: tl.constexpr):
+    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)
+    if row < tl.load(count):
+        at, inside = row * WIDTH + columns, columns < WIDTH
+        scaled = tl.load(x + at, inside, 0.0).to(tl.float32) * tl.load(
+            weight + columns * WEIGHT_STEP, inside, 0.0
+        )
+        tl.debug_barrier()
+        store_rounded(out + at, scaled, inside)
+
+
+@triton.jit
+def multiply_heads(
+    count, x, weight, out,
+    HEADS: tl.constexpr, ROWS: tl.constexpr, HEAD_ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    X_WIDTH: tl.constexpr, OUT_WIDTH: tl.constexpr, OUT_STRIDE: tl.constexpr,
+    TILE_ROWS: tl.constexpr, TILE_COLUMNS: tl.constexpr,
+):  # fmt: skip
+    """The widths are one head's."""
+    token, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    if token < tl.load(count):
+        rows, x = tl.program_id(2) * TILE_ROWS + tl.arange(0, TILE_ROWS), x + (token * HEADS + head) * X_WIDTH
+        sums = tl.zeros((TILE_ROWS, TILE_COLUMNS), tl.float32)
+        for first in range(0, COLUMNS, TILE_COLUMNS):
+            columns = first + tl.arange(0, TILE_COLUMNS)[None, :]
+            at = (head * HEAD_ROWS + rows[:, None]) * COLUMNS + columns
+            own = tl.load(weight + at, (rows[:, None] < ROWS) & (columns < COLUMNS), 0.0).to(tl.float32)
+            sums += own * tl.load(x + columns, columns < COLUMNS, 0.0).to(tl.float32)
+        rest = tl.load(x + COLUMNS - ROWS + rows, (rows >= ROWS) & (rows < OUT_WIDTH), 0.0).to(tl.float32)
+        result = tl.where(rows < ROWS, tl.sum(sums, 1), rest)
+        store_rounded(out + token * OUT_STRIDE + head * OUT_WIDTH + rows, result, rows < OUT_WIDTH)
+
+
+@triton.jit
 def rope_store(
     count, positions, slots, cos_sin, qkv, cache,
     QUERY_HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, SLOTS: tl.constexpr,
     STRIDE: tl.constexpr, EXPONENT_BITS: tl.constexpr, ROPE_WIDTH: tl.constexpr, SPREAD_STAGES: tl.constexpr,
+    ALL_HEADS: tl.constexpr, ROPE_START: tl.constexpr, INTERLEAVED: tl.constexpr, SCALES: tl.constexpr,
     TILE_HEADS: tl.constexpr, TILE_DIM: tl.constexpr,
 ):  # fmt: skip
     """A row's heads are its queries, keys and values; the last two kinds lie in the cache in that order."""
@@ -97,19 +132,25 @@ def rope_store(
         HALF: tl.constexpr = ROPE_WIDTH // 2
         heads = tl.program_id(1) * TILE_HEADS + tl.arange(0, TILE_HEADS)[:, None]
         dims = tl.arange(0, TILE_DIM)[None, :]
-        inside = (heads < QUERY_HEADS + 2 * KV_HEADS) & (dims < DIM)
-        rotates = (heads < QUERY_HEADS + KV_HEADS) & (dims < ROPE_WIDTH)
+        inside = (heads < ALL_HEADS) & (dims < DIM)
+        turning = tl.maximum(dims - ROPE_START, 0)
+        rotates = inside & (heads < QUERY_HEADS + KV_HEADS) & (dims >= ROPE_START) & (turning < ROPE_WIDTH)
+        DISTANCE: tl.constexpr = 1 if INTERLEAVED else HALF
+        is_low = turning // DISTANCE % 2 == 0
         source = qkv + token * STRIDE + heads * DIM + dims
         own = tl.load(source, inside, 0.0).to(tl.float32)
-        other = tl.load(source + tl.where(dims < HALF, HALF, -HALF), rotates, 0.0).to(tl.float32)
-        angles = cos_sin + tl.load(positions + token) * ROPE_WIDTH + dims % HALF
-        turned = own * tl.load(angles) + tl.where(dims < HALF, -other, other) * tl.load(angles + HALF)
+        other = tl.load(source + tl.where(is_low, DISTANCE, -DISTANCE), rotates, 0.0).to(tl.float32)
+        table = cos_sin + tl.load(positions + token).to(tl.int64) * (ROPE_WIDTH + SCALES)
+        angles = table + (turning // 2 if INTERLEAVED else turning) % HALF
+        turned = own * tl.load(angles) + tl.where(is_low, -other, other) * tl.load(angles + HALF)
         result = tl.where(rotates, turned, own)
+        if SCALES:
+            result *= tl.where(heads < QUERY_HEADS, tl.load(table + ROPE_WIDTH), 1.0)
         is_value = heads >= QUERY_HEADS + KV_HEADS
         if SPREAD_STAGES > 0:
             result = tl.where(is_value, result, spread(result, SPREAD_STAGES))
         tl.debug_barrier()
         store_rounded(source, result, inside & ~is_value)
-        is_cached = (heads >= QUERY_HEADS) & (heads < QUERY_HEADS + 2 * KV_HEADS)
+        is_cached = (heads >= QUERY_HEADS) & (heads < ALL_HEADS)
         slot = tl.load(slots + token)
         write(cache, heads - QUERY_HEADS, slot, dims, is_cached, result, SLOTS, DIM, EXPONENT_BITS)

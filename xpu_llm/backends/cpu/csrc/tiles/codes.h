@@ -50,6 +50,25 @@ struct IntegerCodes {
     }
 };
 
+// Twice its levels are small integers, so one look-up gives them.
+struct Mxfp4Codes {
+    static constexpr int kBits = 4;
+    static constexpr bool kHasMinimum = false;
+    static constexpr int kDigits = 1;
+    static constexpr int kDigitBits = 5;
+    static constexpr int kZero = 16;
+    static constexpr int kUnit = 2;
+
+    explicit Mxfp4Codes(const Matrix& weight) {
+        for (size_t at = 0; at < sizeof(Bits); ++at) table[at] = kZero + static_cast<int>(weight.levels[at % 16] * kUnit);
+    }
+
+    template <int Digit>
+    XL_INLINE Bits digit(const uint8_t* chunks, int quad) const { return look_up(table, whole_codes<4>(chunks, quad)); }
+
+    alignas(kCacheLine) uint8_t table[sizeof(Bits)];
+};
+
 // The levels of nf3 and fp6 are whole multiples of their unit. So are fp4's; nf4's are within half of one.
 template <int CodeBits>
 struct TableCodes {

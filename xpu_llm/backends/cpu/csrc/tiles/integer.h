@@ -20,9 +20,9 @@ struct ActivationBlock {
 
 template <typename Codes>
 struct IntegerKernel {
-    using Reader = PanelReader<Codes::kBits, Codes::kHasMinimum>;
+    using Reader = PanelReader<Codes::kBits, Codes::kHasMinimum, std::is_same_v<Codes, Mxfp4Codes>>;
     static constexpr int kMaxTokens = kVectorRegisters == 32 ? 6 : 4;
-    static constexpr bool kUnpacksCheaply = Codes::kUnit == 1;  // no table
+    static constexpr bool kUnpacksCheaply = Codes::kUnit <= 2;  // one look-up at most
     static constexpr int kLinesPerStep = Reader::kLinesPerBlock;
 
     explicit IntegerKernel(const LinearArgs& args)

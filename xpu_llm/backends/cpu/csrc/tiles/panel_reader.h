@@ -5,7 +5,7 @@
 namespace xl {
 
 // Walks a panel of a grouped format block by block, and knows the header of the current block's group.
-template <int CodeBits, bool HasMinimum>
+template <int CodeBits, bool HasMinimum, bool IsMxfp4 = false>
 class PanelReader {
 public:
     static constexpr int kHeaderBytes = header_bytes(HasMinimum);
@@ -28,7 +28,11 @@ public:
     }
 
     XL_INLINE const uint8_t* codes() const { return next_ - CodeBits * kChunkBytes; }
-    XL_INLINE Floats scales(int64_t row) const { return load(header_ + row); }
+    XL_INLINE Floats scales(int64_t row) const {
+        if constexpr (!IsMxfp4) return load(header_ + row);
+        const Bits exponents = load_widened(reinterpret_cast<const BFloat*>(header_ + row));
+        return (Floats)(exponents << (next_ == group_end_ ? 15 : 23) & 0x7F800000);
+    }
     XL_INLINE Floats minimums(int64_t row) const { return load(header_ + kPanelRows + row); }
 
 private:
