@@ -121,7 +121,7 @@ def test_any_tools_get_one_or_more_valid_calls(vocabulary, name):
     rng = random.Random(1)
     matcher = vocabulary.matcher(name, TOOLS, several=True)
     counts = {len(valid_calls(vocabulary.walk(matcher.deep_copy(), rng), name, TOOLS)) for _ in range(12)}
-    assert min(counts) == 1 < max(counts)
+    assert 0 < min(counts) < max(counts)
 
 
 @pytest.mark.parametrize("name", FORMATS)

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from openai.lib.streaming.chat import ChatCompletionStreamState
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
+from tests.parsing.replies import FORMATS
 from xpu_llm.checkpoint.source import ModelSource
 from xpu_llm.frontend.chat.style import ChatStyle
 from xpu_llm.frontend.choice import Choice
@@ -60,7 +61,7 @@ def meaning(completion):
     return choice.message.content or "", getattr(choice.message, "reasoning", ""), calls, choice.finish_reason
 
 
-@pytest.mark.parametrize("parser", ["hermes", "llama3_json", "mistral", "qwen3_coder"])
+@pytest.mark.parametrize("parser", FORMATS)
 @given(
     data=st.data(),
     stop=st.lists(st.sampled_from(["END OF", "漢🙂", "l_c"]), max_size=1),

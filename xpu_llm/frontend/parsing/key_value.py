@@ -91,7 +91,9 @@ class KeyValue(MarkedFormat):
         cursor = reply.cursor
         while (yield from cursor.copy_through(self.value.end, value.add)):
             space = yield from cursor.space()
-            if (yield from cursor.sees_tag(self.key.start)) or (yield from cursor.sees_tag(self.call.end)):
+            if ("\n" in space or not value.is_in_json_string()) and (
+                (yield from cursor.sees_tag(self.key.start)) or (yield from cursor.sees_tag(self.call.end))
+            ):
                 return True
             value.add(self.value.end + space)
         return False

@@ -1,5 +1,6 @@
 """Parameters written as bare text, whose type only the tool's schema can tell."""
 
+import re
 from typing import Any
 
 from xpu_llm.frontend.parsing.cursor import Sink
@@ -11,6 +12,7 @@ _ALL_TYPES = frozenset({"string", "number", "boolean", "null", "object", "array"
 _PYTHON_TYPES = {str: "string", bool: "boolean", type(None): "null", dict: "object", list: "array"}
 _TYPE_BY_FIRST = {'"': "string", "t": "boolean", "f": "boolean", "n": "null", "{": "object", "[": "array"}
 _NULLS = ("null", "None")
+_STRING_SIGNS = re.compile(r'\\.|["\n]')
 
 
 def referred(schema: Schema, root: Schema) -> Any:
@@ -85,6 +87,17 @@ class ValueWriter:
         self._held: list[str] = []
         self._may_stream = kind.is_string
         self._streams = False
+        self._scanned = 0  # of the held pieces
+        self._is_quoted = False
+
+    def is_in_json_string(self) -> bool:
+        """Such a string may hold a closing tag, and no line break."""
+        if self._kind.is_text or not self._held or self._held[0][0] not in '"[{':
+            return False
+        for sign in _STRING_SIGNS.findall("".join(self._held[self._scanned :])):
+            self._is_quoted = sign != "\n" and self._is_quoted != (sign == '"')
+        self._scanned = len(self._held)
+        return self._is_quoted
 
     def add(self, text: str) -> None:
         if self._streams:
