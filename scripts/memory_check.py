@@ -26,9 +26,21 @@ from real_shapes import TOKENIZER, TOKENIZER_VOCABULARY, dummy_flags
 from xpu_llm.base.run import DEFAULT_QUEUED_REQUESTS, QUEUED_TOKENS_PER_REQUEST
 
 # Each model with the most prompt tokens that a run may take, to keep its time in bounds.
-MODELS = {"135M": 12288, "360M": 6144, "1.7B": 2048, "windowed": 4096, "experts": 4096, "hybrid": 4096}
+MODELS = {"135M": 12288, "360M": 6144, "1.7B": 2048}
 # With random weights: their shape, and how many of its layers.
-DUMMIES = {"windowed": ("gemma-3-1b", 12), "experts": ("Qwen3-30B-A3B", 2), "hybrid": ("Qwen3.5-0.8B", 8)}
+DUMMIES = {
+    "windowed": ("gemma-3-1b", 12),
+    "experts": ("Qwen3-30B-A3B", 2),
+    "hybrid": ("Qwen3.5-0.8B", 8),
+    "gemma4": ("gemma-4-26B-A4B", 6),
+    "gpt-oss": ("gpt-oss-20b", 2),
+    "devstral": ("Devstral-Small-2-24B", 1),
+    "latent": ("GLM-4.7-Flash", 3),
+    "mamba": ("NVIDIA-Nemotron-3-Nano-30B-A3B-BF16", 6),
+    "convolution": ("LFM2-8B-A1B", 3),
+    "glm4": ("GLM-4-9B-0414", 2),
+}
+MODELS |= dict.fromkeys(DUMMIES, 4096)
 LEAST_SHARE = 0.93
 REPLY_TOKENS = 8
 # As large as the plan's allowance for one request, and never complete within a reply.

@@ -26,6 +26,8 @@ from xpu_llm.launch.args import EngineArgs
 from xpu_llm.launch.start import checked_plan
 from xpu_llm.launch.worker_configs import first_configs
 
+CARD_SECONDS = 300e-6  # its part of a layer
+
 
 def main() -> None:
     own = argparse.ArgumentParser(description=__doc__)
@@ -58,13 +60,22 @@ def main() -> None:
         return run
 
     experts._inputs.to_cpu = timed("to the CPU", experts._inputs.to_cpu)
-    experts._compute_on_cpu = timed("experts", experts._compute_on_cpu)
     experts._upload_results = timed("back", experts._upload_results)
-    limit = read_bytes_per_second()
     engine.submit(Submit(0, EngineRequest([1], options.steps, Sampling(temperature=1))))
     while engine.busy:
         engine.launch()
         engine.collect()
+
+    # A CPU runtime's pauses would put the pool to sleep. A card's are short, and busy waits stand for them.
+    time.sleep(1)
+    limit = read_bytes_per_second()
+    for layer in [*range(options.layers)] * options.steps:
+        experts._scores.normal_()
+        start = time.perf_counter() + CARD_SECONDS
+        while time.perf_counter() < start:
+            pass
+        experts._compute_on_cpu(layer)
+        seconds["experts"].append(time.perf_counter() - start)
 
     spec = checked.plan.config.model.layers[0].feed_forward
     rate = (

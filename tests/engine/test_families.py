@@ -14,6 +14,17 @@ from xpu_llm.ipc.messages import EngineRequest, Submit
 from xpu_llm.transformers import AutoModelForCausalLM
 
 NAMES = ["mixtral", "gemma3 with vision", "phi4 with longrope", "qwen3_next", "qwen3_5 with vision"]
+NAMES += ["nemotron_h", "gemma4"]
+SLOW = [
+    "gemma4_moe",
+    "gpt_oss",
+    "deepseek_v3",
+    "granitemoehybrid",
+    "lfm2_moe",
+    "llama4",
+    "ministral3",
+    "muse_glimmer",
+]
 
 
 def requests():
@@ -33,7 +44,9 @@ def replies(engine, batch):
     return [result.generated for result in run_requests(engine, batch)]
 
 
-@pytest.fixture(scope="module", params=NAMES)
+@pytest.fixture(
+    scope="module", params=[*NAMES, *(pytest.param(name, marks=pytest.mark.slow) for name in SLOW)]
+)
 def model(request, tmp_path_factory):
     """Its folder, and the replies that each request gets alone."""
     write_model(folder := tmp_path_factory.mktemp("family"), request.param, dtype=torch.bfloat16)

@@ -3,8 +3,9 @@ import re
 
 import pytest
 
+from tests.models.test_published_layouts import PUBLISHED
 from tests.support import REPOSITORY
-from tests.support.plans import planned, write_config
+from tests.support.plans import planned, spec_of, write_config
 from xpu_llm.base.sizes import GIB
 from xpu_llm.checkpoint.model_config import read_model_spec
 from xpu_llm.checkpoint.popular_models import popular_models
@@ -77,6 +78,11 @@ def test_offloading_more_is_estimated_to_be_slower():
 def test_the_catalogue_has_the_shapes_of_the_published_configs(tmp_path):
     for name in ("meta-llama/Llama-3.1-8B-Instruct", "google/gemma-2-9b-it", "microsoft/phi-4"):
         assert popular_models()[name] == read_model_spec(write_config(tmp_path, name.partition("/")[2]))
+
+
+@pytest.mark.parametrize("name", ["google/gemma-4-26B-A4B", "nvidia/NVIDIA-Nemotron-3-Nano-30B-A3B-BF16"])
+def test_the_catalogue_has_the_layers_of_the_newer_families(name):
+    assert popular_models()[name] == spec_of(PUBLISHED[name]["config"])
 
 
 def test_each_model_that_a_card_can_run_plans_offline_with_its_flags(capsys, monkeypatch, tmp_path):

@@ -68,6 +68,22 @@ def test_every_tensor_of_the_text_model_is_found_and_no_other(name):
     assert index.read == {name for name in index.tensors if not re.search("visual|vision|modal|^mtp", name)}
 
 
+@pytest.mark.parametrize(
+    ("name", "key", "value"),
+    [
+        ("nvidia/NVIDIA-Nemotron-3-Nano-30B-A3B-BF16", "moe_latent_size", 1024),
+        ("nvidia/NVIDIA-Nemotron-3-Nano-30B-A3B-BF16", "mlp_hidden_act", "gelu"),
+        ("nvidia/NVIDIA-Nemotron-3-Nano-30B-A3B-BF16", "time_step_limit", [0, 1]),
+        ("MiniMaxAI/MiniMax-M2.5", "scoring_func", "softmax"),
+        ("MiniMaxAI/MiniMax-M2.5", "shared_intermediate_size", 1536),
+        ("openai/gpt-oss-20b", "index_topk", 2048),
+    ],
+)
+def test_a_key_that_changes_the_arithmetic_is_refused_by_name(name, key, value):
+    (gap,) = spec_of(PUBLISHED[name]["config"] | {key: value}).unsupported
+    assert key in gap
+
+
 def reply(folder):
     return run_requests(make_engine(folder), [EngineRequest(list(range(40)), 4, top_logprobs=0)])[0]
 
@@ -78,7 +94,21 @@ def rewrite(folder, tensors):
     )
 
 
-@pytest.mark.parametrize("name", ["mixtral", "qwen3_moe", "qwen3_5_moe with vision", "gemma3 with vision"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "mixtral",
+        "qwen3_moe",
+        "qwen3_5_moe with vision",
+        "gemma3 with vision",
+        "gemma4_moe",
+        "deepseek_v3",
+        "granitemoehybrid",
+        "nemotron_h",
+        "lfm2_moe",
+        "minimax_m2",
+    ],
+)
 def test_tensors_named_and_stacked_as_in_memory_are_the_same_model(tmp_path, name):
     model = write_model(tmp_path, name)
     expected = reply(tmp_path)

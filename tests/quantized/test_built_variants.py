@@ -20,6 +20,7 @@ from xpu_llm.spec.weights import model_weights
 
 MIXTRAL_GPTQ = SHAPES["Mixtral-8x7B-Instruct-v0.1-GPTQ"]["quantization_config"]
 QWEN3_FP8 = SHAPES["Qwen3-235B-A22B-FP8"]["quantization_config"]
+DEVSTRAL_FP8 = {"quant_method": "fp8", "activation_scheme": "static", "weight_block_size": None}
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 32, "sym": False}
 ORDERED = GPTQ | {"desc_act": True}
 # Blocks of 128 end within these, and the last group of 64 is short.
@@ -62,6 +63,8 @@ VARIANTS = {
     "actorder": ("llama", compressed(symmetric=True, actorder="group"), False),
     "unpacked zero points": ("llama", compressed(symmetric=False), False),
     "fp8 by tensor": ("qwen2", {"quant_method": "fp8", "activation_scheme": "static"}, False),
+    "Devstral's FP8": ("ministral3", DEVSTRAL_FP8, False),
+    "fp8 in latent attention": ("deepseek_v3", QWEN3_FP8, False),
     "fp8 by row": ("llama", {"quant_method": "fbgemm_fp8"}, False),
     "fp8 e5m2": ("llama", QWEN3_FP8 | {"fmt": "e5m2"}, False),
 }

@@ -64,6 +64,8 @@ def _fp8(weight, config):
     spread = scales.repeat_interleave(rows, 0).repeat_interleave(columns, 1)[: len(weight), : weight.shape[1]]
     codes = (weight / spread).to(dtype)
     named = {"weight_scale_inv": scales} if block else {"weight_scale": scales.squeeze(0).squeeze(0)}
+    if "weight_block_size" in config and not block:  # as Mistral writes them
+        named = {"weight_scale_inv": scales.squeeze(), "activation_scale": torch.tensor(0.5)}
     return {"weight": codes} | named, codes.float() * spread
 
 

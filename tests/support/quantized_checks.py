@@ -29,6 +29,8 @@ def assert_holds(folder, expected):
             continue
         weight, module = part.weight, part.source.name.removesuffix(".weight")
         seen.add(module)
+        if part.name == "key_up":  # held as columns
+            continue
         for rows, first in part.runs(part.source):
             encoded = unpack_rows(
                 runner.backend, runner.decoder.slabs[weight.buffer_name], slice(first, first + len(rows))

@@ -6,6 +6,22 @@ CALLS = {
     "hermes": "<tool_call>\n" + _JSON_CALL.replace("KEY", "arguments") + "\n</tool_call>",
     "llama3_json": _JSON_CALL.replace("KEY", "parameters"),
     "mistral": "[TOOL_CALLS]{{ c.function.name }}[ARGS]{{ c.function.arguments | tojson }}",
+    "glm45": (
+        "<tool_call>{{ c.function.name }}{% for k, v in c.function.arguments | items %}"
+        "<arg_key>{{ k }}</arg_key><arg_value>{{ v }}</arg_value>{% endfor %}</tool_call>"
+    ),
+    "gemma4": (
+        "<|tool_call>call:{{ c.function.name }}{{ '{' }}{% for k, v in c.function.arguments | items %}"
+        '{{ k }}:<|"|>{{ v }}<|"|>{% endfor %}}<tool_call|>'
+    ),
+    "lfm2": (
+        "<|tool_call_start|>[{{ c.function.name }}({% for k, v in c.function.arguments | items %}"
+        "{{ k }}={{ v | tojson }}{% endfor %})]<|tool_call_end|>"
+    ),
+    "openai": (
+        " to=functions.{{ c.function.name }}<|channel|>commentary json<|message|>"
+        "{{ c.function.arguments | tojson }}<|call|>"
+    ),
     "qwen3_coder": (
         "<tool_call>\n<function={{ c.function.name }}>\n{% for k, v in c.function.arguments | items %}"
         "<parameter={{ k }}>\n{{ v }}\n</parameter>\n{% endfor %}</function>\n</tool_call>"

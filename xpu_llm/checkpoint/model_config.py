@@ -44,6 +44,10 @@ def read_model_spec(config_path: Path, overrides: Mapping[str, Any] | None = Non
         return read_gguf_spec(config_path, overrides)
     outer = Fields.read(config_path).overridden(overrides or {})
     reject_ipex_llm_model(config_path.parent, outer)
+    return model_spec(outer)
+
+
+def model_spec(outer: Fields) -> ModelSpec:
     model, quantization = float_model_spec(outer), quantization_config(outer)
     return as_configured(model, read_quantization(quantization)) if quantization.values else model
 

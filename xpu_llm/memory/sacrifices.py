@@ -11,7 +11,7 @@ from xpu_llm.memory.plan import Plan, RunConfig
 from xpu_llm.memory.planner import useful_plan
 from xpu_llm.memory.splits import Splits
 from xpu_llm.quant.format_names import NARROW_CACHE_NAMES
-from xpu_llm.quant.formats import SYM_INT4, SYM_INT8
+from xpu_llm.quant.formats import FORMATS, SYM_INT4, SYM_INT8
 
 _MOST_UTILIZATION_PERCENT = 95
 _MOST_GPUS = 64
@@ -143,9 +143,11 @@ def _narrower_cache(refused: Plan) -> Iterator[Change]:
 
 
 def fewer_bits(refused: Plan) -> Iterator[Change]:
-    if refused.config.model.stored is None:
+    if (model := refused.config.model).takes_low_bit:
+        precision = refused.precision
+        present = precision.rest or FORMATS[precision.dtype] if model.stored else precision.layers
         for name, bits in (("bfloat16", 16), (SYM_INT8.name, SYM_INT8.bits), (SYM_INT4.name, SYM_INT4.bits)):
-            if bits < refused.precision.layers.bits:
+            if bits < present.bits:
                 cost = f"{bits}-bit weights ({_LOSS_BY_NAME[name]} of quality)"
                 yield Change("--load-in-low-bit", name, cost, "precision", "low_bit", name)
 

@@ -39,7 +39,7 @@ class Option:
 
 def in_each_format(config: RunConfig) -> list[RunConfig]:
     """The user's format first, then the usual ones with fewer or more bits."""
-    if config.model.stored is not None:
+    if not config.model.takes_low_bit:
         return [config]
     given = config.precision.low_bit
     floats = given if given in FLOAT_DTYPES else None

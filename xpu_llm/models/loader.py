@@ -66,7 +66,7 @@ def shard_parts(shard: ModelShard, checkpoint: Checkpoint) -> Iterator[Part]:
                 whole = replace(whole, parts={name: whole.rows})
             held, columns = _cut(shard, weight, name)
             if columns is not None:
-                has_codes = model.stored is not None and not whole.is_permuted
+                has_codes = model.stored and not (whole.is_permuted or isinstance(stored, FileTensor))
                 stored = ColumnSlice(stored, columns, whole.format if has_codes else None)
             yield Part(name, place, weight, source, stored, whole, held or (range(whole.parts[name]),))
 

@@ -60,9 +60,8 @@ def plane_widths(bits: int) -> tuple[int, ...]:
 
 SYM_INT4 = WeightFormat("sym_int4", 4, 32)
 SYM_INT8 = WeightFormat("sym_int8", 8, 32)
-MXFP4 = WeightFormat(
-    "mxfp4", 4, 2 * BLOCK_COLUMNS, levels=levels.E2M1, has_byte_scales=True
-)  # only as stored
+# Only as stored.
+MXFP4 = WeightFormat("mxfp4", 4, 2 * BLOCK_COLUMNS, levels=levels.E2M1, has_byte_scales=True)
 FORMATS = {
     format.name: format
     for format in (
@@ -97,6 +96,7 @@ class Precision:
     kv_dtype: str
     head: WeightFormat | None = None
     method: str | None = None  # by which another tool quantized the checkpoint
+    rest: WeightFormat | None = None  # of the layers' matrices that it left in floats; None: `dtype`
 
     @property
     def name(self) -> str:
@@ -120,6 +120,11 @@ class StoredFormats:
         return self.method == OUR_METHOD
 
     @property
+    def is_only_experts(self) -> bool:
+        """Then the rest is most of what a token reads, and may be quantized while loading."""
+        return self.method == MXFP4.name
+
+    @property
     def name(self) -> str:
         return self.layers.name if self.is_ours else self.method
 
@@ -140,6 +145,9 @@ class RequestedPrecision:
         if stored is None:
             return self._around(FORMATS[self.low_bit or dtype].in_groups_of(self.group_size))
         name, size = stored.name, stored.layers.group_size
+        if stored.is_only_experts and self.low_bit not in (None, name):
+            rest = replace(self, dtype=dtype).resolve(checkpoint_dtype)
+            return replace(rest, layers=stored.layers, method=name, rest=rest.layers)
         # ipex-llm's command lines name asym_int4 for any GPTQ or AWQ checkpoint.
         is_ipex_name = self.low_bit == "asym_int4" and name in ("gptq", "awq") and stored.layers.bits == 4
         if not (self.low_bit in (None, name) or is_ipex_name) or self.group_size not in (None, size):

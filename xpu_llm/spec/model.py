@@ -60,6 +60,11 @@ class ModelSpec:
         """The first layer whose cache a later one reads. It and all after it must be on one device."""
         return min((m.cache_layer for m in self.mixers if m.cache_layer is not None), default=None)
 
+    @property
+    def takes_low_bit(self) -> bool:
+        """Whether --load-in-low-bit chooses a format for it."""
+        return self.stored is None or self.stored.is_only_experts
+
     @cached_property
     def ropes(self) -> list[Rope]:
         """The distinct position encodings, in order of first use."""

@@ -66,7 +66,7 @@ def _in_stored_formats(layer: Layer, hidden: int, precision: Precision) -> Itera
                 weight,
                 name=f"{weight.name}.{part}",
                 parts={part: rows},
-                format=schemes[part].format if part in schemes else floats,
+                format=schemes[part].format if part in schemes else precision.rest or floats,
                 piece_of=weight,
                 is_permuted=part in schemes and schemes[part].is_permuted,
             )

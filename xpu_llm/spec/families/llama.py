@@ -158,7 +158,9 @@ FAMILIES = {
     "gpt_oss": Family(
         "GptOss",
         _gpt_oss,
-        _LARGE | {"head_dim": 64, "rope_theta": 150_000, "sliding_window": 128, "attention_bias": True},
+        _LARGE
+        | {"head_dim": 64, "rope_theta": 150_000, "sliding_window": 128, "attention_bias": True}
+        | {"torch_dtype": "bfloat16"},  # its published configs name no type
         {"router": "mlp.router"},
         turns_experts=True,
         alternates_experts=True,
