@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from real_shapes import SHAPES
 from torch import Tensor
 
 from xpu_llm.backends.gpu.traits import GPU
@@ -56,6 +57,10 @@ MODELS = {
         "intermediate_size": 9216,
         "vocab_size": 256000,
     },
+    "gemma-4-26B-A4B": SHAPES["gemma-4-26B-A4B"] | {"num_hidden_layers": 2},
+    "gpt-oss-20b": SHAPES["gpt-oss-20b"] | {"num_hidden_layers": 2},
+    "GLM-4.7-Flash": SHAPES["GLM-4.7-Flash"] | {"num_hidden_layers": 2},
+    "Nemotron-3-Nano": SHAPES["NVIDIA-Nemotron-3-Nano-30B-A3B-BF16"] | {"hybrid_override_pattern": "ME"},
 }
 LIMITS = Limits(1, 8192, max_num_batched_tokens=2048, max_num_seqs=256, block_size=16, kv_blocks=4096)
 TYPES = {
@@ -83,7 +88,7 @@ def needed_kernels(tiles: Tiles, name: str, format: str, kv_dtype: str | None = 
     with tempfile.NamedTemporaryFile("w", suffix=".json") as file:
         print(json.dumps(COMMON | MODELS[name]), file=file, flush=True)
         model = read_model_spec(Path(file.name))
-    precision = RequestedPrecision(format, kv_dtype=kv_dtype).resolve(model.dtype)
+    precision = RequestedPrecision(format, kv_dtype=kv_dtype).resolve(model.dtype, model.stored)
     (shard,) = shard_shapes(model, precision, LIMITS.parallel)
     table = [b for b in buffers(model, precision, shard, LIMITS, GPU) if b.kind is not Kind.RESERVE]
     backend = Listener(tiles)

@@ -1,4 +1,4 @@
-"""Builds every kernel of a dense, a hybrid and a windowed model, for GPUs that need not be present.
+"""Builds every kernel of a model of each kind, for GPUs that need not be present.
 
 The binaries go to OUT/TARGET. It fails if a kernel does not build or uses float64, or if one that
 decoding needs spills registers.

@@ -45,7 +45,7 @@ def step_calls(name: str, format: str, kv_dtype: str | None = None, layers: int 
         config = COMMON | MODELS[name] | ({"num_hidden_layers": layers} if layers else {})
         print(json.dumps(config), file=file, flush=True)
         model = read_model_spec(Path(file.name))
-    precision = RequestedPrecision(format, kv_dtype=kv_dtype).resolve(model.dtype)
+    precision = RequestedPrecision(format, kv_dtype=kv_dtype).resolve(model.dtype, model.stored)
     (shard,) = shard_shapes(model, precision, LIMITS.parallel)
     table = (b for b in buffers(model, precision, shard, LIMITS, OPENCL) if b.kind is not Kind.RESERVE)
     tensors: dict[str, Tensor] = {

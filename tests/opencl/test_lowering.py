@@ -14,7 +14,8 @@ from xpu_llm.backends.selfcheck.trials import SIZES
 
 @pytest.fixture
 def script(monkeypatch):
-    monkeypatch.syspath_prepend(REPOSITORY / "scripts/gpu_kernels")
+    for folder in ("scripts", "scripts/gpu_kernels"):
+        monkeypatch.syspath_prepend(REPOSITORY / folder)
     return import_module("opencl")
 
 

@@ -75,6 +75,8 @@ def built(folder, name):
     others = STATE_WIDTHS | EXPERT_WIDTHS if "qwen3_" in family or "moe" in family else {}
     if family == "qwen3_moe":
         others = {"moe_intermediate_size": 160}
+    if family == "deepseek_v3":  # its head_dim is the rotary width
+        others = {"head_dim": 8, "qk_rope_head_dim": 8}
     write_model(folder / "source", family, **WIDTHS | others)
     floats = build(folder / "source", folder / "quantized", config)
     kind = (
