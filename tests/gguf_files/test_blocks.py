@@ -5,8 +5,9 @@ import torch
 
 from tests.support.gguf_files import Type, quantized
 from xpu_llm.quant.codecs import codec
-from xpu_llm.quant.gguf.blocks import block_values, blocks_as
+from xpu_llm.quant.gguf.blocks import block_values, blocks_as, has_finite_scales
 from xpu_llm.quant.gguf.types import OTHER_TYPE_NAMES, TYPES
+from xpu_llm.quant.stored_formats import in_small_groups
 
 VALUES = np.random.default_rng(0).normal(0, 0.05, (9, 768)).astype(np.float32)
 
@@ -16,10 +17,6 @@ def stored(name):
     blocks = quantized(VALUES, Type[name])
     truth = torch.from_numpy(gguf.dequantize(blocks, Type[name]))
     return TYPES[Type[name]], torch.from_numpy(blocks.view(np.uint8)), truth
-
-
-def held(type, blocks):
-    return codec(type.scheme.format).dequantize(blocks_as(type.scheme.format, type, blocks), VALUES.shape[1])
 
 
 def test_types_have_the_formats_names_and_sizes():
@@ -32,27 +29,20 @@ def test_types_have_the_formats_names_and_sizes():
 
 
 @pytest.mark.parametrize("name", [type.name for type in TYPES.values()])
-def test_values_equal_the_packages(name):
+def test_values_equal_the_packages_and_keep_their_size(name):
     type, blocks, truth = stored(name)
+    assert has_finite_scales(type, blocks)
     assert torch.equal(block_values(type, blocks).float(), truth)
-
-
-@pytest.mark.parametrize("name", ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0"])
-def test_plain_blocks_are_held_exactly(name):
-    type, blocks, truth = stored(name)
-    assert torch.equal(held(type, blocks), truth)
+    if type.scheme:
+        assert blocks_as(type.scheme.format, type, blocks).shape == blocks.shape
+        assert not has_finite_scales(type, torch.full_like(blocks, 255))
 
 
 @pytest.mark.parametrize("name", ["Q4_K", "Q5_K"])
-def test_k_blocks_lose_only_the_rounding_of_scale_and_minimum(name):
+def test_in_small_groups_they_lose_only_the_rounding_of_scale_and_minimum(name):
     type, blocks, truth = stored(name)
-    errors, groups = (held(type, blocks) - truth).view(-1, 256), truth.view(-1, 256)
+    format = in_small_groups(type.scheme.format)
+    held = codec(format).dequantize(blocks_as(format, type, blocks), VALUES.shape[1])
+    errors, groups = (held - truth).view(-1, 256), truth.view(-1, 256)
     # Each of the two is off by at most 2^-11 of itself, and neither term exceeds the block's range.
     assert (errors.abs().amax(1) <= 2**-10 * (groups.amax(1) - groups.amin(1))).all()
-
-
-def test_q6_k_is_held_closer_than_by_rounding_to_eight_bits():
-    type, blocks, truth = stored("Q6_K")
-    rounding = codec(type.scheme.format)
-    rounded = rounding.dequantize(rounding.quantize(truth), truth.shape[1])
-    assert (held(type, blocks) - truth).square().sum() < 0.7 * (rounded - truth).square().sum()

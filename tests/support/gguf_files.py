@@ -62,16 +62,30 @@ def write_file(path, architecture, settings, tensors):
 
 
 def quantized(values, kind):
-    """The package cannot make K types, so those are random blocks with values of a like size."""
-    if not kind.name.endswith("_K"):
+    """The package cannot make K and IQ types, so those are random blocks with values of a like size."""
+    if not re.search("^IQ|_K", kind.name):
         return gguf.quantize(values, kind)
-    generator = np.random.default_rng(values.view(np.uint32).flat[0])
-    blocks = generator.integers(0, 256, (values.size // 256, gguf.GGML_QUANT_SIZES[kind][1]), np.uint8)
-    step, halves = values.std() * generator.uniform(0.5, 1, len(blocks)), blocks.view(np.float16)
-    if kind == Type.Q6_K:
-        halves[:, -1] = step / 1200
-    else:
-        halves[:, 0], halves[:, 1] = step / (250 if kind == Type.Q4_K else 500), step / 33
+    generator, (columns, size) = (
+        np.random.default_rng(values.view(np.uint32).flat[0]),
+        gguf.GGML_QUANT_SIZES[kind],
+    )
+    blocks = generator.integers(0, 256, (values.size // columns, size), np.uint8)
+    halves, count = blocks.view(np.uint16), 2 if kind in (Type.Q2_K, Type.Q4_K, Type.Q5_K) else 1
+
+    def set_steps(step):
+        steps = np.float16(
+            step[:, None] * [1, 2 ** int(kind.name[-3]) / 2 - 0.5] if count == 2 else step[:, None]
+        )
+        if kind == Type.IQ1_M:
+            halves[:, -4:] = halves[:, -4:] & 0xFFF | steps.view(np.uint16) >> np.uint16([0, 4, 8, 12]) << 12
+        else:
+            place = slice(-count, None) if kind in (Type.Q2_K, Type.Q3_K, Type.Q6_K) else slice(count)
+            halves[:, place] = steps.view(np.uint16)
+
+    set_steps(np.ones(len(blocks)))
+    set_steps(
+        values.std() / gguf.dequantize(blocks[:16], kind).std() * generator.uniform(0.6, 1.1, len(blocks))
+    )
     return blocks.reshape(*values.shape[:-1], -1)
 
 

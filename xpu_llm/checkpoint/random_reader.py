@@ -16,10 +16,8 @@ from xpu_llm.quant.formats import FORMATS, WeightFormat
 @lru_cache(maxsize=2)
 def _random_groups(format: WeightFormat, columns: int, bound: float) -> Tensor:
     """The canonical bytes of one long row."""
-    values = torch.empty(1, LOAD_SLICE_ELEMENTS + columns)
-    return codec(format).quantize(values.uniform_(-bound, bound, generator=torch.Generator().manual_seed(0)))[
-        0
-    ]
+    generator = torch.Generator().manual_seed(0)
+    return codec(format).random(1, LOAD_SLICE_ELEMENTS + columns, bound, generator)[0]
 
 
 @dataclass(frozen=True, slots=True)

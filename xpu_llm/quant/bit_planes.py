@@ -1,4 +1,4 @@
-"""Codes of 3 to 8 bits in bytes, 32 at a time.
+"""Codes of 1 to 8 bits in bytes, 32 at a time.
 
 A block holds the codes' low bits, then any others, each as a plane of 1, 2, 4 or 8 bits. In a plane of
 w bits, code j lies in byte j % 4w, at bit w * (j // 4w). For 4 and 8 bits that is GGUF's order.
@@ -29,6 +29,11 @@ def unpack_codes(packed: Tensor, bits: int) -> Tensor:
         for width, plane in zip(widths, planes, strict=True)
     ]
     return join_bits(parts, bits).flatten(-2)
+
+
+def repacked_pairs(pairs: Tensor) -> Tensor:
+    """From bytes that have the 4-bit codes of two neighbours, the first low."""
+    return pack_codes(torch.stack([pairs & 15, pairs >> 4], dim=-1).flatten(-2), 4)
 
 
 def split_bits(codes: Tensor, bits: int) -> list[Tensor]:

@@ -2,7 +2,7 @@
 
 Saved models hold these bytes, so they must never change. A group is its float16 scale, its float16
 minimum if the format has one, and its codes as bit_planes.py packs them. A last, short group is padded
-with zeros.
+with zeros. super_blocks.py has the formats with more in their header.
 """
 
 from abc import ABC, abstractmethod
@@ -11,8 +11,11 @@ from functools import cache, cached_property
 import torch
 from torch import Tensor
 
+from xpu_llm.base.errors import InputError
+from xpu_llm.quant import super_blocks
 from xpu_llm.quant.bit_planes import pack_codes, unpack_codes
 from xpu_llm.quant.formats import WeightFormat
+from xpu_llm.quant.stored_formats import in_small_groups
 
 
 class Codec(ABC):
@@ -26,6 +29,12 @@ class Codec(ABC):
     @abstractmethod
     def dequantize(self, encoded: Tensor, columns: int) -> Tensor:
         """Float32 [rows, columns] from canonical bytes."""
+
+    def random(
+        self, rows: int, columns: int, bound: float, generator: torch.Generator | None = None
+    ) -> Tensor:
+        """Canonical bytes of weights about as large as those drawn evenly between -bound and bound."""
+        return self.quantize(torch.empty(rows, columns).uniform_(-bound, bound, generator=generator))
 
 
 class Float(Codec):
@@ -171,6 +180,13 @@ class Mxfp4(Table):
         return exponents.squeeze(-1).to(torch.uint8).view(torch.float16), codes.flatten(-2)
 
 
+def mxfp4_groups(exponents: Tensor, packed: Tensor) -> Tensor:
+    """Canonical bytes from [rows, blocks, 1] and [rows, blocks, 16]. An odd last block gets one of zeros."""
+    lacking = exponents.shape[1] % 2
+    pairs = (torch.nn.functional.pad(part, (0, 0, 0, lacking)) for part in (exponents, packed))
+    return torch.cat([part.unflatten(1, (-1, 2)).flatten(2) for part in pairs], dim=2).flatten(1)
+
+
 def byte_scales(header: Tensor) -> Tensor:
     """Float32, two for each of the header's entries."""
     pairs = header.view(torch.int16).int()
@@ -209,6 +225,49 @@ class Float8(Grouped):
         return codes.view(self._dtype).float() * (1.75 / self._most)
 
 
+class SuperBlocks(Grouped):
+    """They are only read: making them well takes a search."""
+
+    def dequantize(self, encoded: Tensor, columns: int) -> Tensor:
+        return super_blocks.values(self.format, *self.split(encoded))[:, :columns]
+
+    def random(
+        self, rows: int, columns: int, bound: float, generator: torch.Generator | None = None
+    ) -> Tensor:
+        shape, format = (rows, self.format.row_bytes(columns)), self.format
+        encoded = torch.randint(256, shape, dtype=torch.uint8, generator=generator)
+        header, _ = self.split(encoded)
+        if format.super_block and format.super_block.scales == "e4m3":
+            header[..., 1:].view(torch.uint8).bitwise_and_(0x17).bitwise_or_(0x60)
+        steps = header[..., : 1 + format.has_minimum].fill_(1)
+        steps[..., 1:] = ((1 << format.bits) - 1) / 2
+        steps *= bound / self.dequantize(encoded[:1], columns).square().mean().mul(3).sqrt()
+        steps *= torch.empty(steps.shape).uniform_(0.75, 1.25, generator=generator)
+        return encoded
+
+    @cached_property
+    def levels(self) -> Tensor:
+        return super_blocks.levels_on(self.format)
+
+    def _encode(self, groups: Tensor) -> tuple[Tensor, Tensor]:
+        raise InputError(f"Weights cannot be converted to {self.format.name}, only read in it.")
+
+    def _decode(self, codes: Tensor) -> Tensor:
+        return self.levels[codes.int()]
+
+
+def converted(encoded: Tensor, format: WeightFormat, wanted: WeightFormat, columns: int) -> Tensor:
+    """Canonical bytes in another format, with their codes where it has room for them."""
+    if wanted == format:
+        return encoded
+    if not (format.super_block and wanted.has_minimum and wanted == in_small_groups(format)):
+        return codec(wanted).quantize(codec(format).dequantize(encoded, columns))
+    codes, scales, minimums = super_blocks.decode(format, *grouped_codec(format).split(encoded))
+    assert minimums is not None
+    header = torch.cat([scales, minimums], dim=-1).half().view(len(encoded), -1, 2)
+    return grouped_codec(wanted).join(header, pack_codes(codes.flatten(1, 3), format.bits))
+
+
 @cache
 def codec(format: WeightFormat) -> Codec:
     return Float(format) if format.group_size is None else grouped_codec(format)
@@ -216,6 +275,8 @@ def codec(format: WeightFormat) -> Codec:
 
 @cache
 def grouped_codec(format: WeightFormat) -> Grouped:
+    if format.super_block:
+        return SuperBlocks(format)
     if format.levels:
         return Mxfp4(format) if format.has_byte_scales else Table(format)
     if format.exponent_bits:

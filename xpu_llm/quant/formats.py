@@ -1,6 +1,7 @@
 """Weight formats by name and size, and the choice of formats for one run."""
 
 from dataclasses import dataclass, replace
+from typing import Literal
 
 from xpu_llm.base.errors import InputError
 from xpu_llm.base.sizes import ceil_div
@@ -11,6 +12,26 @@ FLOAT_DTYPES = ("float32", "bfloat16", "float16")
 OUR_METHOD = "xpu_llm"
 GROUP_SIZES = (32, 64, 128)
 BLOCK_COLUMNS = 32  # codes are packed so many at a time
+
+
+@dataclass(frozen=True)
+class SuperBlock:
+    """A group whose blocks have small scales of their own. super_blocks.py has the bytes."""
+
+    scale_bits: int
+    scales: Literal["unsigned", "signed", "odd", "e4m3"] = "unsigned"  # how those are coded
+    parts: int = 1  # of a block, each with a scale
+    divisor: int = 1  # of every weight; a power of two
+    # With a grid, each index picks the sizes of so many columns.
+    grid_columns: int = 0
+    index_bits: int = 8
+    has_parity: bool = False  # every eighth sign follows from the seven before
+    deltas: int = 0  # bits of a block that stand for all its signs
+
+    @property
+    def indices(self) -> int:
+        """Of one block."""
+        return BLOCK_COLUMNS // self.grid_columns if self.grid_columns else 0
 
 
 @dataclass(frozen=True)
@@ -26,19 +47,36 @@ class WeightFormat:
     levels: tuple[float, ...] = ()
     exponent_bits: int = 0
     has_byte_scales: bool = False  # a group is two blocks, each with a float32's exponent as its scale
+    super_block: SuperBlock | None = None
 
     @property
     def is_integer(self) -> bool:
-        return self.group_size is not None and not (self.levels or self.exponent_bits)
+        return self.group_size is not None and not (self.levels or self.exponent_bits or self.super_block)
+
+    @property
+    def is_only_stored(self) -> bool:
+        """Other tools make it, and its groups keep their size."""
+        return self.has_byte_scales or self.super_block is not None
+
+    @property
+    def grid_columns(self) -> int:
+        return self.super_block.grid_columns if self.super_block else 0
+
+    @property
+    def field_bits(self) -> int:
+        """What a super-block's header holds for each of its blocks."""
+        assert self.group_size is not None
+        steps = SCALE_BYTES * (1 + self.has_minimum)
+        return 8 * (self.group_bytes - steps) * BLOCK_COLUMNS // self.group_size
 
     @property
     def fits_bytes(self) -> bool:
         """Whether its levels are small integers, but for a factor."""
-        return self.is_integer or self.has_byte_scales
+        return self.is_integer or self.is_only_stored
 
     def in_groups_of(self, size: int | None) -> "WeightFormat":
         return (
-            replace(self, group_size=size) if size and self.group_size and not self.has_byte_scales else self
+            replace(self, group_size=size) if size and self.group_size and not self.is_only_stored else self
         )
 
     def row_bytes(self, columns: int) -> int:
@@ -60,7 +98,6 @@ def plane_widths(bits: int) -> tuple[int, ...]:
 
 SYM_INT4 = WeightFormat("sym_int4", 4, 32)
 SYM_INT8 = WeightFormat("sym_int8", 8, 32)
-# Only as stored.
 MXFP4 = WeightFormat("mxfp4", 4, 2 * BLOCK_COLUMNS, levels=levels.E2M1, has_byte_scales=True)
 FORMATS = {
     format.name: format

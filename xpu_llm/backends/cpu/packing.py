@@ -14,6 +14,7 @@ from xpu_llm.backends.ops import Matrix
 from xpu_llm.base.sizes import ceil_div
 from xpu_llm.quant.codecs import grouped_codec
 from xpu_llm.quant.formats import WeightFormat
+from xpu_llm.quant.super_blocks import grid_on
 
 _PANEL = CPU.panel_rows
 
@@ -23,7 +24,10 @@ def describe(matrix: Matrix) -> Any:
     head = matrix.storage.data_ptr(), abi.ENCODINGS[_encoding(format)], matrix.rows, matrix.columns
     if format.group_size is None:
         return abi.Matrix(*head)
-    return abi.Matrix(*head, format.group_size, format.bits, format.has_minimum, _levels(format).data_ptr())
+    grid = grid_on(format).data_ptr() if format.grid_columns else None
+    return abi.Matrix(
+        *head, format.group_size, format.bits, format.has_minimum, _levels(format).data_ptr(), grid
+    )
 
 
 def lane_bytes(format: WeightFormat) -> int:
@@ -70,7 +74,8 @@ def _encoding(format: WeightFormat) -> str:
 
 @cache  # which also keeps them alive for the kernels
 def _levels(format: WeightFormat) -> Tensor:
-    return grouped_codec(format).levels[_flip_sign(format, torch.arange(1 << format.bits, device="cpu"))]
+    levels = grouped_codec(format).levels
+    return levels[_flip_sign(format, torch.arange(len(levels), device="cpu"))]
 
 
 def _planes(matrix: Matrix) -> list[Tensor]:

@@ -7,6 +7,8 @@ from xpu_llm.layers.moe import MoE
 from xpu_llm.quant.formats import WeightFormat
 from xpu_llm.spec.backends import BASIC_OPS, BackendTraits
 
+_ROUNDED_BLOCK_BYTES = 44  # of 32 activations: their codes, a scale and up to two offsets
+
 
 class CpuTraits(BackendTraits):
     """The sizes of csrc/layout.h. Each op checks its scratch against the library's own figure."""
@@ -22,8 +24,7 @@ class CpuTraits(BackendTraits):
         return round_up(tokens, 16)
 
     def linear_scratch_bytes(self, format: WeightFormat, tokens: int, columns: int) -> int:
-        # Per 32 activations: their codes, a scale and an offset.
-        return tokens * ceil_div(columns, 32) * 40 if format.group_size else 0
+        return tokens * ceil_div(columns, 32) * _ROUNDED_BLOCK_BYTES if format.group_size else 0
 
     def attention_scratch_bytes(self, attention: Attention, limits: Limits) -> int:
         # Per thread 48 queries with their outputs and 128 keys with their values; then a task index.
@@ -32,7 +33,10 @@ class CpuTraits(BackendTraits):
 
     def experts_scratch_bytes(self, experts: MoE, hidden: int, tokens: int, element_bytes: int) -> int:
         # Per pair of a token and an expert: its routing, three rows of floats and a rounded row.
-        pairs, rounded = tokens * experts.active, ceil_div(max(hidden, experts.width), 32) * 40
+        pairs, rounded = (
+            tokens * experts.active,
+            ceil_div(max(hidden, experts.width), 32) * _ROUNDED_BLOCK_BYTES,
+        )
         return pairs * (24 + 4 * (hidden + 3 * experts.width) + rounded) + 4 * experts.count + 8 * 64
 
     def heads_scratch_bytes(self, tokens: int, heads: int, width: int) -> int:

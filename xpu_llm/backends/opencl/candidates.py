@@ -52,7 +52,7 @@ def candidates(variants: Sequence[Variant]) -> Iterator[OpenClCandidate]:
     """Variants compete only where they give the same bits, so that a reply does not depend on a timing."""
 
     def competes(call: Call, size: Size) -> bool:
-        is_integer = call.op == "linear" and call.operands["weight"].format.is_integer
+        is_integer = call.op == "linear" and call.operands["weight"].format.fits_bytes
         return is_integer and size.least <= 2 and not variants[0].is_emulated
 
     def follows(call: Call, size: Size) -> bool:

@@ -2,7 +2,7 @@
 
 A panel is 16 rows, and has its blocks of 32 columns in turn. In a block the rows lie side by side, in pieces
 of 16 bytes where its size allows, so that a sub-group reads adjacent memory. After all codes come the
-scales and any minimums, likewise, in pieces of four groups.
+scales and any minimums, likewise, in pieces of `header_piece_bytes`.
 """
 
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from xpu_llm.backends.layout import WeightLayout
-from xpu_llm.backends.opencl.traits import HEADER_GROUPS, PANEL_ROWS
+from xpu_llm.backends.opencl.traits import PANEL_ROWS, header_piece_bytes
 from xpu_llm.backends.ops import Matrix
 from xpu_llm.base.sizes import ceil_div, round_up
 from xpu_llm.quant.codecs import grouped_codec
@@ -59,7 +59,7 @@ class PanelLayout(WeightLayout):
         if format.group_size is None:
             return codes[:, : format.row_bytes(matrix.columns)].contiguous()
         groups = ceil_div(matrix.columns, format.group_size)
-        headers = header[0].view(len(codes), -1, format.group_bytes // 2)[:, :groups]
+        headers = header[0][:, : groups * format.group_bytes // 2].unflatten(1, (groups, -1))
         return grouped_codec(format).join(headers, codes.unflatten(1, (groups, -1)))
 
 
@@ -72,5 +72,5 @@ def _planes(matrix: Matrix) -> Iterator[Tensor]:
     panels, size = ceil_div(matrix.rows, PANEL_ROWS), code_bytes(matrix)
     yield matrix.storage[:size].view(torch.int32).view(panels, -1, PANEL_ROWS, piece_words(matrix.format))
     if matrix.format.group_size is not None:
-        halves = HEADER_GROUPS * matrix.format.group_bytes // 2
+        halves = header_piece_bytes(matrix.format) // 2
         yield matrix.storage[size:].view(torch.float16).view(panels, -1, PANEL_ROWS, halves)

@@ -9,7 +9,6 @@ from xpu_llm.quant.formats import BLOCK_COLUMNS, Precision, WeightFormat
 from xpu_llm.spec.backends import BASIC_OPS, DRIVER_RESERVE, BackendTraits
 
 PANEL_ROWS = 16
-HEADER_GROUPS = 4  # whose scales lie together
 SCRATCH_ALIGNMENT_BYTES = 128
 MOST_TILE_TOKENS = 32  # of a product's work-item, which reads them all whatever the count
 ROUNDED_BLOCK_BYTES = BLOCK_COLUMNS + 8  # with a scale and a sum
@@ -18,6 +17,11 @@ KEY_TILE = 64
 SAMPLING_CHUNK = 1024
 SAMPLING_CHUNK_BYTES = 5 * SAMPLING_CHUNK + 32
 _PARTS_PER_SIZE = 16
+
+
+def header_piece_bytes(format: WeightFormat) -> int:
+    """So many of a row's lie together: four groups' scales, or a word of a super-block's header."""
+    return 4 if format.super_block else 4 * format.group_bytes
 
 
 def prepared_bytes(tokens: int, columns: int, block_bytes: int) -> int:
@@ -52,8 +56,9 @@ class OpenClTraits(BackendTraits):
         return precision.dtype
 
     def matrix_bytes(self, format: WeightFormat, rows: int, columns: int) -> int:
-        unused = -ceil_div(columns, format.group_size) % HEADER_GROUPS if format.group_size else 0
-        row_bytes = format.row_bytes(round_up(columns, BLOCK_COLUMNS)) + unused * format.group_bytes
+        size = format.group_size or BLOCK_COLUMNS
+        headers = ceil_div(columns, size) * format.group_bytes if format.group_size else 0
+        row_bytes = round_up(columns, size) * format.bits // 8 + round_up(headers, header_piece_bytes(format))
         return round_up(rows, PANEL_ROWS) * row_bytes
 
     def device_reserves(self, limits: Limits) -> dict[str, int]:

@@ -465,7 +465,9 @@ class TritonOps(PlaneLayout, TorchOps):
             sizes |= {"TILE_TOKENS": tile.tokens, "MATRIX_UNIT": self.tiles.matrix_unit}
         if sizes.get("MATRIX_UNIT"):
             rows = max(_LEAST_DOT_SIZE, rows // accumulators) if tile is self.tiles.prompt else rows
-            columns //= self.tiles.minimum_registers if weight.format.has_minimum else 1
+            columns //= (
+                self.tiles.minimum_registers if weight.format.has_minimum or weight.format.super_block else 1
+            )
         else:
             columns *= 4 if sizes["BITS"] == 8 else 8
         if tile is self.tiles.few:
@@ -518,7 +520,7 @@ class TritonOps(PlaneLayout, TorchOps):
 
 
 def _unpacks_in_steps(format: WeightFormat) -> bool:
-    return format.bits not in (4, 8) or format.has_minimum or bool(format.levels)
+    return format.bits not in (4, 8) or format.has_minimum or bool(format.levels or format.super_block)
 
 
 def _shape(matrix: Matrix) -> dict[str, Any]:
@@ -530,6 +532,7 @@ def _shape(matrix: Matrix) -> dict[str, Any]:
         "GROUP_SIZE": format.group_size,
         "EXPONENT_BITS": 8 if format.has_byte_scales else format.exponent_bits,
         "LEVELS": packing.levels_constant(format),
+        "SUPER_BLOCK": packing.super_block_constant(format),
     }
 
 

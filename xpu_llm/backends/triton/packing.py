@@ -3,6 +3,7 @@
 Floats are [row, column]. Grouped formats have each plane of their codes as [row, word], then float16
 scales and any minimums as [group, row]. Integers are unsigned, and within a word the first column has
 the lowest bits. For sym_int4 this is also what oneDNN's product on XPU takes, so one copy serves both.
+Super-blocks keep their canonical words as [row, word], and then their headers as [row, group, half].
 """
 
 import struct
@@ -17,6 +18,7 @@ from torch import Tensor
 from xpu_llm.backends.layout import WeightLayout
 from xpu_llm.backends.ops import Matrix
 from xpu_llm.base.sizes import ceil_div
+from xpu_llm.quant import super_blocks
 from xpu_llm.quant.bit_planes import join_bits, pack_codes, split_bits, unpack_codes
 from xpu_llm.quant.codecs import byte_scales, grouped_codec
 from xpu_llm.quant.formats import WeightFormat, plane_widths
@@ -26,7 +28,7 @@ class Planes(NamedTuple):
     """Views of a matrix's storage."""
 
     values: Tensor  # floats, or the codes' low bits in int32 words
-    high_bits: Tensor | None = None
+    high_bits: Tensor | None = None  # or a super-block's grid, which all matrices share
     scales: Tensor | None = None
     minimums: Tensor | None = None
 
@@ -44,6 +46,13 @@ def planes(matrix: Matrix) -> Planes:
     if format.group_size is None:
         return Planes(matrix.storage.view(getattr(torch, format.name)).view(rows, -1))
     groups = ceil_div(matrix.columns, format.group_size)
+    if format.super_block:
+        words, header = matrix.storage.tensor_split([rows * groups * format.group_size * format.bits // 8])
+        super_blocks.levels_on(format, words.device)  # uploaded now, which it cannot be within a graph
+        grid = super_blocks.grid_on(format, words.device) if format.grid_columns else None
+        return Planes(
+            words.view(torch.int32).view(rows, -1), grid, header.view(torch.float16).view(rows, groups, -1)
+        )
     sizes = [rows * groups * format.group_size * width // 8 for width in plane_widths(format.bits)]
     *codes, header = matrix.storage.split([*sizes, rows * groups * format.group_bytes])
     low, *high = (plane.view(torch.int32).view(rows, -1) for plane in codes)
@@ -55,6 +64,17 @@ def levels_constant(format: WeightFormat) -> int | None:
     return int.from_bytes(struct.pack(f"<{len(format.levels)}f", *format.levels), "little") or None
 
 
+def super_block_constant(format: WeightFormat) -> int | None:
+    """Its figures, in the order of kernels/super_blocks.py."""
+    if (block := format.super_block) is None:
+        return None
+    scales = block.scale_bits, ("unsigned", "signed", "odd", "e4m3").index(block.scales), block.parts
+    zero = 0 if format.has_minimum or format.levels else 1 << format.bits - 1
+    grid = block.grid_columns, block.index_bits - 8, block.has_parity, block.deltas
+    figures = 1 + format.has_minimum, format.field_bits, *scales, block.divisor.bit_length() - 1, zero, *grid
+    return int.from_bytes(bytes(figures), "little")
+
+
 class PlaneLayout(WeightLayout):
     def pack(self, matrix: Matrix, first_row: int, encoded: Tensor) -> None:
         format, target, rows = matrix.format, planes(matrix), slice(first_row, first_row + len(encoded))
@@ -62,6 +82,9 @@ class PlaneLayout(WeightLayout):
             target.values.view(torch.uint8)[rows] = encoded
             return
         header, packed = grouped_codec(format).split(encoded)
+        if format.super_block and target.scales is not None:
+            target.scales[rows], target.values.view(torch.uint8)[rows] = header, packed.flatten(1)
+            return
         for plane, values in zip(target.header, header.unbind(-1), strict=True):
             plane[:, rows] = values.T
         parts = split_bits(_flip_sign(format, unpack_codes(packed, format.bits).flatten(1)), format.bits)
@@ -75,6 +98,9 @@ class PlaneLayout(WeightLayout):
         format, source = matrix.format, planes(matrix)
         if format.group_size is None:
             return source.values.view(torch.uint8)[rows].cpu()
+        if format.super_block and source.scales is not None:
+            header, packed = source.scales[rows].cpu(), source.values.view(torch.uint8)[rows].cpu()
+            return grouped_codec(format).join(header, packed.view(*header.shape[:2], -1))
         parts = []
         for plane, width in zip(source.codes, plane_widths(format.bits), strict=True):
             joined = plane.view(torch.uint8)[rows].cpu()
@@ -90,6 +116,11 @@ class PlaneLayout(WeightLayout):
         format, stored = matrix.format, planes(matrix)
         if stored.scales is None:
             return pick(stored.values)
+        if format.super_block:
+            header, packed = pick(stored.scales), pick(stored.values).view(torch.uint8)
+            return super_blocks.values(format, header, packed.view(*header.shape[:2], -1))[
+                :, : matrix.columns
+            ]
         low = plane_widths(format.bits)[0]
         codes = _fields(pick(stored.values), low)
         if stored.high_bits is not None:

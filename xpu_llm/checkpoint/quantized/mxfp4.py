@@ -3,13 +3,12 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-import torch
 from torch import Tensor
 
 from xpu_llm.base.errors import InputError
 from xpu_llm.checkpoint.reader import FileTensor, StoredTensor
-from xpu_llm.quant.bit_planes import pack_codes
-from xpu_llm.quant.codecs import grouped_codec
+from xpu_llm.quant.bit_planes import repacked_pairs
+from xpu_llm.quant.codecs import grouped_codec, mxfp4_groups
 from xpu_llm.quant.formats import BLOCK_COLUMNS, MXFP4, WeightFormat
 
 _NOT_A_NUMBER = 0xFF
@@ -54,9 +53,4 @@ class Mxfp4Experts(StoredTensor):
         pairs, scales = self.blocks.read(rows, buffer), self.scales.read(rows)
         if bool((scales == _NOT_A_NUMBER).any()):
             raise InputError(f"{self.name} has scales that are NaN. It is damaged.")
-        codes, lacking = torch.stack([pairs & 15, pairs >> 4], dim=-1).flatten(1), scales.shape[1] % 2
-        codes = torch.nn.functional.pad(codes, (0, lacking * BLOCK_COLUMNS)).unflatten(
-            1, (-1, 2 * BLOCK_COLUMNS)
-        )
-        header = torch.nn.functional.pad(scales, (0, lacking)).unflatten(1, (-1, 2))
-        return grouped_codec(MXFP4).join(header, pack_codes(codes, MXFP4.bits))
+        return mxfp4_groups(scales[..., None], repacked_pairs(pairs).unflatten(1, (-1, BLOCK_COLUMNS // 2)))

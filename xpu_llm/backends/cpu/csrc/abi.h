@@ -13,7 +13,11 @@ namespace xl {
 
 class Pool;
 
-enum class Encoding : int64_t { kFloat32, kFloat16, kBFloat16, kInteger, kTable, kFloat8E4M3, kFloat8E5M2, kMxfp4 };
+enum class Encoding : int64_t {
+    kFloat32, kFloat16, kBFloat16, kInteger, kTable, kFloat8E4M3, kFloat8E5M2, kMxfp4,
+    // With super-blocks.
+    kQ2_K, kQ3_K, kQ4_K, kQ5_K, kQ6_K, kIQ1_S, kIQ1_M, kIQ2_XXS, kIQ2_XS, kIQ2_S, kIQ3_XXS, kIQ3_S, kIQ4_XS, kIQ4_NL, kNvfp4,
+};
 
 enum class Activation : int64_t { kSilu, kGeluTanh, kSigmoid, kRelu, kIdentity };
 
@@ -35,6 +39,7 @@ struct Matrix {
     int64_t bits;
     int64_t has_minimum;
     const float* levels;  // what each code is worth, before its group's scale
+    const uint16_t* grid;  // of the formats that have one; see quant/super_blocks.py
 };
 
 // One layer's keys and values; cache.h describes the bytes.

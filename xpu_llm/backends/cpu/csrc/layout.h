@@ -9,6 +9,7 @@
 //            chunk q % w at bit w * (q / w). 8-bit integers are stored plus 128.
 //            8-bit floats have [pair of columns][row][2 bytes] instead. In MXFP4 a group is two
 //            blocks, and a row's scale is a byte for each: an exponent, as a float32 has it.
+//            A super-block's header is [half][row], for the halves of quant/super_blocks.py.
 #pragma once
 
 #include "abi.h"

@@ -18,6 +18,10 @@ constexpr int64_t kSlabTokens = 64;
 // The matrices follow each other from `args.weight` on, each in whole panels. Without `slabs` there is one.
 void multiply(Pool& pool, const LinearArgs& args, const Slab* slabs = nullptr, int64_t slab_count = 0);
 
+constexpr bool has_super_blocks(Encoding encoding) { return encoding >= Encoding::kQ2_K; }
+
+void unpack_super_block_row(const Matrix& table, int64_t row, float* out);
+
 XL_EXPORT int64_t xl_linear_scratch_bytes(int64_t tokens, int64_t columns);
 
 }  // namespace xl

@@ -3,6 +3,7 @@
 
 #include "activations.h"
 #include "cache.h"
+#include "linear.h"
 #include "pool.h"
 
 namespace xl {
@@ -106,7 +107,9 @@ XL_EXPORT void xl_embed(Pool* pool, const EmbedArgs* args) {
         const int64_t row = args->token_ids[token] - args->first;
         if (row < 0 || row >= table.rows) return;
         float* out = args->out + token * table.columns;
-        if (table.group_size != 0) {
+        if (has_super_blocks(table.encoding)) {
+            unpack_super_block_row(table, row, out);
+        } else if (table.group_size != 0) {
             unpack_grouped_row(table, row, out);
         } else {
             with_float_type(table.encoding, [&](auto element) { unpack_float_row<decltype(element)>(table, row, out); });

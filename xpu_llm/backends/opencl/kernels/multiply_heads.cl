@@ -15,7 +15,7 @@ kernel void multiply_heads(global const int *count, global const x_t *x, int x_s
         const Block weights = load_block(row, block);
         UNROLLED for (int i = 0; i < BLOCK; i++) {
             if (!IN_BLOCKS && block * BLOCK + i >= columns) break;
-            const float weight = level_of(weights.words, i, 0);
+            const float weight = level_of(weights, i, 0);
             UNROLLED for (int t = 0; t < TOKENS; t++) sums[t] = fma(INPUT(t, block * BLOCK + i), weight, sums[t]);
         }
     }

@@ -12,7 +12,7 @@
 
 #define SEGMENTS 8
 #define STEP (TOKENS < 8 ? 1 : 8)  // tokens that are multiplied at once: the tile of the prepared ones
-#define DEPTH (BITS > 16 || TOKENS > 16 ? 1 : TOKENS <= 2 && INTEGERS ? 4 : 2)  // blocks that are on their way
+#define DEPTH (BITS > 16 || TOKENS > 16 ? 1 : TOKENS <= 2 && INTEGERS && BITS != 6 ? 4 : 2)  // blocks that are on their way
 #define PAIRED (GATED && !UNPAIRED)
 #define ACTIVATED (PAIRED ? BLOCK : ROWS)  // columns that a work-group writes
 #define OWNERS (SPLIT ? 1 : HEIGHT)  // levels that have tokens of their own
@@ -38,12 +38,8 @@ INLINE int dot_bytes(int8 x, int8 weights) {
     return sum;
 }
 
-INLINE void add_block(Block own, Tokens x, size_t block, local const float *table, float *sums) {
-    const int8 weights = signed_bytes(own.words);
-    const float scale = as_number(own.scale);
-#if MINIMUMS
-    const float middle = fma(scale, 1 << (BITS - 1), as_number(own.minimum)) * (1 / UNIT);
-#endif
+// `minimum` is that of all the block's columns.
+INLINE void add_bytes(int8 weights, float scale, float minimum, Tokens x, size_t block, float *sums) {
     UNROLLED for (int step = 0; step < TOKENS / STEP; step++) {
         const size_t first = (size_t)step * x.stride + block * STEP;
         global const int8 *codes = (global const int8 *)x.blocks + first;
@@ -60,18 +56,32 @@ INLINE void add_block(Block own, Tokens x, size_t block, local const float *tabl
 #endif
             float *sum = sums + step * STEP + t;
             *sum = fma((float)dot, scale * x.scales[first + t], *sum);
-#if MINIMUMS
-            *sum = fma(middle, x.sums[first + t], *sum);
-#endif
+            if (MINIMUMS && PARTS == 1) *sum = fma(minimum, x.sums[first + t], *sum);
         }
     }
+}
+
+INLINE void add_block(Block own, Tokens x, size_t block, local const Entry *table, float *sums) {
+    const int8 weights = signed_bytes(own, table);
+#if PARTS == 1
+    const float scale = scale_of(own, 0), minimum = minimum_of(own, 0);
+    add_bytes(weights, scale, IN_TOP_BITS ? fma(scale, 1 << (BITS - 1), minimum) * (1 / UNIT) : minimum, x, block, sums);
+#elif MINIMUMS  // Q2_K's codes times their scales fit in bytes, and its minimums are a second row of weights
+    const int8 scales = (int8)((int4)multiple_of(own, 0), (int4)multiple_of(own, 1));
+    const int8 minimums = (int8)((int4)multiple_of(own, 2), (int4)multiple_of(own, 3)) * 0x01010101;
+    add_bytes(weights * scales, as_number(own.scale), 0, x, block, sums);
+    add_bytes(minimums, -as_number(own.minimum), 0, x, block, sums);
+#else
+    add_bytes((int8)(weights.lo, (int4)0), scale_of(own, 0), 0, x, block, sums);
+    add_bytes((int8)((int4)0, weights.hi), scale_of(own, 1), 0, x, block, sums);
+#endif
 }
 
 #else
 
 typedef ALIGNED_RUN(OPERAND) Run;
 
-INLINE void add_block(Block own, Tokens x, size_t block, local const float *table, float *sums) {
+INLINE void add_block(Block own, Tokens x, size_t block, local const Entry *table, float *sums) {
     // A block of a grouped format is summed by itself, to be scaled.
     float block_sums[FLOATS ? 1 : TOKENS], *dots = FLOATS ? sums : block_sums;
     UNROLLED for (int t = 0; !FLOATS && t < TOKENS; t++) dots[t] = 0;
@@ -80,11 +90,11 @@ INLINE void add_block(Block own, Tokens x, size_t block, local const float *tabl
         const int8 weights = as_int8(vload8(run, own.words));
 #elif DPAS
         ushort16 levels;
-        UNROLLED for (int i = 0; i < 16; i++) levels[i] = TO(OPERAND, level_of(own.words, 16 * run + i, table)).bits;
+        UNROLLED for (int i = 0; i < 16; i++) levels[i] = TO(OPERAND, level_of(own, 16 * run + i, table)).bits;
         const int8 weights = as_int8(levels);
 #else
         float weights[16];
-        UNROLLED for (int i = 0; i < 16; i++) weights[i] = level_of(own.words, 16 * run + i, table);
+        UNROLLED for (int i = 0; i < 16; i++) weights[i] = level_of(own, 16 * run + i, table);
 #endif
         UNROLLED for (int step = 0; step < TOKENS / STEP; step++) {
             global const Run *runs = (global const Run *)x.blocks + 2 * ((size_t)step * x.stride + block * STEP) + run * STEP;
@@ -107,7 +117,7 @@ INLINE void add_block(Block own, Tokens x, size_t block, local const float *tabl
 
 #endif
 
-INLINE void sum_segment(Row row, Tokens x, int segment, int blocks, local const float *table, float *sums) {
+INLINE void sum_segment(Row row, Tokens x, int segment, int blocks, local const Entry *table, float *sums) {
     const int length = ceil_div(blocks, 4 * SEGMENTS) * 4, end = min(blocks, (segment + 1) * length);
     UNROLLED for (int t = 0; t < TOKENS; t++) sums[t] = 0;
     const int first = segment * length, end_turn = SPLIT ? end / DEPTH : 0;
@@ -145,7 +155,7 @@ kernel void product(global const int *count, global const uchar *x_blocks, globa
                     global const float *input_weights, int activation,
                     global activated_t *activated, int activated_stride, global uchar *next_blocks,
                     global float *next_scales, global float *next_sums, int next_tile) {
-    local float table[TABLE_SIZE];
+    local Entry table[TABLE_SIZE];
     local float staged[SPLIT || GATED ? HEIGHT : 1][STEP][ROWS];
     const int tokens = *count, group_first = get_group_id(0) * (OWNERS * TOKENS);
     if (group_first >= tokens) return;

@@ -1,8 +1,9 @@
 // From a matrix's bytes to a row's block of 32 weights. packing.py has the layout.
 //
 // A format is BITS, and one of: FLOATS of the type STORED; INTEGERS, perhaps with MINIMUMS; E4M3; E5M2;
-// or a table of LEVELS. All but the first have a scale for each GROUP of columns. MXFP4 counts as INTEGERS,
-// of twice its levels, and has a scale for each block.
+// or a table of LEVELS. All but the first have a scale for each GROUP of columns. INTEGERS may also be looked up,
+// in PAIRS or in a GRID. MXFP4 is such, with twice its levels, and has a scale for each block. A SUPER_BLOCK
+// has one for each of a block's PARTS.
 #include "elements.h"
 
 #define PANEL 16                        // rows
@@ -10,10 +11,17 @@
 #define BLOCK_WORDS (BITS * PANEL)
 #define LOW_BITS (BITS == 8 ? 8 : BITS < 4 ? 2 : 4)
 #define HIGH_BITS (BITS - LOW_BITS)
+#if defined(PAIRS) || defined(GRID) || (SUPER_BLOCK && MINIMUMS)
+#define IN_TOP_BITS 0
+#else
+#define IN_TOP_BITS INTEGERS
+#endif
 
 // What a decoded weight must be multiplied by: a power of two, so that it can wait until the end of a sum.
 #if MXFP4
 #define UNIT 0.5f
+#elif SUPER_BLOCK && !IN_TOP_BITS
+#define UNIT (1.0f / DIVISOR)
 #elif INTEGERS
 #define UNIT (1.0f / (1 << (8 - BITS)))
 #elif E5M2
@@ -23,7 +31,9 @@
 #endif
 
 // Those of four groups, so that they come in one load: each one's scale, and any minimum.
-#if MINIMUMS
+#if SUPER_BLOCK
+typedef uint Headers;  // instead, two halves
+#elif MINIMUMS
 typedef ushort8 Headers;
 #else
 typedef ushort4 Headers;
@@ -41,13 +51,45 @@ typedef struct {
 #else
     t_float16 scale, minimum;
 #endif
+    uint field;  // of a super-block's
 } Block;
+
+#ifdef LEVELS
+typedef float Entry;
+constant Entry entries[] = {LEVELS};
+#define TABLE_SIZE (1 << BITS)
+#elif defined(PAIRS)
+typedef ushort Entry;  // the levels of a byte's two codes
+constant Entry entries[] = {PAIRS};
+#define TABLE_SIZE 256
+#else
+typedef float Entry;
+#define TABLE_SIZE 1
+#endif
+
+// Lanes look up different levels at once, which local memory does fastest.
+INLINE void fill_table(local Entry *table) {
+#if TABLE_SIZE > 1
+    for (int code = get_local_id(0); code < TABLE_SIZE; code += ITEMS) table[code] = entries[code];
+    barrier(CLK_LOCAL_MEM_FENCE);
+#endif
+}
+
+#if SUPER_BLOCK
+#include "super_blocks.h"
+#define HEADER_PIECES(groups) ceil_div((groups) * HEADER_HALVES, 2)
+#else
+#define PARTS 1
+#define HEADER_PIECES(groups) ceil_div(groups, 4)
+INLINE float scale_of(Block block, int part) { return as_number(block.scale); }
+INLINE float minimum_of(Block block, int part) { return as_number(block.minimum); }
+#endif
 
 INLINE Row row_of(global const uint *words, global const Headers *headers, int row, int columns) {
     const size_t panel = row / PANEL, groups = ceil_div(columns, GROUP);
     return (Row){
         words + panel * groups * (GROUP / BLOCK * BLOCK_WORDS) + row % PANEL * PIECE,
-        headers + panel * ceil_div(groups, 4) * PANEL + row % PANEL,
+        headers + panel * HEADER_PIECES(groups) * PANEL + row % PANEL,
     };
 }
 
@@ -62,15 +104,19 @@ INLINE Block load_block(Row row, size_t index) {
 #else
     INNERMOST for (int i = 0; i < BITS; i++) block.words[i] = first[i];
 #endif
+#if SUPER_BLOCK
+    load_header(row.headers, index, &block);
+#else
     const size_t group = index / (GROUP / BLOCK);
     const Headers headers = FLOATS ? (Headers)to_half(1) : row.headers[group / 4 * PANEL];
     block.scale.bits = headers[group % 4 * (1 + MINIMUMS)];
     if (MXFP4) block.scale.bits = (block.scale.bits >> index % 2 * 8 & 0xFF) << 7;
     block.minimum.bits = headers[group % 4 * (1 + MINIMUMS) + MINIMUMS];
+#endif
     return block;
 }
 
-#if !FLOATS
+#if !FLOATS && !defined(GRID)
 
 // Four codes' bits from one of the planes of bit_planes.py, each in its byte and shifted by `up`.
 INLINE uint plane_bits(const uint *plane, int width, int quad, int up) {
@@ -89,61 +135,42 @@ INLINE uint quad_codes(const uint *words, int quad, int up) {
 
 #endif
 
-#if MXFP4
+#ifdef PAIRS
 
-// The sizes 0 to 7 stand for 0, 1, 2, 3, 4, 6, 8 and 12.
-INLINE uint doubled_levels(uint codes) {
-    const uint ones = 0x01010101u, is_large = codes >> 2 & ones, is_negative = codes >> 3 & ones;
-    const uint sizes = (codes & 7 * ones) + (codes & 3 * is_large) + 2 * (codes & codes >> 1 & is_large);
-    return ((sizes ^ 0x7F * is_negative) + is_negative) ^ is_negative << 7;
-}
-
-INLINE int8 signed_bytes(const uint *words) {
+INLINE int8 signed_bytes(Block block, local const Entry *table) {
     uint8 bytes;
-    INNERMOST for (int quad = 0; quad < 8; quad++) bytes[quad] = doubled_levels(quad_codes(words, quad, 0));
+    INNERMOST for (int i = 0; i < 4; i++) {
+        const uchar4 codes = as_uchar4(block.words[i]);
+        const uchar8 levels = as_uchar8((ushort4)(table[codes.x], table[codes.y], table[codes.z], table[codes.w]));
+        bytes[i] = as_uint(levels.even);
+        bytes[4 + i] = as_uint(levels.odd);
+    }
     return as_int8(bytes);
 }
 
-#elif INTEGERS
+#elif INTEGERS && !defined(GRID)
 
-// Each code less the middle one, in the top bits of a signed byte. So no zero point is left to subtract.
-INLINE int8 signed_bytes(const uint *words) {
+// IN_TOP_BITS, each code less the middle one is in the top bits of a signed byte. So no zero point is left.
+INLINE int8 signed_bytes(Block block, local const Entry *table) {
     uint8 bytes;
     INNERMOST for (int quad = 0; quad < 8; quad++)
-        bytes[quad] = quad_codes(words, quad, 8 - BITS) ^ (BITS < 8 ? 0x80808080u : 0);
+        bytes[quad] = quad_codes(block.words, quad, IN_TOP_BITS * (8 - BITS)) ^ (IN_TOP_BITS && BITS < 8 ? 0x80808080u : 0);
     return as_int8(bytes);
 }
 
 #endif
 
-#ifdef LEVELS
-constant float all_levels[] = {LEVELS};
-#define TABLE_SIZE (1 << BITS)
-#else
-#define TABLE_SIZE 1
-#endif
-
-// Lanes look up different levels at once, which local memory does fastest.
-INLINE void fill_table(local float *table) {
-#ifdef LEVELS
-    for (int code = get_local_id(0); code < TABLE_SIZE; code += ITEMS) table[code] = all_levels[code];
-    barrier(CLK_LOCAL_MEM_FENCE);
-#endif
-}
-
 // A weight of the block, before its UNIT, scale and minimum.
-INLINE float level_of(const uint *words, int column, local const float *table) {
+INLINE float level_of(Block block, int column, local const Entry *table) {
 #if FLOATS && BITS == 32
-    return as_float(words[column]);
+    return as_float(block.words[column]);
 #elif FLOATS
-    return as_number((STORED){as_ushort2(words[column / 2])[column % 2]});
-#else
-    const uint code = as_uchar4(quad_codes(words, column / 4, 0))[column % 4];
-#if MXFP4
-    return (char)doubled_levels(code);
+    return as_number((STORED){as_ushort2(block.words[column / 2])[column % 2]});
 #elif INTEGERS
-    return (BITS == 8 ? (char)code : (int)code - (MINIMUMS ? 0 : 1 << (BITS - 1))) * (1 / UNIT);
-#elif E4M3
+    return as_char4(signed_bytes(block, table)[column / 4])[column % 4] + (IN_TOP_BITS && MINIMUMS ? 128 : 0);
+#else
+    const uint code = as_uchar4(quad_codes(block.words, column / 4, 0))[column % 4];
+#if E4M3
     return e4m3_over_256(code);
 #elif E5M2
     return from_half(code << 8);

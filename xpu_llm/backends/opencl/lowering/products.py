@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from xpu_llm.backends.calls import Call
+from xpu_llm.backends.opencl.lowering.formats import format_defines
 from xpu_llm.backends.opencl.lowering.launch import (
     Argument,
     Defines,
@@ -26,7 +27,6 @@ from xpu_llm.backends.ops import Matrix
 from xpu_llm.backends.selfcheck.trials import PROMPTS
 from xpu_llm.base.sizes import ceil_div
 from xpu_llm.layers.kind import Activation
-from xpu_llm.quant.codecs import grouped_codec
 from xpu_llm.quant.formats import BLOCK_COLUMNS, WeightFormat
 
 ACTIVATIONS = {name: number for number, name in enumerate(get_args(Activation))}
@@ -53,25 +53,6 @@ def suits_dpas(format: WeightFormat, dtype: torch.dtype) -> bool:
     if format.group_size is None:
         return dtype.itemsize == 2 and dtype == getattr(torch, format.name)
     return format.fits_bytes or dtype.itemsize == 2
-
-
-def format_defines(format: WeightFormat) -> Defines:
-    is_float8 = format.bits == 8 and not format.is_integer
-    defines: dict[str, object] = {
-        "BITS": format.bits,
-        "GROUP": format.group_size or BLOCK_COLUMNS,
-        "FLOATS": format.group_size is None,
-        "INTEGERS": format.fits_bytes,
-        "MXFP4": format.has_byte_scales,
-        "MINIMUMS": format.has_minimum,
-        "E4M3": is_float8 and format.exponent_bits == 4,
-        "E5M2": is_float8 and format.exponent_bits == 5,
-    }
-    if format.group_size is None:
-        defines["STORED"] = f"t_{format.name}"
-    elif not (format.fits_bytes or is_float8):
-        defines["LEVELS"] = ",".join(f"{level.hex()}f" for level in grouped_codec(format).levels.tolist())
-    return defines
 
 
 def embed(call: Call, step: Step) -> Iterator[Launch]:

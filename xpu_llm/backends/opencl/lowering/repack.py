@@ -3,7 +3,7 @@
 from xpu_llm.backends.cpu.packing import lane_bytes
 from xpu_llm.backends.opencl.lowering.launch import Argument, Launch, Scaled, Span, launch
 from xpu_llm.backends.opencl.packing import code_bytes, piece_words
-from xpu_llm.backends.opencl.traits import HEADER_GROUPS, PANEL_ROWS
+from xpu_llm.backends.opencl.traits import PANEL_ROWS, header_piece_bytes
 from xpu_llm.backends.ops import Matrix
 from xpu_llm.base.sizes import ceil_div
 
@@ -28,7 +28,7 @@ def repack(source: Matrix, target: Matrix) -> Launch:
     defines = {
         "LANE": lane_bytes(format) // 2,
         "CODE_PIECE": piece_words(format),
-        "HEADER_PIECE": HEADER_GROUPS * format.group_bytes // 4,
+        "HEADER_PIECE": header_piece_bytes(format) // 4,
     }
     panels = target.rows // PANEL_ROWS
     words = Scaled(None, plus=ceil_div(target.storage.nbytes // panels // 4, _ITEMS))

@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 
 from xpu_llm.backends.calls import Call
+from xpu_llm.backends.opencl.lowering.formats import format_defines
 from xpu_llm.backends.opencl.lowering.launch import Argument, Launch, Scaled, Scratch, launch
 from xpu_llm.backends.opencl.lowering.prepared import Prepared, preparing
-from xpu_llm.backends.opencl.lowering.products import ACTIVATIONS, format_defines
+from xpu_llm.backends.opencl.lowering.products import ACTIVATIONS
 from xpu_llm.backends.opencl.lowering.step import Step
 from xpu_llm.backends.opencl.traits import SAMPLING_CHUNK, SAMPLING_CHUNK_BYTES
 from xpu_llm.base.sizes import ceil_div

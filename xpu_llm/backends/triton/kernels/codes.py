@@ -6,6 +6,8 @@ A lane is the columns of one row whose codes one thread loads together: 8, or 4 
 import triton
 import triton.language as tl
 
+from xpu_llm.backends.triton.kernels.super_blocks import load_super_blocks
+
 
 @triton.jit
 def _load_fields(plane, rows, lanes, inside, LANES_PER_ROW, PER_LANE, WIDTH):
@@ -48,12 +50,30 @@ def _look_up(codes, LEVELS, BITS):
 @triton.jit
 def load_levels(
     values, high_bits, scales, minimums, rows, first,
-    ROWS, COLUMNS, BITS, GROUP_SIZE, EXPONENT_BITS, LEVELS, TILE_COLUMNS,
+    ROWS, COLUMNS, BITS, GROUP_SIZE, EXPONENT_BITS, LEVELS, SUPER_BLOCK, TILE_COLUMNS,
 ):  # fmt: skip
     """Levels as [row, lane, column] from column `first` on, and a factor and a term as [row, lane].
 
     A weight is level * factor + term. Outside the matrix, both are 0.
     """
+    if SUPER_BLOCK is None:
+        levels, factor, term = _load_planes(
+            values, high_bits, scales, minimums, rows, first,
+            ROWS, COLUMNS, BITS, GROUP_SIZE, EXPONENT_BITS, LEVELS, TILE_COLUMNS,
+        )  # fmt: skip
+    else:
+        codes, factor, term = load_super_blocks(
+            values, high_bits, scales, rows, first, ROWS, COLUMNS, BITS, GROUP_SIZE, SUPER_BLOCK, TILE_COLUMNS
+        )
+        levels = codes.to(tl.float32) if LEVELS is None else _look_up(codes, LEVELS, 4)
+    return levels, factor, term
+
+
+@triton.jit
+def _load_planes(
+    values, high_bits, scales, minimums, rows, first,
+    ROWS, COLUMNS, BITS, GROUP_SIZE, EXPONENT_BITS, LEVELS, TILE_COLUMNS,
+):  # fmt: skip
     PER_LANE: tl.constexpr = 4 if BITS == 8 else 8
     LOW_BITS: tl.constexpr = 8 if BITS == 8 else (2 if BITS == 3 else 4)
     LANES_PER_ROW: tl.constexpr = (COLUMNS + GROUP_SIZE - 1) // GROUP_SIZE * GROUP_SIZE // PER_LANE

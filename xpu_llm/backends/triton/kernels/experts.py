@@ -129,7 +129,8 @@ def _gated(gate, up, ACTIVATION, ALPHA, LIMIT):
 def experts_few(
     count, x, values, high_bits, scales, minimums, choices, weights, bias, out,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, BITS: tl.constexpr, GROUP_SIZE: tl.constexpr,
-    EXPONENT_BITS: tl.constexpr, LEVELS: tl.constexpr, HELD: tl.constexpr, ACTIVE: tl.constexpr,
+    EXPONENT_BITS: tl.constexpr, LEVELS: tl.constexpr, SUPER_BLOCK: tl.constexpr,
+    HELD: tl.constexpr, ACTIVE: tl.constexpr,
     WIDTH: tl.constexpr, ACTIVATION: tl.constexpr, GATED: tl.constexpr, ALPHA: tl.constexpr,
     LIMIT: tl.constexpr, TILE_ROWS: tl.constexpr, TILE_COLUMNS: tl.constexpr,
 ):  # fmt: skip
@@ -141,7 +142,7 @@ def experts_few(
         x += (pair if ACTIVATION is None else pair // ACTIVE) * COLUMNS
         total = multiply_one(
             x, values, high_bits, scales, minimums, rows,
-            ROWS, COLUMNS, BITS, GROUP_SIZE, EXPONENT_BITS, LEVELS, TILE_COLUMNS,
+            ROWS, COLUMNS, BITS, GROUP_SIZE, EXPONENT_BITS, LEVELS, SUPER_BLOCK, TILE_COLUMNS,
         )  # fmt: skip
         total = _finished(total, weights, pair, bias, rows, own_rows < WIDTH)
         if ACTIVATION is not None:
@@ -149,7 +150,7 @@ def experts_few(
             if GATED:
                 up = multiply_one(
                     x, values, high_bits, scales, minimums, rows + WIDTH,
-                    ROWS, COLUMNS, BITS, GROUP_SIZE, EXPONENT_BITS, LEVELS, TILE_COLUMNS,
+                    ROWS, COLUMNS, BITS, GROUP_SIZE, EXPONENT_BITS, LEVELS, SUPER_BLOCK, TILE_COLUMNS,
                 )  # fmt: skip
                 up = _finished(up, weights, pair, bias, rows + WIDTH, own_rows < WIDTH)
             total = _gated(total, up, ACTIVATION, ALPHA, LIMIT)
@@ -160,7 +161,8 @@ def experts_few(
 def experts_many(
     x, values, high_bits, scales, minimums, order, starts, weights, bias, out,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, BITS: tl.constexpr, GROUP_SIZE: tl.constexpr,
-    EXPONENT_BITS: tl.constexpr, LEVELS: tl.constexpr, HELD: tl.constexpr, ACTIVE: tl.constexpr,
+    EXPONENT_BITS: tl.constexpr, LEVELS: tl.constexpr, SUPER_BLOCK: tl.constexpr,
+    HELD: tl.constexpr, ACTIVE: tl.constexpr,
     WIDTH: tl.constexpr, ACTIVATION: tl.constexpr, GATED: tl.constexpr, ALPHA: tl.constexpr,
     LIMIT: tl.constexpr,
     TILE_TOKENS: tl.constexpr, TILE_ROWS: tl.constexpr, TILE_COLUMNS: tl.constexpr, MATRIX_UNIT: tl.constexpr,
@@ -182,7 +184,7 @@ def experts_many(
         x_rows = pairs if ACTIVATION is None else pairs // ACTIVE
         total = multiply_many(
             x, x_rows, places < end, values, high_bits, scales, minimums, rows,
-            ROWS, COLUMNS, BITS, GROUP_SIZE, EXPONENT_BITS, LEVELS, TILE_COLUMNS, MATRIX_UNIT,
+            ROWS, COLUMNS, BITS, GROUP_SIZE, EXPONENT_BITS, LEVELS, SUPER_BLOCK, TILE_COLUMNS, MATRIX_UNIT,
         )  # fmt: skip
         total = _finished(total, weights, pairs, bias, rows[None, :], own_rows[None, :] < WIDTH)
         if ACTIVATION is not None:
@@ -190,7 +192,8 @@ def experts_many(
             if GATED:
                 up = multiply_many(
                     x, x_rows, places < end, values, high_bits, scales, minimums, rows + WIDTH,
-                    ROWS, COLUMNS, BITS, GROUP_SIZE, EXPONENT_BITS, LEVELS, TILE_COLUMNS, MATRIX_UNIT,
+                    ROWS, COLUMNS, BITS, GROUP_SIZE, EXPONENT_BITS, LEVELS, SUPER_BLOCK,
+                    TILE_COLUMNS, MATRIX_UNIT,
                 )  # fmt: skip
                 up = _finished(up, weights, pairs, bias, rows[None, :] + WIDTH, own_rows[None, :] < WIDTH)
             total = _gated(total, up, ACTIVATION, ALPHA, LIMIT)

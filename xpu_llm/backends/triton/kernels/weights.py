@@ -13,7 +13,7 @@ from xpu_llm.backends.triton.kernels.rounding import store_rounded
 @triton.jit
 def _load_tile(
     values, high_bits, scales, minimums, rows, first,
-    ROWS, COLUMNS, BITS, GROUP_SIZE, EXPONENT_BITS, LEVELS, TILE_COLUMNS,
+    ROWS, COLUMNS, BITS, GROUP_SIZE, EXPONENT_BITS, LEVELS, SUPER_BLOCK, TILE_COLUMNS,
 ):  # fmt: skip
     if BITS == 0:
         columns = first + tl.arange(0, TILE_COLUMNS)[None, :]
@@ -22,7 +22,7 @@ def _load_tile(
     else:
         levels, factor, term = load_levels(
             values, high_bits, scales, minimums, rows, first,
-            ROWS, COLUMNS, BITS, GROUP_SIZE, EXPONENT_BITS, LEVELS, TILE_COLUMNS,
+            ROWS, COLUMNS, BITS, GROUP_SIZE, EXPONENT_BITS, LEVELS, SUPER_BLOCK, TILE_COLUMNS,
         )  # fmt: skip
         tile = tl.reshape(levels * factor[:, :, None] + term[:, :, None], (rows.shape[0], TILE_COLUMNS))
     return tile
@@ -31,7 +31,7 @@ def _load_tile(
 @triton.jit
 def multiply_one(
     x, values, high_bits, scales, minimums, rows,
-    ROWS, COLUMNS, BITS, GROUP_SIZE, EXPONENT_BITS, LEVELS, TILE_COLUMNS,
+    ROWS, COLUMNS, BITS, GROUP_SIZE, EXPONENT_BITS, LEVELS, SUPER_BLOCK, TILE_COLUMNS,
 ):  # fmt: skip
     """Some rows times one token, by multiplying and summing: it needs no matrix unit."""
     PER_LANE: tl.constexpr = 4 if BITS == 8 else 8
@@ -48,7 +48,7 @@ def multiply_one(
         else:
             levels, factor, term = load_levels(
                 values, high_bits, scales, minimums, rows, first,
-                ROWS, COLUMNS, BITS, GROUP_SIZE, EXPONENT_BITS, LEVELS, TILE_COLUMNS,
+                ROWS, COLUMNS, BITS, GROUP_SIZE, EXPONENT_BITS, LEVELS, SUPER_BLOCK, TILE_COLUMNS,
             )  # fmt: skip
             total += tl.sum(levels * inputs, 2) * factor
             if LEVELS is None and EXPONENT_BITS == 0:
@@ -71,7 +71,7 @@ def _products(x, columns, tile, COLUMNS, TILE_COLUMNS):
 @triton.jit
 def _multiply_four(
     x, tokens, values, high_bits, scales, minimums, rows,
-    ROWS, COLUMNS, BITS, GROUP_SIZE, EXPONENT_BITS, LEVELS, TILE_COLUMNS,
+    ROWS, COLUMNS, BITS, GROUP_SIZE, EXPONENT_BITS, LEVELS, SUPER_BLOCK, TILE_COLUMNS,
 ):  # fmt: skip
     """As `multiply_one`, with each weight unpacked once for four tokens.
 
@@ -92,7 +92,7 @@ def _multiply_four(
         else:
             levels, factor, term = load_levels(
                 values, high_bits, scales, minimums, rows, first,
-                ROWS, COLUMNS, BITS, GROUP_SIZE, EXPONENT_BITS, LEVELS, TILE_COLUMNS,
+                ROWS, COLUMNS, BITS, GROUP_SIZE, EXPONENT_BITS, LEVELS, SUPER_BLOCK, TILE_COLUMNS,
             )  # fmt: skip
             tile = levels * factor[:, :, None] + term[:, :, None]
         total0 += _products(x0, columns, tile, COLUMNS, TILE_COLUMNS)
@@ -108,7 +108,7 @@ def _multiply_four(
 @triton.jit
 def multiply_many(
     x, tokens, is_token, values, high_bits, scales, minimums, rows,
-    ROWS, COLUMNS, BITS, GROUP_SIZE, EXPONENT_BITS, LEVELS, TILE_COLUMNS, MATRIX_UNIT,
+    ROWS, COLUMNS, BITS, GROUP_SIZE, EXPONENT_BITS, LEVELS, SUPER_BLOCK, TILE_COLUMNS, MATRIX_UNIT,
 ):  # fmt: skip
     """For the matrix unit, weights become the activations' type in registers, a tile at a time."""
     if MATRIX_UNIT:
@@ -119,13 +119,13 @@ def multiply_many(
             inputs = tl.load(x_rows + columns, is_token & (columns < COLUMNS), 0.0)
             tile = _load_tile(
                 values, high_bits, scales, minimums, rows, first,
-                ROWS, COLUMNS, BITS, GROUP_SIZE, EXPONENT_BITS, LEVELS, TILE_COLUMNS,
+                ROWS, COLUMNS, BITS, GROUP_SIZE, EXPONENT_BITS, LEVELS, SUPER_BLOCK, TILE_COLUMNS,
             )  # fmt: skip
             total = tl.dot(inputs, tl.trans(tile.to(inputs.dtype)), total, input_precision="ieee")
     else:
         total = _multiply_four(
             x, tl.where(is_token, tokens, 0), values, high_bits, scales, minimums, rows,
-            ROWS, COLUMNS, BITS, GROUP_SIZE, EXPONENT_BITS, LEVELS, TILE_COLUMNS,
+            ROWS, COLUMNS, BITS, GROUP_SIZE, EXPONENT_BITS, LEVELS, SUPER_BLOCK, TILE_COLUMNS,
         )  # fmt: skip
     return total
 
@@ -144,7 +144,8 @@ def _store_matmul(total, bias, out, tokens, rows, inside, ROWS, OUT_STRIDE, ACCU
 def embed(
     count, token_ids, values, high_bits, scales, minimums, out,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, BITS: tl.constexpr, GROUP_SIZE: tl.constexpr,
-    EXPONENT_BITS: tl.constexpr, LEVELS: tl.constexpr, SCALE: tl.constexpr, FIRST_TOKEN: tl.constexpr,
+    EXPONENT_BITS: tl.constexpr, LEVELS: tl.constexpr, SUPER_BLOCK: tl.constexpr,
+    SCALE: tl.constexpr, FIRST_TOKEN: tl.constexpr,
     TILE_COLUMNS: tl.constexpr,
 ):  # fmt: skip
     token, first = tl.program_id(0), tl.program_id(1) * TILE_COLUMNS
@@ -153,7 +154,7 @@ def embed(
         row = tl.minimum(tl.maximum(wanted, 0), ROWS - 1)
         tile = _load_tile(
             values, high_bits, scales, minimums, row, first,
-            ROWS, COLUMNS, BITS, GROUP_SIZE, EXPONENT_BITS, LEVELS, TILE_COLUMNS,
+            ROWS, COLUMNS, BITS, GROUP_SIZE, EXPONENT_BITS, LEVELS, SUPER_BLOCK, TILE_COLUMNS,
         )  # fmt: skip
         columns = first + tl.arange(0, TILE_COLUMNS)[None, :]
         scaled = tile.to(tl.float32) * SCALE
@@ -165,7 +166,8 @@ def embed(
 def linear_few(
     count, x, values, high_bits, scales, minimums, bias, out,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, BITS: tl.constexpr, GROUP_SIZE: tl.constexpr,
-    EXPONENT_BITS: tl.constexpr, LEVELS: tl.constexpr, OUT_STRIDE: tl.constexpr, ACCUMULATE: tl.constexpr,
+    EXPONENT_BITS: tl.constexpr, LEVELS: tl.constexpr, SUPER_BLOCK: tl.constexpr,
+    OUT_STRIDE: tl.constexpr, ACCUMULATE: tl.constexpr,
     TILE_ROWS: tl.constexpr, TILE_COLUMNS: tl.constexpr,
 ):  # fmt: skip
     """Tokens are the grid's fastest axis, so the programs that read the same weights run together."""
@@ -173,7 +175,7 @@ def linear_few(
     if token < tl.load(count):
         total = multiply_one(
             x + token.to(tl.int64) * COLUMNS, values, high_bits, scales, minimums, rows,
-            ROWS, COLUMNS, BITS, GROUP_SIZE, EXPONENT_BITS, LEVELS, TILE_COLUMNS,
+            ROWS, COLUMNS, BITS, GROUP_SIZE, EXPONENT_BITS, LEVELS, SUPER_BLOCK, TILE_COLUMNS,
         )  # fmt: skip
         _store_matmul(total, bias, out, token, rows, rows < ROWS, ROWS, OUT_STRIDE, ACCUMULATE)
 
@@ -182,7 +184,8 @@ def linear_few(
 def linear_many(
     count, x, values, high_bits, scales, minimums, bias, out,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, BITS: tl.constexpr, GROUP_SIZE: tl.constexpr,
-    EXPONENT_BITS: tl.constexpr, LEVELS: tl.constexpr, OUT_STRIDE: tl.constexpr, ACCUMULATE: tl.constexpr,
+    EXPONENT_BITS: tl.constexpr, LEVELS: tl.constexpr, SUPER_BLOCK: tl.constexpr,
+    OUT_STRIDE: tl.constexpr, ACCUMULATE: tl.constexpr,
     TILE_TOKENS: tl.constexpr, TILE_ROWS: tl.constexpr, TILE_COLUMNS: tl.constexpr, MATRIX_UNIT: tl.constexpr,
 ):  # fmt: skip
     first_token, token_count = tl.program_id(0) * TILE_TOKENS, tl.load(count)
@@ -191,7 +194,7 @@ def linear_many(
         rows = tl.program_id(1) * TILE_ROWS + tl.arange(0, TILE_ROWS)
         total = multiply_many(
             x, tokens, tokens < token_count, values, high_bits, scales, minimums, rows,
-            ROWS, COLUMNS, BITS, GROUP_SIZE, EXPONENT_BITS, LEVELS, TILE_COLUMNS, MATRIX_UNIT,
+            ROWS, COLUMNS, BITS, GROUP_SIZE, EXPONENT_BITS, LEVELS, SUPER_BLOCK, TILE_COLUMNS, MATRIX_UNIT,
         )  # fmt: skip
         inside = (tokens < token_count) & (rows[None, :] < ROWS)
         _store_matmul(total, bias, out, tokens, rows[None, :], inside, ROWS, OUT_STRIDE, ACCUMULATE)

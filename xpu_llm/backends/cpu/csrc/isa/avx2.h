@@ -36,6 +36,14 @@ XL_INLINE void widen_halves(WideShorts halves, Floats& first, Floats& second) {
 XL_INLINE Bits look_up(const uint8_t* table, Bits indices) {
     return (Bits)_mm256_shuffle_epi8(read<__m256i>(table), (__m256i)indices);
 }
+template <int Entries, int Count>
+XL_INLINE void look_up_shorts(const uint16_t* table, Bits (&indices)[Count]) {
+    const int* words = reinterpret_cast<const int*>(table);
+    XL_UNROLL for (Bits& some : indices) {
+        const Bits low = (Bits)_mm256_i32gather_epi32(words, (__m256i)(some & 0xFFFF), 2);
+        some = (low & 0xFFFF) | (Bits)_mm256_i32gather_epi32(words, (__m256i)(some >> 16), 2) << 16;
+    }
+}
 XL_INLINE Bits by_top_bit(Bits choices, Bits clear, Bits set) {
     return (Bits)_mm256_blendv_epi8((__m256i)clear, (__m256i)set, (__m256i)choices);
 }

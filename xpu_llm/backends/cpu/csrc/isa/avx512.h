@@ -33,6 +33,21 @@ XL_INLINE void widen_halves(WideShorts halves, Floats& first, Floats& second) {
 XL_INLINE Bits look_up(const uint8_t* table, Bits indices) {
     return (Bits)_mm512_shuffle_epi8(read<__m512i>(table), (__m512i)indices);
 }
+// By halving, which is several times as fast as a gather.
+template <int Entries>
+XL_INLINE __m512i look_up_among(const uint16_t* table, __m512i indices) {
+    if constexpr (Entries == 64) {
+        return _mm512_permutex2var_epi16(read<__m512i>(table), indices, read<__m512i>(table + 32));
+    } else {
+        const auto is_upper = _mm512_test_epi16_mask(indices, _mm512_set1_epi16(Entries / 2));
+        return _mm512_mask_blend_epi16(is_upper, look_up_among<Entries / 2>(table, indices),
+                                       look_up_among<Entries / 2>(table + Entries / 2, indices));
+    }
+}
+template <int Entries, int Count>
+XL_INLINE void look_up_shorts(const uint16_t* table, Bits (&indices)[Count]) {
+    XL_UNROLL for (Bits& some : indices) some = (Bits)look_up_among<Entries>(table, (__m512i)some);
+}
 XL_INLINE Bits by_top_bit(Bits choices, Bits clear, Bits set) {
     return (Bits)_mm512_mask_blend_epi8(_mm512_movepi8_mask((__m512i)choices), (__m512i)clear, (__m512i)set);
 }

@@ -30,6 +30,13 @@ XL_INLINE void widen_halves(WideShorts halves, Floats& first, Floats& second) {
 XL_INLINE Bits look_up(const uint8_t* table, Bits indices) {
     return (Bits)vqtbl1q_u8(read<uint8x16_t>(table), (uint8x16_t)indices);
 }
+template <int Entries, int Count>
+XL_INLINE void look_up_shorts(const uint16_t* table, Bits (&indices)[Count]) {
+    uint16_t shorts[Count * 2 * kLanes];
+    write(shorts, indices);
+    for (uint16_t& one : shorts) one = table[one];
+    write(indices, shorts);
+}
 XL_INLINE Bits by_top_bit(Bits choices, Bits clear, Bits set) {
     return (Bits)vbslq_u8(vcltzq_s8((int8x16_t)choices), (uint8x16_t)set, (uint8x16_t)clear);
 }

@@ -64,6 +64,15 @@ __attribute__((noinline)) inline Bits look_up(const uint8_t* table, Bits indices
 #endif
 }
 
+// Each 16 bits are replaced by the entry that they pick. The table has a spare one at its end.
+template <int Entries, int Count>
+XL_INLINE void look_up_shorts(const uint16_t* table, Bits (&indices)[Count]) {
+    uint16_t shorts[Count * 2 * kLanes];
+    write(shorts, indices);
+    for (uint16_t& one : shorts) one = table[one];
+    write(indices, shorts);
+}
+
 // Byte by byte.
 XL_INLINE Bits by_top_bit(Bits choices, Bits clear, Bits set) {
     const Bits mask = (Bits)((VectorOf<int8_t, 4 * kLanes>::Type)choices < 0);

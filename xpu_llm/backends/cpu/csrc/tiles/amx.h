@@ -12,6 +12,8 @@ constexpr int kAmxLeastTokens = 13;  // for fewer, two passes of the vector unit
 // A strip is so many blocks of a panel as signed bytes, which stay in the L1 cache while the tokens pass over them.
 constexpr int kStripBlocks = 8;
 
+using TileInputs = ActivationBlock<1>;
+
 // One block of 16 rows.
 struct StripBlock {
     Bits codes[kBlockSteps];
@@ -40,7 +42,7 @@ public:
     ~TileSets() { asm volatile("tilerelease"); }
 
     template <int Set>
-    static XL_INLINE void multiply(const ActivationBlock* inputs, const StripBlock& weights) {
+    static XL_INLINE void multiply(const TileInputs* inputs, const StripBlock& weights) {
         asm volatile(
             "tileloadd (%0,%1), %%tmm%c5\n tileloadd (%2,%3), %%tmm%c6\n"
             "tilezero %%tmm%c4\n tdpbssd %%tmm%c6, %%tmm%c5, %%tmm%c4"
@@ -73,10 +75,10 @@ struct StripPass {
             pass.next_panel.step<0>();
             if (pass.next_inputs) {
                 const char* next = reinterpret_cast<const char*>(pass.next_inputs + ready * pass.stride);
-                constexpr int kBytes = Tokens * sizeof(ActivationBlock);
+                constexpr int kBytes = Tokens * sizeof(TileInputs);
                 XL_UNROLL for (int at = 0; at < kBytes; at += kCacheLine) __builtin_prefetch(next + at);
             }
-            const ActivationBlock* input = pass.inputs + ready * pass.stride;
+            const TileInputs* input = pass.inputs + ready * pass.stride;
             const Floats scales = pass.weights[ready].scales;
             XL_UNROLL for (int t = 0; t < Tokens; ++t) {
                 sums[t] = fma(to_floats(dots[set()][t]), scales * input[t].scale, sums[t]);
@@ -92,15 +94,16 @@ struct StripPass {
 
     const StripBlock* weights;
     int64_t blocks;
-    const ActivationBlock* inputs;
+    const TileInputs* inputs;
     int64_t stride;                      // from one block of a token to its next
-    const ActivationBlock* next_inputs;  // of the pass after this, if they are others
+    const TileInputs* next_inputs;  // of the pass after this, if they are others
     Prefetch next_panel;
 };
 
-template <typename Codes>
-struct AmxKernel : IntegerKernel<Codes> {
-    using Base = IntegerKernel<Codes>;
+// Base multiplies the slabs of few tokens.
+template <typename Codes, typename Base>
+struct AmxKernel : Base {
+    using Block = typename Codes::Block;
     using Base::activations, Base::Base, Base::blocks;
 
     static bool takes(Slab slab) { return slab.end - slab.begin >= kAmxLeastTokens; }
@@ -128,15 +131,15 @@ struct AmxKernel : IntegerKernel<Codes> {
         for (int64_t block = 0; block < blocks; block += kStripBlocks) {
             const int64_t count = std::min<int64_t>(kStripBlocks, blocks - block);
             for (int64_t at = 0; at < count; ++at) unpack(reader, strip, at);
-            const ActivationBlock* inputs = activations + slab.begin * blocks + block * tokens;
+            const TileInputs* inputs = activations + slab.begin * blocks + block * tokens;
             int64_t lines_left = Base::kLinesPerStep;
             for (int64_t group = 0; group < groups; ++group) {
-                const ActivationBlock* next = inputs + (group + 1 < groups ? first_of(group + 1) : count * tokens);
+                const TileInputs* next = inputs + (group + 1 < groups ? first_of(group + 1) : count * tokens);
                 for (int v = 0; v < kPanelVectors; ++v) {
                     const int64_t lines = std::min(lines_per_pass, lines_left);
                     const StripPass pass{strip[v], count, inputs + first_of(group), tokens, v ? next : nullptr, {ahead, lines}};
                     with_constant<kAmxTileTokens>(height, [&](auto rows) {
-                        pass.add_to<rows(), Codes::kHasMinimum>(sums[group][v]);
+                        pass.add_to<rows(), Block::kHasMinimum>(sums[group][v]);
                     });
                     lines_left -= lines;
                     ahead += lines * kCacheLine * count;
@@ -153,17 +156,17 @@ struct AmxKernel : IntegerKernel<Codes> {
 private:
     XL_INLINE void unpack(typename Base::Reader& reader, StripBlock (*strip)[kStripBlocks], int64_t at) const {
         using Bytes = VectorOf<uint8_t, sizeof(Bits)>::Type;
-        constexpr uint8_t kZero = Codes::kHasMinimum ? 0 : Codes::kZero;
+        constexpr uint8_t kZero = Block::kHasMinimum ? 0 : Codes::kZero;
         Prefetch none{};
         reader.advance(none);
         XL_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
             StripBlock& block = strip[v][at];
+            const Block weights(Base::codes, reader, v * kLanes);
             XL_UNROLL for (int quad = 0; quad < kBlockSteps; ++quad) {
-                const Bits unsigned_codes = Base::codes.template digit<0>(reader.codes() + v * sizeof(Bits), quad);
-                block.codes[quad] = (Bits)((Bytes)unsigned_codes - kZero);
+                block.codes[quad] = (Bits)((Bytes)weights.template digit<0>(quad) - kZero);
             }
-            block.scales = reader.scales(v * kLanes);
-            if constexpr (Codes::kHasMinimum) block.minimums = reader.minimums(v * kLanes);
+            block.scales = weights.scales(0);
+            if constexpr (Block::kHasMinimum) block.minimums = weights.minimums(0);
         }
     }
 };

@@ -1,11 +1,12 @@
 // Turns a block's codes into the unsigned bytes that a dot product takes, four columns at a time.
 //
 // A level is (value - kZero) / kUnit. A value too wide for one product is two digits of kDigitBits.
+// A format's Block is one block of a vector of rows. It gives their digits, scales and any minimums.
 #pragma once
 
 #include <cmath>
 
-#include "../layout.h"
+#include "panel_reader.h"
 
 namespace xl {
 
@@ -30,8 +31,31 @@ XL_INLINE Bits whole_codes(const uint8_t* chunks, int quad) {
     return codes;
 }
 
+template <typename Codes>
+struct PanelBlock {
+    static constexpr int kParts = 1, kDigits = Codes::kDigits, kDigitBits = Codes::kDigitBits;
+    static constexpr bool kHasMinimum = Codes::kHasMinimum, kHasNibbles = Codes::kBits < 8;
+
+    PanelBlock() = default;
+    XL_INLINE PanelBlock(const Codes& codes, const typename Codes::Reader& reader, int64_t row)
+        : codes_(&codes), reader_(reader), row_(row) {}
+
+    template <int Digit>
+    XL_INLINE Bits digit(int quad) const { return codes_->template digit<Digit>(reader_.codes() + row_ * 4, quad); }
+    XL_INLINE Floats scales(int) const { return reader_.scales(row_); }
+    XL_INLINE Floats minimums(int) const { return reader_.minimums(row_); }
+
+private:
+    const Codes* codes_;
+    typename Codes::Reader reader_;
+    int64_t row_;
+};
+
 template <int CodeBits, bool HasMinimum>
 struct IntegerCodes {
+    using Reader = PanelReader<CodeBits, HasMinimum>;
+    using Block = PanelBlock<IntegerCodes>;
+    static constexpr bool kUnpacksCheaply = true;
     static constexpr int kBits = CodeBits;
     static constexpr bool kHasMinimum = HasMinimum;
     static constexpr int kDigits = CodeBits == 8 && !kDotTakesBytes ? 2 : 1;
@@ -52,6 +76,9 @@ struct IntegerCodes {
 
 // Twice its levels are small integers, so one look-up gives them.
 struct Mxfp4Codes {
+    using Reader = PanelReader<4, false, true>;
+    using Block = PanelBlock<Mxfp4Codes>;
+    static constexpr bool kUnpacksCheaply = true;
     static constexpr int kBits = 4;
     static constexpr bool kHasMinimum = false;
     static constexpr int kDigits = 1;
@@ -72,6 +99,9 @@ struct Mxfp4Codes {
 // The levels of nf3 and fp6 are whole multiples of their unit. So are fp4's; nf4's are within half of one.
 template <int CodeBits>
 struct TableCodes {
+    using Reader = PanelReader<CodeBits, false>;
+    using Block = PanelBlock<TableCodes>;
+    static constexpr bool kUnpacksCheaply = false;
     static constexpr int kBits = CodeBits;
     static constexpr bool kHasMinimum = false;
     static constexpr int kDigits = CodeBits == 4 ? 2 : 1;

@@ -9,6 +9,7 @@ namespace xl {
 template <typename Element>
 struct FloatKernel {
     static constexpr int kMaxTokens = kVectorRegisters == 32 ? 8 : 6;
+    static constexpr int kSweptTokens = 2 * kMaxTokens / kPanelVectors;
     static constexpr bool kUnpacksCheaply = true;
     static constexpr int kColumnsPerStep = 8;
     static constexpr int kLinesPerStep = kColumnsPerStep * kPanelRows * sizeof(Element) / kCacheLine;

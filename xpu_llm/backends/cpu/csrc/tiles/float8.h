@@ -10,6 +10,7 @@ template <int ExponentBits>
 struct Float8Kernel {
     using Reader = PanelReader<8, false>;
     static constexpr int kMaxTokens = kVectorRegisters == 32 ? 8 : 5;
+    static constexpr int kSweptTokens = 2 * kMaxTokens / kPanelVectors;
     static constexpr bool kUnpacksCheaply = false;
     static constexpr int kLinesPerStep = Reader::kLinesPerBlock;
 

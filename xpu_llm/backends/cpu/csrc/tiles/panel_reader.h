@@ -11,6 +11,8 @@ public:
     static constexpr int kHeaderBytes = header_bytes(HasMinimum);
     static constexpr int kLinesPerBlock = (kHeaderBytes + CodeBits * kChunkBytes) / kCacheLine;
 
+    static int64_t group_size_bytes(const Matrix& weight) { return group_bytes(weight); }
+
     PanelReader() = default;
     PanelReader(const uint8_t* panel, const Matrix& weight)
         : next_(panel), group_end_(panel), group_bytes_(group_bytes(weight)) {}
