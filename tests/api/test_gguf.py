@@ -59,18 +59,27 @@ def assert_same_weights(model, floats, tolerance):
 
 def test_a_mix_of_k_types_with_its_tokenizer(write, tmp_path):
     path, floats = write(lambda name: Type.Q6_K if "attn_v" in name or "embd" in name else Type.Q4_K)
-    with pytest.warns(UserWarning, match="Q6_K as sym_int8") as said:
-        model, tokenizer = from_gguf(path)
-    assert len(said) == 1
+    model, tokenizer = from_gguf(path)
     assert model.lm_head.packed is model.model.embed_tokens.packed
-    assert sorted(formats(model).values()) == ["asym_int4"] * 12 + ["sym_int8"] * 4
-    assert_same_weights(model, floats, 0.006)
+    assert sorted(formats(model).values()) == ["Q4_K"] * 12 + ["Q6_K"] * 4
+    assert_same_weights(model, floats, 1e-3)
     prompt = tokenizer.apply_chat_template([{"role": "user", "content": "aba"}], return_tensors="pt")
     assert (prompt["input_ids"].tolist(), model.generation_config.eos_token_id) == ([[4, 2, 0]], [0, 1])
     result = model.generate(**prompt, max_new_tokens=4, return_dict_in_generate=True, output_logits=True)
     assert relative_error(torch.stack(result.logits, 1), logits(floats, result.sequences)[:, 2:-1]) < 0.1
     with pytest.raises(InputError, match="one format"):
         model.save_low_bit(tmp_path / "saved")
+
+
+def test_k_types_are_saved_in_small_groups(write, tmp_path):
+    path, floats = write(lambda name: Type.Q6_K if "embd" in name else Type.Q4_K)
+    from_gguf(path)[0].save_low_bit(saved := tmp_path / "saved")
+    assert_same_weights(AutoModelForCausalLM.load_low_bit(saved), floats, 0.007)
+
+
+def test_other_super_blocks_are_not_saved(write, tmp_path):
+    with pytest.raises(InputError, match="IQ3_S, which a saved model cannot have"):
+        from_gguf(write(lambda name: Type.IQ3_S)[0])[0].save_low_bit(tmp_path / "other")
 
 
 def test_plain_blocks_are_kept_however_the_file_is_named_and_saved(write, tmp_path):

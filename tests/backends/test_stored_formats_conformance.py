@@ -8,8 +8,9 @@ from torch.testing import assert_close
 
 from tests.backends.test_conformance import exact_in_int8
 from tests.support.gguf_files import Type, quantized
-from tests.support.ops import UNTOUCHED, ints, linear, output
+from tests.support.ops import REFERENCE, UNTOUCHED, experts, ints, linear, output
 from xpu_llm.backends.ops import Matrix
+from xpu_llm.layers.moe import MoE
 from xpu_llm.quant.codecs import codec
 from xpu_llm.quant.gguf.blocks import blocks_as
 from xpu_llm.quant.gguf.types import TYPES
@@ -56,6 +57,16 @@ def test_linear(backend, name, tokens):
     matrix, _, truth = stored(backend, name)
     x, bias = exact_in_int8(tokens, matrix.columns), torch.randn(ROWS)
     assert_close(linear(backend, matrix, x, bias)[:tokens], x @ truth.T + bias, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["Q2_K", "IQ3_S"])
+@pytest.mark.parametrize("tokens", [1, 20])
+def test_experts(backend, name, tokens):
+    spec, x, scores = MoE(3, 3, 2, 256), torch.randn(tokens, 256), torch.randn(tokens, 3)
+    ours, theirs = (
+        experts(b, spec, SUPER_BLOCK_FORMATS[name], x, scores)[:tokens] - 1 for b in (backend, REFERENCE)
+    )
+    assert (ours - theirs).norm() < 0.03 * theirs.norm()
 
 
 @every_type

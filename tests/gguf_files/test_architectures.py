@@ -1,5 +1,7 @@
 import itertools
+import json
 import random
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -8,16 +10,17 @@ import transformers
 from torch.testing import assert_close
 
 from tests.models.test_against_transformers import logprobs
+from tests.support import slow
 from tests.support.engines import run_requests
 from tests.support.families import write_model
-from tests.support.gguf_files import Type, config_for, convert, engine_for, model_with
+from tests.support.gguf_files import Type, convert, engine_for, model_with
+from tests.support.threaded_ranks import make_split_engine
+from xpu_llm.base.run import ParallelConfig
 from xpu_llm.checkpoint.gguf.config import gguf_config, read_gguf_spec
 from xpu_llm.checkpoint.gguf.reader import GgufCheckpoint
 from xpu_llm.checkpoint.stored_layout import conversions
 from xpu_llm.ipc.messages import EngineRequest
-from xpu_llm.models.loader import shard_parts
-from xpu_llm.quant.codecs import codec
-from xpu_llm.spec.shards import ModelShard
+from xpu_llm.quant.gguf.types import TYPES
 
 # Each with the changes that leave only what a file can say.
 CASES = {
@@ -38,6 +41,8 @@ CASES = {
     "gemma2": {"head_dim": 32, "query_pre_attn_scalar": 32},
     "gemma3": {"query_pre_attn_scalar": 32, "num_hidden_layers": 7, "layer_types": None},
 }
+# The settings that llama.cpp's converter (in llama-cpp-python 0.3.38) writes for these models.
+CONVERTED = json.loads((Path(__file__).parent / "data/converted.json").read_text())
 # Rows of whole K blocks.
 WIDE = {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 8, "head_dim": 32}
 WIDE_EXPERTS = {"moe_intermediate_size": 256, "shared_expert_intermediate_size": 256, "num_experts": 3}
@@ -71,30 +76,71 @@ def test_a_float_file_and_its_config_equal_transformers(tmp_path, name):
         assert_close(again.eval()(prompt).logits, model(prompt).logits, atol=1e-3, rtol=0)
 
 
+@pytest.mark.parametrize("name", CONVERTED)
+def test_a_float_file_with_the_converters_settings_equals_transformers(tmp_path, name):
+    model, path = write_model(tmp_path, name, **CONVERTED[name]["changes"]), tmp_path / "model.gguf"
+    convert(tmp_path, path, header=CONVERTED[name])
+    assert differences(model, engine_for(path)).max() < 1e-3
+
+
+def test_an_older_file_has_the_latents_matrices_in_one(tmp_path):
+    def join(tensors):
+        for layer in (0, 1):
+            keys, values = (tensors.pop(f"blk.{layer}.attn_{part}_b.weight")[0] for part in "kv")
+            tensors[f"blk.{layer}.attn_kv_b.weight"] = np.concatenate(
+                [keys.swapaxes(1, 2), values], 1
+            ).reshape(-1, 36)
+
+    model, header = write_model(tmp_path, "deepseek_v3"), CONVERTED["deepseek_v3"]
+    settings = {key.removesuffix("_mla"): value for key, value in header["settings"].items()}
+    convert(tmp_path, path := tmp_path / "model.gguf", edit=join, header=header | {"settings": settings})
+    assert differences(model, engine_for(path)).max() < 1e-3
+
+
+def mixed_file(folder, name):
+    """Every type in turn. An expert's gate and up have the same, as in published files."""
+    write_model(folder, name, **WIDE | WIDE_CASES[name])
+    types, chosen = itertools.cycle(Type[type.name] for type in reversed(TYPES.values())), {}
+    weights = convert(
+        folder,
+        path := folder / "model.gguf",
+        lambda name: chosen.setdefault(name.replace("up_exps", "gate_exps"), next(types)),
+    )
+    return path, weights
+
+
 @pytest.mark.parametrize("name", ["llama", "qwen3_5_moe", pytest.param("qwen3_next", marks=pytest.mark.slow)])
 def test_a_file_of_mixed_types_equals_transformers_on_the_same_weights(tmp_path, name):
-    write_model(tmp_path, name, **WIDE | WIDE_CASES[name])
-    names = ("Q4_K", "Q6_K", "Q5_K", "Q4_0", "Q8_0", "Q5_1", "F16", "Q4_1", "Q5_0")
-    types, path = itertools.cycle(Type[name] for name in names), tmp_path / "model.gguf"
-    weights = convert(tmp_path, path, lambda name: next(types))
+    path, weights = mixed_file(tmp_path, name)
     checkpoint, spec = GgufCheckpoint(path), read_gguf_spec(path)
-    by_name = {key.replace("language_model.", ""): tensor for key, tensor in weights.items()}
-    for key, truth in by_name.items():
+    for key, truth in weights.items():
         first = len(truth) // 3  # within a head
-        values = checkpoint.find(key, tuple(truth.shape)).read(slice(first, len(truth)))
-        assert_close(values.view(truth[first:].shape), truth[first:])
-
-    # A random model magnifies what widening rounds off, so transformers gets the weights as they are held.
-    for part in shard_parts(ModelShard(spec, config_for(path, dtype="float32").precision), checkpoint):
-        if (format := part.weight.format) is not None and format.group_size is not None:
-            for run, _ in part.runs(part.source):
-                truth = by_name[part.source.name][rows := slice(run.start, run.stop)]
-                held = codec(format).dequantize(part.stored.read_as(format, rows), truth.shape[1])
-                assert (held - truth).norm() < (0.007 if format.bits == 8 else 0.001) * truth.norm()
-                truth.copy_(held)
+        stored = checkpoint.find(key.replace("language_model.", ""), tuple(truth.shape))
+        assert_close(stored.read(slice(first, len(truth))).view(truth[first:].shape), truth[first:])
     model = model_with(tmp_path, weights, tmp_path / "same")
-    assert differences(model, engine_for(path, "reference", dtype="float32")).median() < 0.01
-    assert "Q6_K as sym_int8" in conversions(spec, spec.layers)
+    assert differences(model, engine_for(path, "reference", dtype="float32")).median() < 1e-3
+    assert not conversions(spec, spec.layers)
+
+
+@pytest.mark.parametrize("backend", ["cpu", *slow("opencl", "triton")])
+def test_a_file_of_mixed_types_runs_on_the_kernels(tmp_path, backend):
+    path, weights = mixed_file(tmp_path, "llama")
+    model = model_with(tmp_path, weights, tmp_path / "same")
+    assert differences(model, engine_for(path, backend, dtype="float32")).median() < 0.1  # 8-bit activations
+
+
+@pytest.mark.parametrize("name", ["llama", *slow("qwen3_5_moe")])
+def test_ranks_keep_the_values_or_say_that_they_do_not(tmp_path, name):
+    write_model(tmp_path, name, **WIDE | WIDE_CASES[name] | {"intermediate_size": 768})
+    weights = convert(
+        tmp_path, path := tmp_path / "model.gguf", lambda name: Type.IQ3_S if "ffn" in name else Type.Q4_K
+    )
+    engine = make_split_engine(path, ParallelConfig(2), None, "reference", "float32")
+    assert differences(model_with(tmp_path, weights, tmp_path / "same"), engine).median() < (
+        0.01 if name == "llama" else 0.3
+    )
+    shard = engine._runner.runners[1].decoder.shard
+    assert "Q4_K cut within a group as asym_int4" in conversions(shard.model, shard.layers.values())
 
 
 def test_merged_tensors_and_drafting_layers_change_nothing(tmp_path):

@@ -48,14 +48,12 @@ def plan(capsys):
     return run
 
 
-def test_the_plan_equals_the_bytes_loaded_and_names_the_wider_format_once(file, plan):
+def test_the_plan_equals_the_bytes_loaded_and_the_files_size(file, plan):
     decoder = Runner(config := config_for(file), WorkerHealth()).decoder
     weights = model_weights(decoder.model, config.precision)
     loaded = sum(decoder.tensors[weight.buffer_name].nbytes for weight in weights)
     assert json.loads(plan(file, "--json")[1])["per_device"]["weights_bytes"] == loaded
-    # Q4_K grows from 4.5 to 5 bits and Q6_K from 6.6 to 8.5.
-    assert 1.11 < loaded / file.stat().st_size < 1.3
-    assert plan(file)[1].count("Q6_K as sym_int8") == 1
+    assert 0.99 < loaded / file.stat().st_size < 1.03
 
 
 def test_a_file_is_found_however_it_is_named(file, folder, plan, tmp_path, monkeypatch, hub):
@@ -81,7 +79,7 @@ def test_a_file_is_found_however_it_is_named(file, folder, plan, tmp_path, monke
 
     (tmp_path / "alone/b.gguf").symlink_to(file)
     for words, message in (
-        (["alone"], "Name one of them: a.gguf, b.gguf."),
+        (["alone"], "as in alone:a.gguf. It has a.gguf, b.gguf."),
         (["missing.gguf"], "does not exist"),
         (["both/small/missing.gguf"], "does not exist"),
         ([folder, "--load-format", "gguf"], "needs a GGUF file"),
@@ -108,7 +106,7 @@ def putting(name, tensor):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        (putting(DOWN, (np.zeros((256, 110), np.uint8), Type.Q3_K)), f"{DOWN} in {{}} has the type Q3_K"),
+        (putting(DOWN, (np.zeros((256, 66), np.uint8), Type.TQ2_0)), f"{DOWN} in {{}} has the type TQ2_0"),
         (putting(DOWN, np.zeros((256, 128), np.float32)), f"{DOWN} in {{}} has the shape [256, 128]"),
         (
             putting("output_norm.weight", (np.zeros(272, np.uint8), Type.Q8_0)),
@@ -129,7 +127,7 @@ def putting(name, tensor):
         ({"settings": {"llama.logit_scale": 2.0}}, "llama.logit_scale = 2.0"),
         ({"settings": {"general.architecture": "mamba"}}, "architecture mamba is not supported"),
         ({"settings": {"general.type": "adapter"}}, "general.type is adapter"),
-        ({"settings": {"split.count": 3}}, "llama-gguf-split --merge"),
+        ({"settings": {"split.count": 3}}, "ends in -00001-of-00003.gguf"),
     ],
 )
 def test_what_cannot_be_read_rightly_is_refused_by_name(folder, plan, tmp_path, changes, message):

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from tests.support.opencl import present_card
-from tests.support.ops import THREADS, every_format, matrix
+from tests.support.ops import STORED_FORMATS, THREADS, every_format, matrix
 from xpu_llm.backends.gpu.backend import GpuBackend
 from xpu_llm.backends.gpu.traits import GPU
 from xpu_llm.backends.interface import create_backend
@@ -49,3 +49,11 @@ def test_triton(format, columns):
     source, expected = (matrix(backend, format, weight) for backend in (CPU, gpu))
     gpu.repacker((source, target := replace(expected, storage=torch.full_like(expected.storage, 0xFF))))()
     assert torch.equal(gpu.unpack(target), gpu.unpack(expected))
+
+
+@pytest.mark.parametrize("format", STORED_FORMATS, ids=lambda format: f"{format.name}-{format.group_size}")
+@pytest.mark.parametrize("backend", ["triton", pytest.param("opencl", marks=pytest.mark.slow)])
+def test_super_blocks(request, backend, format):
+    test_triton(format, 768) if backend == "triton" else test_opencl(
+        request.getfixturevalue(backend), format, 768
+    )

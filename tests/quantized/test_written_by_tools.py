@@ -4,7 +4,16 @@ from tests.support.quantized import WRITERS, dequantized, dequantized_model, wri
 from tests.support.quantized_checks import assert_holds, typical_error
 from tests.support.servers import serving
 
-QUICK = ("gptq mixed", "awq", "w4a16 asymmetric", "fp8 by block", "compressed mixed", "nf4 nested")
+QUICK = (
+    "gptq mixed",
+    "awq",
+    "w4a16 asymmetric",
+    "fp8 by block",
+    "compressed mixed",
+    "nf4 nested",
+    "nvfp4",
+    "mxfp4",
+)
 ON_A_REAL_MODEL = (
     *("gptq", "gptq 8 bits", "awq", "auto-round"),
     *("w4a16", "w8a16", "fp8 by tensor", "fp8 by channel", "fp8 by block"),

@@ -20,6 +20,22 @@ from xpu_llm.quant.formats import RequestedPrecision
 
 Type = gguf.GGMLQuantizationType
 _ARCHITECTURES = {"mistral": "llama", "mixtral": "llama"}
+_TURNS_NEIGHBOURS = "llama$|mistral3|smollm3|muse|granite|nemotron"
+_FROM_ZERO = r"(gemma[23]?|qwen35\w*|qwen3next) .*(?<!ssm_)norm.weight|muse\S* blk.*norm.weight"
+# What the converter renames before it looks a name up.
+_RENAMED = {
+    r"\.(sinks|layer_scalar)$": r".\1.weight",
+    "e_score_correction_bias": "e_score_correction.bias",
+    "expert_bias$": "expert_bias.bias",
+    "dt_bias": "dt_proj.bias",
+    r"(experts\.\w+_proj)(_bias)?$": lambda found: found[1] + (".bias" if found[2] else ".weight"),
+}
+_BY_HAND = {
+    "router.scale": "ffn_gate_inp.scale",
+    "router.per_expert_scale": "ffn_down_exps.scale",
+    "self_attn.gate_proj.weight": "attn_gate.weight",
+    "mixer.dt_proj.bias": "ssm_dt.bias",
+}
 _SETTINGS = {
     "max_position_embeddings": "context_length",
     "hidden_size": "embedding_length",
@@ -42,12 +58,12 @@ _SETTINGS = {
     "linear_num_value_heads": "ssm.time_step_rank",
 }
 _EXPERT_NAMES = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
-_NEVER_QUANTIZED = ("ffn_gate_inp", "ssm_conv1d")
+_NEVER_QUANTIZED = ("ffn_gate_inp", "ssm_conv1d", "shortconv.conv")
 
 
-def write_file(path, architecture, settings, tensors):
+def write_file(path, architecture, settings, tensors, **splitting):
     """A tensor is its floats, or its bytes and their type."""
-    writer = gguf.GGUFWriter(path, architecture)
+    writer = gguf.GGUFWriter(path, architecture, **splitting)
     for key, value in settings.items():
         kind = gguf.GGUFValueType.get_type(value)
         writer.add_key_value(key, value, gguf.GGUFValueType.UINT32 if type(value) is int else kind)
@@ -89,15 +105,15 @@ def quantized(values, kind):
     return blocks.reshape(*values.shape[:-1], -1)
 
 
-def convert(folder, path, type_of=lambda name: Type.F32, settings=None, edit=None):
+def convert(folder, path, type_of=lambda name: Type.F32, settings=None, edit=None, header=None):
     """Returns the checkpoint's tensors, with the values that the file has for them.
 
-    `edit` may change the file's tensors before they are written.
+    `edit` may change the file's tensors before they are written. `header` has an architecture and its
+    settings, for those that `_settings` does not know.
     """
-    config = json.loads((folder / "config.json").read_text())
-    config = transformers.AutoConfig.for_model(**config).to_dict()
+    config = transformers.AutoConfig.from_pretrained(folder).get_text_config().to_dict()
     family = config["model_type"].removesuffix("_text")
-    architecture = _ARCHITECTURES.get(family, family.replace("_", ""))
+    architecture = header["architecture"] if header else _ARCHITECTURES.get(family, family.replace("_", ""))
     original = {name: tensor.float() for name, tensor in load_file(folder / "model.safetensors").items()}
     # The layout is applied to each weight's number, which then leads back from the file's values.
     flat = torch.cat([tensor.flatten() for tensor in original.values()])
@@ -113,15 +129,16 @@ def convert(folder, path, type_of=lambda name: Type.F32, settings=None, edit=Non
         values = flat[numbers].contiguous()
         if name.endswith("ssm_a"):
             values = -values.exp()
-        elif re.search("(?<!ssm_)norm.weight", name) and re.match("gemma|qwen35|qwen3next", architecture):
+        elif re.match(_FROM_ZERO, f"{architecture} {name}"):
             values += 1
         tensors[name] = values.numpy()
-        if values.ndim > 1 and not any(part in name for part in _NEVER_QUANTIZED):
+        if values.ndim > 1 and name.endswith("weight") and not any(part in name for part in _NEVER_QUANTIZED):
             tensors[name] = (quantized(values.numpy(), kind := type_of(name)), kind)
             flat[numbers] = torch.from_numpy(gguf.dequantize(*tensors[name]))
     if edit is not None:
         edit(tensors)
-    own = {f"{architecture}.{key}": value for key, value in _settings(config, architecture).items()}
+    own = header["settings"] if header else _settings(config, architecture)
+    own = {f"{architecture}.{key}": value for key, value in own.items()}
     write_file(path, architecture, own | (settings or {}), tensors)
     return by_name(flat)
 
@@ -198,7 +215,13 @@ def _settings(config, architecture):
 
 
 def _rope_tensors(config):
-    rope = config["rope_parameters"]
+    rope = config.get("rope_parameters") or {}
+    if config["model_type"] == "gemma4_text":
+        full = [layer["head_dim"] for layer in config["per_layer_config"].values()][-1] // 2
+        turning = int(full * rope["full_attention"]["partial_rotary_factor"])
+        return {"rope_freqs.weight": np.float32([1] * turning + [1e30] * (full - turning))}
+    if "qk_scale_factor" in config:
+        return {"blk.0.attn_q_norm.weight": np.full(config["head_dim"], config["qk_scale_factor"], "f")}
     if rope.get("rope_type") == "longrope":
         return {f"rope_factors_{k}.weight": np.float32(rope[f"{k}_factor"]) for k in ("long", "short")}
     if rope.get("rope_type") != "llama3":
@@ -209,10 +232,11 @@ def _rope_tensors(config):
 
 
 def _laid_out(tensors, config, architecture):
-    (member,) = (key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
-    names = gguf.get_tensor_name_map(member, config["num_hidden_layers"])
-    for name, tensor in _with_stacked_experts(tensors):
-        if architecture == "llama" and re.search("[qk]_proj", name):
+    known = "gemma3" if architecture == "muse-glimmer" else architecture  # the package lacks it
+    (member,) = (key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == known)
+    names = gguf.get_tensor_name_map(member, 64)
+    for name, tensor in _with_parts_apart(_with_stacked_experts(tensors), config, architecture):
+        if re.match(_TURNS_NEIGHBOURS, architecture) and re.search("[qk]_proj", name):
             tensor = tensor.unflatten(0, (-1, 2, _head_dim(config) // 2)).transpose(1, 2).flatten(0, 2)
         if "in_proj_qkvz" in name:
             by_head, keys = (
@@ -226,16 +250,42 @@ def _laid_out(tensors, config, architecture):
             continue
         if architecture.startswith("qwen35") and "linear_attn" in name and "norm" not in name:
             tensor = _with_heads_dealt_out(name, tensor, config)
-        name = name.replace("dt_bias", "dt_proj.bias")
-        yield names.get_name(name, (".weight", ".bias")), tensor.squeeze()
+        found = re.fullmatch(r"\w+\.layers\.(\d+)\.(.*)", name)
+        if found and found[2] in _BY_HAND:
+            yield f"blk.{found[1]}.{_BY_HAND[found[2]]}", tensor
+        else:
+            yield names.get_name(name, (".weight", ".bias")), tensor.squeeze() if tensor.dim() > 1 else tensor
+
+
+def _with_parts_apart(tensors, config, architecture):
+    for name, tensor in tensors:
+        for pattern, replacement in _RENAMED.items():
+            name = re.sub(pattern, replacement, name)
+        if architecture in ("gpt-oss", "llama4") and ".experts." in name and tensor.dim() == 3:
+            tensor = tensor.mT
+        if architecture == "granitehybrid":
+            name = name.replace("block_sparse_moe.output_linear", "mlp.experts.down_proj")
+            name = name.replace("block_sparse_moe.input_linear", "mlp.experts.gate_up_proj")
+            home = "mlp.shared_experts" if config["num_local_experts"] else "mlp"
+            name = name.replace("shared_mlp.input_linear", f"{home}.gate_up_proj")
+            name = name.replace("shared_mlp.output_linear", f"{home}.down_proj")
+        if "gate_up_proj" in name and architecture in ("gpt-oss", "llama4", "granitehybrid"):
+            halves = (tensor[:, ::2], tensor[:, 1::2]) if architecture == "gpt-oss" else tensor.chunk(2, -2)
+            yield from zip((name.replace("gate_up", part) for part in ("gate", "up")), halves, strict=True)
+        elif "kv_b_proj" in name:
+            by_head = tensor.unflatten(0, (config["num_attention_heads"], -1))
+            keys, values = by_head.tensor_split([config["qk_nope_head_dim"]], dim=1)
+            yield from ((name.replace("kv_b", "k_b"), keys.mT), (name.replace("kv_b", "v_b"), values))
+        elif not re.search("vis|modal", name):
+            yield name, tensor
 
 
 def _with_stacked_experts(tensors):
     stacks = {}
     for name, tensor in tensors.items():
         name = name.replace("language_model.", "")
-        if found := re.fullmatch(r"(model.layers.\d+)\.\w+\.experts\.(\d+)\.(\w+)\.weight", name):
-            stack = f"{found[1]}.mlp.experts.{_EXPERT_NAMES.get(found[3], found[3])}.weight"
+        if found := re.fullmatch(r"\w+.layers.(\d+)\.\w+\.experts\.(\d+)\.(\w+)\.weight", name):
+            stack = f"model.layers.{found[1]}.mlp.experts.{_EXPERT_NAMES.get(found[3], found[3])}.weight"
             stacks.setdefault(stack, {})[int(found[2])] = tensor
         else:
             yield name, tensor

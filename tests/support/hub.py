@@ -41,7 +41,7 @@ class StandInHub:
 
     def answer(self, method, path, wanted):
         """A status with headers and a body, or a fault."""
-        found = re.fullmatch(r"(?:/api/models)?/(\w+/\w+)/(resolve|tree)/([^/]+)/?([^?]*).*", unquote(path))
+        found = re.fullmatch(r"(?:/api/models)?/(\w+/\w+)/(resolve|tree)/([^/?]+)/?([^?]*).*", unquote(path))
         if found is None:
             return 404, {}, b""
         repository, route, revision, name = found.groups()

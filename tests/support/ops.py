@@ -17,6 +17,7 @@ from xpu_llm.layers.rope import Rope
 from xpu_llm.layers.weight import EXPERT_ROW_MULTIPLE
 from xpu_llm.quant.codecs import codec
 from xpu_llm.quant.formats import FORMATS, GROUP_SIZES, MXFP4
+from xpu_llm.quant.stored_formats import SUPER_BLOCK_FORMATS, nvfp4
 
 THREADS = 3  # so that tasks divide unevenly
 REFERENCE = ReferenceBackend(THREADS, c_int64())
@@ -41,6 +42,7 @@ every_format = pytest.mark.parametrize(
         )
     ],
 )
+STORED_FORMATS = [*SUPER_BLOCK_FORMATS.values(), nvfp4(), nvfp4(32)]
 
 
 def ints(*values):
@@ -60,7 +62,11 @@ def matrix(backend, format, weight):
     rows, columns = weight.shape
     storage = torch.zeros(backend.traits.matrix_bytes(format, rows, columns), dtype=torch.uint8)
     packed = Matrix(storage, format, rows, columns)
-    backend.pack(packed, 0, codec(format).quantize(weight))
+    if format.super_block:  # random, of a like size
+        encoded = codec(format).random(rows, columns, 2 * columns**-0.5, torch.Generator().manual_seed(rows))
+    else:
+        encoded = codec(format).quantize(weight)
+    backend.pack(packed, 0, encoded)
     return packed
 
 

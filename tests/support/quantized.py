@@ -22,6 +22,7 @@ def _compressed(targets=("Linear",), **weights):
 
 _W4 = {"num_bits": 4, "strategy": "group", "group_size": 64}
 _FP8 = {"num_bits": 8, "type": "float"}
+_FP4 = {"num_bits": 4, "type": "float"}
 _MIXED = {
     "model.layers.0.self_attn.k_proj": {"bits": 8, "group_size": 32},
     "model.layers.1.mlp.up_proj": {"bits": 16},
@@ -58,6 +59,18 @@ WRITERS = {
             "groups": [_compressed(**_W4), _compressed(["re:.*(v|down)_proj$"], **_FP8, strategy="channel")],
             "ignore": ["lm_head", "re:.*layers.1.mlp.gate_proj"],
         },
+    ),
+    "nvfp4": (
+        "compressed_tensors",
+        {
+            "groups": [
+                _compressed(**_FP4, strategy="tensor_group", group_size=16, scale_dtype="float8_e4m3fn")
+            ]
+        },
+    ),
+    "mxfp4": (
+        "compressed_tensors",
+        {"groups": [_compressed(**_FP4, strategy="group", group_size=32, scale_dtype="uint8")]},
     ),
     "nf4": ("bitsandbytes", _BNB),
     "nf4 nested": ("bitsandbytes", _BNB | {"bnb_4bit_use_double_quant": True}),

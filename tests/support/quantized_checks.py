@@ -7,6 +7,7 @@ import torch
 from tests.support.engines import ids, make_engine, run_requests
 from xpu_llm.checkpoint.model_config import read_model_spec
 from xpu_llm.checkpoint.opening import open_checkpoint
+from xpu_llm.checkpoint.quantized.layouts.fp4 import Fp4Tensor
 from xpu_llm.checkpoint.quantized.reader import QuantizedTensor
 from xpu_llm.ipc.messages import EngineRequest
 from xpu_llm.models.loader import shard_parts
@@ -25,7 +26,7 @@ def assert_holds(folder, expected):
     for part in shard_parts(
         ModelShard(model, RequestedPrecision().resolve(model.dtype, model.stored)), checkpoint
     ):
-        if not isinstance(part.stored, QuantizedTensor):
+        if not isinstance(part.stored, QuantizedTensor | Fp4Tensor):
             continue
         weight, module = part.weight, part.source.name.removesuffix(".weight")
         seen.add(module)
@@ -41,8 +42,8 @@ def assert_holds(folder, expected):
             largest = theirs.abs().amax(1, keepdim=True)
             if weight.format.name == "sym_int8" and part.stored.scheme.bits < 8:
                 bound = largest / 127 * 0.6  # half a step of 8 bits
-            elif weight.format.name == "bfloat16":
-                bound = theirs.abs() * 2**-8
+            elif weight.format.name in ("bfloat16", "nvfp4"):  # compressed-tensors decodes NVFP4 to bfloat16
+                bound = theirs.abs() * 2**-7
             else:
                 bound = 3 * 2**-11 * largest if weight.format.has_minimum else 2**-11 * 1.01 * theirs.abs()
             assert ((ours - theirs).abs() <= bound + 2**-18 * largest + 4e-6).all(), module

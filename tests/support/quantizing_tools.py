@@ -59,7 +59,7 @@ def auto_round(source, target, format, **settings):
 def compressed_tensors(source, target, groups, ignore=("lm_head",)):
     from compressed_tensors import ModelCompressor
     from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
-    from compressed_tensors.quantization.utils import calculate_qparams
+    from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 
     model = _model(source)
     described = {f"group_{index}": group for index, group in enumerate(groups)}
@@ -71,7 +71,10 @@ def compressed_tensors(source, target, groups, ignore=("lm_head",)):
         rows = len(weight) if settings.strategy == "tensor" else rows
         padded = torch.nn.functional.pad(weight, (0, -weight.shape[1] % columns, 0, -len(weight) % rows))
         blocks = padded.unflatten(1, (-1, columns)).unflatten(0, (-1, rows))
-        scales, zeros = calculate_qparams(blocks.amin((1, 3)), blocks.amax((1, 3)), settings)
+        whole = None
+        if hasattr(module, "weight_global_scale"):
+            module.weight_global_scale.data = whole = generate_gparam(weight.min(), weight.max())
+        scales, zeros = calculate_qparams(blocks.amin((1, 3)), blocks.amax((1, 3)), settings, whole)
         module.weight_scale.data = scales.to(weight.dtype).view_as(module.weight_scale)
         if hasattr(module, "weight_zero_point"):
             module.weight_zero_point.data = zeros.view_as(module.weight_zero_point)

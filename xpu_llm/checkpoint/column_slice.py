@@ -9,6 +9,7 @@ from xpu_llm.base.sizes import ceil_div
 from xpu_llm.checkpoint.reader import StoredTensor
 from xpu_llm.quant.codecs import grouped_codec
 from xpu_llm.quant.formats import WeightFormat
+from xpu_llm.quant.stored_formats import in_small_groups
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,6 +23,8 @@ class ColumnSlice(StoredTensor):
 
     def read_as(self, format: WeightFormat, rows: slice, buffer: Tensor | None = None) -> Tensor:
         coded, size = self.coded_as, format.group_size
+        if coded and coded.super_block and (format.super_block or format == in_small_groups(coded)):
+            coded = format  # which the whole gives by itself
         if coded is None or size is None or coded.in_groups_of(size) != format or self.columns.start % size:
             return StoredTensor.read_as(self, format, rows, buffer)
         assert coded.group_size is not None

@@ -20,6 +20,9 @@ class Description:
 
 
 def describe(source: ModelSource) -> Description:
+    with source.gguf_headers() as headers:
+        if headers is not None:
+            return Description(read_model_spec(headers, source.overrides), is_final=False)
     model = read_model_spec(config := source.config_file(), source.overrides)
     if not _may_store_head(source, config, model):
         return Description(model, is_final=True)

@@ -5,6 +5,7 @@ from fnmatch import fnmatchcase
 CONFIG_FILE = "config.json"
 GENERATION_CONFIG_FILE = "generation_config.json"
 ADAPTER_CONFIG_FILE = "adapter_config.json"
+MODELOPT_FILE = "hf_quant_config.json"
 WEIGHTS_FILE = "model.safetensors"
 SHARD_INDEX_FILE = "model.safetensors.index.json"
 TEMPLATE_FOLDER = "additional_chat_templates"
@@ -37,7 +38,7 @@ _CONFIGS = (
     "quant_config.json",
     "quantize_config.json",
     "quantization_config.json",
-    "hf_quant_config.json",
+    MODELOPT_FILE,
     "bigdl_config.json",
     "load_keys.json",
 )

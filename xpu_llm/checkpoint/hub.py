@@ -134,6 +134,38 @@ class Repository:
             self._listed[folder] = names
         return self._listed[folder]
 
+    def files(self) -> list[str]:
+        """All of them; without the hub, those in the cache."""
+        from huggingface_hub import HfApi, constants
+
+        if "" not in self._listed:
+            self.has(CONFIG_FILE)  # settles the commit
+            cached = [
+                path.relative_to(self.snapshot).as_posix()
+                for path in self.snapshot.rglob("*")
+                if path.is_file()
+            ]
+            api = HfApi(constants.ENDPOINT, self._hub.token)
+            ask = partial(api.list_repo_files, self._name, revision=self.commit or self._revision)
+            try:
+                self._listed[""] = cached if self.outage else _retried(ask)
+            except Exception as error:
+                if not self._has_weights(self.commit):
+                    raise self._failure("the list of files", error) from None
+                self._listed[""] = cached
+        return self._listed[""]
+
+    def size(self, filename: str) -> int:
+        """In bytes, as the hub says."""
+        from huggingface_hub import constants, get_hf_file_metadata, hf_hub_url
+
+        url = hf_hub_url(self._name, filename, revision=self.commit)
+        ask = partial(get_hf_file_metadata, url, token=self._hub.token, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+        try:
+            return _retried(ask).size or 0
+        except Exception as error:
+            raise self._failure(filename, error) from None
+
     def read(self, filename: str, start: int, count: int) -> bytes | None:
         """A part of a file that is not downloaded. None: this hub sends only whole files."""
         from huggingface_hub import constants, hf_hub_url

@@ -7,6 +7,7 @@ from typing import Any
 
 from xpu_llm.base.config_file import Fields
 from xpu_llm.base.errors import InputError
+from xpu_llm.checkpoint.file_names import MODELOPT_FILE
 from xpu_llm.checkpoint.gguf.file import is_gguf
 from xpu_llm.checkpoint.quantized.config import read_quantization
 from xpu_llm.checkpoint.saved_model import reject_ipex_llm_model
@@ -42,9 +43,19 @@ def read_model_spec(config_path: Path, overrides: Mapping[str, Any] | None = Non
         from xpu_llm.checkpoint.gguf.config import read_gguf_spec  # which builds on this module
 
         return read_gguf_spec(config_path, overrides)
-    outer = Fields.read(config_path).overridden(overrides or {})
+    outer = read_config(config_path, overrides)
     reject_ipex_llm_model(config_path.parent, outer)
     return model_spec(outer)
+
+
+def read_config(path: Path, overrides: Mapping[str, Any] | None) -> Fields:
+    """Older versions of ModelOpt describe their work in a file of their own."""
+    config = Fields.read(path)
+    if (beside := path.with_name(MODELOPT_FILE)).is_file() and not quantization_config(config).values:
+        described = Fields.read(beside).section("quantization").values
+        if described.get("quant_algo"):
+            config = config.overridden({"quantization_config": described | {"quant_method": "modelopt"}})
+    return config.overridden(overrides or {})
 
 
 def model_spec(outer: Fields) -> ModelSpec:

@@ -4,10 +4,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from xpu_llm.base.config_file import Fields
 from xpu_llm.checkpoint.gguf.file import is_gguf
 from xpu_llm.checkpoint.gguf.reader import GgufCheckpoint
-from xpu_llm.checkpoint.model_config import quantization_config
+from xpu_llm.checkpoint.model_config import quantization_config, read_config
 from xpu_llm.checkpoint.quantized.config import read_quantization
 from xpu_llm.checkpoint.quantized.reader import QuantizedCheckpoint
 from xpu_llm.checkpoint.random_reader import RandomCheckpoint
@@ -28,5 +27,5 @@ def open_checkpoint(
         return GgufCheckpoint(config_path)
     if model.stored is None or model.stored.is_ours:
         return SafetensorsCheckpoint(weight_paths)
-    config = Fields.read(config_path).overridden(overrides or {})
+    config = read_config(config_path, overrides)
     return QuantizedCheckpoint(weight_paths, read_quantization(quantization_config(config)))

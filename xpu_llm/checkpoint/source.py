@@ -2,9 +2,11 @@
 
 import json
 import os
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -14,17 +16,20 @@ from xpu_llm.checkpoint.file_names import (
     ADAPTER_CONFIG_FILE,
     CONFIG_FILE,
     GENERATION_CONFIG_FILE,
+    MODELOPT_FILE,
     SHARD_INDEX_FILE,
     TEMPLATE_FOLDER,
     TOKENIZER_FILES,
     WEIGHTS_FILE,
 )
 from xpu_llm.checkpoint.gguf.file import is_gguf
+from xpu_llm.checkpoint.gguf.file_names import chosen_model, models_among, part_names
+from xpu_llm.checkpoint.gguf.remote import copy_headers
 from xpu_llm.checkpoint.hub import Hub, HubError, Repository
 from xpu_llm.checkpoint.saved_model import check_folder
 from xpu_llm.checkpoint.stamps import Stamp, changed, stamp_of
 
-_NAMING_GGUF = "Name a GGUF file by its path, or on the hub as owner/repository/file.gguf."
+_NAMING_GGUF = "Name a GGUF file by its path, or on the hub as owner/repository:Q4_K_M."
 
 
 @dataclass(frozen=True)
@@ -38,33 +43,87 @@ class ModelSource:
     hub: Hub = field(default_factory=Hub, kw_only=True)
     stamps: dict[str, Stamp] = field(default_factory=dict, init=False)  # by absolute path
 
-    def gguf_file(self) -> Path | None:
-        """The model's file if it is GGUF, after downloading it if need be."""
-        path = Path(self.name).expanduser()
-        if path.is_dir():
-            is_other = self.load_format == "safetensors" or (path / CONFIG_FILE).exists()
-            found = _only_gguf_file(path) if self.load_format == "gguf" or not is_other else None
-        elif not (is_gguf(path) or path.suffix.lower() == ".gguf"):
-            found = None
-        elif self.load_format == "safetensors":
-            raise InputError(f"--load-format safetensors contradicts {self.name}, which is a GGUF file.")
-        else:
-            found = path if path.exists() else self._download_gguf_file(path)
-        if found is None and self.load_format == "gguf":
-            raise InputError(f"--load-format gguf needs a GGUF file, and {self.name} is none. {_NAMING_GGUF}")
-        return found and self._noted(found)
+    def gguf_files(self) -> list[Path]:
+        """The model's parts if it is GGUF, after downloading them if need be."""
+        if (found := self._gguf) is None:
+            return []
+        home, names = found
+        if home.repository is None:  # reading the first names one that is missing
+            return [
+                self._noted(path) for name in names if (path := home._path(name)).exists() or name == names[0]
+            ]
+        return list(map(self._noted, home._whole_model(names)))
 
-    def tokenizer_gguf_file(self) -> Path | None:
+    def gguf_file(self) -> Path | None:
+        """The first of them."""
+        return next(iter(self.gguf_files()), None)
+
+    @property
+    def is_gguf(self) -> bool:
+        return self._gguf is not None
+
+    @property
+    def has_gguf_tokenizer(self) -> bool:
         """A folder may have a GGUF file beside a tokenizer of its own."""
         is_own = self.load_format != "gguf" and Path(self.name, "tokenizer.json").expanduser().is_file()
-        return None if is_own else self.gguf_file()
+        return not is_own and self.is_gguf
 
-    def _download_gguf_file(self, path: Path) -> Path:
-        if self.name.startswith(("/", ".", "~")) or len(path.parts) < 3 or Path(path.parts[0]).is_dir():
-            raise InputError(f"The file {path} does not exist.")
-        owner, repository, filename = path.as_posix().split("/", 2)
-        source = ModelSource(f"{owner}/{repository}", self.revision, hub=self.hub)
-        return source._whole_model([filename])[0]
+    @cached_property
+    def _gguf(self) -> tuple["ModelSource", list[str]] | None:
+        """The folder or repository that has the model, and the names of its parts there."""
+        path, (before, colon, tag) = Path(self.name).expanduser(), self.name.rpartition(":")
+        is_file = not path.is_dir() and (is_gguf(path) or path.suffix.lower() == ".gguf")
+        is_tagged = (
+            bool(colon and before and tag) and not path.exists() and (not is_file or ":" not in before)
+        )
+        if self.load_format == "safetensors" and (is_file or is_tagged):
+            raise InputError(f"--load-format safetensors contradicts {self.name}, which is a GGUF file.")
+        if is_tagged:
+            home = self._beside(before)
+            if (
+                not (models := home._gguf_models(with_folders=True))
+                and home.repository
+                and home.repository.outage
+            ):
+                raise home.lacks(f"a GGUF file in {tag}")
+            return home, part_names(chosen_model(before, models, tag))
+        if is_file and path.exists():
+            return self._beside(
+                str(path.parent if path.is_absolute() else Path.cwd() / path.parent)
+            ), part_names(path.name)
+        if is_file:
+            if self.name.startswith(("/", ".", "~")) or len(path.parts) < 3 or Path(path.parts[0]).is_dir():
+                raise InputError(f"The file {path} does not exist.")
+            owner, repository, filename = path.as_posix().split("/", 2)
+            return self._beside(f"{owner}/{repository}"), part_names(filename)
+        if self._may_hold_gguf(path) and (
+            models := self._gguf_models() or self._gguf_models(with_folders=True)
+        ):
+            return self._beside(self.name), part_names(chosen_model(self.name, models, None))
+        if self.load_format == "gguf":
+            raise InputError(f"--load-format gguf needs a GGUF file, and {self.name} is none. {_NAMING_GGUF}")
+        return None
+
+    def _beside(self, name: str) -> "ModelSource":
+        return ModelSource(name, self.revision, hub=self.hub)
+
+    def _may_hold_gguf(self, path: Path) -> bool:
+        if self.load_format in ("gguf", "safetensors"):
+            return self.load_format == "gguf"
+        if path.is_dir():
+            return not (path / CONFIG_FILE).exists() or not any(path.glob("*.safetensors"))
+        # Repositories of GGUF files often have a config.json too.
+        repository = self.repository if "gguf" in self.name.lower() else None
+        return repository is not None and not any(
+            name.endswith(".safetensors") for name in repository.files()
+        )
+
+    def _gguf_models(self, with_folders: bool = False) -> list[str]:
+        if repository := self.repository:
+            return models_among(repository.files())
+        folder = self._path("")
+        paths = [*folder.glob("*"), *(folder.glob("*/*") if with_folders else ())]
+        return models_among(path.relative_to(folder).as_posix() for path in paths)
 
     def config_file(self) -> Path:
         """What describes the model: its config.json, or its GGUF file."""
@@ -72,10 +131,33 @@ class ModelSource:
         # The hub is asked only later, if the run fits.
         if Path(self.name).expanduser().is_dir() or not (path or self._has(CONFIG_FILE)):
             self.reject_adapter()
+        if path is None and re.search("fp[48]", self.name, re.IGNORECASE):
+            self.find(MODELOPT_FILE)  # it is read from beside the config
         return path or self.require(CONFIG_FILE)
 
+    @contextmanager
+    def gguf_headers(self) -> Iterator[Path | None]:
+        """For a GGUF model that is not downloaded yet, a copy without its weights."""
+        home, names = self._gguf or (self, [])
+        if missing := names and home.repository and [name for name in names if not home._has(name)]:
+            raise home.lacks(missing[0])
+        if all(map(home.is_here, names)) or (repository := home.repository) is None:
+            yield None
+            return
+        from tempfile import TemporaryDirectory  # slow, and few plans need it
+
+        with TemporaryDirectory() as folder:
+            try:
+                yield (
+                    Path(folder, Path(names[0]).name)
+                    if copy_headers(repository, names, Path(folder))
+                    else None
+                )
+            except InputError as error:
+                raise type(error)(str(error).replace(folder, str(Path(home.name, names[0]).parent))) from None
+
     def reject_adapter(self) -> None:
-        is_one_file = not Path(self.name).expanduser().is_dir() and self.gguf_file()
+        is_one_file = not Path(self.name).expanduser().is_dir() and self.is_gguf
         if not is_one_file and self._has(ADAPTER_CONFIG_FILE):
             raise adapter_error(self.name)
 
@@ -150,6 +232,8 @@ class ModelSource:
         return sorted(names)
 
     def weight_files(self) -> list[Path]:
+        if self.is_gguf:
+            return self.gguf_files()
         if not (names := self.weight_names()):
             raise self.lacks(f"{WEIGHTS_FILE} or {SHARD_INDEX_FILE}", " Only safetensors weights are read.")
         return self._whole_model(names)
@@ -199,14 +283,6 @@ def adapter_error(name: object) -> InputError:
     )
 
 
-def _only_gguf_file(folder: Path) -> Path | None:
-    """A vision tower's file does not count, nor the hidden ones that macOS leaves on other systems' disks."""
-    names = sorted(path.name for path in folder.glob("[!.]*.[gG][gG][uU][fF]"))
-    if len(models := [name for name in names if "mmproj" not in name.lower()] or names) > 1:
-        raise InputError(f"{folder} holds several GGUF files. Name one of them: {', '.join(models)}.")
-    return folder / models[0] if models else None
-
-
 def cannot_be_hub_id(name: str) -> bool:
     return name.startswith(("/", ".", "~")) or name.count("/") > 1
 
@@ -217,8 +293,8 @@ def side_files(model: ModelSource, tokenizer: ModelSource) -> dict[str, str]:
     Fetch them before the weights: without the hub, a cache that has those is taken to be complete.
     """
     model.reject_adapter()
-    files = {} if tokenizer.tokenizer_gguf_file() else tokenizer.tokenizer_files()
-    if not model.gguf_file() and (path := model.find(GENERATION_CONFIG_FILE)):
+    files = {} if tokenizer.has_gguf_tokenizer else tokenizer.tokenizer_files()
+    if not model.is_gguf and (path := model.find(GENERATION_CONFIG_FILE)):
         files[GENERATION_CONFIG_FILE] = path
     return {name: str(path.absolute()) for name, path in files.items()}
 

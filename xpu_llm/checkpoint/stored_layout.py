@@ -44,6 +44,9 @@ def with_schemes(model: ModelSpec, method: str, scheme_of: SchemeOf) -> ModelSpe
     commonest = max(counts, key=lambda format: (counts[format], repr(format)), default=FORMATS[model.dtype])
     converted = tuple(scheme.conversion() for scheme in (embedding, head) if scheme and scheme.is_converted)
     stored = StoredFormats(commonest, _format(head), method, _format(embedding), converted)
+    if own := model.per_layer_input:
+        table = _in_one_piece([scheme_of(None, "per_layer_embedding")], own.all_width)
+        stored = replace(stored, per_layer_embedding=_format(table))
     has_float_head = embedding is not None and head is None and not model.tied_head
     return replace(model, layers=layers, stored=replace(stored, has_float_head=has_float_head))
 

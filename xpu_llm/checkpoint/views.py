@@ -27,7 +27,7 @@ class _EveryOther(StoredTensor):
         return self.whole.read(slice(2 * rows.start, 2 * rows.stop), buffer)[self.parity :: 2]
 
     def read_as(self, format: WeightFormat, rows: slice, buffer: Tensor | None = None) -> Tensor:
-        if not format.has_byte_scales:  # so that no row is quantized in vain
+        if not format.is_only_stored:  # so that no row is quantized in vain
             return StoredTensor.read_as(self, format, rows, buffer)
         return self.whole.read_as(format, slice(2 * rows.start, 2 * rows.stop), buffer)[
             self.parity :: 2

@@ -17,7 +17,7 @@ import msgspec
 
 from xpu_llm.base.errors import InputError, RefusedError, UserError
 from xpu_llm.base.sizes import format_bytes
-from xpu_llm.checkpoint.gguf.config import gguf_config, read_gguf_layout
+from xpu_llm.checkpoint.description import describe
 from xpu_llm.checkpoint.gguf.file import is_gguf
 from xpu_llm.checkpoint.model_config import read_model_spec
 from xpu_llm.cli.parser import Parser
@@ -39,7 +39,6 @@ from xpu_llm.platforms.torch_build import (
     torch_build,
 )
 from xpu_llm.spec.devices import GPU_KINDS, Gpu
-from xpu_llm.spec.model import ModelSpec
 from xpu_llm.supervisor.environment import engine_environment
 
 # One layer in the shapes of Llama 3's 8B, with Llama 2's vocabulary, so that any GPU holds it.
@@ -155,13 +154,14 @@ def _survey(backend: str | None) -> dict[str, Any]:
 
 def _examine(options: Namespace) -> tuple[Examined, Gpu | None]:
     """In another process, so that a crash there is a finding too."""
-    values, format = _model_to_check(options.config.expanduser()) if options.config else (_CONFIG, "sym_int4")
-    args = replace(_RUN, load_in_low_bit=format, device=options.device, backend=options.backend)
     with tempfile.TemporaryDirectory() as folder:
-        (config := Path(folder, "config.json")).write_text(json.dumps(values))
-        args = replace(args, model=folder)
+        args = replace(
+            _model_to_check(options.config, Path(folder)), device=options.device, backend=options.backend
+        )
         placement = Placement(args)
-        if not (planned := plan(read_run_config(args, read_model_spec(config), placement))).fits:
+        if not (
+            planned := plan(read_run_config(args, describe(args.weights_source()).model, placement))
+        ).fits:
             raise RefusedError(report.verdict(planned, "the self-check"))
         (worker_config,) = first_configs(args, planned, placement)
         worker_config.gpu_use = worker_config.gpu_use and replace(worker_config.gpu_use, thorough=True)
@@ -192,20 +192,20 @@ def _read_speed(examined: Examined) -> float | None:
     return max(speeds)[1] if speeds else None
 
 
-def _model_to_check(path: Path) -> tuple[dict[str, Any], str | None]:
-    """A config, and a format unless the config names one. A GGUF file is checked in its commonest."""
-    model = read_model_spec(path)
-    if not is_gguf(path):
-        return _first_layers(json.loads(path.read_bytes()), model), None if model.stored else "sym_int4"
-    config = _first_layers(gguf_config(path), read_gguf_layout(path)[0])
-    return config, model.stored.layers.name if model.stored else "sym_int4"
-
-
-def _first_layers(config: dict[str, Any], model: ModelSpec) -> dict[str, Any]:
-    """The config with just enough layers for one of each kind, so that a large model's kernels fit too."""
-    layers = model.layers
-    (config.get("text_config") or config)["num_hidden_layers"] = 1 + max(map(layers.index, layers))
-    return config
+def _model_to_check(given: Path | None, folder: Path) -> EngineArgs:
+    """Just enough layers for one of each kind, so that a large model's kernels fit too."""
+    if given is None:
+        (folder / "config.json").write_text(json.dumps(_CONFIG))
+        return replace(_RUN, model=str(folder), load_in_low_bit="sym_int4")
+    model, layers = read_model_spec(path := given.expanduser()), {}
+    if not any(getattr(layer.mixer, "shared_layer", None) is not None for layer in model.layers):
+        layers = {"num_hidden_layers": 1 + max(map(model.layers.index, model.layers))}
+    args = replace(_RUN, load_in_low_bit=None if model.stored else "sym_int4")
+    if is_gguf(path):
+        return replace(args, model=str(path), hf_overrides=layers)
+    ((config := json.loads(path.read_bytes())).get("text_config") or config).update(layers)
+    (folder / "config.json").write_text(json.dumps(config))
+    return replace(args, model=str(folder))
 
 
 def _print_survey(result: dict[str, Any]) -> None:

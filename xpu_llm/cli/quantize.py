@@ -111,7 +111,7 @@ def _parser() -> Parser:
 def _checked_plan(options: Namespace, source: ModelSource, tokenizer: ModelSource) -> QuantizingPlan:
     if (format := format_named(options.load_in_low_bit)).group_size is None:
         raise InputError(f"{format.name} is not a low-bit format. These are: {_GROUPED}.")
-    if options.model.lower().endswith(".gguf") or source.gguf_file():
+    if options.model.lower().endswith(".gguf") or source.is_gguf:
         raise InputError(f"{options.model} is a GGUF file. Quantizing needs the float model in safetensors.")
     if (model := describe(source).model).stored is not None:
         raise InputError(

@@ -23,7 +23,7 @@ from xpu_llm.frontend.lean_loading import load_merges_last
 
 def load_pretrained(source: ModelSource, trust_remote_code: bool) -> Any:
     """Its `chat_template` is None, a string, or a dict if the model has several."""
-    if (gguf := source.tokenizer_gguf_file()) is not None:
+    if source.has_gguf_tokenizer and (gguf := source.gguf_file()):
         with unchanged(source.stamps):
             return load_tokenizer(gguf)
     files = source.tokenizer_files()

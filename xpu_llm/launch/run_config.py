@@ -70,7 +70,7 @@ def plain_tokenizer_bytes(args: EngineArgs) -> int:
 
 def requested_precision(args: EngineArgs, model: ModelSpec) -> RequestedPrecision:
     low_bit, named = args.load_in_low_bit, args.quantization
-    if named == "gguf" and model.stored is None and args.weights_source().gguf_file():
+    if named == "gguf" and model.stored is None and args.weights_source().is_gguf:
         named = None  # as in vLLM, it may name the kind of file, whatever that holds
     if named in LOW_BIT_NAMES and (model.stored is None or model.stored.is_ours):
         low_bit = low_bit or LOW_BIT_NAMES[named]

@@ -104,7 +104,7 @@ def _save_order(args: EngineArgs) -> SaveOrder:
 def _check_saving(args: EngineArgs, planned: Plan) -> None:
     if planned.config.model.stored is not None:
         raise InputError("--low-bit-save-path needs a float model, and this one is low-bit already.")
-    if args.weights_source().gguf_file() is not None:
+    if args.weights_source().is_gguf:
         raise InputError("--low-bit-save-path needs a model in safetensors, and this one is a GGUF file.")
     if args.load_format == "dummy":
         raise InputError("--low-bit-save-path would save the random weights of --load-format dummy.")

@@ -10,7 +10,6 @@ from msgspec.structs import replace
 
 from xpu_llm.base.errors import InputError, RefusedError
 from xpu_llm.checkpoint.description import overrides_for
-from xpu_llm.checkpoint.gguf.file import is_gguf
 from xpu_llm.checkpoint.source import ModelSource
 from xpu_llm.ipc.messages import WorkerConfig
 from xpu_llm.launch.args import EngineArgs
@@ -90,7 +89,7 @@ def restart_configs(
 def file_fields(source: ModelSource, model: ModelSpec, is_dummy: bool = False) -> dict[str, Any]:
     """Those of a WorkerConfig that say what to load."""
     config = source.config_file()
-    files = [] if is_dummy else [config] if is_gguf(config) else source.weight_files()
+    files = [] if is_dummy else source.weight_files()
     config_path, *weight_paths = paths = [str(path.absolute()) for path in (config, *files)]
     return {
         "config_path": config_path,

@@ -9,7 +9,9 @@ from torch import Tensor, nn
 from xpu_llm.base.errors import InputError
 from xpu_llm.lowbit.convert import head_of
 from xpu_llm.lowbit.layers import LowBitEmbedding, LowBitLayer, LowBitLinear
+from xpu_llm.quant.codecs import converted
 from xpu_llm.quant.formats import WeightFormat, vocabulary_format
+from xpu_llm.quant.stored_formats import in_small_groups
 
 
 def saved_formats(model: nn.Module, layers: Mapping[str, LowBitLayer]) -> dict[str, WeightFormat]:
@@ -18,7 +20,7 @@ def saved_formats(model: nn.Module, layers: Mapping[str, LowBitLayer]) -> dict[s
         _refuse(
             f"{reordered} has its columns in activation order (desc_act), which a saved model cannot have"
         )
-    formats = {name: layer.packed.format for name, layer in layers.items()}
+    formats = {name: _savable(layer.packed.format) for name, layer in layers.items()}
     if not getattr(model, "is_ready_quantized", False):
         return formats
     if experts := next((name for name, _ in model.named_parameters() if ".experts." in name), None):
@@ -39,8 +41,17 @@ def saved_formats(model: nn.Module, layers: Mapping[str, LowBitLayer]) -> dict[s
     return formats | dict.fromkeys(inner, finest)
 
 
+def _savable(format: WeightFormat) -> WeightFormat:
+    """A folder has no super-blocks. Three types lose next to nothing without them."""
+    if format.is_only_stored and format.name not in ("Q4_K", "Q5_K", "Q6_K"):
+        _refuse(f"it has weights in {format.name}, which a saved model cannot have")
+    return in_small_groups(format)
+
+
 def regrouped(encoded: Tensor, held: WeightFormat, wanted: WeightFormat, columns: int) -> Tensor:
     """Canonical bytes in smaller groups, each with a copy of its scale, so that no value changes."""
+    if held.super_block:
+        return converted(encoded, held, wanted, columns)
     if held == wanted or held.group_size is None or wanted.group_size is None:
         return encoded
     pieces = held.group_size // wanted.group_size

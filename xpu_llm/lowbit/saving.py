@@ -157,7 +157,9 @@ def _write_configs(model: Any, formats: dict[str, WeightFormat], folder: Path) -
     head = head_of(model)
     modules = dict(model.named_modules(remove_duplicate=False))
     linear = [formats[n] for n, m in modules.items() if isinstance(m, LowBitLinear) and m is not head]
-    head_format = head.packed.format if isinstance(head, LowBitLinear) else None
+    head_format = next(
+        (formats[n] for n, m in modules.items() if m is head and isinstance(m, LowBitLinear)), None
+    )
     layers = fitting.commonest_format(linear or formats.values())
     config = copy.deepcopy(model.config)
     config.architectures, config.dtype = [type(model).__name__], model.dtype

@@ -23,7 +23,7 @@ def plain_file_bytes(source: ModelSource, trust_remote_code: bool) -> int:
         return path.read_bytes() if source.is_here(name) and (path := source.find(name)) else b""
 
     with suppress(InputError, OSError):  # loading the tokenizer names what is wrong
-        if source.folder and source.tokenizer_gguf_file():
+        if source.has_gguf_tokenizer:
             return 0
         has_config = trust_remote_code and content("tokenizer_config.json")
         runs_code = has_config and "auto_map" in Fields.read(source.require("tokenizer_config.json"))

@@ -133,6 +133,7 @@ class Precision:
     kv_dtype: str
     head: WeightFormat | None = None
     method: str | None = None  # by which another tool quantized the checkpoint
+    per_layer_embedding: WeightFormat | None = None  # None: `vocabulary`
     rest: WeightFormat | None = None  # of the layers' matrices that it left in floats; None: `dtype`
 
     @property
@@ -151,6 +152,7 @@ class StoredFormats:
     converted: tuple[str, ...] = ()  # the head and the embedding, as `Scheme.conversion` words it
     has_float_head: bool = False  # of its own, beside a low-bit embedding
     also_called: tuple[str, ...] = ()  # by --quantization
+    per_layer_embedding: WeightFormat | None = None  # of another tool's; None: floats
 
     @property
     def is_ours(self) -> bool:
@@ -195,7 +197,8 @@ class RequestedPrecision:
         if not stored.is_ours:
             vocabulary = stored.embedding or FORMATS[dtype]
             head = stored.head or (FORMATS[dtype] if stored.has_float_head else None)
-            return Precision(stored.layers, vocabulary, dtype, self.kv_dtype or dtype, head, name)
+            per_layer = stored.per_layer_embedding or FORMATS[dtype]
+            return Precision(stored.layers, vocabulary, dtype, self.kv_dtype or dtype, head, name, per_layer)
         usual = self._around(stored.layers)
         if stored.head is None:
             return replace(usual, vocabulary=FORMATS[usual.dtype])

@@ -1,14 +1,16 @@
 """How another tool stored a matrix, and which of our formats holds it."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from xpu_llm.quant.formats import FORMATS, GROUP_SIZES, SYM_INT8, WeightFormat
+from xpu_llm.quant.formats import BLOCK_COLUMNS, FORMATS, GROUP_SIZES, MXFP4, SYM_INT8, WeightFormat
+from xpu_llm.quant.stored_formats import NVFP4_GROUP_SIZES, in_small_groups, nvfp4
 
 WHOLE_ROW = -1  # as a group size
 
 # "packed" is compressed-tensors' integers in words; "scaled" is a byte per weight beside its scales.
-Layout = Literal["gptq", "awq", "packed", "scaled", "bitsandbytes", "blocks"]
+Layout = Literal["gptq", "awq", "packed", "scaled", "bitsandbytes", "blocks", "nvfp4", "mxfp4"]
 
 
 @dataclass(frozen=True)
@@ -34,8 +36,12 @@ class Scheme:
 
     def at_width(self, columns: int) -> "Scheme":
         """A scale may be repeated, so any group that lies within the stored ones will do."""
-        if self.layout == "blocks" or self.is_converted:
-            return replace(self, is_permuted=False)
+        if self.layout in ("blocks", "mxfp4") or self.is_converted:
+            return self
+        if self.layout == "nvfp4":
+            return replace(
+                self, format=min(map(nvfp4, NVFP4_GROUP_SIZES), key=lambda f: f.row_bytes(columns))
+            )
         is_whole = self.group_size == WHOLE_ROW or (self.group_size >= columns and not self._runs_across_rows)
         sizes = [size for size in GROUP_SIZES if is_whole or self.group_size % size == 0]
         unpadded = [size for size in sizes if columns % size == 0]
@@ -51,9 +57,21 @@ class Scheme:
             return self
         if self.is_permuted:
             return replace(self, name=f"{self.name} in activation order").widened()
+        if self.format.super_block:
+            return self._with_super_blocks_cut_at(column, size)
         if sizes := [smaller for smaller in GROUP_SIZES if smaller <= size and column % smaller == 0]:
             return replace(self, format=self.format.in_groups_of(sizes[-1]))
         return replace(self, name=f"{self.name} cut within a group").widened()
+
+    def _with_super_blocks_cut_at(self, column: int, size: int) -> "Scheme":
+        if column % size == 0:
+            return self
+        cut = replace(self, name=f"{self.name} cut within a group")
+        if column % BLOCK_COLUMNS:
+            return cut.widened()
+        if self.layout == "nvfp4":
+            return replace(self, format=nvfp4(math.gcd(size, column)))
+        return replace(cut, format=in_small_groups(self.format), is_converted=True)
 
     @property
     def _runs_across_rows(self) -> bool:
@@ -69,6 +87,10 @@ def integers(name: str, layout: Layout, bits: int, group_size: int, is_symmetric
         return replace(scheme, format=FORMATS[f"{'sym' if is_symmetric else 'asym'}_int{max(bits, 4)}"])
     # With a zero point, 8-bit codes span more than a signed byte does.
     return scheme if is_symmetric or bits < 8 else replace(scheme, name=f"asymmetric {name}").widened()
+
+
+NVFP4_SCHEME = Scheme("nvfp4", nvfp4(), layout="nvfp4", bits=4, group_size=16)
+MXFP4_SCHEME = Scheme("mxfp4", MXFP4, layout="mxfp4", bits=4, group_size=32)
 
 
 def eight_bit_floats(kind: str, block_rows: int, block_columns: int) -> Scheme:

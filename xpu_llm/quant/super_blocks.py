@@ -53,7 +53,7 @@ def grid_codes(format: WeightFormat) -> np.ndarray:
 
     kind = getattr(gguf.quants, format.name)
     kind.init_grid()
-    return np.searchsorted(kind.grid_map, kind.grid.reshape(kind.grid_shape))
+    return np.asarray(np.searchsorted(kind.grid_map, kind.grid.reshape(kind.grid_shape)))
 
 
 @cache

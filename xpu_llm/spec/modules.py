@@ -80,7 +80,9 @@ def modules_of(family: str) -> dict[str, str]:
     return _BESIDE_LAYERS | IN_LAYERS | FAMILIES[family].modules
 
 
-EMBEDDINGS = tuple({modules_of(family)["embedding"] for family in FAMILIES})
+EMBEDDINGS = tuple(
+    {modules_of(family)[part] for family in FAMILIES for part in ("embedding", "per_layer_embedding")}
+)
 
 
 def spellings(module: str) -> list[str]:

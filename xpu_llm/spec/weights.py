@@ -36,7 +36,8 @@ def end_weights(
     if first and (own := model.per_layer_input):
         rows = own.vocab_size if vocab_rows == model.vocab_size else vocab_rows
         table, projection = {"per_layer_embedding": rows}, {"per_layer_projection": own.all_width}
-        yield Weight("per_layer_embedding", table, own.all_width, precision.vocabulary, share_read=0)
+        format = precision.per_layer_embedding or precision.vocabulary
+        yield Weight("per_layer_embedding", table, own.all_width, format, share_read=0)
         yield Weight("per_layer_projection", projection, hidden, FORMATS[precision.dtype], stays_float=True)
         yield vector_weight("per_layer_norm", own.width)
     if last:

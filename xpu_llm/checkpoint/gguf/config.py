@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from xpu_llm.base.config_file import Fields
+from xpu_llm.checkpoint.gguf.architectures import shape_config
 from xpu_llm.checkpoint.gguf.file import GgufFile, read_gguf
 from xpu_llm.checkpoint.gguf.layout import Places, find_places
-from xpu_llm.checkpoint.gguf.settings import shape_config
 from xpu_llm.checkpoint.model_config import float_model_spec
 from xpu_llm.checkpoint.stored_layout import with_schemes
 from xpu_llm.spec.families import FAMILIES
@@ -26,7 +26,7 @@ def read_gguf_spec(path: Path, overrides: Mapping[str, Any] | None = None) -> Mo
     model, places = read_gguf_layout(path, overrides)
     if not any(place.tensor.type.scheme for place in places.values()):
         return model
-    return with_schemes(model, "gguf", lambda layer, part: places[layer, part].tensor.type.scheme)
+    return with_schemes(model, "gguf", lambda layer, part: places[layer, part].scheme)
 
 
 def read_gguf_layout(path: Path, overrides: Mapping[str, Any] | None = None) -> tuple[ModelSpec, Places]:

@@ -1,62 +1,26 @@
 """Where in a GGUF file's tensors the rows of each part of a weight lie."""
 
+import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from xpu_llm.base.errors import InputError
+from xpu_llm.checkpoint.gguf.architectures import architecture_of
 from xpu_llm.checkpoint.gguf.file import GgufFile, GgufTensor
-from xpu_llm.checkpoint.gguf.settings import ROPE_TENSORS, architecture_of
+from xpu_llm.checkpoint.gguf.settings import ROPE_TENSORS
+from xpu_llm.checkpoint.gguf.tensor_names import STATE_INPUTS, UNUSED, holders_of, tensor_name
 from xpu_llm.layers.gated_delta_net import GatedDeltaNet
+from xpu_llm.layers.mamba2 import Mamba2
 from xpu_llm.layers.weight import Weight, rows_before
-from xpu_llm.quant.formats import BLOCK_COLUMNS, FORMATS
+from xpu_llm.quant.formats import RequestedPrecision
+from xpu_llm.quant.schemes import Scheme
 from xpu_llm.spec.model import ModelSpec
+from xpu_llm.spec.weights import end_weights
 
-_STATE_INPUTS = ("state_query", "state_key", "state_value", "state_gate")
-# Each tensor with the parts that it may hold. A part lies in the first of its tensors that the file has.
-_HOLDERS = {
-    "token_embd": ("embedding",),
-    "output_norm": ("final_norm",),
-    "output": ("head",),
-    "attn_norm": ("mixer_norm",),
-    "attn_q": ("query", "output_gate"),
-    "attn_k": ("key",),
-    "attn_v": ("value",),
-    "attn_qkv": ("query", "key", "value", *_STATE_INPUTS[:3]),
-    "attn_q_norm": ("query_norm",),
-    "attn_k_norm": ("key_norm",),
-    "attn_output": ("output",),
-    "attn_gate": ("state_gate",),
-    "attn_qkv_gate": _STATE_INPUTS,
-    "ssm_in": _STATE_INPUTS,
-    "ssm_beta": ("write",),
-    "ssm_alpha": ("decay",),
-    "ssm_beta_alpha": ("write", "decay"),
-    "ssm_ba": ("write", "decay"),
-    "ssm_conv1d": ("convolution",),
-    "ssm_a": ("log_rate",),
-    "ssm_dt": ("step_offset",),
-    "ssm_norm": ("state_norm",),
-    "ssm_out": ("state_output",),
-    "post_attention_norm": ("mixer_post_norm",),
-    "ffn_norm": ("feed_forward_norm",),
-    "post_ffw_norm": ("feed_forward_post_norm",),
-    "ffn_gate_inp": ("router",),
-    "ffn_gate_inp_shexp": ("shared_router",),
-    **{
-        f"ffn_{part}{ending}": (f"{kind}{part}",)
-        for kind, ending in (("", ""), ("shared_", "_shexp"), ("expert_", "_exps"))
-        for part in ("gate", "up", "down")
-    },
-    "ffn_gate_up_exps": ("expert_gate", "expert_up"),
-}
-_HYBRID_HOLDERS = {"ffn_norm": (), "post_attention_norm": ("feed_forward_norm",)}
-_OWN_HOLDERS: dict[str, dict[str, tuple[str, ...]]] = {
-    "phi3": {"ffn_gate": (), "ffn_up": ("gate", "up")},
-    **dict.fromkeys(("qwen3next", "qwen35", "qwen35moe"), _HYBRID_HOLDERS),
-}
-_FUSED_BY_HEAD = ("attn_q", "ssm_in", "ssm_ba")  # in the others one part follows the other
-_SUFFIXES = {"log_rate": "", "step_offset": ".bias"}
+_FUSED_BY_HEAD = ("attn_q", "ssm_in", "ssm_ba")  # in the others, and in Mamba's, one part follows the other
+# llama.cpp turns their heads' neighbouring dimensions together, and transformers a head's two halves.
+_TURN_NEIGHBOURS = ("llama", "mistral3", "smollm3", "muse-glimmer", "granite", "nemotron_h")
 _BY_VALUE_HEAD = ("state_value", "state_gate", "write", "decay", "log_rate", "step_offset")
 
 
@@ -83,6 +47,18 @@ class Place:
     row_swap: Swap | None
     column_swap: Swap | None
 
+    @property
+    def scheme(self) -> Scheme | None:
+        """Heads that share a group of columns cannot change places, so their inputs do."""
+        scheme, swap = self.tensor.type.scheme, self.column_swap
+        if (
+            scheme
+            and swap
+            and self.weight.columns // (swap.outer * swap.inner) % (scheme.format.group_size or 1)
+        ):
+            return replace(scheme, is_permuted=True)
+        return scheme
+
 
 # By a layer's index, or None beside the layers, and the name of a part.
 Places = dict[tuple[int | None, str], Place]
@@ -90,96 +66,94 @@ Places = dict[tuple[int | None, str], Place]
 
 def find_places(file: GgufFile, model: ModelSpec) -> Places:
     """Every tensor must have the shape that the settings imply, and none may be left over."""
-    architecture = architecture_of(file)
-    holders, candidates = _HOLDERS | _OWN_HOLDERS.get(architecture, {}), dict[str, list[str]]()
-    for holder, parts in holders.items():
-        for part in parts:
-            candidates.setdefault(part, []).append(holder)
-    places: Places = {}
+    architecture, places = architecture_of(file), Places()
     for layer, weight in _weights(model):
         mixer = None if layer is None else model.layers[layer].mixer
         for part in weight.parts:
-            bare = part.removesuffix("_bias")
-            names = {holder: _tensor_name(layer, holder, part) for holder in candidates[bare]}
-            holder = next((holder for holder, name in names.items() if name in file), candidates[bare][0])
+            bare, holders = part.removesuffix("_bias"), holders_of(architecture, part)
+            names = {holder: tensor_name(layer, holder, part) for holder in holders}
+            holder = next((holder for holder, name in names.items() if name in file), next(iter(names)))
+            if holder == "attn_kv_b":
+                places[layer, part] = _in_kv_b(file, names[holder], weight, mixer)
+                continue
             fused = {p: n for p, n in weight.parts.items() if p.removesuffix("_bias") in holders[holder]}
             total, heads = sum(fused.values()), 1
-            if holder in _FUSED_BY_HEAD and mixer is not None:
+            if holder in _FUSED_BY_HEAD and len(fused) > 1 and mixer and not isinstance(mixer, Mamba2):
                 heads = mixer.fused_heads
             tensor = _checked(file, names[holder], weight, total)
             rows = rows_before(fused, part) // heads, fused[part] // heads, total // heads
-            swaps = _row_swap(architecture, mixer, bare), _column_swap(architecture, mixer, bare, tensor)
-            places[layer, part] = Place(weight, tensor, *rows, total, *swaps)
+            column_swap = (
+                _value_heads(mixer, 1) if bare == "state_output" and _deals_out_heads(file, mixer) else None
+            )
+            places[layer, part] = Place(
+                weight, tensor, *rows, total, _row_swap(file, mixer, bare), column_swap
+            )
     _reject_unused(file, len(model.layers), places)
     return places
 
 
 def _weights(model: ModelSpec) -> Iterator[tuple[int | None, Weight]]:
-    floats, hidden = FORMATS["float32"], model.hidden_size
-    for name in ("embedding",) if model.tied_head else ("embedding", "head"):
-        yield None, Weight(name, {name: model.vocab_size}, hidden, floats)
-    yield None, Weight("final_norm", {"final_norm": hidden})
-    for index, layer in enumerate(model.layers):
-        yield from ((index, weight) for weight in layer.weights(hidden, floats, floats))
+    floats, hidden = RequestedPrecision().resolve("float32"), model.hidden_size
+    weights = [(None, weight) for weight in end_weights(model, floats, model.vocab_size, True, True)]
+    layers = enumerate(model.layers)
+    own = (
+        (i, weight) for i, layer in layers for weight in layer.weights(hidden, floats.layers, floats.layers)
+    )
+    return ((layer, weight) for layer, weight in (*weights, *own) if weight.constant is None)
 
 
-def _tensor_name(layer: int | None, holder: str, part: str) -> str:
-    suffix = _SUFFIXES.get(part, ".bias" if part.endswith("_bias") else ".weight")
-    return holder + suffix if layer is None else f"blk.{layer}.{holder}{suffix}"
+def _in_kv_b(file: GgufFile, name: str, weight: Weight, mixer: Any) -> Place:
+    """Older files have transformers' tensor."""
+    rows = mixer.key_dim + mixer.value_dim
+    whole = Weight("kv_b", {"kv_b": mixer.heads * rows}, mixer.latent_dim, weight.format, stays_float=True)
+    return Place(whole, _checked(file, name, whole, whole.rows), 0, whole.rows, whole.rows, 0, None, None)
 
 
 def _checked(file: GgufFile, name: str, weight: Weight, rows: int) -> GgufTensor:
     tensor = file.tensor(name)
-    # Writers differ in whether they keep an axis of one.
-    shape = [size for size in (weight.experts or 1, rows, weight.columns) if size != 1]
-    if [size for size in tensor.shape if size != 1] != shape:
+    # Writers differ in whether they keep an axis of one, and some fold a vector.
+    shape = [size for size in (weight.experts or weight.heads or 1, rows, weight.columns) if size != 1]
+    found = [size for size in tensor.shape if size != 1]
+    if found != shape and not (weight.format is None and [math.prod(found)] == shape):
         raise InputError(
             f"{name} in {file.path} has the shape {list(tensor.shape)}, but the settings imply {shape}."
         )
-    if weight.format is None and tensor.type.scheme is not None:
+    if tensor.type.scheme is not None and (weight.format is None or tensor.shape[-1] != weight.columns):
         raise InputError(f"{name} in {file.path} is {tensor.type.name}, but a vector must be in floats.")
     return tensor
 
 
-def _row_swap(architecture: str, mixer: Any, part: str) -> Swap | None:
+def _row_swap(file: GgufFile, mixer: Any, part: str) -> Swap | None:
     """A part's name says which kind of layer it belongs to."""
-    # llama.cpp turns a Llama's neighbouring dimensions together, and transformers a head's two halves.
-    if architecture == "llama" and part in ("query", "key"):
+    architecture = architecture_of(file)
+    if part in ("query", "key") and architecture.startswith(_TURN_NEIGHBOURS) and architecture != "llama4":
         return Swap(2, mixer.head_dim // 2)
-    if part == "convolution" and _deals_out_heads(architecture, mixer):
+    if part == "convolution" and _deals_out_heads(file, mixer):
         return _value_heads(mixer, mixer.value_dim, first=2 * mixer.key_width)
-    if part in _BY_VALUE_HEAD and _deals_out_heads(architecture, mixer):
-        return _value_heads(mixer, mixer.value_dim if part in _STATE_INPUTS else 1)
+    if part in _BY_VALUE_HEAD and _deals_out_heads(file, mixer):
+        return _value_heads(mixer, mixer.value_dim if part in STATE_INPUTS else 1)
     return None
 
 
-def _column_swap(architecture: str, mixer: Any, part: str, tensor: GgufTensor) -> Swap | None:
-    if part != "state_output" or not _deals_out_heads(architecture, mixer):
-        return None
-    if tensor.type.scheme is not None and mixer.value_dim % BLOCK_COLUMNS:
-        raise InputError(
-            f"{tensor.name} is {tensor.type.name} with heads of {mixer.value_dim} columns, "
-            f"which is not supported. They must be a multiple of {BLOCK_COLUMNS}."
-        )
-    return _value_heads(mixer, 1)
-
-
-def _deals_out_heads(architecture: str, mixer: GatedDeltaNet) -> bool:
+def _deals_out_heads(file: GgufFile, mixer: Any) -> bool:
     """Whether value heads go to the key heads in turn. In transformers a key head's lie together."""
-    return architecture in ("qwen35", "qwen35moe") and mixer.value_heads != mixer.key_heads
+    architecture = architecture_of(file)
+    is_dealt = file.settings.flag(f"{architecture}.ssm.v_head_reordered", architecture.startswith("qwen35"))
+    return is_dealt and isinstance(mixer, GatedDeltaNet) and mixer.value_heads != mixer.key_heads
 
 
-def _value_heads(mixer: GatedDeltaNet, unit: int, first: int = 0) -> Swap:
+def _value_heads(mixer: Any, unit: int, first: int = 0) -> Swap:
     return Swap(mixer.key_heads, mixer.value_heads // mixer.key_heads, unit, first)
 
 
 def _reject_unused(file: GgufFile, layers: int, places: Places) -> None:
     architecture = architecture_of(file)
-    used = {place.tensor.name for place in places.values()}.union(ROPE_TENSORS.get(architecture, ()))
+    used = {place.tensor.name for place in places.values()}
     blocks = file.settings.count(f"{architecture}.block_count")
     drafting = tuple(f"blk.{index}." for index in range(layers, blocks))
-    for name in (*file.tensors, *file.unreadable):
-        if name not in used and not name.startswith(drafting):
+    spare = (*ROPE_TENSORS.get(architecture, ()), *UNUSED.get(architecture, ()))
+    for name, tensor in (dict.fromkeys(file.unreadable) | file.tensors).items():
+        if not ((tensor and tensor.name in used) or name.startswith(drafting) or name.endswith(spare)):
             raise InputError(
                 f"{file.path} has the tensor {name}, which is not supported in a {architecture} model "
                 "with these settings."

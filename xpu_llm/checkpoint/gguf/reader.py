@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from xpu_llm.base.errors import InputError
+from xpu_llm.base.sizes import ceil_div
 from xpu_llm.checkpoint.gguf.config import read_gguf_layout
 from xpu_llm.checkpoint.gguf.layout import Place, Swap
 from xpu_llm.checkpoint.names import Source, sources
@@ -56,14 +57,13 @@ def _swapped(indices: _Indices, swap: Swap | None) -> _Indices:
 
 @dataclass(frozen=True, slots=True)
 class _Gathered(StoredTensor):
-    path: Path
     pieces: tuple[_Piece, ...]
     restore: _Restore | None  # of a vector's values
 
     @property
     def scheme(self) -> Scheme | None:
         """With the format that holds it. None: floats."""
-        schemes = {piece.place.tensor.type.scheme for piece in self.pieces}
+        schemes = {piece.place.scheme for piece in self.pieces}
         if len(schemes) == 1:
             return schemes.pop()
         wider = [scheme.widened() for scheme in schemes if scheme]
@@ -77,9 +77,19 @@ class _Gathered(StoredTensor):
 
     def read_as(self, format: WeightFormat, rows: slice, buffer: Tensor | None = None) -> Tensor:
         scheme = self.scheme
-        if self.restore or (self.pieces[0].place.column_swap and not (scheme and scheme.format == format)):
+        keeps_groups = scheme and scheme.format == format and not scheme.is_permuted
+        if self.restore or (self.pieces[0].place.column_swap and not keeps_groups):
             return StoredTensor.read_as(self, format, rows)  # the format's groups may span two heads
         return self._gather(rows, partial(blocks_as, format))
+
+    def reordered(self, columns: int) -> tuple[Tensor, StoredTensor]:
+        (piece,), order = self.pieces, torch.arange(columns, dtype=torch.int32)
+        swap = piece.place.column_swap
+        assert swap is not None
+        as_stored = replace(piece, place=replace(piece.place, column_swap=None))
+        return order.view(swap.outer, swap.inner, -1).transpose(0, 1).flatten(), replace(
+            self, pieces=(as_stored,)
+        )
 
     def _gather(self, rows: slice, convert: Callable[[TensorType, Tensor], Tensor]) -> Tensor:
         wanted, found, positions = np.arange(rows.start, rows.stop), [], []
@@ -98,18 +108,45 @@ class _Gathered(StoredTensor):
         tensor, ascending = place.tensor, np.sort(rows)
         row_bytes = tensor.type.row_bytes(place.weight.columns)
         blocks, done = torch.empty(len(rows), row_bytes, dtype=torch.uint8), 0
-        with self.path.open("rb") as file:
+        with tensor.path.open("rb") as file:
             for run in np.split(ascending, np.flatnonzero(np.diff(ascending) > 1) + 1):
                 file.seek(tensor.offset + int(run[0]) * row_bytes)
                 if file.readinto(blocks[done : done + len(run)].numpy().data) != len(run) * row_bytes:
-                    raise InputError(f"{self.path} became shorter while it was read.")
+                    raise InputError(f"{tensor.path} became shorter while it was read.")
                 done += len(run)
         if not has_finite_scales(tensor.type, blocks):
             raise self._damaged(place, "scales that are NaN or infinite")
         return blocks if np.array_equal(rows, ascending) else blocks[np.searchsorted(ascending, rows)]
 
     def _damaged(self, place: Place, finding: str) -> InputError:
-        return InputError(f"{place.tensor.name} in {self.path} has {finding}. The file is damaged.")
+        return InputError(f"{place.tensor.name} in {place.tensor.path} has {finding}. The file is damaged.")
+
+
+@dataclass(frozen=True, slots=True)
+class _LatentUp(StoredTensor):
+    """transformers' kv_b_proj. A file has its keys' and its values' rows apart, and the keys' as columns."""
+
+    keys: _Gathered
+    values: _Gathered
+
+    def read(self, rows: slice, buffer: Tensor | None = None) -> Tensor:
+        keys, values = (part.pieces[0].place.weight for part in (self.keys, self.values))
+        height = keys.columns + values.rows
+        heads = range(rows.start // height, ceil_div(rows.stop, height))
+        found = [
+            part.read(slice(heads.start * weight.rows, heads.stop * weight.rows)).view(
+                len(heads), weight.rows, -1
+            )
+            for part, weight in ((self.keys, keys), (self.values, values))
+        ]
+        return torch.cat([found[0].mT, found[1]], dim=1).flatten(0, 1)[rows.start % height :][
+            : rows.stop - rows.start
+        ]
+
+
+def _whole(place: Place) -> _Gathered:
+    rows = place.weight.rows * (place.weight.heads or 1)
+    return _Gathered((_Piece(Source("", ()), replace(place, length=rows), rows, 0),), None)
 
 
 def _less_one(values: Tensor) -> Tensor:
@@ -123,7 +160,11 @@ def _logarithm_of_negated(values: Tensor) -> Tensor:
 def _restorer(family: str, part: str) -> _Restore | None:
     if part == "log_rate":
         return _logarithm_of_negated
-    is_from_zero = FAMILIES[family].norms_from_zero and part.endswith("_norm") and part != "state_norm"
+    is_from_zero = (
+        FAMILIES[family].norms_from_zero
+        and part.endswith("_norm")
+        and part not in FAMILIES[family].plain_norms
+    )
     return _less_one if is_from_zero else None
 
 
@@ -132,15 +173,21 @@ class GgufCheckpoint:
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._tensors: dict[str, _Gathered] = {}
+        self._tensors: dict[str, tuple[tuple[int, ...], StoredTensor]] = {}
         model, places = read_gguf_layout(path)
+        pieces: dict[str, tuple[_Piece, ...]] = {}
         for (layer, part), place in places.items():
             weight, restore = replace(place.weight, layer=layer), _restorer(model.family, part)
+            if part in ("key_up", "value_up"):
+                source = next(sources(model, replace(weight, heads=1), part, 0, Prefix()))
+                both = (_whole(places[layer, name]) for name in ("key_up", "value_up"))
+                self._tensors[source.name] = source.shape, _LatentUp(*both) if weight.heads else _whole(place)
+                continue
             for expert in range(weight.experts or 1):
                 source = next(sources(model, weight, part, expert, Prefix()))
-                earlier = self._tensors[source.name].pieces if source.name in self._tensors else ()
                 piece = _Piece(source, place, weight.parts[part], expert)
-                self._tensors[source.name] = _Gathered(path, (*earlier, piece), restore)
+                pieces[source.name] = (*pieces.get(source.name, ()), piece)
+                self._tensors[source.name] = source.shape, _Gathered(pieces[source.name], restore)
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
@@ -149,8 +196,9 @@ class GgufCheckpoint:
         return any(name.startswith(prefix) for name in self._tensors)
 
     def find(self, name: str, shape: tuple[int, ...], either_way: bool = False) -> StoredTensor:
-        if (tensor := self._tensors.get(name)) is None:
+        if name not in self._tensors:
             raise InputError(f"{self._path} has no tensor for {name}.")
-        if (found := tensor.pieces[0].source.shape) != shape:
+        found, tensor = self._tensors[name]
+        if found != shape:
             raise InputError(f"{name} in {self._path} has the shape {list(found)}, not {list(shape)}.")
         return tensor

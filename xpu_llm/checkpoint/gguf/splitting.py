@@ -17,6 +17,10 @@ _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _DIGIT, _THREE_DIGITS = r"\p{N}", r"\p{N}{1,3}"
 _GPT2 = _ENDINGS + r"| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+_HAN_AND_KANA = r"[\x{4E00}-\x{9FA5}\x{3040}-\x{30FF}]+"
+_DEEPSEEK_WORDS = (
+    r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|" + _SPACES
+)
 
 
 def _by_letters(digits: str, letters: str = r"\p{L}") -> tuple[str]:
@@ -31,12 +35,18 @@ def _by_case(digits: str, ending: str = "") -> tuple[str]:
 _LLAMA3 = Splitting(_by_letters(_THREE_DIGITS), prefers_whole_words=True, adds_bos=True)
 # By tokenizer.ggml.pre.
 SPLITTINGS = {
-    **dict.fromkeys(("llama-bpe", "llama3", "llama-v3"), _LLAMA3),
+    **dict.fromkeys(("llama-bpe", "llama3", "llama-v3", "lfm2"), _LLAMA3),
     **dict.fromkeys(("dbrx", "smaug-bpe"), Splitting(_LLAMA3.patterns)),
     **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), Splitting(_by_letters(_DIGIT), composes=True)),
     "qwen35": Splitting(_by_letters(_DIGIT, r"\p{L}\p{M}"), composes=True),
-    "tekken": Splitting(_by_case(_DIGIT), prefers_whole_words=True, adds_bos=True),
-    "gpt-4o": Splitting(_by_case(_THREE_DIGITS, f"(?i:{_ENDINGS})?")),
+    **dict.fromkeys(("glm4", "chatglm-bpe"), Splitting(_LLAMA3.patterns, prefers_whole_words=True)),
+    **dict.fromkeys(
+        ("tekken", "pixtral"), Splitting(_by_case(_DIGIT), prefers_whole_words=True, adds_bos=True)
+    ),
+    **dict.fromkeys(
+        ("gpt-4o", "llama4", "minimax-m2"), Splitting(_by_case(_THREE_DIGITS, f"(?i:{_ENDINGS})?"))
+    ),
+    "deepseek-v3": Splitting((_THREE_DIGITS, _HAN_AND_KANA, _DEEPSEEK_WORDS)),
     "gpt-2": Splitting((_GPT2,)),
     **dict.fromkeys(("smollm", "starcoder", "refact"), Splitting((_DIGIT, _GPT2))),
 }

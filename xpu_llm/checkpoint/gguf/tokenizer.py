@@ -56,8 +56,8 @@ def load_tokenizer(path: Path) -> Any:
 
 def _describe(file: GgufFile) -> tuple[_Json, _Json]:
     """The tokenizer and its config."""
-    if (kind := file.settings.text(KEYS + "model", "none")) not in ("gpt2", "llama"):
-        raise InputError(f"{file.path}: {KEYS}model is {kind}. Supported: gpt2, llama. {_WAY_OUT}")
+    if (kind := file.settings.text(KEYS + "model", "none")) not in ("gpt2", "llama", "gemma4"):
+        raise InputError(f"{file.path}: {KEYS}model is {kind}. Supported: gpt2, llama, gemma4. {_WAY_OUT}")
     vocabulary = Vocabulary(file)
     tokenizer = _byte_level(file, vocabulary) if kind == "gpt2" else _sentence_piece(file, vocabulary)
     config: _Json = {"clean_up_tokenization_spaces": False}
@@ -77,6 +77,8 @@ def _describe(file: GgufFile) -> tuple[_Json, _Json]:
 
 def _byte_level(file: GgufFile, vocabulary: Vocabulary) -> _Json:
     name = file.settings.text(KEYS + "pre", "missing")
+    if name in ("missing", "default") and "<|start_header_id|>" in vocabulary.ids:  # early files of Llama 3
+        name = "llama-bpe"
     if (splitting := SPLITTINGS.get(name)) is None:
         raise InputError(f"{file.path}: {KEYS}pre is {name}. Supported: {', '.join(SPLITTINGS)}. {_WAY_OUT}")
     splits = [
@@ -86,7 +88,9 @@ def _byte_level(file: GgufFile, vocabulary: Vocabulary) -> _Json:
     to_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
     return {
         **_around_model(file, vocabulary, splitting.adds_bos, strips_after_added=False),
-        "normalizer": {"type": "NFC"} if splitting.composes else None,
+        "normalizer": {"type": "NFC"}
+        if file.settings.flag(KEYS + "normalizer.nfc", splitting.composes)
+        else None,
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": [*splits, to_bytes]},
         "decoder": to_bytes,
         "model": {
@@ -114,7 +118,8 @@ def _sentence_piece(file: GgufFile, vocabulary: Vocabulary) -> _Json:
         {"type": "ByteFallback"},
         {"type": "Fuse"},
     ]
-    if file.settings.flag(KEYS + "add_space_prefix", True):
+    is_gemma4 = file.settings.text(KEYS + "model") == "gemma4"  # which lists its merges
+    if not is_gemma4 and file.settings.flag(KEYS + "add_space_prefix", True):
         normalizers.append({"type": "Prepend", "prepend": _SPACE})
         decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
     unknown, is_phi3 = vocabulary.named("unknown"), file.settings.text("general.architecture") == "phi3"
@@ -129,7 +134,7 @@ def _sentence_piece(file: GgufFile, vocabulary: Vocabulary) -> _Json:
             "fuse_unk": True,
             "byte_fallback": True,
             "vocab": vocabulary.ids,
-            "merges": _merges_by_score(vocabulary),
+            "merges": list(_listed_merges(file, vocabulary)) if is_gemma4 else _merges_by_score(vocabulary),
         },
     }
 

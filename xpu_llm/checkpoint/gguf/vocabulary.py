@@ -2,6 +2,7 @@
 
 from enum import IntEnum
 from functools import cached_property
+from itertools import islice
 from typing import Any
 
 from xpu_llm.base.errors import InputError
@@ -15,10 +16,13 @@ _END_TEXTS = frozenset(
         *("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>"),  # Llama 3
         *("<|im_end|>", "<|endoftext|>"),  # ChatML
         "<|end|>",  # Phi
-        "<end_of_turn>",  # Gemma
+        *("<end_of_turn>", "<turn|>", "<|tool_response>"),  # Gemma
+        *("<|return|>", "<|call|>"),  # gpt-oss
+        "<|eot|>",  # Llama 4 and Muse Glimmer
     )
 )
-_END_TEXTS_IF_CONTROL = ("</s>", "<eos>")  # in other vocabularies they are ordinary text
+# In other vocabularies they are ordinary text. GLM ends a reply by beginning the next turn.
+_END_TEXTS_IF_CONTROL = ("</s>", "<eos>", "<|user|>", "<|observation|>", "[e~[")
 _SAMPLING_KEYS = {
     "temp": "temperature",
     "top_k": "top_k",
@@ -38,7 +42,9 @@ class Kind(IntEnum):
 class Vocabulary:
     def __init__(self, file: GgufFile) -> None:
         self._file = file
-        self.texts: list[str] = list(file.token_list(KEYS + "tokens", str))
+        # Ollama's Gemma 3 lists tokens for images after the last that the model has.
+        self._count = embedding.shape[0] if (embedding := file.tensors.get("token_embd.weight")) else None
+        self.texts: list[str] = list(islice(file.token_list(KEYS + "tokens", str), self._count))
         kinds = self.per_token("token_type", int)
         self.kinds = [
             Kind.CONTROL if text in _END_TEXTS else kind for text, kind in zip(self.texts, kinds, strict=True)
@@ -49,7 +55,9 @@ class Vocabulary:
         return {text: token for token, text in enumerate(self.texts)}
 
     def per_token(self, key: str, kind: type) -> list[Any]:
-        if len(values := list(self._file.token_list(KEYS + key, kind))) != len(self.texts):
+        if len(values := list(islice(self._file.token_list(KEYS + key, kind), self._count))) != len(
+            self.texts
+        ):
             raise InputError(
                 f"{self._file.path}: {KEYS}{key} has {len(values)} entries for {len(self.texts)} tokens."
             )
@@ -76,8 +84,13 @@ class Vocabulary:
             for token, text in enumerate(self.texts)
             if self.kinds[token] == Kind.CONTROL and (text in _END_TEXTS or text in _END_TEXTS_IF_CONTROL)
         )
-        tokens = dict.fromkeys((*map(self.named, ("eos", "eot", "eom")), *by_text))
-        return [token for token in tokens if token is not None]
+        key = KEYS + "eos_token_ids"
+        listed = self._file.token_list(key, int) if key in self._file.token_lists else ()
+        tokens = dict.fromkeys((*map(self.named, ("eos", "eot", "eom")), *listed, *by_text))
+        within_reply = "<|end|>" if "<|return|>" in self.texts else None  # it ends one of gpt-oss's messages
+        return [
+            t for t in tokens if t is not None and 0 <= t < len(self.texts) and self.texts[t] != within_reply
+        ]
 
 
 def generation_config(file: GgufFile) -> dict[str, Any]:

@@ -12,13 +12,15 @@ from xpu_llm.checkpoint.quantized.methods import (
     CompressedTensors,
     Fp8,
     Gptq,
+    ModelOpt,
     Mxfp4,
     Ours,
     Quantization,
 )
 
 METHODS: dict[str, Callable[[Fields], Quantization]] = {
-    kind.method: kind for kind in (Gptq, Awq, AutoRound, Fp8, Mxfp4, BitsAndBytes, CompressedTensors)
+    kind.method: kind
+    for kind in (Gptq, Awq, AutoRound, Fp8, Mxfp4, ModelOpt, BitsAndBytes, CompressedTensors)
 }
 # As other tools and their versions have called them.
 METHOD_ALIASES = {
@@ -26,6 +28,8 @@ METHOD_ALIASES = {
     "awq_marlin": "awq",
     "intel/auto-round": "auto-round",
     "auto_round": "auto-round",
+    "modelopt_fp4": "modelopt",
+    "modelopt_mixed": "modelopt",
     "fbgemm_fp8": "fp8",
     "compressed_tensors": "compressed-tensors",
 }

@@ -16,10 +16,25 @@ from xpu_llm.checkpoint.quantized.module_rules import (
     word_runs,
 )
 from xpu_llm.quant.formats import FORMATS, MXFP4, OUR_METHOD
-from xpu_llm.quant.schemes import WHOLE_ROW, Layout, Scheme, eight_bit_floats, integers
+from xpu_llm.quant.schemes import (
+    MXFP4_SCHEME,
+    NVFP4_SCHEME,
+    WHOLE_ROW,
+    Layout,
+    Scheme,
+    eight_bit_floats,
+    integers,
+)
 from xpu_llm.spec.modules import EMBEDDINGS, HEAD, spellings
 
-_SKIP_LISTS = ("modules_to_not_convert", "ignored_layers", "ignore", "llm_int8_skip_modules")
+_SKIP_LISTS = (
+    "modules_to_not_convert",
+    "ignored_layers",
+    "ignore",
+    "llm_int8_skip_modules",
+    "exclude_modules",
+)
+_FP4_BY_GROUP = {scheme.group_size: scheme for scheme in (NVFP4_SCHEME, MXFP4_SCHEME)}
 
 
 class Quantization(ABC):
@@ -233,6 +248,36 @@ class Mxfp4(Quantization):
         return Scheme(MXFP4.name, MXFP4) if ".experts." in module else None
 
 
+class ModelOpt(Quantization):
+    """NVIDIA's. Its scales for activations and the KV cache are not needed where those stay wide."""
+
+    method = "modelopt"
+    _ALGORITHMS: ClassVar = {
+        **dict.fromkeys(("nvfp4", "w4a16_nvfp4", "w4a8_nvfp4_fp8"), NVFP4_SCHEME),
+        **dict.fromkeys(("mxfp4", "w4a8_mxfp4_fp8"), MXFP4_SCHEME),
+        **dict.fromkeys(("fp8", "fp8_per_channel_per_token"), eight_bit_floats("e4m3", 1, WHOLE_ROW)),
+    }
+
+    def __init__(self, config: Fields) -> None:
+        super().__init__(config)
+        self.also_called = ("modelopt_fp4", "modelopt_mixed")
+        layers = config.section("quantized_layers")
+        self._named = {name: self._read(layers.section(name)) for name in layers.values}
+        self._usual = None if self._named else self._read(config)
+
+    def _read(self, config: Fields) -> Scheme:
+        scheme = self._ALGORITHMS.get(self._choice(config, "quant_algo", *self._ALGORITHMS), NVFP4_SCHEME)
+        if scheme.bits == 4 and config.count("group_size", scheme.group_size) != scheme.group_size:
+            raise config.invalid("group_size", f"{scheme.group_size} for {scheme.name}")
+        return scheme
+
+    def _scheme_of(self, module: str) -> Scheme | None:
+        if self._usual is None:  # all of a layer's experts may have one entry
+            names = (*spellings(module), *spellings(module.partition(".experts.")[0] + ".experts"))
+            return next((self._named[name] for name in names if name in self._named), None)
+        return self._usual if _is_in_layers(module) or _is_head(module) else None
+
+
 class BitsAndBytes(Quantization):
     method = "bitsandbytes"
 
@@ -274,16 +319,26 @@ class CompressedTensors(Quantization):
 
     def _read(self, group: Fields) -> Scheme:
         weights, container = group.section("weights"), group if "format" in group else self._config
-        known = ("pack-quantized", "float-quantized", "int-quantized", "naive-quantized")
+        known = (
+            "pack-quantized",
+            "float-quantized",
+            "int-quantized",
+            "naive-quantized",
+            "nvfp4-pack-quantized",
+            "mxfp4-pack-quantized",
+        )
         is_packed = self._choice(container, "format", *known) == known[0]
         bits, is_float = _bits(weights, "num_bits"), self._choice(weights, "type", "int", "float") == "float"
-        self._choice(weights, "strategy", "group", "channel", "tensor", "block")
+        self._choice(weights, "strategy", "group", "channel", "tensor", "block", "tensor_group")
         rows, columns = _block(weights, "block_structure")
         columns = _group_size(weights, columns) if "group_size" in weights else columns
         if is_float and bits == 8:
             return eight_bit_floats("e4m3", rows, columns)
+        if is_float and bits == 4 and (fp4 := _FP4_BY_GROUP.get(columns)):
+            return fp4
         if is_float:
-            self.unsupported.append(f"compressed-tensors with floats of {bits} bits (supported: 8)")
+            found = f"floats of {bits} bits in groups of {columns}"
+            self.unsupported.append(f"compressed-tensors with {found} (supported: 8 bits, NVFP4, MXFP4)")
         scheme = self._integers(
             "packed" if is_packed else "scaled", bits, columns, weights.flag("symmetric", True)
         )

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from xpu_llm.base.errors import InputError
 from xpu_llm.checkpoint.quantized.layouts import layout_of
+from xpu_llm.checkpoint.quantized.layouts.fp4 import Fp4Tensor
 from xpu_llm.checkpoint.quantized.layouts.gptq import Gptq
 from xpu_llm.checkpoint.quantized.layouts.module import Layout, Module
 from xpu_llm.checkpoint.quantized.methods import Quantization
@@ -98,7 +99,10 @@ class QuantizedCheckpoint(SafetensorsCheckpoint):
             return super().find(name, shape)
         if (scheme := self._quantization.scheme_of(module)) is None or scheme.layout == "blocks":
             return super().find(name, shape)
-        layout = layout_of(Module(module, *shape, scheme, self._lookup, self._mapped))
+        found = Module(module, *shape, scheme, self._lookup, self._mapped)
+        if scheme.layout in ("nvfp4", "mxfp4"):
+            return Fp4Tensor.checked(found)
+        layout = layout_of(found)
         if isinstance(layout, Gptq) and not scheme.is_symmetric and len(self._votes) < _VOTERS:
             self._check_format(layout)
         return QuantizedTensor(layout)

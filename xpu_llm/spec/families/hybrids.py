@@ -98,8 +98,9 @@ def _granite_hybrid(config: Fields, index: int, attention: Attention) -> Layer:
     else:
         turns = config.values.get("position_embedding_type") == "rope"
         mixer = _granite(config, index, attention if turns else replace(attention, rope=NO_ROPE)).mixer
-    shared_width = config.count("shared_intermediate_size")
-    if not config.count("num_local_experts", least=0):
+    has_experts = config.count("num_local_experts", least=0) > 0
+    shared_width = config.count("shared_intermediate_size", least=0 if has_experts else 1)
+    if not has_experts:
         return Layer(mixer, MLP(shared_width, prefix="shared_"))
     return Layer(
         mixer, replace(experts(config, "intermediate_size"), shared_width=shared_width, gates_shared=False)
