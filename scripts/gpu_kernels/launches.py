@@ -2,6 +2,7 @@
 
 import json
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,9 @@ from xpu_llm.engine.sampler import Sampler
 from xpu_llm.memory.buffer import Kind
 from xpu_llm.memory.table import buffers
 from xpu_llm.models.decoder import Decoder
-from xpu_llm.quant.formats import FORMATS, RequestedPrecision, WeightFormat
+from xpu_llm.quant.formats import FORMATS, Precision, RequestedPrecision, WeightFormat
+from xpu_llm.quant.stored_formats import SUPER_BLOCK_FORMATS, nvfp4
+from xpu_llm.spec.model import ModelSpec
 from xpu_llm.spec.shards import ModelShard, shard_shapes
 
 COMMON = {"num_hidden_layers": 1, "max_position_embeddings": 32768, "torch_dtype": "bfloat16"}
@@ -62,6 +65,7 @@ MODELS = {
     "GLM-4.7-Flash": SHAPES["GLM-4.7-Flash"] | {"num_hidden_layers": 2},
     "Nemotron-3-Nano": SHAPES["NVIDIA-Nemotron-3-Nano-30B-A3B-BF16"] | {"hybrid_override_pattern": "ME"},
 }
+STORED_FORMATS = SUPER_BLOCK_FORMATS | {"nvfp4": nvfp4()}
 LIMITS = Limits(1, 8192, max_num_batched_tokens=2048, max_num_seqs=256, block_size=16, kv_blocks=4096)
 TYPES = {
     torch.float32: "fp32",
@@ -84,11 +88,19 @@ class Listener(TritonOps):
         self.heard.append(launch)
 
 
+def precision_of(model: ModelSpec, format: str, kv_dtype: str | None) -> Precision:
+    stored = STORED_FORMATS.get(format)
+    precision = RequestedPrecision("sym_int4" if stored else format, kv_dtype=kv_dtype).resolve(
+        model.dtype, model.stored
+    )
+    return replace(precision, layers=stored, vocabulary=stored) if stored else precision
+
+
 def needed_kernels(tiles: Tiles, name: str, format: str, kv_dtype: str | None = None) -> list[dict[str, Any]]:
     with tempfile.NamedTemporaryFile("w", suffix=".json") as file:
         print(json.dumps(COMMON | MODELS[name]), file=file, flush=True)
         model = read_model_spec(Path(file.name))
-    precision = RequestedPrecision(format, kv_dtype=kv_dtype).resolve(model.dtype, model.stored)
+    precision = precision_of(model, format, kv_dtype)
     (shard,) = shard_shapes(model, precision, LIMITS.parallel)
     table = [b for b in buffers(model, precision, shard, LIMITS, GPU) if b.kind is not Kind.RESERVE]
     backend = Listener(tiles)

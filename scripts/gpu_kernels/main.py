@@ -26,7 +26,7 @@ TARGETS = {
     "bmg-g31": tiles.INTEL_XE,
     "pvc": tiles.INTEL_XE,
 }
-DEFAULT_FORMATS = ("sym_int4", "asym_int5", "sym_int8", "nf4", "fp6", "bfloat16")
+DEFAULT_FORMATS = ("sym_int4", "asym_int5", "sym_int8", "nf4", "fp6", "bfloat16", "Q4_K", "IQ2_XS", "IQ3_S")
 INTEL_TRITON = "triton-xpu==3.3.0b1"  # the newest on PyPI
 
 
@@ -58,9 +58,13 @@ def main() -> int:
         sys.exit(opencl.main(options.out, options.target, options.format, options.model))
 
     os.environ.pop("TRITON_INTERPRET", None)
-    from launches import MODELS, needed_kernels  # Triton reads that variable when it is imported
+    from launches import (  # Triton reads that variable when it is imported
+        MODELS,
+        STORED_FORMATS,
+        needed_kernels,
+    )
 
-    for flag, known in (("target", TARGETS), ("format", FORMATS), ("model", MODELS)):
+    for flag, known in (("target", TARGETS), ("format", FORMATS | STORED_FORMATS), ("model", MODELS)):
         for name in getattr(options, flag) or ():
             if name not in known:
                 parser.error(f"--{flag} must be one of {', '.join(known)}, not {name!r}")

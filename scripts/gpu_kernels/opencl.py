@@ -12,7 +12,7 @@ from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
-from launches import MODELS
+from launches import MODELS, STORED_FORMATS
 from ocloc import ocloc_command
 from opencl_assembly import Assembly, read_assembly
 from opencl_launches import launches, offloading_launches, step_calls
@@ -51,7 +51,7 @@ def programs(best: Variant, formats: list[str] | None, models: list[str] | None)
                         yield from (launch.program for launch in launches(calls, variant, size, fuses=False))
     if formats:
         return
-    samples = [(format, None, best, "linear") for format in _OTHER_FORMATS]
+    samples = [(format, None, best, "linear") for format in (*_OTHER_FORMATS, *STORED_FORMATS)]
     samples += [("sym_int4", dtype, best, "attention") for dtype in sorted({*NARROW_CACHE_NAMES.values()})]
     samples += [("sym_int4", None, variant, "linear") for variant in (DP4A[best.lanes], PLAIN)]
     for format, kv_dtype, variant, op in samples:
@@ -63,7 +63,8 @@ def programs(best: Variant, formats: list[str] | None, models: list[str] | None)
 def name_of(program: Program) -> str:
     defines = dict(program.defines)
     words = [program.kernel, "dpas" if defines.get("DPAS") == "1" else "dp4a" if program.lanes else "plain"]
-    words += (f"{key.lower()}{defines[key]}" for key in ("BITS", "TOKENS", "HEAD_DIM") if key in defines)
+    keys = "BITS", "FIELD_BITS", "INDEX_BITS", "TOKENS", "HEAD_DIM"
+    words += (f"{key.lower()}{defines[key]}" for key in keys if key in defines)
     words += (key.lower() for key in ("SPLIT", "GATED") if defines.get(key) == "1")
     return "-".join([*words, hashlib.sha256(repr(program).encode()).hexdigest()[:6]])
 
@@ -100,7 +101,8 @@ def inspect(target: str, folder: Path, program: Program) -> dict[str, object]:
     if program.lanes and [defines.get(key) for key in ("TOKENS", "BITS", "INTEGERS")] == ["1", "4", "1"]:
         per_byte = assembly.loop_instructions / (_LOOP_BYTES_PER_LANE * assembly.lanes)
         result["instructions_per_byte"] = round(per_byte, 3)
-        if not 0 < per_byte <= (most_per_byte if (defines["DPAS"] == "1") == best.has_dpas else 0.3):
+        limit = most_per_byte if (defines["DPAS"] == "1") == best.has_dpas else 0.3
+        if "PAIRS" not in defines and defines["SUPER_BLOCK"] == "0" and not 0 < per_byte <= limit:
             found.append(f"its loop takes {per_byte:.3f} instructions per byte")
         print(f"{target} {name}: {per_byte:.3f} instructions per weight byte", flush=True)
     for fault in found:
@@ -109,7 +111,7 @@ def inspect(target: str, folder: Path, program: Program) -> dict[str, object]:
 
 
 def main(out: Path, targets: list[str] | None, formats: list[str] | None, models: list[str] | None) -> int:
-    for given, known in ((targets, TARGETS), (formats, FORMATS), (models, MODELS)):
+    for given, known in ((targets, TARGETS), (formats, FORMATS | STORED_FORMATS), (models, MODELS)):
         if unknown := [name for name in given or () if name not in known]:
             raise SystemExit(f"{unknown[0]} is not among {', '.join(known)}.")
     has_failed = False

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import torch
-from launches import COMMON, LIMITS, MODELS
+from launches import COMMON, LIMITS, MODELS, STORED_FORMATS, precision_of
 from torch import Tensor
 
 from xpu_llm.backends.calls import Call, Recorder
@@ -25,7 +25,7 @@ from xpu_llm.engine.sampler import Sampler
 from xpu_llm.memory.buffer import Kind
 from xpu_llm.memory.table import buffers
 from xpu_llm.models.decoder import Decoder
-from xpu_llm.quant.formats import FORMATS, RequestedPrecision
+from xpu_llm.quant.formats import FORMATS
 from xpu_llm.spec.shards import ModelShard, shard_shapes
 
 
@@ -45,7 +45,7 @@ def step_calls(name: str, format: str, kv_dtype: str | None = None, layers: int 
         config = COMMON | MODELS[name] | ({"num_hidden_layers": layers} if layers else {})
         print(json.dumps(config), file=file, flush=True)
         model = read_model_spec(Path(file.name))
-    precision = RequestedPrecision(format, kv_dtype=kv_dtype).resolve(model.dtype, model.stored)
+    precision = precision_of(model, format, kv_dtype)
     (shard,) = shard_shapes(model, precision, LIMITS.parallel)
     table = (b for b in buffers(model, precision, shard, LIMITS, OPENCL) if b.kind is not Kind.RESERVE)
     tensors: dict[str, Tensor] = {
@@ -66,7 +66,7 @@ def offloading_launches(format: str) -> Iterator[Launch]:
     def tensor(*shape: int, dtype: torch.dtype = torch.uint8) -> Tensor:
         return DeviceTensor(NoMemory(), torch.empty(shape, dtype=dtype, device="meta"))
 
-    shape = FORMATS[format], 1024, 2048
+    shape = (FORMATS | STORED_FORMATS)[format], 1024, 2048
     yield repack(*(Matrix(tensor(traits.matrix_bytes(*shape)), *shape) for traits in (OPENCL.host, OPENCL)))
     calls: list[Call] = []
     results, hidden = (tensor(16, 2048, dtype=dtype) for dtype in (torch.float32, torch.float16))

@@ -14,7 +14,7 @@
 #define RUNS ((HEAD_DIM + 15) / 16)
 #define DIMS ((HEAD_DIM + ITEMS - 1) / ITEMS)
 // The registers take only so many of a long head's dimensions at a time.
-#define DIMS_AT_ONCE (DIMS <= 4 ? DIMS : 1)
+#define DIMS_AT_ONCE (DIMS <= 4 ? DIMS : 2 - DIMS % 2)
 #define PIECES ((HEAD_DIM + 255) / 256)
 #define SLICE ((HEAD_DIM + 8 * PIECES - 1) / (8 * PIECES))
 #define FIRST_VISIBLE(position) (CHUNKED ? (position) - (position) % window : max(0, (position) - (window - 1)))

@@ -94,7 +94,8 @@ kernel void place_pairs(global const int *count, int active, int tile, global co
     barrier(CLK_LOCAL_MEM_FENCE);
     for (int expert = item; expert < HELD; expert += ITEMS) {
         int first = 0;
-        for (int other = 0; other < expert; other++) first += (sizes[other] + tile - 1) & -tile;
+        // Over all of them, since PoCL 3 miscompiles a loop up to `expert`.
+        for (int other = 0; other < HELD; other++) first += other < expert ? (sizes[other] + tile - 1) & -tile : 0;
         const int tiles = ceil_div(sizes[expert], tile);
         for (int i = 0; i < tiles; i++) tile_experts[first / tile + i] = expert;
         starts[expert] = first;

@@ -13,10 +13,11 @@ kernel void multiply_heads(global const int *count, global const x_t *x, int x_s
     UNROLLED for (int t = 0; t < TOKENS; t++) sums[t] = own < rows ? 0 : INPUT(t, columns + own - rows);
     ROLLED for (int block = 0; own < rows && block * BLOCK < columns; block++) {
         const Block weights = load_block(row, block);
-        UNROLLED for (int i = 0; i < BLOCK; i++) {
-            if (!IN_BLOCKS && block * BLOCK + i >= columns) break;
-            const float weight = level_of(weights, i, 0);
-            UNROLLED for (int t = 0; t < TOKENS; t++) sums[t] = fma(INPUT(t, block * BLOCK + i), weight, sums[t]);
+        UNROLLED for (int t = 0; t < TOKENS; t++) {
+            UNROLLED for (int i = 0; i < BLOCK; i++) {
+                if (!IN_BLOCKS && block * BLOCK + i >= columns) break;
+                sums[t] = fma(INPUT(t, block * BLOCK + i), level_of(weights, i, 0), sums[t]);
+            }
         }
     }
     UNROLLED for (int t = 0; t < TOKENS; t++)

@@ -158,7 +158,9 @@ kernel void product(global const int *count, global const uchar *x_blocks, globa
     local Entry table[TABLE_SIZE];
     local float staged[SPLIT || GATED ? HEIGHT : 1][STEP][ROWS];
     const int tokens = *count, group_first = get_group_id(0) * (OWNERS * TOKENS);
-    if (group_first >= tokens) return;
+    // Without sub-groups an idle work-group passes every barrier: PoCL miscompiles those after a return.
+    if (LANES && group_first >= tokens) return;
+    const bool is_idle = !LANES && group_first >= tokens;
     fill_table(table);
 
     const int item = get_local_id(0), place = item % ROWS;
@@ -170,10 +172,10 @@ kernel void product(global const int *count, global const uchar *x_blocks, globa
     const int wanted = PAIRED ? get_group_id(1) * BLOCK + place % BLOCK : get_group_id(1) * ROWS + place;
     // Lanes past the last row work on, since the matrix unit needs them all.
     const int own = min(wanted, rows - 1) + (PAIRED && place >= BLOCK ? rows : 0);
-#define FIRST_ROW (tile_experts ? tile_experts[get_group_id(0)] * expert_rows : 0)
+#define FIRST_ROW (tile_experts && !is_idle ? tile_experts[get_group_id(0)] * expert_rows : 0)
     const Row row = row_of(words, headers, own + FIRST_ROW, columns);
 
-    const int blocks = ceil_div(columns, BLOCK), first = group_first + (SPLIT ? 0 : level * TOKENS);
+    const int blocks = is_idle ? 0 : ceil_div(columns, BLOCK), first = group_first + (SPLIT ? 0 : level * TOKENS);
     const size_t before = (size_t)first * blocks;
     const Tokens x = {
         x_blocks + before * BLOCK * (INTEGERS ? 1 : sizeof(OPERAND)), x_scales + before, x_sums + before, blocks * STEP,

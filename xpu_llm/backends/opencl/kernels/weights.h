@@ -59,7 +59,7 @@ typedef float Entry;
 constant Entry entries[] = {LEVELS};
 #define TABLE_SIZE (1 << BITS)
 #elif defined(PAIRS)
-typedef ushort Entry;  // the levels of a byte's two codes
+typedef uint Entry;  // the levels of a byte's two codes, one in each half
 constant Entry entries[] = {PAIRS};
 #define TABLE_SIZE 256
 #else
@@ -141,9 +141,9 @@ INLINE int8 signed_bytes(Block block, local const Entry *table) {
     uint8 bytes;
     INNERMOST for (int i = 0; i < 4; i++) {
         const uchar4 codes = as_uchar4(block.words[i]);
-        const uchar8 levels = as_uchar8((ushort4)(table[codes.x], table[codes.y], table[codes.z], table[codes.w]));
-        bytes[i] = as_uint(levels.even);
-        bytes[4 + i] = as_uint(levels.odd);
+        const uint early = table[codes.x] + 256 * table[codes.y], late = table[codes.z] + 256 * table[codes.w];
+        bytes[i] = bitselect(late << 16, early, 0xFFFFu);
+        bytes[4 + i] = bitselect(late, early >> 16, 0xFFFFu);
     }
     return as_int8(bytes);
 }

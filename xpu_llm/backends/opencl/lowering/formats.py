@@ -30,7 +30,7 @@ def format_defines(format: WeightFormat) -> Defines:
         defines["LEVELS"] = ",".join(f"{level.hex()}f" for level in grouped_codec(format).levels.tolist())
     elif format.levels and not format.grid_columns:
         levels = [round(level * (1 + format.has_byte_scales)) & 0xFF for level in format.levels]
-        defines["PAIRS"] = ",".join(str(low | high << 8) for high in levels for low in levels)
+        defines["PAIRS"] = ",".join(str(low | high << 16) for high in levels for low in levels)
     return defines | (_super_block(format, format.super_block) if format.super_block else {})
 
 
