@@ -142,7 +142,8 @@ class TemplateHabits:
             if [part for part in parts if not isinstance(part, Reasoning)][:2] == expected:
                 return name
         # Some only describe the form, and leave earlier calls to the client.
-        if "<|tool_list_start|>" in offer:
+        has_marker = self._tokenizer.added_token(TOOL_FORMATS["lfm2"].markers[0]) is not None
+        if "<|tool_list_start|>" in offer or (has_marker and self.takes_tools):
             return "lfm2"
         return (
             "hermes" if _VALUE not in called and "<tool_call>" in offer and '"arguments"' in offer else None

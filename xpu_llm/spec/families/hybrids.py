@@ -158,7 +158,7 @@ def _mamba_modules(home: str) -> dict[str, str]:
 
 # JSON has no infinity, so writers spell it in their own ways.
 _NO_STEP_LIMIT: dict[str, Sequence[object]] = {
-    "time_step_limit": [[0, limit] for limit in (math.inf, {"__float__": "Infinity"}, None)]
+    "time_step_limit": [[0, limit] for limit in (math.inf, {"__float__": "Infinity"}, None, 1e308)]
 }
 _NEMOTRON_MODULES = {
     "embedding": "embeddings",
