@@ -76,12 +76,18 @@ def test_every_tensor_of_the_text_model_is_found_and_no_other(name):
         ("nvidia/NVIDIA-Nemotron-3-Nano-30B-A3B-BF16", "time_step_limit", [0, 1]),
         ("MiniMaxAI/MiniMax-M2.5", "scoring_func", "softmax"),
         ("MiniMaxAI/MiniMax-M2.5", "shared_intermediate_size", 1536),
+        ("Qwen/Qwen3.6-27B", "output_gate_type", "sigmoid"),
         ("openai/gpt-oss-20b", "index_topk", 2048),
     ],
 )
 def test_a_key_that_changes_the_arithmetic_is_refused_by_name(name, key, value):
     (gap,) = spec_of(PUBLISHED[name]["config"] | {key: value}).unsupported
     assert key in gap
+
+
+def test_qwen3_8_adds_a_key_that_changes_nothing():
+    config = PUBLISHED["Qwen/Qwen3.6-27B"]["config"]
+    assert spec_of(config | {"output_gate_type": "swish"}) == spec_of(config)
 
 
 def reply(folder):

@@ -36,10 +36,10 @@ _LLAMA3 = Splitting(_by_letters(_THREE_DIGITS), prefers_whole_words=True, adds_b
 # By tokenizer.ggml.pre.
 SPLITTINGS = {
     **dict.fromkeys(("llama-bpe", "llama3", "llama-v3", "lfm2"), _LLAMA3),
-    **dict.fromkeys(("dbrx", "smaug-bpe"), Splitting(_LLAMA3.patterns)),
+    **dict.fromkeys(("dbrx", "smaug-bpe", "chatglm-bpe"), Splitting(_LLAMA3.patterns)),
     **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), Splitting(_by_letters(_DIGIT), composes=True)),
     "qwen35": Splitting(_by_letters(_DIGIT, r"\p{L}\p{M}"), composes=True),
-    **dict.fromkeys(("glm4", "chatglm-bpe"), Splitting(_LLAMA3.patterns, prefers_whole_words=True)),
+    "glm4": Splitting(_LLAMA3.patterns, prefers_whole_words=True),
     **dict.fromkeys(
         ("tekken", "pixtral"), Splitting(_by_case(_DIGIT), prefers_whole_words=True, adds_bos=True)
     ),

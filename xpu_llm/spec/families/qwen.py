@@ -73,6 +73,7 @@ def _qwen3_5_moe(config: Fields, index: int, attention: Attention) -> Layer:
 _QWEN = {"max_position_embeddings": 32768, "sliding_window": 4096}
 _QWEN3_VL = {"head_dim": 128, "rope_theta": 500_000, "norm_topk_prob": True}
 _HYBRID = {"head_dim": 256, "partial_rotary_factor": 0.25, "norm_topk_prob": True}
+_GATED = {"attn_output_gate": [True]}
 _QWEN3_NEXT_MODULES = {
     **dict.fromkeys(("state_query", "state_key", "state_value", "state_gate"), "linear_attn.in_proj_qkvz"),
     **dict.fromkeys(("write", "decay"), "linear_attn.in_proj_ba"),
@@ -88,6 +89,6 @@ FAMILIES = {
     "qwen3_vl": Family("Qwen3VL", _qwen3, _QWEN3_VL),
     "qwen3_vl_moe": Family("Qwen3VLMoe", _qwen3_moe, _QWEN3_VL | {"head_dim": None}),
     "qwen3_next": Family("Qwen3Next", _qwen3_next, _HYBRID, _QWEN3_NEXT_MODULES, norms_from_zero=True),
-    "qwen3_5": Family("Qwen3_5", _qwen3_5, _HYBRID, norms_from_zero=True),
-    "qwen3_5_moe": Family("Qwen3_5Moe", _qwen3_5_moe, _HYBRID, norms_from_zero=True),
+    "qwen3_5": Family("Qwen3_5", _qwen3_5, _HYBRID, norms_from_zero=True, implemented=_GATED),
+    "qwen3_5_moe": Family("Qwen3_5Moe", _qwen3_5_moe, _HYBRID, norms_from_zero=True, implemented=_GATED),
 }

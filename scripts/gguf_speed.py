@@ -1,0 +1,112 @@
+"""Sets GGUF files beside llama.cpp: the weights' size, the perplexity on a text, and the speed."""
+
+import argparse
+import json
+import math
+import re
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+import httpx
+from kl_divergence import CHUNK_TOKENS, read_saved_logits
+
+from xpu_llm.platforms.host import usable_cores
+
+LIMITS = ["--device", "cpu", "--max-model-len", "1024", "--max-num-seqs", "1"]
+
+
+def command_line(*words: object) -> dict:
+    command = [Path(sys.executable).with_name("xpu-llm"), *words, "--json"]
+    return json.loads(subprocess.run(list(map(str, command)), stdout=subprocess.PIPE, check=True).stdout)
+
+
+@contextmanager
+def serving(*words: object) -> Iterator[str]:
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    with subprocess.Popen(list(map(str, (*words, "--port", port))), **quiet) as server:
+        try:
+            while server.poll() is None:
+                with suppress(httpx.TransportError):
+                    if httpx.get(f"http://127.0.0.1:{port}/health", trust_env=False).is_success:
+                        break
+                time.sleep(0.2)
+            yield f"http://127.0.0.1:{port}"
+        finally:
+            server.terminate()
+
+
+def perplexities(options: argparse.Namespace, file: Path, url: str) -> tuple[float, float]:
+    """Ours and llama.cpp's, of the second half of each chunk."""
+    with tempfile.TemporaryDirectory() as folder:
+        command = [options.llama_cpp / "llama-perplexity", "-m", file, "-f", options.text, "-c", CHUNK_TOKENS]
+        command += [
+            "--chunks",
+            options.chunks,
+            "-t",
+            usable_cores(),
+            "--save-all-logits",
+            Path(folder, "logits"),
+        ]
+        done = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=True)
+        chunks = [tokens for tokens, _ in read_saved_logits(Path(folder, "logits"))]
+    scores = []
+    for tokens in chunks:
+        body = {"prompt": tokens, "echo": True, "logprobs": 0, "max_tokens": 1}
+        (choice,) = httpx.post(f"{url}/v1/completions", json=body, timeout=600, trust_env=False).json()[
+            "choices"
+        ]
+        scores += choice["logprobs"]["token_logprobs"][CHUNK_TOKENS // 2 + 1 : CHUNK_TOKENS]
+    return math.exp(-sum(scores) / len(scores)), float(
+        re.findall(r"PPL = ([\d.]+)", done.stdout + done.stderr)[-1]
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("files", nargs="+", type=Path)
+    parser.add_argument("--llama-cpp", type=Path, required=True, help="the folder of its programs")
+    parser.add_argument("--text", help="without it, the perplexity is left out")
+    parser.add_argument("--chunks", type=int, default=4)
+    parser.add_argument("--runs", type=int, default=3, help="with 0, the speed is left out")
+    options = parser.parse_args()
+    for file in options.files:
+        size = command_line("plan", file, *LIMITS)["per_device"]["weights_bytes"] / file.stat().st_size
+        cells = [file.stem, f"{size:.3f}"]
+        with ExitStack() as servers:
+            ours = servers.enter_context(serving(sys.executable, "-m", "xpu_llm.serve", file, *LIMITS))
+            if options.text:
+                cells.append("{:.3f} and {:.3f}".format(*perplexities(options, file, ours)))
+            if options.runs:
+                peer = [
+                    options.llama_cpp / "llama-server",
+                    "-m",
+                    file,
+                    "-t",
+                    usable_cores(),
+                    "-c",
+                    1024,
+                    "-np",
+                    1,
+                ]
+                words = ["bench", ours, "--runs", options.runs, "--workload=one-user", "--workload=prompt"]
+                for flash in ("on", "off"):
+                    words += [
+                        "--peer-url",
+                        servers.enter_context(serving(*peer, "--cache-ram", 0, "-fa", flash)),
+                    ]
+                for result in command_line(*words)["workloads"]:
+                    speeds = result["ours"], result["peer"]
+                    cells.append("{:.1f} and {:.1f}: {:.2f}".format(*speeds, speeds[0] / speeds[1]))
+        print("|", " | ".join(cells), "|", flush=True)
+
+
+if __name__ == "__main__":
+    main()
