@@ -82,7 +82,7 @@ struct StripPass {
             const Floats scales = pass.weights[ready].scales;
             XL_UNROLL for (int t = 0; t < Tokens; ++t) {
                 sums[t] = fma(to_floats(dots[set()][t]), scales * input[t].scale, sums[t]);
-                if constexpr (HasMinimum) sums[t] = fma(pass.weights[ready].minimums, splat(input[t].sum), sums[t]);
+                if constexpr (HasMinimum) sums[t] = fma(pass.weights[ready].minimums, splat(input[t].sums[0]), sums[t]);
             }
         };
         for (int64_t block = 0; block < pass.blocks + 2; block += 2) {
