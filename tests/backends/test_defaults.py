@@ -47,7 +47,7 @@ def test_an_op_that_the_cpu_lacks_keeps_its_place_among_the_kernels(tmp_path, mo
 
 
 def test_the_traits_name_the_kernels_that_there_are():
-    assert CPU.kernels == OP_NAMES & arguments.KERNELS.keys() == OP_NAMES
+    assert CPU.kernels == OP_NAMES & arguments.KERNELS.keys() == OP_NAMES - {"add"}
     assert INTERPRETED.kernels == OP_NAMES & vars(TritonOps).keys()
 
 

@@ -38,7 +38,7 @@ def test_bad_input_exits_2(small_model):
             (["./nowhere"], "does not exist"),
             ([small_model, "--device", "xpu"], "xpu"),
             ([small_model, "-tp", 10], "9 heads"),
-            ([small_model, "--backend", "nothing"], "cpu, cuda, reference"),
+            ([small_model, "--backend", "nothing"], "cpu, cuda, opencl"),
             ([small_model, "--port", taken.getsockname()[1]], "already in use"),
             ([small_model, "--chat-template", "nowhere.jinja"], "nowhere.jinja"),
         ):

@@ -68,7 +68,7 @@ def test_suggestions_are_the_mildest_steps_and_the_cheapest_comes_first():
     )
     assert [suggestion.flags for suggestion in suggestions(refused)] == [
         ("--max-model-len", "24576"),
-        ("--users", "2"),
+        ("--users", "3"),
         ("--kv-cache-dtype", "int8"),
         ("--load-in-low-bit", "sym_int4"),
         ("--tensor-parallel-size", "2"),

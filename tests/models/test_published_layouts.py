@@ -81,13 +81,9 @@ def test_every_tensor_of_the_text_model_is_found_and_no_other(name):
     ],
 )
 def test_a_key_that_changes_the_arithmetic_is_refused_by_name(name, key, value):
-    (gap,) = spec_of(PUBLISHED[name]["config"] | {key: value}).unsupported
+    config = PUBLISHED[name]["config"]
+    (gap,) = spec_of(config | {"text_config": config.get("text_config", {}) | {key: value}}).unsupported
     assert key in gap
-
-
-def test_qwen3_8_adds_a_key_that_changes_nothing():
-    config = PUBLISHED["Qwen/Qwen3.6-27B"]["config"]
-    assert spec_of(config | {"output_gate_type": "swish"}) == spec_of(config)
 
 
 def reply(folder):

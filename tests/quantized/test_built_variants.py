@@ -59,6 +59,7 @@ VARIANTS = {
     "groups of 16": ("llama", GPTQ | {"group_size": 16}, True),
     "groups of 96": ("llama", GPTQ | {"group_size": 96}, False),
     "groups of 256": ("gemma3", GPTQ | {"group_size": 256}, False),
+    "per-layer inputs": ("gemma4", GPTQ, False),
     "beside a vision tower": ("qwen3_5 with vision", GPTQ, False),
     "actorder": ("llama", compressed(symmetric=True, actorder="group"), False),
     "unpacked zero points": ("llama", compressed(symmetric=False), False),
@@ -77,6 +78,8 @@ def built(folder, name):
         others = {"moe_intermediate_size": 160}
     if family == "deepseek_v3":  # its head_dim is the rotary width
         others = {"head_dim": 8, "qk_rope_head_dim": 8}
+    if family == "gemma4":
+        others = {"hidden_size_per_layer_input": 32}
     write_model(folder / "source", family, **WIDTHS | others)
     floats = build(folder / "source", folder / "quantized", config)
     kind = (

@@ -112,7 +112,7 @@ def test_bitsandbytes_tensors_that_differ(source, tmp_path):
         ({"quant_method": "awq", "bits": 8}, "bits 8"),
         ({"quant_method": "auto-round", "bits": 4, "data_type": "mx_fp"}, "data_type mx_fp"),
         ({"quant_method": "auto-round", "bits": 4, "rotation_config": {"a": 1}}, "rotation_config"),
-        (compressed("nvfp4-pack-quantized", type="float"), "format nvfp4-pack-quantized"),
+        (compressed("nvfp4-pack-quantized", type="float", group_size=64), "4 bits in groups of 64"),
         (compressed() | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "format sparse-24-bitmask"),
         (compressed() | {"transform_config": {"config_groups": {}}}, "transform_config"),
     ],

@@ -47,7 +47,7 @@ def test_old_and_new_key_names_read_the_same(read):
             {"architectures": ["MistralForCausalLM"], "layer_types": ["chunked_attention"] * 2},
             "layer_types has 'chunked_attention' for layer 0",
         ),
-        ({"architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel.*LlamaForCausalLM, Qwen2ForCausalLM"),
+        ({"architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel.*LlamaForCausalLM, .*Qwen2ForCausalLM"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "not supported"),
         ({"architectures": None, "model_type": "mamba"}, "mamba"),
         ({"quantization_config": {"quant_method": "gptq"}}, "has no bits"),
@@ -97,5 +97,6 @@ def test_a_wrong_path_says_why(tmp_path):
     ):
         with pytest.raises(InputError, match=message):
             ModelSource(str(tmp_path / name)).require("config.json")
+    (tmp_path / "model.gguf").rename(tmp_path / "pytorch_model.bin")
     with pytest.raises(InputError, match="Only safetensors"):
         ModelSource(str(tmp_path)).weight_files()

@@ -54,7 +54,7 @@ def test_a_refusal_offers_to_do_without_the_draft_model(drafting):
     words = f"{sizes} --memory-limit {planned(LARGE, sizes).device.peak_bytes} {drafting}"
     refused = planned(LARGE, words)
     assert not refused.fits
-    (flags,) = (found.flags for found in suggestions(refused) if found.cost == "no draft model")
+    (flags,) = (found.flags for found in suggestions(refused) if found.cost == "no draft model (slower)")
     assert planned(LARGE, " ".join([words, *flags])).fits
 
 

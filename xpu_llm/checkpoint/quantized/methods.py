@@ -75,7 +75,7 @@ def _is_embedding(module: str) -> bool:
 
 
 def _is_in_layers(module: str) -> bool:
-    return ".layers." in module and not _is_head(module)
+    return not (_is_head(module) or _is_embedding(module))
 
 
 def _group_size(config: Fields, default: int, key: str = "group_size") -> int:
