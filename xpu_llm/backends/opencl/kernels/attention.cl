@@ -233,11 +233,13 @@ kernel void attention(global const int *sequence_count, global const int *query_
 
 #if SPLIT
         UNROLLED for (int r = 0; r < QUERIES; r++) {
-            if (first_row + r > last_row) break;
+            // Rows past the last repeat it. With a long head, skipping them makes the compiler spill.
+            const bool is_own = first_row + r <= last_row;
+            if (DIMS <= 4 && !is_own) break;
             global float *own = parts + first_floats[r] + part * PART_FLOATS;
             UNROLLED for (int d = 0; d < DIMS; d++)
                 if (item * DIMS + d < HEAD_DIM) own[item * DIMS + d] = sums[r / 8][d][r % 8];
-            if (item == r) vstore2((float2)(largest, weight), 0, own + HEAD_DIM);
+            if (item == r && is_own) vstore2((float2)(largest, weight), 0, own + HEAD_DIM);
         }
 #else
         if (item < QUERIES) {
