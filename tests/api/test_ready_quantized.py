@@ -67,10 +67,10 @@ def build_mixed(source, folder, config):
     return dequantized(folder) | {VALUE: dequantized(other)[VALUE]}
 
 
-def assert_has_weights(model, weights):
+def assert_has_weights(model, weights, most_error=1e-3):
     assert set(formats(model)) == set(weights)
     for name, expected in weights.items():
-        assert relative_error(model.get_submodule(name).weight.clone(), expected) < 1e-3, name
+        assert relative_error(model.get_submodule(name).weight.clone(), expected) < most_error, name
 
 
 @pytest.mark.slow
@@ -78,7 +78,8 @@ def assert_has_weights(model, weights):
 @pytest.mark.parametrize("name", WRITERS)
 def test_the_weights_and_the_logits_are_the_tools_own(source, written, name):
     model, report = load(written[name], dtype=torch.float32, output_loading_info=True)
-    assert_has_weights(model, weights := dequantized(written[name]))
+    most_error = 3e-3 if name == "nvfp4" else 1e-3  # compressed-tensors decodes it to bfloat16
+    assert_has_weights(model, weights := dequantized(written[name]), most_error)
     assert not any(report.values())
     assert relative_error(logits(model), logits(dequantized_model(source, weights))) < 0.05
 

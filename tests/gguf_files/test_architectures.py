@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 from tests.models.test_against_transformers import logprobs
 from tests.support import slow
-from tests.support.engines import run_requests
+from tests.support.engines import make_engine, run_requests
 from tests.support.families import write_model
 from tests.support.gguf_files import Type, convert, engine_for, model_with
 from tests.support.threaded_ranks import make_split_engine
@@ -126,7 +126,8 @@ def test_a_file_of_mixed_types_equals_transformers_on_the_same_weights(tmp_path,
 def test_a_file_of_mixed_types_runs_on_the_kernels(tmp_path, backend):
     path, weights = mixed_file(tmp_path, "llama")
     model = model_with(tmp_path, weights, tmp_path / "same")
-    assert differences(model, engine_for(path, backend, dtype="float32")).median() < 0.1  # 8-bit activations
+    engine = make_engine(path, None, backend, dtype="float32")
+    assert differences(model, engine).median() < 0.1  # 8-bit activations
 
 
 @pytest.mark.parametrize("name", ["llama", *slow("qwen3_5_moe")])
