@@ -249,7 +249,8 @@ class TritonOps(PlaneLayout, TorchOps):
         sinks: Tensor | None = None,
     ) -> None:
         if (tokens := self.view.bound(batch.token_count)) > 1:
-            tile, queries = self.tiles.prompt_attention, tokens * spec.query_heads // spec.kv_heads
+            tile = self.tiles.prompt_attention.for_heads_of(spec.head_dim)
+            queries = tokens * spec.query_heads // spec.kv_heads
             # The fewest programs that may have work: all those tokens may be one sequence's.
             programs = ceil_div(queries, tile.queries) * spec.kv_heads
             part_floats = tokens * spec.query_heads * (spec.head_dim + 2)
@@ -285,11 +286,13 @@ class TritonOps(PlaneLayout, TorchOps):
         sinks: Tensor | None = None,
     ) -> None:
         """The part of `attention` for sequences with one new token."""
-        tile, most_parts = self.tiles.decoding_attention, TritonTraits.context_parts
+        tile = self.tiles.decoding_attention.for_heads_of(spec.head_dim)
         sequences, group = self._sequences(batch), spec.query_heads // spec.kv_heads
         constants = _attention_constants(batch, spec, block_size, qkv, cache, tile)
         head_tiles = spec.kv_heads * ceil_div(group, tile.queries)
-        part_count = min(most_parts, ceil_div(self.tiles.busy_programs, max(1, sequences) * head_tiles))
+        part_count = min(
+            TritonTraits.context_parts, ceil_div(self.tiles.busy_programs, max(1, sequences) * head_tiles)
+        )
         (parts,) = _carve(
             scratch, (torch.float32, sequences * spec.query_heads * part_count * (spec.head_dim + 2))
         )

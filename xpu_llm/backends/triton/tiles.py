@@ -20,6 +20,12 @@ class AttentionTile:
     keys: int
     warps: int
 
+    def for_heads_of(self, dim: int) -> "AttentionTile":
+        """The sums of longer heads fit the registers only for fewer queries, over more warps."""
+        if dim <= 256 or self.queries == 1:
+            return self
+        return replace(self, queries=16, warps=max(self.warps, 8))
+
 
 @dataclass(frozen=True)
 class Patch:

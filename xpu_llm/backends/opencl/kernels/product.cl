@@ -200,7 +200,8 @@ kernel void product(global const int *count, global const uchar *x_blocks, globa
         if (level < STEP) {
             const int t = level;
             float total = 0;
-            UNROLLED for (int segment = 0; segment < SEGMENTS; segment++) total += staged[segment][t][place];
+            // Intel's CPU runtime would reorder a loop's sum.
+            INNERMOST for (int segment = 0; segment < SEGMENTS; segment++) total += staged[segment][t][place];
 #else
         UNROLLED for (int t = 0; t < STEP; t++) {
             float total = totals[step * STEP + t];
