@@ -113,7 +113,8 @@ def main() -> int:
         helper = SimpleNamespace(parse_device_arch=lambda architecture: "")
         compiler = triton.backends.backends["intel"].compiler
         compiler.__init__.__globals__["compile_module_from_src"] = lambda *source: helper
-    failures = 0
+    # ptxas may spill one word by choice, while it has registers to spare, to fit more blocks.
+    failures, allowed = 0, 0 if target in INTEL_GPUS else 4
     for entry in json.load(sys.stdin):
         try:
             spilled, facts = build(entry, target, folder / label(entry))
@@ -122,7 +123,7 @@ def main() -> int:
             print(f"{target} {label(entry)}: FAILED", flush=True)
             traceback.print_exception(error, limit=0)
         else:
-            failures += spilled > 0 and entry["name"] != "attend_prompts"
+            failures += spilled > allowed and entry["name"] != "attend_prompts"
             print(f"{target} {label(entry)}: built, {spilled} spilled, {facts}", flush=True)
     return 1 if failures else 0
 
