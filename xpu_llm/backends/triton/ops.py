@@ -23,6 +23,7 @@ from xpu_llm.layers.mamba2 import Mamba2
 from xpu_llm.layers.moe import MoE
 from xpu_llm.quant.formats import WeightFormat
 
+_MOST_JOINED_DIMS = 256  # more would not fit in the A-series' registers
 _LEAST_DOT_SIZE = 16
 _HEAD_TILE_COLUMNS = 64
 _MOST_PROGRAMS_ACROSS = 65535  # CUDA's bound on a grid's second and third axes
@@ -441,16 +442,17 @@ class TritonOps(PlaneLayout, TorchOps):
         out: Tensor,
         of_prompts: bool,
     ) -> None:
+        tile_dim = min(_covering(spec.head_dim, _LEAST_DOT_SIZE), _MOST_JOINED_DIMS)
         self._run(
             attention.join_parts,
-            (spec.query_heads, rows),
+            (spec.query_heads, rows, ceil_div(spec.head_dim, tile_dim)),
             self.tiles.row_warps,
             (batch.token_count, batch.sequence_count, batch.query_starts, sinks, parts, part_count, out),
             OF_PROMPTS=of_prompts,
             QUERY_HEADS=spec.query_heads,
             DIM=spec.head_dim,
             TILE_PARTS=TritonTraits.context_parts,
-            TILE_DIM=_covering(spec.head_dim, _LEAST_DOT_SIZE),
+            TILE_DIM=tile_dim,
         )
 
     def _matmul_tile(self, tokens: int, tokens_per_matrix: int) -> Matmul:
@@ -478,8 +480,8 @@ class TritonOps(PlaneLayout, TorchOps):
                 rows = max(1, rows // 4)  # a lane's floats take four times the registers of its word
             elif _unpacks_in_steps(weight.format):
                 rows = max(1, rows // self.tiles.unpacking_registers)
-        elif not self.tiles.matrix_unit and (not sizes["BITS"] or _unpacks_in_steps(weight.format)):
-            rows //= 2
+        elif not self.tiles.matrix_unit:
+            rows //= 2 if not sizes["BITS"] or _unpacks_in_steps(weight.format) else accumulators
         return sizes | {
             "TILE_ROWS": max(rows, _covering(ceil_div(outputs, _MOST_PROGRAMS_ACROSS))),
             "TILE_COLUMNS": min(columns, _covering(weight.columns, 32)),

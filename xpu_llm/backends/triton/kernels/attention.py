@@ -186,7 +186,7 @@ def join_parts(
         token = tl.load(query_starts + row, row < sequences, 0)
         is_wanted = tl.load(query_starts + row + 1, row < sequences, 0) == token + 1
     if is_wanted:
-        part, dims = tl.arange(0, TILE_PARTS), tl.arange(0, TILE_DIM)
+        part, dims = tl.arange(0, TILE_PARTS), tl.program_id(2) * TILE_DIM + tl.arange(0, TILE_DIM)
         source = parts + ((row * QUERY_HEADS + head) * part_count + part) * (DIM + 2)
         largest = tl.load(source + DIM, part < part_count, LOWEST)
         shares = tl.exp(largest - tl.max(largest))
