@@ -13,7 +13,7 @@ from torch import Tensor
 from xpu_llm.backends.gpu.traits import GPU
 from xpu_llm.backends.torch_ops import HostView
 from xpu_llm.backends.triton.ops import Launch, TritonOps
-from xpu_llm.backends.triton.packing import levels_constant
+from xpu_llm.backends.triton.packing import levels_constant, super_block_constant
 from xpu_llm.backends.triton.tiles import Tiles
 from xpu_llm.base.run import Limits
 from xpu_llm.checkpoint.model_config import read_model_spec
@@ -84,8 +84,8 @@ class Listener(TritonOps):
         self.heard: list[Launch] = []
 
     def launch(self, launch: Launch) -> None:
-        if max(launch.grid[1:], default=0) > 65535:
-            raise SystemExit(f"CUDA cannot launch {launch.kernel.__name__} on the grid {launch.grid}.")
+        if max(launch.grid[1:], default=0) > self.tiles.most_programs_across:
+            raise SystemExit(f"The GPU cannot launch {launch.kernel.__name__} on the grid {launch.grid}.")
         self.heard.append(launch)
 
 
@@ -125,12 +125,15 @@ def _takes(launch: Launch, format: WeightFormat) -> bool:
     has_minimum = (
         dict(zip(launch.kernel.arg_names, launch.operands, strict=False)).get("minimums") is not None
     )
-    return bool(constants.get("BITS")) and (
-        format.bits,
-        format.exponent_bits,
-        levels_constant(format),
-        format.has_minimum,
-    ) == (constants["BITS"], constants["EXPONENT_BITS"], constants["LEVELS"], has_minimum)
+    wanted = {
+        "BITS": format.bits,
+        "EXPONENT_BITS": format.exponent_bits,
+        "LEVELS": levels_constant(format),
+        "SUPER_BLOCK": super_block_constant(format),
+    }
+    if not constants.get("BITS") or any(constants[name] != value for name, value in wanted.items()):
+        return False
+    return format.super_block is not None or format.has_minimum == has_minimum
 
 
 def _describe(launch: Launch) -> dict[str, Any]:
@@ -143,7 +146,7 @@ def _describe(launch: Launch) -> dict[str, Any]:
     return {
         "module": launch.kernel.__module__,
         "name": launch.kernel.__name__,
-        "formats": [name for name, format in FORMATS.items() if _takes(launch, format)],
+        "formats": [name for name, format in (FORMATS | STORED_FORMATS).items() if _takes(launch, format)],
         "signature": {name: types.get(name, "i32") for name in launch.kernel.arg_names},
         "constants": constants,
         # As Triton's launcher notes it: wide loads depend on it.

@@ -26,7 +26,6 @@ from xpu_llm.quant.formats import WeightFormat
 _MOST_JOINED_DIMS = 256  # more would not fit in the A-series' registers
 _LEAST_DOT_SIZE = 16
 _HEAD_TILE_COLUMNS = 64
-_MOST_PROGRAMS_ACROSS = 65535  # CUDA's bound on a grid's second and third axes
 _NO_WINDOW = 1 << 30
 _FLOAT8_EXPONENT_BITS = {torch.float8_e4m3fn: 4, torch.float8_e5m2: 5}
 _SCRATCH_ALIGNMENT_BYTES = 64
@@ -483,7 +482,7 @@ class TritonOps(PlaneLayout, TorchOps):
         elif not self.tiles.matrix_unit:
             rows //= 2 if not sizes["BITS"] or _unpacks_in_steps(weight.format) else accumulators
         return sizes | {
-            "TILE_ROWS": max(rows, _covering(ceil_div(outputs, _MOST_PROGRAMS_ACROSS))),
+            "TILE_ROWS": max(rows, _covering(ceil_div(outputs, self.tiles.most_programs_across))),
             "TILE_COLUMNS": min(columns, _covering(weight.columns, 32)),
         }
 

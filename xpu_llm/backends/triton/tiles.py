@@ -54,6 +54,7 @@ class Tiles:
     threads_per_warp: int | None = None  # Intel's compiler lets one choose
     unpacking_registers: int = 2  # `few` has so many times fewer rows with a second plane, minimum or table
     minimum_registers: int = 1  # the matrix unit takes so many times fewer columns of a format with minimums
+    most_programs_across: int = 2**32 - 1  # on a grid's second and third axes; this is Level Zero's bound
 
 
 NVIDIA = Tiles(
@@ -71,6 +72,7 @@ NVIDIA = Tiles(
     logits=1024,
     logit_warps=16,
     search_bits=2,
+    most_programs_across=65535,
 )
 # Arc B-series, Arc Pro B and Max.
 INTEL_XE = Tiles(
