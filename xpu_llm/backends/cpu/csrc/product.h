@@ -110,7 +110,7 @@ using KernelFor = Base;
 #endif
 
 struct Product {
-    int64_t count_slabs() const { return slabs ? slab_count : ceil_div(*args.count, kSlabTokens); }
+    int64_t count_slabs() const { return slabs ? slab_count : ceil_div(*args.count, slab_tokens); }
 
     Slab slab_at(int64_t index) const {
         if (slabs) return slabs[index];
@@ -155,10 +155,11 @@ struct Product {
     template <typename Codes, typename Base = IntegerKernel<Codes>>
     void compute_integer() const {
         const KernelFor<Codes, Base> kernel(args);
+        const Product cut{pool, args, slabs, slab_count, kernel.kMostSlabTokens};
         pool.run(*args.count, [&](int64_t token, int) {
-            kernel.quantize(slab_of(token), token, args.x + token * args.weight.columns);
+            kernel.quantize(cut.slab_of(token), token, args.x + token * args.weight.columns);
         });
-        compute(kernel);
+        cut.compute(kernel);
     }
 
     template <int CodeBits>
@@ -171,6 +172,7 @@ struct Product {
     const LinearArgs& args;
     const Slab* slabs;
     int64_t slab_count;
+    int64_t slab_tokens = kSlabTokens;
 };
 
 void multiply_super_blocks(const Product& product);

@@ -105,6 +105,7 @@ template <typename Codes, typename Base>
 struct AmxKernel : Base {
     using Block = typename Codes::Block;
     using Base::activations, Base::Base, Base::blocks;
+    static constexpr int64_t kMostSlabTokens = kSlabTokens;
 
     static bool takes(Slab slab) { return slab.end - slab.begin >= kAmxLeastTokens; }
 

@@ -117,6 +117,7 @@ struct IntegerKernel {
     using Inputs = ActivationBlock<Block::kParts>;
     static constexpr int kMaxTokens = kVectorRegisters == 32 ? 6 : 4;
     static constexpr int kSweptTokens = 2 * kMaxTokens / kPanelVectors;
+    static constexpr int64_t kMostSlabTokens = kSlabTokens;
     static constexpr bool kUnpacksCheaply = Codes::kUnpacksCheaply;
     static constexpr int kLinesPerStep = Reader::kLinesPerBlock;
 

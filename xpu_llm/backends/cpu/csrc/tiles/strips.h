@@ -53,6 +53,8 @@ struct StripKernel : IntegerKernel<Codes> {
     using Base::activations, Base::Base, Base::blocks, Base::kMaxTokens, Base::quantize;
     using Block = typename Codes::Block;
     static constexpr int kSweptTokens = 2;
+    // Each slab decodes the weights anew, which costs more than reading its activations from the L3 cache.
+    static constexpr int64_t kMostSlabTokens = 256;
 
     // A slab's tokens are cut into groups, each of which lies block by block, so that a tile reads one run.
     void quantize(Slab slab, int64_t token, const float* x) const {
@@ -71,7 +73,7 @@ struct StripKernel : IntegerKernel<Codes> {
         const int64_t tokens = slab.end - slab.begin, groups = ceil_div(tokens, kMaxTokens);
         const int64_t lines_per_pass = ceil_div(Base::kLinesPerStep, groups * kTiles);
         Decoded strip[kTiles][kBlocks][2];
-        Floats sums[kTiles][kSlabTokens][2];
+        Floats sums[kTiles][kMostSlabTokens][2];
         for (auto& tile : sums) std::memset(tile, 0, tokens * sizeof *tile);
         auto reader = Base::reader(panel);
         for (int64_t block = 0; block < blocks; block += kBlocks) {
@@ -83,10 +85,10 @@ struct StripKernel : IntegerKernel<Codes> {
             }
             const uint8_t* ahead = reader.codes() + Base::Reader::kBlockBytes;
             int64_t lines_left = Base::kLinesPerStep;
-            for (int64_t group = 0; group < groups; ++group) {
-                const int64_t begin = tokens * group / groups, height = tokens * (group + 1) / groups - begin;
-                const auto* inputs = activations + (slab.begin + begin) * blocks + block * height;
-                for (int tile = 0; tile < kTiles; ++tile) {
+            for (int tile = 0; tile < kTiles; ++tile) {
+                for (int64_t group = 0; group < groups; ++group) {
+                    const int64_t begin = tokens * group / groups, height = tokens * (group + 1) / groups - begin;
+                    const auto* inputs = activations + (slab.begin + begin) * blocks + block * height;
                     const int64_t lines = std::min(lines_per_pass, lines_left);
                     with_constant<kMaxTokens>(height, [&](auto few) {
                         add_strip<Decoded, few()>(strip[tile], count, inputs, few(), {ahead, lines}, sums[tile] + begin);
