@@ -72,6 +72,6 @@ def test_experts(backend, name, tokens):
 @every_type
 def test_a_token_gets_the_same_bits_in_any_batch(cpu, name):
     matrix, _, _ = stored(cpu, name)
-    whole = linear(cpu, matrix, x := torch.randn(67, matrix.columns))
+    whole = linear(cpu, matrix, x := torch.randn(261, matrix.columns))  # more than a slab
     for tokens in (1, 2, 3, 7):
-        assert torch.equal(linear(cpu, matrix, x[-tokens:])[:tokens], whole[67 - tokens : 67])
+        assert torch.equal(linear(cpu, matrix, x[-tokens:])[:tokens], whole[261 - tokens : 261])

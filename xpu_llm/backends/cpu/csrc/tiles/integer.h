@@ -23,6 +23,8 @@ struct ActivationBlock {
 template <typename Block, int Tokens, int Vectors>
 struct BlockProduct {
     XL_INLINE void add_to(Floats (&sums)[Tokens][Vectors]) const {
+        // Two parts are added before they meet the token's scale, which saves a multiplication.
+        Floats first_parts[Tokens][Vectors];
         XL_UNROLL for (int part = 0; part < Block::kParts; ++part) {
             Ints dots[Tokens][Vectors];
             if constexpr (Block::kDigits == 1) {
@@ -45,7 +47,14 @@ struct BlockProduct {
             XL_UNROLL for (int t = 0; t < Tokens; ++t) {
                 const Floats scale = splat(inputs[t * stride].scale);
                 XL_UNROLL for (int v = 0; v < Vectors; ++v) {
-                    sums[t][v] = fma(to_floats(dots[t][v]), scales[v] * scale, sums[t][v]);
+                    const Floats product = to_floats(dots[t][v]);
+                    if constexpr (Block::kParts == 1) {
+                        sums[t][v] = fma(product, scales[v] * scale, sums[t][v]);
+                    } else if (part == 0) {
+                        first_parts[t][v] = product * scales[v];
+                    } else {
+                        sums[t][v] = fma(fma(product, scales[v], first_parts[t][v]), scale, sums[t][v]);
+                    }
                     if constexpr (Block::kHasMinimum) {
                         sums[t][v] = fma(minimums[v], splat(inputs[t * stride].sums[part]), sums[t][v]);
                     }
