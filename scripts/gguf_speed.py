@@ -14,7 +14,9 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import httpx
-from kl_divergence import CHUNK_TOKENS, read_saved_logits
+import torch
+from kl_divergence import CHUNK_TOKENS, SCORED, read_saved_logits
+from transformers import AutoModelForCausalLM
 
 from xpu_llm.platforms.host import usable_cores
 
@@ -43,8 +45,19 @@ def serving(*words: object) -> Iterator[str]:
             server.terminate()
 
 
-def perplexities(options: argparse.Namespace, file: Path, url: str) -> tuple[float, float]:
-    """Ours and llama.cpp's, of the second half of each chunk."""
+@torch.inference_mode()
+def float32_perplexity(file: Path, chunks: list[list[int]]) -> float:
+    """Of the file's weights, with activations that are not rounded."""
+    model = AutoModelForCausalLM.from_pretrained(file.parent, gguf_file=file.name, dtype=torch.float32)
+    losses = [
+        torch.nn.functional.cross_entropy(model(tokens[None]).logits[0, SCORED], tokens[1:][SCORED])
+        for tokens in torch.tensor(chunks)
+    ]
+    return math.exp(torch.stack(losses).mean())
+
+
+def perplexities(options: argparse.Namespace, file: Path, url: str) -> tuple[float, float, float]:
+    """Ours, llama.cpp's and transformers', of the second half of each chunk."""
     with tempfile.TemporaryDirectory() as folder:
         command = [options.llama_cpp / "llama-perplexity", "-m", file, "-f", options.text, "-c", CHUNK_TOKENS]
         command += [
@@ -64,9 +77,8 @@ def perplexities(options: argparse.Namespace, file: Path, url: str) -> tuple[flo
             "choices"
         ]
         scores += choice["logprobs"]["token_logprobs"][CHUNK_TOKENS // 2 + 1 : CHUNK_TOKENS]
-    return math.exp(-sum(scores) / len(scores)), float(
-        re.findall(r"PPL = ([\d.]+)", done.stdout + done.stderr)[-1]
-    )
+    theirs = float(re.findall(r"PPL = ([\d.]+)", done.stdout + done.stderr)[-1])
+    return math.exp(-sum(scores) / len(scores)), theirs, float32_perplexity(file, chunks)
 
 
 def main() -> None:
@@ -74,7 +86,7 @@ def main() -> None:
     parser.add_argument("files", nargs="+", type=Path)
     parser.add_argument("--llama-cpp", type=Path, required=True, help="the folder of its programs")
     parser.add_argument("--text", help="without it, the perplexity is left out")
-    parser.add_argument("--chunks", type=int, default=4)
+    parser.add_argument("--chunks", type=int, default=8)
     parser.add_argument("--runs", type=int, default=3, help="with 0, the speed is left out")
     options = parser.parse_args()
     for file in options.files:
@@ -83,7 +95,7 @@ def main() -> None:
         with ExitStack() as servers:
             ours = servers.enter_context(serving(sys.executable, "-m", "xpu_llm.serve", file, *LIMITS))
             if options.text:
-                cells.append("{:.3f} and {:.3f}".format(*perplexities(options, file, ours)))
+                cells += [f"{value:.3f}" for value in perplexities(options, file, ours)]
             if options.runs:
                 peer = [
                     options.llama_cpp / "llama-server",
