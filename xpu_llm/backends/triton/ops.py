@@ -468,10 +468,10 @@ class TritonOps(PlaneLayout, TorchOps):
         if tile is not self.tiles.few:
             sizes |= {"TILE_TOKENS": tile.tokens, "MATRIX_UNIT": self.tiles.matrix_unit}
         if sizes.get("MATRIX_UNIT"):
-            rows = max(_LEAST_DOT_SIZE, rows // accumulators) if tile is self.tiles.prompt else rows
-            columns //= (
-                self.tiles.minimum_registers if weight.format.has_minimum or weight.format.super_block else 1
-            )
+            is_crowded = weight.format.has_minimum or weight.format.super_block or sizes["BITS"] == 6
+            if tile is self.tiles.prompt and accumulators > 1:
+                rows, is_crowded = max(_LEAST_DOT_SIZE, rows // accumulators), True
+            columns //= self.tiles.crowded_registers if is_crowded else 1
         else:
             columns *= 4 if sizes["BITS"] == 8 else 8
         if tile is self.tiles.few:

@@ -53,7 +53,7 @@ class Tiles:
     search_bits: int
     threads_per_warp: int | None = None  # Intel's compiler lets one choose
     unpacking_registers: int = 2  # `few` has so many times fewer rows with a second plane, minimum or table
-    minimum_registers: int = 1  # the matrix unit takes so many times fewer columns of a format with minimums
+    crowded_registers: int = 1  # the matrix unit takes so many times fewer columns where more would spill
     most_programs_across: int = 2**32 - 1  # on a grid's second and third axes; this is Level Zero's bound
 
 
@@ -91,7 +91,7 @@ INTEL_XE = Tiles(
     logit_warps=32,
     search_bits=2,
     threads_per_warp=16,
-    minimum_registers=2,
+    crowded_registers=2,
 )
 _FOUR_TOKENS = Matmul(4, 8, 64, 8, threads_per_warp=8)  # with 16, each thread has too few registers
 # There tl.dot runs without the matrix unit, far slower than multiplying and summing.
