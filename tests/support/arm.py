@@ -16,6 +16,7 @@ from xpu_llm.backends.cpu.arguments import arguments as arguments_for
 from xpu_llm.backends.cpu.backend import CpuBackend
 from xpu_llm.backends.interface import Backend
 from xpu_llm.backends.ops import Matrix
+from xpu_llm.quant.super_blocks import grid_on
 
 COMPILER = "aarch64-linux-gnu-g++"
 
@@ -59,6 +60,8 @@ def tensors_in(value):
             yield from tensors_in(field)
         if isinstance(value, Matrix) and value.format.group_size:
             yield packing._levels(value.format)
+        if isinstance(value, Matrix) and value.format.grid_columns:
+            yield grid_on(value.format)
 
 
 def pointers_in(structure, start=0):
