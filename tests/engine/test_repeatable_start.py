@@ -13,7 +13,7 @@ import hashlib, os, sys
 import xpu_llm.backends.cpu.backend
 from xpu_llm.ipc.messages import WorkerConfig
 from xpu_llm.engine.runner import Runner
-from xpu_llm.ipc.worker_health import Vitals
+from xpu_llm.ipc.worker_health import WorkerHealth
 from xpu_llm.quant.formats import RequestedPrecision
 from xpu_llm.base.run import Limits
 
@@ -22,7 +22,7 @@ os.chdir(sys.argv[1])
 setup = WorkerConfig("config.json", ["model.safetensors"], "cpu", precision, limits, False)
 for _ in range(200):
     if not (child := os.fork()):
-        (table,) = Runner(setup, Vitals()).decoder._rope_tables.values()
+        table = Runner(setup, WorkerHealth()).decoder.context.tensors["rope.0"]
         print(hashlib.sha256(table.numpy()).hexdigest(), flush=True)
         os._exit(0)
     os.waitpid(child, 0)
