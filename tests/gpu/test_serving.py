@@ -321,7 +321,9 @@ def test_doctor_reports_a_wrong_kernel(model, tmp_path):
     assert "xpu: Intel(R) Graphics [0xe223], 8.00 GiB" in result.stdout
     assert re.search(r"norm 64 float16, Triton +1: FAILED \(its result is off", result.stdout)
     assert re.search(r"norm 64 float16, plain torch +1: \d+\*", result.stdout)
-    assert result.stdout.splitlines()[-1].startswith("Verdict: usable, but slower. Wrong kernels (Triton)")
+    # Fused attention leaves the decoding sequences to a Triton kernel, so it fails too.
+    verdict = "Verdict: usable, but slower. Wrong kernels (Triton, fused attention)"
+    assert result.stdout.splitlines()[-1].startswith(verdict)
 
 
 @pytest.mark.slow
