@@ -95,7 +95,7 @@ def rank_calls(plan, tensors):
 @pytest.mark.parametrize(("kind", "shapes"), [("xpu", tiles.INTEL_A_SERIES), ("cuda", tiles.NVIDIA)])
 def test_the_largest_step_stays_in_the_plan_whichever_candidates_win(kind, shapes, monkeypatch):
     monkeypatch.setattr(CompiledOps, "launch", lambda self, launch: None)  # a kernel cannot allocate
-    plan = planned("Qwen1.5-32B-Chat", f"{CASE_E} -tp 4")
+    plan = planned("Qwen1.5-32B-Chat", f"{CASE_E} -tp 4 --backend triton")
     tokens, entries = plan.limits.max_num_batched_tokens, plan.tables[plan.fullest_shard]
     table = [
         b for e in entries if e.kind is not Kind.RESERVE and e.lifetime is Lifetime.RUN for b in e.each()
@@ -122,7 +122,8 @@ def test_the_largest_step_stays_in_the_plan_whichever_candidates_win(kind, shape
         for buffer in (buffer for buffer in table if buffer.flow):
             memory.view.pair(tensors[buffer.name], np.array(step.get(buffer.name, [1, 1])))
         held = allocator.peak
-        everyone = [*candidates(kind, shapes, memory.view, tensors["zero_points"]), last_resort(memory.view)]
+        found = candidates(kind, shapes, memory.view, tensors["zero_points"], c_int64())
+        everyone = [*found, last_resort(memory.view)]
         used = set()
         for call in rank_calls(plan, tensors):
             for candidate in (

@@ -11,7 +11,7 @@ from xpu_llm.base.sizes import GIB, MIB
 SERVE_UNDER_ROOT = """
 import pathlib, sys
 from xpu_llm.cli.main import main
-from xpu_llm.spec import host
+from xpu_llm.platforms import host
 for reader in (host.available_memory_bytes, host.out_of_memory_kills):
     reader.__defaults__ = (pathlib.Path(sys.argv[1]),)
 sys.exit(main(["serve", *sys.argv[2:]]))
@@ -59,7 +59,8 @@ def test_a_restart_plans_for_what_is_free_and_later_grows_back(tiny, machine):
         server.wait_for_log("The system ran out of memory, and killed the engine")
         server.wait_for_log("planned again")
         assert context() < ENDLESS["max_tokens"]
-        assert "maximum context length" in server.http.post("/v1/completions", json=ENDLESS).text
+        too_long = {"prompt": [1] * (context() + 1)}
+        assert "maximum context length" in server.http.post("/v1/completions", json=too_long).text
 
         machine.set(16 * GIB, kills=1)
         server.kill_engine()
