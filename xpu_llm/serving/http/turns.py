@@ -1,16 +1,16 @@
-"""A semaphore with weights, at which a crowd that came first does not hold up a newcomer."""
+"""A semaphore with weights, at which a crowd does not hold up another client."""
 
 import asyncio
 from collections import deque
 
 
 class Turns:
-    """The oldest and the newest waiter take turns."""
+    """The oldest, the newest and the smallest waiter take turns. The last may be amid a crowd."""
 
     def __init__(self, capacity: int) -> None:
         self._free = capacity
         self._waiters: deque[tuple[int, asyncio.Future[None]]] = deque()
-        self._end = 0  # of the queue, where the next is taken
+        self._turns = 0
 
     @property
     def is_contended(self) -> bool:
@@ -33,9 +33,12 @@ class Turns:
 
     def release(self, amount: int) -> None:
         self._free += amount
-        while self._waiters and self._waiters[self._end][0] <= self._free:
-            wanted, turn = self._waiters[self._end]
-            del self._waiters[self._end]
-            self._free -= wanted
-            self._end = -1 - self._end
-            turn.set_result(None)
+        while self._waiters and (waiter := self._next())[0] <= self._free:
+            self._waiters.remove(waiter)
+            self._free -= waiter[0]
+            self._turns += 1
+            waiter[1].set_result(None)
+
+    def _next(self) -> tuple[int, asyncio.Future[None]]:
+        smallest = min(self._waiters, key=lambda waiter: waiter[0])
+        return (self._waiters[0], self._waiters[-1], smallest)[self._turns % 3]
