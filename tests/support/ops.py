@@ -40,6 +40,7 @@ every_format = pytest.mark.parametrize(
         for format in dict.fromkeys(
             f.in_groups_of(size) for f in (*FORMATS.values(), MXFP4) for size in GROUP_SIZES
         )
+        if not format.is_rotated
     ],
 )
 STORED_FORMATS = [*SUPER_BLOCK_FORMATS.values(), nvfp4(), nvfp4(32)]
@@ -58,10 +59,14 @@ def scratch(size):
     return torch.full((size,), 0xFF, dtype=torch.uint8)  # NaN as floats, so that stale reads show
 
 
-def matrix(backend, format, weight):
+def matrix(backend, format, weight, scale_rows=1):
     rows, columns = weight.shape
+    scales = None
+    if format.is_rotated:  # of either sign, and of unlike sizes
+        draws = torch.randn(2, scale_rows, columns, generator=torch.Generator().manual_seed(columns))
+        scales = draws[0].sign() * (draws[1] / 2).exp()
     storage = torch.zeros(backend.traits.matrix_bytes(format, rows, columns), dtype=torch.uint8)
-    packed = Matrix(storage, format, rows, columns)
+    packed = Matrix(storage, format, rows, columns, scales)
     if format.super_block:  # random, of a like size
         encoded = codec(format).random(rows, columns, 2 * columns**-0.5, torch.Generator().manual_seed(rows))
     else:
@@ -138,15 +143,15 @@ def experts(backend, spec, format, x, scores, activation="silu"):
     """Adds to ones. The weights depend on the shapes alone, and the unused rows are NaN."""
     generator, hidden = torch.Generator().manual_seed(0), x.shape[1]
 
-    def stacked(rows, columns):
+    def stacked(rows, columns, scale_rows=1):
         weight = torch.randn(spec.held, round_up(rows, EXPERT_ROW_MULTIPLE), columns, generator=generator)
         weight[:, rows:] = torch.nan
-        return matrix(backend, format, weight.flatten(0, 1) * columns**-0.5)
+        return matrix(backend, format.at_width(columns), weight.flatten(0, 1) * columns**-0.5, scale_rows)
 
     out = output(len(x), hidden).to(x.dtype)
     out[: len(x)] = 1
     space = scratch(backend.traits.experts_scratch_bytes(spec, hidden, len(x), x.itemsize))
-    weights = stacked((1 + spec.is_gated) * spec.width, hidden), stacked(hidden, spec.width)
+    weights = stacked((1 + spec.is_gated) * spec.width, hidden), stacked(hidden, spec.width, spec.held)
     biases = [torch.randn(weight.rows, generator=generator) for weight in weights if spec.bias]
     backend.experts(ints(len(x)), x, scores, spec, activation, *weights, space, out, *biases)
     return out

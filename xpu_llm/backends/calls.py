@@ -66,7 +66,9 @@ class Call:
             if isinstance(value, BufferSet):
                 return replace(value, **{name: convert(tensor) for name, tensor in vars(value).items()})
             if isinstance(value, Matrix):
-                return replace(value, storage=convert(value.storage))
+                return replace(
+                    value, storage=convert(value.storage), column_scales=converted(value.column_scales)
+                )
             return convert(value) if isinstance(value, Tensor) else value
 
         return Call(self.op, {name: converted(value) for name, value in self.operands.items()})

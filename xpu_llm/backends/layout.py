@@ -20,4 +20,4 @@ class WeightLayout:
         """Some rows as floats, where the matrix is. They may be a view of it."""
         strips = [rows] if isinstance(rows, slice) else [slice(row, row + 1) for row in rows.tolist()]
         encoded = torch.cat([self.unpack(matrix, strip) for strip in strips])
-        return codec(matrix.format).dequantize(encoded, matrix.columns)
+        return matrix.scaled(codec(matrix.format).dequantize(encoded, matrix.columns), strips[0])

@@ -28,6 +28,15 @@ class Matrix:
     format: WeightFormat
     rows: int
     columns: int
+    # Of a rotated format: float32 [1 or experts, columns], a factor of every weight in that column.
+    column_scales: Tensor | None = None
+
+    def scaled(self, values: Tensor, rows: slice) -> Tensor:
+        """The weights of some rows of one expert, from their codec's values."""
+        if self.column_scales is None:
+            return values
+        expert = rows.indices(self.rows)[0] * len(self.column_scales) // self.rows
+        return values * self.column_scales[expert].to(values.device)
 
 
 @dataclass(frozen=True)
@@ -158,7 +167,8 @@ class Ops(ABC):
     ) -> None:
         """x @ weight.T + bias, written to `out` or added to it; `out` may be columns.
 
-        Integer formats may round x to 8 bits.
+        Integer formats may round x to 8 bits. A rotated one does so after x has gone through its column
+        scales, and each group through the Hadamard transform.
         """
 
     @abstractmethod
@@ -218,6 +228,7 @@ class Ops(ABC):
         """Adds to `out` the networks of each token's best experts, weighted by the softmax of their scores.
 
         With a routing, the scores are the weights. A bias has an entry for each row of its matrix.
+        The experts share any column scales of `gate_up`, and each has its own of `down`.
         Among equals the lowest expert is the best. Experts that are not held add nothing.
         Each held one has as many rows of a matrix, perhaps with unused ones at their end.
         """

@@ -28,15 +28,6 @@ def planes(cache: Tensor) -> list[Tensor]:
     return [codes.unflatten(2, (slots, head_dim)), scales.view(torch.bfloat16).unsqueeze(3)]
 
 
-def spread(heads: Tensor) -> Tensor:
-    """The Walsh-Hadamard transform of `Ops.rope_store`, along the last axis."""
-    length, result = heads.shape[-1] & -heads.shape[-1], heads.float()
-    for power in range(length.bit_length() - 1):
-        low, high = result.unflatten(-1, (-1, 2, 1 << power)).unbind(-2)
-        result = torch.stack([low + high, low - high], dim=-2).flatten(-3)
-    return result.mul(length**-0.5)
-
-
 def store(cache: Tensor, slots: Tensor, vectors: Tensor) -> None:
     """`vectors` is [planes, KV heads, tokens, head size]."""
     if cache.dtype == torch.int8:

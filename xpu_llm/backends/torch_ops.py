@@ -20,6 +20,7 @@ from xpu_llm.layers.gated_delta_net import GatedDeltaNet
 from xpu_llm.layers.kind import Activation
 from xpu_llm.layers.mamba2 import Mamba2
 from xpu_llm.layers.moe import MoE
+from xpu_llm.quant.hadamard import hadamard
 
 SLICE_ELEMENTS = 1 << 21
 
@@ -245,7 +246,7 @@ class TorchOps(Ops, WeightLayout):
             if spec.rope.query_scaling:
                 heads[:, : spec.query_heads] *= table[..., width:]
             if cache.dtype == torch.int8 and not spec.is_latent:
-                queries_and_keys.copy_(plain_cache.spread(queries_and_keys))
+                queries_and_keys.copy_(hadamard(queries_and_keys))
             if spec.stores:
                 stored = heads[:, spec.query_heads :].transpose(0, 1).unflatten(0, (spec.planes, -1))
                 plain_cache.store(cache, batch.slots[rows], stored)

@@ -12,9 +12,11 @@ import torch
 from torch import Tensor
 
 from xpu_llm.base.errors import InputError
-from xpu_llm.quant import super_blocks
+from xpu_llm.base.sizes import round_up
+from xpu_llm.quant import levels, super_blocks
 from xpu_llm.quant.bit_planes import pack_codes, unpack_codes
 from xpu_llm.quant.formats import WeightFormat
+from xpu_llm.quant.hadamard import hadamard
 from xpu_llm.quant.stored_formats import in_small_groups
 
 
@@ -163,6 +165,32 @@ class Table(Grouped):
         return torch.tensor(self.format.levels, dtype=torch.float32, device="cpu")[codes.int()]
 
 
+class Rotated(Grouped):
+    """A group's levels are its Hadamard transform, so those of its padding count too."""
+
+    def dequantize(self, encoded: Tensor, columns: int) -> Tensor:
+        size = self.format.group_size
+        assert size is not None
+        groups = super().dequantize(encoded, round_up(columns, size)).unflatten(1, (-1, size))
+        return hadamard(groups).flatten(1)[:, :columns]
+
+    def _encode(self, groups: Tensor) -> tuple[Tensor, Tensor]:
+        groups = hadamard(groups)
+        scales = groups.square().mean(-1, keepdim=True).sqrt() * levels.ROTATED_STEPS[self.format.bits]
+        scales = scales.half().float()
+        return scales, self.nearest(_divided(groups, scales))
+
+    def nearest(self, scaled: Tensor) -> Tensor:
+        """The even codes lie two apart, and so do the odd ones."""
+        most = (1 << self.format.bits) - 2
+        steps = [scaled - self.format.levels[first] for first in (0, 1)]
+        even, odd = (step.div(2).round_().mul_(2).clamp_(0, most) for step in steps)
+        return _truncated(torch.where((steps[0] - even).abs() <= (steps[1] - odd).abs(), even, odd + 1))
+
+    def _decode(self, codes: Tensor) -> Tensor:
+        return torch.tensor(self.format.levels, dtype=torch.float32, device="cpu")[codes.int()]
+
+
 class Mxfp4(Table):
     """The header's two bytes are the exponents of the group's two blocks."""
 
@@ -277,6 +305,8 @@ def codec(format: WeightFormat) -> Codec:
 def grouped_codec(format: WeightFormat) -> Grouped:
     if format.super_block:
         return SuperBlocks(format)
+    if format.is_rotated:
+        return Rotated(format)
     if format.levels:
         return Mxfp4(format) if format.has_byte_scales else Table(format)
     if format.exponent_bits:

@@ -11,6 +11,7 @@ SCALE_BYTES = 2
 FLOAT_DTYPES = ("float32", "bfloat16", "float16")
 OUR_METHOD = "xpu_llm"
 GROUP_SIZES = (32, 64, 128)
+_LEAST_ROTATED_GROUP = 64
 BLOCK_COLUMNS = 32  # codes are packed so many at a time
 
 
@@ -48,6 +49,7 @@ class WeightFormat:
     exponent_bits: int = 0
     has_byte_scales: bool = False  # a group is two blocks, each with a float32's exponent as its scale
     super_block: SuperBlock | None = None
+    is_rotated: bool = False  # each group holds its weights' Hadamard transform; see rotation.py
 
     @property
     def is_integer(self) -> bool:
@@ -75,8 +77,14 @@ class WeightFormat:
         return self.is_integer or self.is_only_stored
 
     def in_groups_of(self, size: int | None) -> "WeightFormat":
+        if not (size and self.group_size) or self.is_only_stored:
+            return self
+        return replace(self, group_size=max(size, _LEAST_ROTATED_GROUP) if self.is_rotated else size)
+
+    def at_width(self, columns: int) -> "WeightFormat":
+        """A rotated format takes its smaller groups where the larger ones would need padding."""
         return (
-            replace(self, group_size=size) if size and self.group_size and not self.is_only_stored else self
+            self.in_groups_of(_LEAST_ROTATED_GROUP) if self.is_rotated and columns % GROUP_SIZES[-1] else self
         )
 
     def row_bytes(self, columns: int) -> int:
@@ -102,6 +110,10 @@ MXFP4 = WeightFormat("mxfp4", 4, 2 * BLOCK_COLUMNS, levels=levels.E2M1, has_byte
 FORMATS = {
     format.name: format
     for format in (
+        *(
+            WeightFormat(f"rot{bits}", bits, GROUP_SIZES[-1], levels=levels.rotated(bits), is_rotated=True)
+            for bits in (3, 4, 5, 6)
+        ),
         SYM_INT4,
         WeightFormat("asym_int4", 4, 32, 2 * SCALE_BYTES, has_minimum=True),
         WeightFormat("sym_int5", 5, 32),
@@ -122,6 +134,8 @@ FORMATS = {
 
 def vocabulary_format(layers: WeightFormat) -> WeightFormat:
     """Errors in the head reach the logits undamped, so it keeps 8 bits."""
+    if layers.is_rotated:
+        return SYM_INT8.in_groups_of(_LEAST_ROTATED_GROUP)
     return layers if layers.group_size is None else SYM_INT8
 
 

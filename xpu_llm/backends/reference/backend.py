@@ -18,7 +18,6 @@ from xpu_llm.layers.gated_delta_net import GatedDeltaNet
 from xpu_llm.layers.kind import Activation
 from xpu_llm.layers.mamba2 import Mamba2
 from xpu_llm.layers.moe import MoE
-from xpu_llm.quant.codecs import codec
 
 
 class ReferenceBackend(Backend):
@@ -58,7 +57,7 @@ class ReferenceBackend(Backend):
         step = max(1, REFERENCE.slice_elements // max(weight.columns, len(x)))
         for first in rows[::step]:
             strip = slice(first, min(first + step, rows.stop))
-            yield strip, x @ codec(weight.format).dequantize(self.unpack(weight, strip), weight.columns).T
+            yield strip, x @ self.expand(weight, strip).T
             self.progress.value += 1
 
     def experts(

@@ -337,7 +337,8 @@ class Trial:
 
     def _strip(self, matrix: Matrix, rows: slice) -> Matrix:
         encoded = self._borrowing.unpack(matrix, rows)
-        return replace(matrix, storage=encoded.flatten(), rows=len(encoded))
+        scales = None if matrix.column_scales is None else _on_host(matrix.column_scales)
+        return replace(matrix, storage=encoded.flatten(), rows=len(encoded), column_scales=scales)
 
 
 def _write_states(batch: StateBatch, ends: Sequence[int], sources: Sequence[int]) -> None:
