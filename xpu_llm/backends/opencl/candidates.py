@@ -9,6 +9,7 @@ import pyopencl as cl
 from xpu_llm.backends.calls import Call
 from xpu_llm.backends.opencl.lowering.calls import OPS_WITH_VARIANTS, suits_dpas
 from xpu_llm.backends.opencl.lowering.fusion import Chain
+from xpu_llm.backends.opencl.traits import multiplies_bytes
 from xpu_llm.backends.opencl.variants import DP4A, DPAS, PLAIN, Variant, emulated
 from xpu_llm.backends.selfcheck.candidate import Candidate
 from xpu_llm.backends.selfcheck.trials import Size
@@ -52,7 +53,7 @@ def candidates(variants: Sequence[Variant]) -> Iterator[OpenClCandidate]:
     """Variants compete only where they give the same bits, so that a reply does not depend on a timing."""
 
     def competes(call: Call, size: Size) -> bool:
-        is_integer = call.op == "linear" and call.operands["weight"].format.fits_bytes
+        is_integer = call.op == "linear" and multiplies_bytes(call.operands["weight"].format)
         return is_integer and size.least <= 2 and not variants[0].is_emulated
 
     def follows(call: Call, size: Size) -> bool:

@@ -20,8 +20,18 @@ _PARTS_PER_SIZE = 16
 
 
 def header_piece_bytes(format: WeightFormat) -> int:
-    """So many of a row's lie together: four groups' scales, or a word of a super-block's header."""
-    return 4 if format.super_block else 4 * format.group_bytes
+    """So many of a row's lie together: four groups' scales, two rotated ones', or a word of a super-block's."""
+    return 4 if format.super_block or format.is_rotated else 4 * format.group_bytes
+
+
+def multiplies_bytes(format: WeightFormat) -> bool:
+    """Then a product's input is rounded to bytes."""
+    return format.fits_bytes or format.is_rotated
+
+
+def padded_columns(format: WeightFormat, columns: int) -> int:
+    """Of a product's input. The transform fills a rotated group's padding."""
+    return round_up(columns, (format.is_rotated and format.group_size) or BLOCK_COLUMNS)
 
 
 def prepared_bytes(tokens: int, columns: int, block_bytes: int) -> int:
@@ -69,8 +79,8 @@ class OpenClTraits(BackendTraits):
 
     def linear_scratch_bytes(self, format: WeightFormat, tokens: int, columns: int) -> int:
         # A gated product writes the next one's input while it reads its own. In float32 it does not.
-        block_bytes = 2 * ROUNDED_BLOCK_BYTES if format.fits_bytes else 4 * BLOCK_COLUMNS
-        return prepared_bytes(tokens, columns, block_bytes) + SCRATCH_ALIGNMENT_BYTES
+        block_bytes = 2 * ROUNDED_BLOCK_BYTES if multiplies_bytes(format) else 4 * BLOCK_COLUMNS
+        return prepared_bytes(tokens, padded_columns(format, columns), block_bytes) + SCRATCH_ALIGNMENT_BYTES
 
     def attention_scratch_bytes(self, attention: Attention, limits: Limits) -> int:
         # Each part of a query's context has its sums, a maximum and a weight; a work-group has a counter.
@@ -81,7 +91,11 @@ class OpenClTraits(BackendTraits):
 
     def experts_scratch_bytes(self, experts: MoE, hidden: int, tokens: int, element_bytes: int) -> int:
         # A place's result replaces its input. Its activated row is held twice, and it has a routing.
-        columns = round_up(hidden, BLOCK_COLUMNS) + 2 * round_up(experts.width, BLOCK_COLUMNS)
+        # Two blocks leave room for the padding of a rotated group.
+        hidden, width = (
+            round_up(max(own, 2 * BLOCK_COLUMNS), BLOCK_COLUMNS) for own in (hidden, experts.width)
+        )
+        columns = hidden + 2 * width
         places = expert_places(experts, tokens, MOST_TILE_TOKENS)
         return places * (element_bytes * columns + 20) + 9 * SCRATCH_ALIGNMENT_BYTES
 

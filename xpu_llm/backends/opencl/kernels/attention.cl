@@ -6,7 +6,7 @@
 // one work-group takes all its parts, or each part has its own (SPLIT). In that case a launch ATTENDS, or
 // MERGES, or does both: then the work-group that ends last merges.
 #include "cache.h"
-#include "prepared.h"
+#include "rotation.h"
 #if DPAS
 #include "matrix_unit.h"
 #endif
@@ -90,7 +90,8 @@ kernel void attention(global const int *sequence_count, global const int *query_
                       float cap, global const cache_t *cache, int cache_slots, global float *parts, int most_parts,
                       global int *counters, global const float *sinks,
                       global const qkv_t *gate, global out_t *out, int out_stride,
-                      global uchar *next_blocks, global float *next_scales, global float *next_sums, int next_tile) {
+                      global uchar *next_blocks, global float *next_scales, global float *next_sums, int next_tile,
+                      global const float *next_column_scales, float next_zero) {
     local Eight queries[EIGHTS][RUNS * 16], weights[EIGHTS][ITEMS];
     local float scores[QUERIES][ITEMS + 4];  // padded, so that rows start in different banks
     local float8 maxima[EIGHTS], kept[EIGHTS], added[EIGHTS];
@@ -295,7 +296,18 @@ kernel void attention(global const int *sequence_count, global const int *query_
         UNROLLED for (int d = 0; d < SLICE; d++)
             if (first_row + r <= last_row && DIM(d) == first_dim + d) results[first_dim + d] = TO(out_t, mixed[d]);
     }
-#if HEAD_DIM % BLOCK == 0
+#if NEXT_GROUP  // fusion.py sees to it that these rows are whole groups
+    local Exchange exchange;
+    barrier(CLK_GLOBAL_MEM_FENCE);
+    const Prepared next = {next_blocks, next_scales, next_sums, next_tile};
+    const int columns = kv_heads * group * HEAD_DIM, stretches = (last_row - first_row + 1) * HEAD_DIM / NEXT_GROUP;
+    EACH_TEAMS_GROUP(stretch, stretches) {
+        const int r = stretch * NEXT_GROUP / HEAD_DIM;
+        const int own = (HEAD(r) * HEAD_DIM + stretch * NEXT_GROUP % HEAD_DIM) / NEXT_GROUP;
+        const float8 eight = scaled_eight(out + (size_t)TOKEN(r) * out_stride, next_column_scales, columns, own);
+        prepare_group(stretch < stretches, eight, columns, own, TOKEN(r), next_zero, next, &exchange);
+    }
+#elif HEAD_DIM % BLOCK == 0
     if (!next_blocks) return;
     barrier(CLK_GLOBAL_MEM_FENCE);
     const Prepared next = {next_blocks, next_scales, next_sums, next_tile};

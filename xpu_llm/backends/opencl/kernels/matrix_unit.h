@@ -9,11 +9,13 @@
 typedef int share;
 typedef int8 shares;
 INLINE share load_share(global const void *row) { return intel_sub_group_block_read(row); }
+INLINE int4 load_four_shares(global const void *rows) { return as_int4(intel_sub_group_block_read4(rows)); }
 INLINE shares load_shares(global const void *rows) { return as_int8(intel_sub_group_block_read8(rows)); }
 #else
 typedef short share;
 typedef short8 shares;
 INLINE share load_share(global const void *row) { return intel_sub_group_block_read_us(row); }
+INLINE short4 load_four_shares(global const void *rows) { return as_short4(intel_sub_group_block_read_us4(rows)); }
 INLINE shares load_shares(global const void *rows) { return as_short8(intel_sub_group_block_read_us8(rows)); }
 #endif
 

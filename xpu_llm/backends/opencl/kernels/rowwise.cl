@@ -1,6 +1,6 @@
 // Ops on single rows. The host launches work-groups for exactly the step's rows, along the first axis.
-#include "prepared.h"
 #include "reductions.h"
+#include "rotation.h"
 
 #define ROW ((size_t)get_group_id(0))
 #define COLUMN ((int)(get_group_id(1) * ITEMS + get_local_id(0)))
@@ -40,11 +40,19 @@ kernel void scale(global const x_t *x, int x_stride, global const float *weight,
 
 // With `places`, row r is the token r / copies, and goes to its place unless that is negative.
 kernel void prepare(global const x_t *x, int x_stride, int columns, global const int *places, int copies,
-                    global uchar *next_blocks, global float *next_scales, global float *next_sums, int next_tile) {
+                    global uchar *next_blocks, global float *next_scales, global float *next_sums, int next_tile,
+                    global const float *next_column_scales, float next_zero) {
     const int place = places ? places[ROW] : ROW;
-    if (COLUMN * BLOCK >= columns || place < 0) return;
     const Prepared next = {next_blocks, next_scales, next_sums, next_tile};
-    prepare_block(x + (size_t)((int)ROW / (places ? copies : 1)) * x_stride, columns, COLUMN, place, next);
+    x += (size_t)((int)ROW / (places ? copies : 1)) * x_stride;
+#if NEXT_GROUP
+    local Exchange exchange;
+    const int group = COLUMN / TEAM;
+    const float8 values = scaled_eight(x, next_column_scales, columns, group);
+    prepare_group(group * NEXT_GROUP < columns && place >= 0, values, columns, group, place, next_zero, next, &exchange);
+#else
+    if (COLUMN * BLOCK < columns && place >= 0) prepare_block(x, columns, COLUMN, place, next);
+#endif
 }
 
 // One row is all the work of a decoding step, so each work-item takes AT_ONCE columns in a turn.
@@ -57,7 +65,7 @@ kernel void prepare(global const x_t *x, int x_stride, int columns, global const
 kernel void norm(global const x_t *x, int x_stride, global const float *weight, int columns, float epsilon,
                  global out_t *out, int out_stride, int accumulate, global const float *second_weight,
                  global out_t *second, int second_stride, global uchar *next_blocks, global float *next_scales,
-                 global float *next_sums, int next_tile) {
+                 global float *next_sums, int next_tile, global const float *next_column_scales, float next_zero) {
     local float shared[SHARED_FLOATS];
     const int item = get_local_id(0);
     x += ROW * x_stride + get_group_id(1) * columns;
@@ -86,8 +94,16 @@ kernel void norm(global const x_t *x, int x_stride, global const float *weight, 
         }
         out = second;
     }
-    if (!next_blocks) return;
+    if (!NEXT_GROUP && !next_blocks) return;
     barrier(CLK_GLOBAL_MEM_FENCE);
     const Prepared next = {next_blocks, next_scales, next_sums, next_tile};
+#if NEXT_GROUP
+    local Exchange exchange;
+    EACH_TEAMS_GROUP(group, ceil_div(columns, NEXT_GROUP)) {
+        const float8 eight = scaled_eight(out, next_column_scales, columns, group);
+        prepare_group(group * NEXT_GROUP < columns, eight, columns, group, ROW, next_zero, next, &exchange);
+    }
+#else
     for (int block = item; block * BLOCK < columns; block += ITEMS) prepare_block(out, columns, block, ROW, next);
+#endif
 }

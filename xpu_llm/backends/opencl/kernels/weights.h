@@ -3,7 +3,7 @@
 // A format is BITS, and one of: FLOATS of the type STORED; INTEGERS, perhaps with MINIMUMS; E4M3; E5M2;
 // or a table of LEVELS. All but the first have a scale for each GROUP of columns. INTEGERS may also be looked up,
 // in PAIRS or in a GRID. MXFP4 is such, with twice its levels, and has a scale for each block. A SUPER_BLOCK
-// has one for each of a block's PARTS.
+// has one for each of a block's PARTS. Among ROTATED integers, the odd ones stand for ODD_STEP more.
 #include "elements.h"
 
 #define PANEL 16                        // rows
@@ -11,7 +11,8 @@
 #define BLOCK_WORDS (BITS * PANEL)
 #define LOW_BITS (BITS == 8 ? 8 : BITS < 4 ? 2 : 4)
 #define HIGH_BITS (BITS - LOW_BITS)
-#if defined(PAIRS) || defined(GRID) || (SUPER_BLOCK && MINIMUMS)
+#define ODD_STEP (1 << BITS >> 2)  // as in quant/levels.py
+#if defined(PAIRS) || defined(GRID) || ROTATED || (SUPER_BLOCK && MINIMUMS)
 #define IN_TOP_BITS 0
 #else
 #define IN_TOP_BITS INTEGERS
@@ -22,7 +23,7 @@
 #define UNIT 0.5f
 #elif SUPER_BLOCK && !IN_TOP_BITS
 #define UNIT (1.0f / DIVISOR)
-#elif INTEGERS
+#elif INTEGERS && !ROTATED
 #define UNIT (1.0f / (1 << (8 - BITS)))
 #elif E5M2
 #define UNIT 0x1p-15f
@@ -31,7 +32,7 @@
 #endif
 
 // Those of four groups, so that they come in one load: each one's scale, and any minimum.
-#if SUPER_BLOCK
+#if SUPER_BLOCK || ROTATED
 typedef uint Headers;  // instead, two halves
 #elif MINIMUMS
 typedef ushort8 Headers;
@@ -80,7 +81,7 @@ INLINE void fill_table(local Entry *table) {
 #define HEADER_PIECES(groups) ceil_div((groups) * HEADER_HALVES, 2)
 #else
 #define PARTS 1
-#define HEADER_PIECES(groups) ceil_div(groups, 4)
+#define HEADER_PIECES(groups) ceil_div(groups, ROTATED ? 2 : 4)
 INLINE float scale_of(Block block, int part) { return as_number(block.scale); }
 INLINE float minimum_of(Block block, int part) { return as_number(block.minimum); }
 #endif
@@ -106,6 +107,11 @@ INLINE Block load_block(Row row, size_t index) {
 #endif
 #if SUPER_BLOCK
     load_header(row.headers, index, &block);
+#elif ROTATED
+    // A turn of four blocks takes one load, and never picks among registers at run time, which is slow.
+    const uint group = index / (GROUP / BLOCK);
+    global const Headers *pair = row.headers + group / 2 * PANEL;
+    block.scale.bits = GROUP == 4 * BLOCK ? ((global const ushort *)pair)[group % 2] : *pair >> group % 2 * 16;
 #else
     const size_t group = index / (GROUP / BLOCK);
     const Headers headers = FLOATS ? (Headers)to_half(1) : row.headers[group / 4 * PANEL];

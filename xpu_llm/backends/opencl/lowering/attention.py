@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from math import gcd
 
 import torch
 
@@ -20,8 +21,10 @@ from xpu_llm.backends.opencl.lowering.prepared import Prepared, preparing
 from xpu_llm.backends.opencl.lowering.step import Step
 from xpu_llm.backends.opencl.traits import KEY_TILE, MOST_SPLIT_TOKENS, context_parts
 from xpu_llm.base.sizes import ceil_div
+from xpu_llm.quant.formats import BLOCK_COLUMNS, WeightFormat
 
 _NO_WINDOW = (1 << 31) - 1
+_FEWEST_QUERIES = 8  # of a work-group
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,15 @@ class Parts:
 
 def suits_dpas(call: Call) -> bool:
     return bool(call.operands["qkv"].itemsize == 2)
+
+
+def can_prepare(call: Call, format: WeightFormat) -> bool:
+    """Whether each work-group has all the columns that such a product's input takes together."""
+    spec = call.operands["spec"]
+    if not (format.is_rotated and format.group_size):
+        return bool(spec.head_dim % BLOCK_COLUMNS == 0)
+    neighbours = gcd(spec.query_heads // spec.kv_heads, _FEWEST_QUERIES)  # heads that are never parted
+    return bool(neighbours * spec.head_dim % format.group_size == 0)
 
 
 def parts_of(call: Call, step: Step) -> Parts | None:
@@ -77,7 +89,8 @@ def attention(
     variant, group, parts = step.variant, spec.query_heads // spec.kv_heads, parts_of(call, step)
     uses_dpas = variant.has_dpas and suits_dpas(call)
     # The sums of more queries would not fit in the registers.
-    queries = 16 if uses_dpas and spec.head_dim <= 128 and (parts is None or group > 8) else 8
+    is_wide = uses_dpas and spec.head_dim <= 128 and (parts is None or group > _FEWEST_QUERIES)
+    queries = _FEWEST_QUERIES * (2 if is_wide else 1)
     (cache_defines, arguments), (next_defines, next_arguments) = _cache(call), preparing(following)
     defines = {
         **cache_defines,

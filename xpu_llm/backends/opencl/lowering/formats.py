@@ -5,6 +5,7 @@ from functools import cache
 import numpy as np
 
 from xpu_llm.backends.opencl.lowering.launch import Defines
+from xpu_llm.backends.opencl.traits import multiplies_bytes
 from xpu_llm.quant.codecs import grouped_codec
 from xpu_llm.quant.formats import BLOCK_COLUMNS, SuperBlock, WeightFormat
 from xpu_llm.quant.super_blocks import grid_codes
@@ -17,7 +18,8 @@ def format_defines(format: WeightFormat) -> Defines:
         "BITS": format.bits,
         "GROUP": format.group_size or BLOCK_COLUMNS,
         "FLOATS": format.group_size is None,
-        "INTEGERS": format.fits_bytes,
+        "INTEGERS": multiplies_bytes(format),
+        "ROTATED": format.is_rotated,
         "MXFP4": format.has_byte_scales,
         "SUPER_BLOCK": format.super_block is not None,
         "MINIMUMS": format.has_minimum,
@@ -26,9 +28,9 @@ def format_defines(format: WeightFormat) -> Defines:
     }
     if format.group_size is None:
         defines["STORED"] = f"t_{format.name}"
-    elif not (format.fits_bytes or is_float8):
+    elif not (multiplies_bytes(format) or is_float8):
         defines["LEVELS"] = ",".join(f"{level.hex()}f" for level in grouped_codec(format).levels.tolist())
-    elif format.levels and not format.grid_columns:
+    elif format.levels and not (format.grid_columns or format.is_rotated):
         levels = [round(level * (1 + format.has_byte_scales)) & 0xFF for level in format.levels]
         defines["PAIRS"] = ",".join(str(low | high << 16) for high in levels for low in levels)
     return defines | (_super_block(format, format.super_block) if format.super_block else {})

@@ -9,11 +9,10 @@ from torch import Tensor
 from xpu_llm.backends.calls import Call
 from xpu_llm.backends.opencl.lowering import attention, products, rows
 from xpu_llm.backends.opencl.lowering.launch import Launch
-from xpu_llm.backends.opencl.lowering.prepared import Prepared
+from xpu_llm.backends.opencl.lowering.prepared import Prepared, share_input
 from xpu_llm.backends.opencl.lowering.step import Step
 from xpu_llm.backends.opencl.tensor import same_view
 from xpu_llm.backends.opencl.traits import SCRATCH_ALIGNMENT_BYTES
-from xpu_llm.quant.formats import BLOCK_COLUMNS
 
 _Group = Sequence[Call]  # a call, with those that its kernels absorb
 _LONGEST_GROUP = 5
@@ -150,10 +149,10 @@ def _feeds(group: _Group, call: Call) -> bool:
     if call.op != "linear" or call.count is not last.count:
         return False
     if last.op == "linear":  # two products may share their input
-        is_alike = last.operands["weight"].format.fits_bytes == call.operands["weight"].format.fits_bytes
+        is_alike = share_input(last.operands["weight"], call.operands["weight"])
         return is_alike and same_view(last.operands["x"], call.operands["x"])
     if attend := next((other for other in group if other.op == "attention"), None):
-        can_prepare = attend.operands["spec"].head_dim % BLOCK_COLUMNS == 0
+        can_prepare = attention.can_prepare(attend, call.operands["weight"].format)
     else:
         can_prepare = group[0].op == "linear" or _norms_whole_rows(last)
     return can_prepare and same_view(last.operands["out"], call.operands["x"])

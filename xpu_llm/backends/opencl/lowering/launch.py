@@ -51,7 +51,7 @@ def launch(
     lanes: int = 0,
 ) -> Launch:
     """`NAME_stride` defaults to the distance between the rows of NAME, and any other argument to zero."""
-    known, words = parameters(file, kernel), {"ROUNDS": 1, **defines}
+    known, words = parameters(file, kernel), {"ROUNDS": 1, "NEXT_GROUP": 0, **defines}
     complete: dict[str, Argument] = {}
     for _, type, name in known:
         rows = arguments.get(name.removesuffix("_stride")) if name.endswith("_stride") else None

@@ -22,16 +22,24 @@ from xpu_llm.backends.opencl.lowering.launch import (
 from xpu_llm.backends.opencl.lowering.prepared import Prepared, prepare, preparing
 from xpu_llm.backends.opencl.lowering.step import Step
 from xpu_llm.backends.opencl.packing import code_bytes
-from xpu_llm.backends.opencl.traits import MOST_SPLIT_TOKENS, MOST_TILE_TOKENS, expert_places
+from xpu_llm.backends.opencl.traits import (
+    MOST_SPLIT_TOKENS,
+    MOST_TILE_TOKENS,
+    expert_places,
+    multiplies_bytes,
+    padded_columns,
+)
 from xpu_llm.backends.ops import Matrix
 from xpu_llm.backends.selfcheck.trials import PROMPTS
-from xpu_llm.base.sizes import ceil_div
+from xpu_llm.base.sizes import ceil_div, round_up
 from xpu_llm.layers.kind import Activation
 from xpu_llm.quant.formats import BLOCK_COLUMNS, WeightFormat
 
 ACTIVATIONS = {name: number for number, name in enumerate(get_args(Activation))}
 _SEGMENTS = 8
 _ITEMS = 64
+_GATED_ROWS = 2 * BLOCK_COLUMNS
+_MOST_ITEMS = _SEGMENTS * _GATED_ROWS
 
 
 @dataclass(frozen=True)
@@ -52,7 +60,7 @@ def suits_dpas(format: WeightFormat, dtype: torch.dtype) -> bool:
     """It multiplies bytes, or 16-bit floats of one type."""
     if format.group_size is None:
         return dtype.itemsize == 2 and dtype == getattr(torch, format.name)
-    return format.fits_bytes or dtype.itemsize == 2
+    return multiplies_bytes(format) or dtype.itemsize == 2
 
 
 def embed(call: Call, step: Step) -> Iterator[Launch]:
@@ -87,8 +95,7 @@ def linear(
     if activation is not None:
         arguments |= {"rows": weight.rows // 2, "activated": activation.operands["out"]}
         arguments["activation"] = ACTIVATIONS[activation.operands["activation"]]
-    groups = Scaled(call.count, 1, tile.group_tokens - 1, tile.group_tokens)
-    yield _product(weight, x, step, tile, groups, arguments, following)
+    yield _product(weight, x, step, tile, Scaled(call.count), arguments, following)
 
 
 def experts(call: Call, step: Step) -> Iterator[Launch]:
@@ -100,7 +107,8 @@ def experts(call: Call, step: Step) -> Iterator[Launch]:
     pair_experts, pair_weights, pair_places = (scratch.take(4 * pairs) for _ in range(3))
     tile_experts, place_count = scratch.take(4 * places), scratch.take(4)
     place_weights = scratch.take(4 * places) if spec.weighs_inputs else None
-    results = scratch.take(places * ceil_div(hidden, BLOCK_COLUMNS) * BLOCK_COLUMNS, x.dtype)
+    result_columns = round_up(max(hidden, 2 * BLOCK_COLUMNS), BLOCK_COLUMNS)  # with room for the inputs
+    results = scratch.take(places * result_columns, x.dtype)
     activated = scratch.take(places * spec.width, x.dtype)
     inputs = Prepared.for_product(gate_up, x.dtype, step.size, places, results)
     inner = Prepared.for_product(down, x.dtype, step.size, places, results)
@@ -118,8 +126,8 @@ def experts(call: Call, step: Step) -> Iterator[Launch]:
     yield prepare(count, x, inputs, pair_places, spec.active)
 
     # The host does not know the routing, so it launches for the most tiles that there can be.
-    padding = min(spec.held, pairs) * (tile.tokens - 1)
-    groups = Scaled(count, spec.active, padding, tile.tokens)
+    padding = (min(spec.held, pairs) - 1) * (tile.tokens - 1)  # the last expert's is what rounds up
+    most_places = Scaled(count, spec.active, padding)
     placed: dict[str, Argument] = {"count": place_count, "tile_experts": tile_experts}
     arguments = placed | {"rows": spec.width, "expert_rows": gate_up.rows // spec.held}
     arguments |= {"activated": activated, "activated_stride": spec.width}
@@ -128,13 +136,15 @@ def experts(call: Call, step: Step) -> Iterator[Launch]:
     gating: dict[str, object] = {"UNPAIRED": not spec.is_gated, "WEIGHS": spec.weighs_inputs}
     if spec.swiglu:
         gating |= {name.upper(): f"{float(value).hex()}f" for name, value in spec.swiglu._asdict().items()}
-    yield _product(gate_up, inputs, step, tile, groups, arguments, inner, gating)
+    yield _product(gate_up, inputs, step, tile, most_places, arguments, inner, gating)
     arguments = placed | {
         "rows": hidden,
         "expert_rows": down.rows // spec.held,
         "bias": call.operands["down_bias"],
     }
-    yield _product(down, inner, step, tile, groups, arguments | {"out": results, "out_stride": hidden}, None)
+    yield _product(
+        down, inner, step, tile, most_places, arguments | {"out": results, "out_stride": hidden}, None
+    )
     arguments = {"places": pair_places, "active": spec.active}
     arguments["pair_weights"] = None if spec.weighs_inputs else pair_weights
     arguments |= {"results": results, "columns": hidden, "out": out}
@@ -168,53 +178,63 @@ def _unsplit_tokens(uses_dpas: bool, step: Step) -> int:
     return 2 * step.variant.lanes if uses_dpas else 8
 
 
+def _gated_tile(tile: Tile, column_rows: int, following: Prepared | None) -> tuple[Tile, int]:
+    """With the columns that a work-group activates, which include all that are prepared together."""
+    columns = _GATED_ROWS // column_rows
+    if following is not None:
+        columns = padded_columns(following.weight.format, columns)
+    if tile.is_split:  # its levels leave no room for more rows, so it takes passes
+        return replace(tile, rows=_GATED_ROWS), columns
+    rows = columns * column_rows
+    return replace(tile, rows=rows, height=min(tile.height, _MOST_ITEMS // rows)), columns
+
+
 def _product(
     weight: Matrix,
     x: Prepared,
     step: Step,
     tile: Tile,
-    groups: Scaled,
+    tokens: Scaled,
     arguments: Mapping[str, Argument],
     following: Prepared | None,
     gating: Defines | None = None,
 ) -> Launch:
     is_gated, variant, rows = "activated" in arguments, step.variant, arguments["rows"]
     assert isinstance(rows, int)
-    group_rows, uses_dpas = 2 * BLOCK_COLUMNS if is_gated else tile.rows, _uses_dpas(weight, x.dtype, step)
+    gating, uses_dpas = gating or {"UNPAIRED": False, "WEIGHS": False}, _uses_dpas(weight, x.dtype, step)
+    written = tile.rows
+    if is_gated:
+        tile, written = _gated_tile(tile, 1 if gating["UNPAIRED"] else 2, following)
     # Wider sub-groups halve the instructions per weight, where the registers allow them.
     is_wide = (
         variant.lanes
         and not variant.has_dpas
         and tile.tokens == 1
         and weight.format.bits == 4
-        and weight.format.is_integer
+        and (weight.format.is_integer or weight.format.is_rotated)
     )
     defines, next_arguments = preparing(following)
     defines = {
         **defines,
         **format_defines(weight.format),
         "TOKENS": tile.tokens,
-        "ROWS": group_rows,
+        "ROWS": tile.rows,
         "HEIGHT": tile.height,
         "SPLIT": tile.is_split,
         "GATED": is_gated,
-        **(gating or {"UNPAIRED": False, "WEIGHS": False}),
+        **gating,
         "DPAS": uses_dpas,
         "DP4A": x.is_rounded and variant.lanes > 0 and not (uses_dpas or variant.is_emulated),
         "EMULATED": uses_dpas and variant.is_emulated,
         "OPERAND": type_name(torch.float16 if x.is_rounded else x.dtype),
     }
     arguments = {**arguments, **next_arguments, **x.arguments("x"), **_matrix_arguments(weight)}
-    all_groups = (
-        groups,
-        ceil_div(rows, BLOCK_COLUMNS if is_gated and not defines["UNPAIRED"] else group_rows),
-        1,
-    )
+    tiles = replace(tokens, plus=tokens.plus + tile.group_tokens - 1, over=tile.group_tokens)
     return launch(
         "product.cl",
         "product",
-        all_groups,
-        group_rows * tile.height,
+        (tiles, ceil_div(rows, written), 1),
+        tile.rows * tile.height,
         defines,
         arguments,
         16 if is_wide else variant.lanes,
