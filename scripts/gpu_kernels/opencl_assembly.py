@@ -32,6 +32,9 @@ def read_assembly(text: str, info: str) -> Assembly:
     ]
     busiest = max(innermost, key=lambda loop: sum(opcodes[at] in _PRODUCTS for at in loop), default=range(0))
 
+    # Some binaries also list an empty kernel of the compiler's own, first or last.
+    info = re.sub(r"(?s)- name: +Intel_.*?(?=\n  - name:|\n\w|$)", "", info)
+
     def numbers(key: str) -> list[int]:
         return list(map(int, re.findall(rf"\b{key}:\s+(\d+)", info)))
 
