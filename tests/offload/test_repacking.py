@@ -15,6 +15,7 @@ from xpu_llm.backends.interface import create_backend
 from xpu_llm.backends.opencl.device import open_device
 from xpu_llm.backends.opencl.traits import OPENCL
 from xpu_llm.base.sizes import GIB
+from xpu_llm.quant.formats import FORMATS
 from xpu_llm.spec.devices import GpuUse
 
 CPU = create_backend(OPENCL.host, THREADS, c_int64())
@@ -38,6 +39,13 @@ def test_opencl(opencl, format, columns):
     opencl.repacker((replace(source, storage=arrived), target := replace(expected, storage=packed)))()
     assert torch.equal(opencl.unpack(target), opencl.unpack(expected))
     assert torch.equal(packed.to("cpu", copy=True), expected.storage)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("bits", [3, 4, 5, 6])
+@pytest.mark.parametrize("columns", [40, 320, 640])
+def test_rotated_formats_on_opencl(opencl, bits, columns):
+    test_opencl(opencl, FORMATS[f"rot{bits}"].at_width(columns), columns)
 
 
 @every_format

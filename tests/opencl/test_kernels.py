@@ -24,7 +24,6 @@ from tests.support.ops import (
 from xpu_llm.backends.ops import Logprobs
 from xpu_llm.backends.selfcheck.trials import PROMPTS, SIZES, size_of
 from xpu_llm.layers.moe import MoE
-from xpu_llm.quant.codecs import codec
 from xpu_llm.quant.formats import FORMATS
 
 every_variant = pytest.mark.parametrize(
@@ -44,9 +43,10 @@ def relative_error(ours, expected):
 
 
 @pytest.mark.parametrize("variant", quick_only(list(VARIANTS), "emulated_dpas_8", "emulated_dpas_16"))
-def test_integer_products_have_the_same_bits_in_every_variant(variant):
+@pytest.mark.parametrize("name", quick_only(["sym_int4", "rot4"], "sym_int4"))
+def test_integer_products_have_the_same_bits_in_every_variant(variant, name):
     torch.manual_seed(0)
-    weight, x = (FORMATS["sym_int4"], torch.randn(70, 1250)), torch.randn(140, 1250)
+    weight, x = (FORMATS[name], torch.randn(70, 1250)), torch.randn(140, 1250)
     expected = linear(VariantBackend("plain"), weight, x)
     for size, tokens in ((SIZES[0], 1), (PROMPTS, len(x))):
         assert torch.equal(linear(VariantBackend(variant, size), weight, x[:tokens]), expected[:tokens])
@@ -57,6 +57,8 @@ def test_integer_products_have_the_same_bits_in_every_variant(variant):
     ("name", "dtype"),
     [
         ("asym_int5", torch.float16),
+        ("rot3", torch.bfloat16),
+        ("rot6", torch.float16),
         ("nf4", torch.float16),
         ("fp8_e5m2", torch.float16),
         ("fp8_e4m3", torch.bfloat16),
@@ -68,16 +70,14 @@ def test_a_product_in_16_bits_has_the_same_bits_in_every_tile(variant, name, dty
     format, x = FORMATS[name], torch.randn(140, 1250).to(dtype)
     weight = format, torch.randn(70, 1250)
     whole = linear(VariantBackend(variant, PROMPTS), weight, x)
-    assert (
-        relative_error(whole, x.float() @ codec(format).dequantize(codec(format).quantize(weight[1]), 1250).T)
-        < 0.008
-    )
+    values = REFERENCE.expand(matrix(REFERENCE, *weight), slice(None)).float()
+    assert relative_error(whole, x.float() @ values.T) < 0.008
     for tokens in (1, 2, 19, 45):
         assert torch.equal(linear(VariantBackend(variant), weight, x[-tokens:]), whole[-tokens:])
 
 
 @every_variant
-@pytest.mark.parametrize("name", ["sym_int4", "float16"])
+@pytest.mark.parametrize("name", ["sym_int4", "rot4", "float16"])
 def test_experts_in_16_bits_have_the_same_bits_in_every_tile(variant, name):
     torch.manual_seed(0)
     spec, x, scores = MoE(6, 5, 2, 40), torch.randn(70, 72).half(), torch.randn(70, 6)

@@ -20,7 +20,7 @@ _PARTS_PER_SIZE = 16
 
 
 def header_piece_bytes(format: WeightFormat) -> int:
-    """So many of a row's lie together: four groups' scales, two rotated ones', or a word of a super-block's."""
+    """So many of a row's lie together: a word for super-blocks and rotated formats, else four groups'."""
     return 4 if format.super_block or format.is_rotated else 4 * format.group_bytes
 
 

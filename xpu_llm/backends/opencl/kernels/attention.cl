@@ -301,8 +301,8 @@ kernel void attention(global const int *sequence_count, global const int *query_
     barrier(CLK_GLOBAL_MEM_FENCE);
     const Prepared next = {next_blocks, next_scales, next_sums, next_tile};
     const int columns = kv_heads * group * HEAD_DIM, stretches = (last_row - first_row + 1) * HEAD_DIM / NEXT_GROUP;
-    EACH_TEAMS_GROUP(stretch, stretches) {
-        const int r = stretch * NEXT_GROUP / HEAD_DIM;
+    ROLLED for (int done = 0; done < stretches; done += TEAMS) {
+        const int stretch = done + OWN_TEAM, r = stretch * NEXT_GROUP / HEAD_DIM;
         const int own = (HEAD(r) * HEAD_DIM + stretch * NEXT_GROUP % HEAD_DIM) / NEXT_GROUP;
         const float8 eight = scaled_eight(out + (size_t)TOKEN(r) * out_stride, next_column_scales, columns, own);
         prepare_group(stretch < stretches, eight, columns, own, TOKEN(r), next_zero, next, &exchange);

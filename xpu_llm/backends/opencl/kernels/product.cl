@@ -150,8 +150,8 @@ kernel void product(global const int *count, global const uchar *x_blocks, globa
     local Exchange exchange;
     const Prepared next = {next_blocks, next_scales, next_sums, next_tile};
     next_column_scales += (size_t)EXPERT * rows;
-    EACH_TEAMS_GROUP(own, OWNERS * TOKENS) {
-        const int token = group_first + own;
+    ROLLED for (int done = 0; done < OWNERS * TOKENS; done += TEAMS) {
+        const int own = done + OWN_TEAM, token = group_first + own;
         const bool is_wanted = own < OWNERS * TOKENS && token < tokens;
         float8 eight = 0;
         if (is_wanted) eight = scaled_eight(activated + (size_t)token * activated_stride, next_column_scales, rows, get_group_id(1));

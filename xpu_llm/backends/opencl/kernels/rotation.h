@@ -9,16 +9,14 @@
 
 #define TEAM (NEXT_GROUP / 8)
 #define TEAMS ((ITEMS < 256 ? ITEMS : 256) / TEAM)  // that work at once
+// A loop over groups adds this anew in each turn. Intel's CPU runtime loses a work-item's own counter at the barriers.
+#define OWN_TEAM ((int)get_local_id(0) / TEAM)
 
 typedef struct {
     float8 values[TEAMS * TEAM];
     float largest[TEAMS * TEAM];
     int sums[TEAMS * TEAM];
 } Exchange;
-
-// A work-group takes `count` groups in turns. All its work-items run the body, for the sake of its barriers.
-#define EACH_TEAMS_GROUP(own, count) \
-    ROLLED for (int done = 0, own = get_local_id(0) / TEAM; done < (count); done += TEAMS, own += TEAMS)
 
 // A work-item starts with every TEAM-th column of the group.
 #define SCALED_EIGHT(type)                                                                                           \
@@ -41,7 +39,7 @@ INLINE float8 hadamard_of_eight(float8 values) {
     return values;
 }
 
-// `zero` is the step that stands for a weight of zero.
+// Every work-item must call it. `zero` is the step that stands for a weight of zero.
 INLINE void prepare_group(bool is_wanted, float8 values, int columns, int group, int token, float zero, Prepared to,
                           local Exchange *exchange) {
     const int item = get_local_id(0), member = item % TEAM, leader = item - member;

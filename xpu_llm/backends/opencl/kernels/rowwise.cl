@@ -99,7 +99,8 @@ kernel void norm(global const x_t *x, int x_stride, global const float *weight, 
     const Prepared next = {next_blocks, next_scales, next_sums, next_tile};
 #if NEXT_GROUP
     local Exchange exchange;
-    EACH_TEAMS_GROUP(group, ceil_div(columns, NEXT_GROUP)) {
+    ROLLED for (int done = 0; done * NEXT_GROUP < columns; done += TEAMS) {
+        const int group = done + OWN_TEAM;
         const float8 eight = scaled_eight(out, next_column_scales, columns, group);
         prepare_group(group * NEXT_GROUP < columns, eight, columns, group, ROW, next_zero, next, &exchange);
     }
