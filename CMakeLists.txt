@@ -18,7 +18,7 @@ function(add_kernels name)
   if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
     # These passes reorder a register tile's operations until it no longer fits the registers.
     target_compile_options(${name} PRIVATE -fno-tree-reassoc -fno-tree-ter)
-    target_compile_options(${name} PRIVATE -Wno-maybe-uninitialized)  # fires in its own headers
+    target_compile_options(${name} PRIVATE -Wno-maybe-uninitialized -Wno-uninitialized)  # fire in its own headers
   endif()
   target_link_libraries(${name} PRIVATE Threads::Threads)
   install(TARGETS ${name} DESTINATION xpu_llm/backends/cpu/lib)

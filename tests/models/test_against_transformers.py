@@ -56,7 +56,7 @@ def test_sym_int4_is_close_to_transformers_on_the_same_rounded_weights(tmp_path,
 
 
 @pytest.mark.parametrize("backend", ["cpu", "reference"])
-@pytest.mark.parametrize("format", [name for name in FORMATS if name != "float32"])
+@pytest.mark.parametrize("format", [n for n, f in FORMATS.items() if n != "float32" and not f.is_rotated])
 def test_each_format_equals_transformers_on_the_same_rounded_weights(tmp_path, format, backend):
     model = write_checkpoint(tmp_path, "qwen2")
     round_weights(model, RequestedPrecision(format).resolve("float32"))

@@ -54,6 +54,15 @@ def _best(keys: Tensor, count: int) -> Tensor:
     return keys.sort(dim=1, descending=True, stable=True).indices[:, :count]
 
 
+def choose_experts(spec: MoE, scores: Tensor) -> tuple[Tensor, Tensor]:
+    """Each token's experts, the best first, and their weights."""
+    chosen = _best(scores, spec.active)
+    weights = (scores if spec.routing else scores.softmax(1)).gather(1, chosen)
+    if spec.renormalizes and not spec.routing:
+        weights /= weights.sum(1, keepdim=True)
+    return chosen, weights
+
+
 def slices(count: int, width: int, elements: int = SLICE_ELEMENTS) -> Iterator[slice]:
     step = max(1, elements // width)
     return (slice(first, min(first + step, count)) for first in range(0, count, step))
@@ -207,11 +216,7 @@ class TorchOps(Ops, WeightLayout):
             return product.float() if bias is None else product + bias[first : first + rows]
 
         for rows in slices(self.view.bound(count), max(2 * spec.width, x.shape[1], 4 * spec.count)):
-            own_scores = scores[rows, : spec.count]
-            chosen = _best(own_scores, spec.active)
-            weights = (own_scores if spec.routing else own_scores.softmax(1)).gather(1, chosen)
-            if spec.renormalizes and not spec.routing:
-                weights /= weights.sum(1, keepdim=True)
+            chosen, weights = choose_experts(spec, scores[rows, : spec.count])
             total = torch.zeros_like(out[rows], dtype=torch.float32)
             for expert in sorted(set(chosen.flatten().tolist()).intersection(spec.held_range)):
                 tokens, ranks = (chosen == expert).nonzero(as_tuple=True)

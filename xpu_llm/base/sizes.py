@@ -7,6 +7,8 @@ MIB = 1 << 20
 GIB = 1 << 30
 
 LOAD_SLICE_ELEMENTS = 1 << 18  # few enough to stay in the processor's cache
+ROTATED_SLICE_ELEMENTS = 1 << 20  # each thread rounds 16 rows at a time, and needs no temporaries
+DIRECTIONS = 64  # of a matrix's inputs, in which rounding to a rotated format avoids errors
 DTYPE_BYTES = {
     "uint8": 1,
     "int32": 4,
@@ -43,7 +45,7 @@ def format_bytes(count: int) -> str:
     return f"{count / MIB:.0f} MiB" if count >= MIB else f"{ceil_div(count, 1024)} KiB"
 
 
-def strips(rows: range, columns: int) -> Iterator[slice]:
+def strips(rows: range, columns: int, elements: int = LOAD_SLICE_ELEMENTS) -> Iterator[slice]:
     """Matrices are read, converted and packed a few rows at a time."""
-    step = max(1, LOAD_SLICE_ELEMENTS // columns)
+    step = max(1, elements // columns)
     return (slice(first, min(first + step, rows.stop)) for first in rows[::step])

@@ -21,6 +21,10 @@ class ColumnSlice(StoredTensor):
     def read(self, rows: slice, buffer: Tensor | None = None) -> Tensor:
         return self.whole.read(rows, buffer)[:, self.columns.start : self.columns.stop]
 
+    def column_scales(self) -> Tensor | None:
+        scales = self.whole.column_scales()
+        return None if scales is None else scales[self.columns.start : self.columns.stop]
+
     def read_as(self, format: WeightFormat, rows: slice, buffer: Tensor | None = None) -> Tensor:
         coded, size = self.coded_as, format.group_size
         if coded and coded.super_block and (format.super_block or format == in_small_groups(coded)):

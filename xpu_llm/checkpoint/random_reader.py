@@ -31,6 +31,9 @@ class _RandomTensor(StoredTensor):
     def read(self, rows: slice, buffer: Tensor | None = None) -> Tensor:
         return self.read_as(FORMATS["float32"], rows).view(torch.float32)
 
+    def column_scales(self) -> Tensor:
+        return torch.ones(self.columns)
+
     def read_as(self, format: WeightFormat, rows: slice, buffer: Tensor | None = None) -> Tensor:
         groups = ceil_div(self.columns, format.group_size or 1)
         size = format.row_bytes(self.columns)

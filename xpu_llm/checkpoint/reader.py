@@ -21,7 +21,7 @@ from torch import Tensor
 
 from xpu_llm.base.config_file import reject_lfs_pointer
 from xpu_llm.base.errors import InputError
-from xpu_llm.checkpoint.saved_file import Contents, Encoding, read_contents
+from xpu_llm.checkpoint.saved_file import COLUMN_SCALES_SUFFIX, Contents, Encoding, read_contents
 from xpu_llm.quant.codecs import codec
 from xpu_llm.quant.formats import WeightFormat
 
@@ -52,6 +52,10 @@ class StoredTensor(ABC):
     def is_held_in(self, format: WeightFormat) -> bool:
         """Whether `read_as` only copies bytes."""
         return False
+
+    def column_scales(self) -> Tensor | None:
+        """Float32, if it is in a rotated format."""
+        return None
 
     def reordered(self, columns: int) -> tuple[Tensor, "StoredTensor"]:
         """An order of the columns in which each group lies together, and the tensor in that order."""
@@ -128,9 +132,16 @@ class _EncodedTensor(StoredTensor):
     name: str
     data: FileTensor
     encoding: Encoding
+    scales: StoredTensor | None
 
     def read(self, rows: slice, buffer: Tensor | None = None) -> Tensor:
-        return codec(self.encoding.format).dequantize(self.data.read(rows, buffer), self.encoding.columns)
+        values = codec(self.encoding.format).dequantize(self.data.read(rows, buffer), self.encoding.columns)
+        return values if (scales := self.column_scales()) is None else values * scales
+
+    def column_scales(self) -> Tensor | None:
+        return (
+            None if self.scales is None else self.scales.read(slice(0, self.encoding.columns))[:, 0].float()
+        )
 
     def is_held_in(self, format: WeightFormat) -> bool:
         return format == self.encoding.format
@@ -209,7 +220,10 @@ class SafetensorsCheckpoint:
                 raise InputError(
                     f"{name} in {tensor.path} is not {encoding.format.name}, as the file says. Save it again."
                 )
-            return _EncodedTensor(name, tensor, encoding)
+            scales = (
+                self.find(name + COLUMN_SCALES_SUFFIX, shape[-1:]) if encoding.format.is_rotated else None
+            )
+            return _EncodedTensor(name, tensor, encoding, scales)
         if tensor.dtype not in FLOAT_TYPES:
             raise InputError(
                 f"{name} in {tensor.path} is {tensor.dtype}, "

@@ -29,6 +29,7 @@ _DTYPE_NAMES = {
     torch.float64: "F64",
     torch.complex64: "C64",
 }
+COLUMN_SCALES_SUFFIX = "_column_scales"  # after the name of a matrix in a rotated format
 _SYNC_BYTES = 256 * MIB  # one long wait at the end would look like a hang
 
 
@@ -94,7 +95,9 @@ def write_weights(path: Path, entries: Mapping[str, Entry], aliases: Mapping[str
         "__metadata__": {
             "format": "pt",
             "quant_method": saved_model.METHOD,
-            "format_version": str(saved_model.FORMAT_VERSION),
+            "format_version": str(
+                saved_model.version_for(e.encoding.format for e in entries.values() if e.encoding)
+            ),
             "low_bit": json.dumps(low_bit),
             "aliases": json.dumps(aliases),
         }

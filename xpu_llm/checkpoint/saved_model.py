@@ -1,7 +1,7 @@
 """How config.json says that a folder is a saved low-bit model. docs/saving.md describes the format."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +10,14 @@ from xpu_llm.base.errors import InputError
 from xpu_llm.quant.formats import FORMATS, GROUP_SIZES, OUR_METHOD, Precision, StoredFormats, WeightFormat
 
 METHOD = OUR_METHOD
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _IPEX_LLM_KEY = "bigdl_transformers_low_bit"
 _IPEX_LLM_FILE = "bigdl_config.json"
+
+
+def version_for(formats: Iterable[WeightFormat]) -> int:
+    """The lowest that has them, so that older releases open what they can."""
+    return 2 if any(format.is_rotated for format in formats) else 1
 
 
 def describe_format(format: WeightFormat) -> dict[str, Any]:
@@ -24,8 +29,9 @@ def read_described_format(fields: Fields) -> WeightFormat:
         raise fields.invalid("format", f"one of {', '.join(FORMATS)}")
     if format.group_size is None:
         return format
-    if (size := fields.count("group_size")) not in GROUP_SIZES:
-        raise fields.invalid("group_size", " or ".join(map(str, GROUP_SIZES)))
+    sizes = [size for size in GROUP_SIZES if format.in_groups_of(size).group_size == size]
+    if (size := fields.count("group_size")) not in sizes:
+        raise fields.invalid("group_size", " or ".join(map(str, sizes)))
     return format.in_groups_of(size)
 
 
@@ -35,7 +41,7 @@ def describe_model(
     """Its quantization_config. `calibration` tells one calibration text from another."""
     return {
         "quant_method": METHOD,
-        "format_version": FORMAT_VERSION,
+        "format_version": version_for([formats.layers, *filter(None, [formats.head])]),
         **describe_format(formats.layers),
         "head": formats.head and describe_format(formats.head),
         "modules_to_not_convert": list(float_modules),

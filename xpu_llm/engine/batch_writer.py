@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from xpu_llm.backends.ops import NO_BLOCK, Batch, StateBatch
 from xpu_llm.engine.sampler import fill
+from xpu_llm.layers.caches import PagedCache
 from xpu_llm.models.decoder import Decoder
 from xpu_llm.scheduler.step_plan import Blocks, Row, StateBlocks
 
@@ -61,6 +62,15 @@ class BatchWriter:
                 assert isinstance(table, tuple)
                 tables[sequence, : len(table)] = written[sequence] = table
         fill(batch.slots, tables[sequences, positions // size] * size + positions % size)
+
+
+def write_sequence(decoder: Decoder, tokens: Sequence[int]) -> None:
+    """As the batch's only one, from empty caches."""
+    table = tuple(range(decoder.limits.blocks_per_request))
+    blocks = tuple(table if isinstance(c, PagedCache) else StateBlocks(None, 0) for c in decoder.batches)
+    is_long = len(tokens) > (decoder.model.short_context_within(decoder.limits) or len(tokens))
+    row = Row(0, 0, len(tokens), tuple(tokens), blocks, range(0), samples=False, is_long=is_long)
+    BatchWriter(decoder).write([row], {})
 
 
 def _write_states(batch: StateBatch, rows: Sequence[Row], group: int) -> None:

@@ -21,6 +21,7 @@ from xpu_llm.checkpoint.stamps import unchanged
 from xpu_llm.distributed.communicator import Communicator
 from xpu_llm.engine.batch_writer import BatchWriter
 from xpu_llm.engine.profile_run import largest_step
+from xpu_llm.engine.sample_run import rounded_weights
 from xpu_llm.engine.sampler import LogitsRequest, Sampler
 from xpu_llm.engine.swap_space import SwapSpace
 from xpu_llm.ipc.messages import Token, WorkerConfig
@@ -46,6 +47,20 @@ def save_model(
     save_decoder(order, worker_config.precision, parts, decoder, backend, config, worker_config.stamps)
 
 
+class _Shares:
+    """One measure of progress. Where the sample text runs, that takes the first half."""
+
+    def __init__(self, on_loading: Callable[[float], None]) -> None:
+        self._on_loading, self._start = on_loading, 0.0
+
+    def of_sample_run(self, share: float) -> None:
+        self._start = 0.5
+        self._on_loading(share * self._start)
+
+    def of_loading(self, share: float) -> None:
+        self._on_loading(self._start + share * (1 - self._start))
+
+
 class Runner:
     def __init__(
         self,
@@ -66,6 +81,8 @@ class Runner:
 
             traits = backend_traits(config.backend)
             torch.set_num_threads(config.limits.threads)
+            shares = _Shares(on_loading)
+            rounded = rounded_weights(config, shard, checkpoint, health.progress, shares.of_sample_run)
             backend = create_backend(traits, config.limits.threads, health.progress, config.gpu_use)
             entries = buffers(model, config.precision, shape_of(shard), config.limits, traits)
             table = [buffer for entry in entries if entry.kind is not Kind.RESERVE for buffer in entry.each()]
@@ -73,7 +90,8 @@ class Runner:
             staging = backend.allocate([buffer for buffer in table if buffer.lifetime is Lifetime.LOAD])
             communicator = connect(tensors) if connect else None
             decoder = Decoder(shard, config.limits, backend, tensors, communicator)
-            load_parts(parts, decoder, backend, staging["load.slice"], on_loading)
+            load_parts(parts, decoder, backend, staging["load.slice"], shares.of_loading, rounded)
+            del rounded  # and its threads
         if config.save is not None:
             save_model(config, config.save, parts, decoder, backend)
         backend.finish_loading()

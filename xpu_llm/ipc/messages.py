@@ -46,6 +46,7 @@ class WorkerConfig(Message):
     environment: dict[str, str] = msgspec.field(default_factory=dict)  # added for the process
     overrides: str = "{}"  # of the config, as JSON
     stamps: dict[str, Stamp] = {}  # of its files when the run began
+    sample_tokens: list[int] = []  # for a rotated format's statistics; without any, random ones serve
     save: SaveOrder | None = None  # once the weights are loaded
     rank: int = 0
     address: str = "127.0.0.1"  # on which it listens for the other ranks

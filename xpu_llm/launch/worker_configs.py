@@ -4,6 +4,7 @@ import json
 import logging
 import os
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from msgspec.structs import replace
@@ -11,11 +12,13 @@ from msgspec.structs import replace
 from xpu_llm.base.errors import InputError, RefusedError
 from xpu_llm.checkpoint.description import overrides_for
 from xpu_llm.checkpoint.source import ModelSource
+from xpu_llm.frontend.tokenizer import Tokenizer
 from xpu_llm.ipc.messages import WorkerConfig
 from xpu_llm.launch.args import EngineArgs
 from xpu_llm.launch.device import backend_name
 from xpu_llm.launch.first_files import FirstFiles
 from xpu_llm.launch.placement import Placement
+from xpu_llm.launch.sample_tokens import sample_tokens
 from xpu_llm.launch.speculation import draft_source, in_effect
 from xpu_llm.memory import report
 from xpu_llm.memory.plan import Plan
@@ -37,9 +40,16 @@ def first_configs(args: EngineArgs, planned: Plan, placement: Placement) -> list
         )
     model, is_dummy = planned.config.model, args.load_format == "dummy"
     files, speculative = file_fields(args.weights_source(), model, is_dummy), in_effect(args, model)
+    drafted = planned.config.draft
+    rounds_rotated = planned.precision.rounds_rotated and model.takes_low_bit
+    tokens: list[int] = []
+    if not is_dummy and (rounds_rotated or (drafted and drafted.precision.rounds_rotated)):
+        tokenizer = partial(Tokenizer, args.tokenizer_source(), None, args.trust_remote_code)
+        tokens = sample_tokens(files["config_path"], files["stamps"], tokenizer)
     first, *others = (
         WorkerConfig(
             **files,
+            sample_tokens=tokens,
             backend=backend_name(args, planned.config.budget.gpu),
             precision=planned.precision,
             limits=planned.limits,

@@ -42,6 +42,7 @@ class Layer:
     is_scaled: bool = False  # at its end, by a stored number
     # In a quantized checkpoint, how each part of a matrix is stored. Those without an entry are floats.
     schemes: frozenset[tuple[str, Scheme]] | None = None
+    formats: tuple[tuple[str, WeightFormat], ...] = ()  # by weight, where `auto` has chosen
     # When a GPU offloads it whole, or the last so many of its experts.
     is_on_cpu: bool = False
     cpu_experts: int = 0
@@ -89,8 +90,9 @@ def cut_layer(layer: Layer, ranks: int, place: int, format: WeightFormat) -> Lay
     mixer, rows, columns = layer.mixer.shard(ranks, place, format)
     network, network_rows, network_columns = layer.feed_forward.shard(ranks, place, format)
     rows, columns = rows | network_rows, columns | network_columns
+    ends = {part: 0 if place == ranks - 1 else own.stop for part, own in columns.items()}
     schemes = layer.schemes and frozenset(
-        (part, scheme.cut_at(columns[part].start) if part in columns else scheme)
+        (part, scheme.cut_at(columns[part].start, ends[part]) if part in columns else scheme)
         for part, scheme in layer.schemes
     )
     cpu_experts = ceil_div(

@@ -103,7 +103,8 @@ class MoE(LayerKind):
         for weight in MLP(self.width if self.held else 0, self.bias, "expert_", self.is_gated).weights(
             hidden, format, floats
         ):
-            yield replace(weight, name=f"experts_{weight.name}", experts=self.held, share_read=share_read)
+            own = replace(weight, experts=self.held, has_own_inputs=weight.name == "down")
+            yield replace(own, name=f"experts_{weight.name}", share_read=share_read)
         yield from self._shared.weights(hidden, format, floats)
 
     def shard(self, ranks: int, place: int, format: WeightFormat) -> tuple[Self, RowCuts, ColumnCuts]:

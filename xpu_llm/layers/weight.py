@@ -1,7 +1,7 @@
 """A weight as the engine holds it."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from xpu_llm.base.sizes import ceil_div, round_up
 from xpu_llm.quant.formats import WeightFormat
@@ -21,6 +21,7 @@ class Weight:
     layer: int | None = None
     experts: int = 0  # if any, the matrix has each one's rows in turn
     heads: int = 0  # likewise
+    has_own_inputs: bool = False  # for each expert
     expert_bytes: int = 0  # of one in the larger of the experts' two matrices, which are cut alike
     share_read: float = 1  # by one token
     stays_float: bool = False  # too small and too sensitive to quantize
@@ -33,6 +34,22 @@ class Weight:
     @property
     def stack(self) -> "Weight":
         return self.piece_of or self
+
+    @property
+    def stack_name(self) -> str:
+        return replace(self.stack, layer=self.layer).buffer_name
+
+    @property
+    def is_rotated(self) -> bool:
+        return self.format is not None and self.format.is_rotated
+
+    @property
+    def column_scale_rows(self) -> int:
+        return self.experts if self.has_own_inputs else 1
+
+    def column_scales_name(self, on_cpu: bool = False) -> str:
+        """Where some rows are offloaded, both memories have all the scales."""
+        return f"{self.buffer_name}_column_scales{'.cpu' if on_cpu else ''}"
 
     @property
     def first_row(self) -> int:

@@ -10,6 +10,7 @@ from xpu_llm.layers.caches import PagedCache
 from xpu_llm.layers.weight import Weight
 from xpu_llm.memory import activations, offloaded, reserves
 from xpu_llm.memory.buffer import Buffer, Kind, Lifetime, Place
+from xpu_llm.memory.sample_run import sample_run_bytes
 from xpu_llm.quant.formats import Precision
 from xpu_llm.spec.backends import BackendTraits
 from xpu_llm.spec.model import ModelSpec
@@ -36,12 +37,25 @@ def buffers(
         *offloaded.buffers(model, precision, shard, limits, traits),
         *reserves.of_rank(limits, traits),
     ]
+    if precision.rounds_rotated and model.takes_low_bit:
+        table.append(_sample_run(model, limits, traits, table))
     if limits.swaps:
         cache_bytes = sum(b.bytes * len(b.layers) for b in table if b.kind in (Kind.KV_CACHE, Kind.STATE))
         size = min(cache_bytes, _MOST_DEFAULT_SWAP_BYTES) if limits.swap_bytes is None else limits.swap_bytes
         table.append(Buffer("swap", Kind.SWAP, (size,), place=Place.HOST))
         table += activations.copy_buffers(limits)
     return table
+
+
+def _sample_run(model: ModelSpec, limits: Limits, traits: BackendTraits, table: list[Buffer]) -> Buffer:
+    """What it takes beyond the buffers that will later be in the host's memory."""
+    later = sum(
+        buffer.bytes * (len(buffer.layers) or 1)
+        for buffer in table
+        if buffer.kind is not Kind.RESERVE and (buffer.place is Place.HOST or not traits.on_gpu)
+    )
+    size = max(0, sample_run_bytes(model, limits.threads) - later)
+    return Buffer("sample run", Kind.RESERVE, (size,), lifetime=Lifetime.LOAD, place=Place.HOST)
 
 
 def draft_buffers(draft: DraftSpec, run: Limits, traits: BackendTraits) -> Iterator[Buffer]:
@@ -113,6 +127,12 @@ def _weights(
             if weight.cpu_rows and traits.host:
                 size = traits.host.matrix_bytes(weight.format, weight.cpu_rows, weight.columns)
                 table.append(entry(weight.cpu_name, shape=(size,), place=place))
+        if weight.is_rotated:
+            scales = partial(entry, shape=(weight.column_scale_rows, weight.columns), dtype="float32")
+            if weight.experts or not weight.cpu_rows:
+                table.append(scales(weight.column_scales_name(on_cpu=False)))
+            if weight.cpu_rows:
+                table.append(scales(weight.column_scales_name(on_cpu=True), place=place))
         if weight.is_permuted:
             table.append(entry(weight.order_name, shape=(weight.columns,), dtype="int32", place=place))
     if model.stored is not None and not model.stored.is_ours:

@@ -1,6 +1,6 @@
 """One decoder for every family, as a sequence of ops over the table's buffers."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from copy import copy
 from dataclasses import replace
 
@@ -13,7 +13,7 @@ from xpu_llm.distributed.communicator import Communicator
 from xpu_llm.layers.caches import Cache, PagedCache
 from xpu_llm.layers.cuts import scaled
 from xpu_llm.layers.per_layer_input import PerLayerInput
-from xpu_llm.layers.weight import layer_buffer_name
+from xpu_llm.layers.weight import Weight, layer_buffer_name
 from xpu_llm.models.context import ForwardContext
 from xpu_llm.models.rope import fill_rope_table
 from xpu_llm.models.slabs import Slab, bind_slabs
@@ -31,7 +31,7 @@ class Decoder:
         communicator: Communicator | None = None,
         stacks: Mapping[str, list[Slab]] | None = None,
     ) -> None:
-        """`communicator` is for a rank of several. With `stacks`, the matrices are not in `tensors`."""
+        """`communicator` is for a rank of several. With `stacks`, the caller sees to the weights."""
         self.model, self.shard, self.limits, self.tensors = shard.model, shard, limits, tensors
         self.batches: dict[Cache, Batch | StateBatch] = {
             cache: (Batch if isinstance(cache, PagedCache) else StateBatch).bind(tensors, "batch", cache.name)
@@ -45,15 +45,18 @@ class Decoder:
             tensors["step.normed"],
             tensors["scratch"],
         )
-        self.context = ForwardContext(
-            shard, limits, ops, tensors, stacks or self._bind(), communicator, *step
-        )
-        for weight in (weight for weight in shard_weights(shard) if weight.constant is not None):
-            tensors[weight.buffer_name].copy_(
-                torch.full((weight.rows,), weight.constant or 0.0, dtype=torch.float32)
-            )
+        if stacks is None:
+            stacks = self._bind()
+            self.fill_constants(shard_weights(shard))
+        self.context = ForwardContext(shard, limits, ops, tensors, stacks, communicator, *step)
         for index, rope in enumerate(self.model.ropes):
             fill_rope_table(rope, tensors[f"rope.{index}"])
+
+    def fill_constants(self, weights: Iterable[Weight]) -> None:
+        for weight in weights:
+            if weight.constant is not None:
+                values = torch.full((weight.rows,), weight.constant, dtype=torch.float32)
+                self.tensors[weight.buffer_name].copy_(values)
 
     def on(self, ops: Ops) -> "Decoder":
         """The same buffers under other ops."""
@@ -75,14 +78,17 @@ class Decoder:
         if self.model.norms_embedding:
             self.context.ops.norm(count, out, self.tensors["embedding_norm"], self.model.norm_epsilon, out)
 
+    def embed_batch(self) -> None:
+        self.embed(self.context.count, self.tensors["batch.token_ids"], self.context.hidden)
+        if per_layer := self.model.per_layer_input:
+            self._embed_per_layer(per_layer)
+
     def run_layers(self) -> None:
         """From the batch's tokens to their hidden states, filling the caches on the way."""
         context, per_layer = self.context, self.model.per_layer_input
         carried = [context.hidden, *(context.buffers(per_layer)[-1:] if per_layer else ())]
         if self.shard.first:
-            self.embed(context.count, self.tensors["batch.token_ids"], context.hidden)
-        if self.shard.first and per_layer:
-            self._embed_per_layer(per_layer)
+            self.embed_batch()
         for rows in () if self.shard.first else carried:
             context.communicate(Communicator.recv, context.count, rows)
         if self.run_cpu_layers is not None:
@@ -129,6 +135,6 @@ class Decoder:
             own = self.slabs[weight.buffer_name] = bind_slabs(
                 weight, self.limits.max_allocation_bytes, self.tensors
             )
-            stack = stacks.setdefault(replace(weight.stack, layer=weight.layer).buffer_name, [])
+            stack = stacks.setdefault(weight.stack_name, [])
             stack += (slab._replace(rows=scaled(slab.rows, 1, weight.first_row)) for slab in own)
         return stacks

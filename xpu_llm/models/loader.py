@@ -14,6 +14,7 @@ from xpu_llm.checkpoint.reader import Checkpoint, FileTensor, StoredTensor
 from xpu_llm.checkpoint.views import Transposed, as_held
 from xpu_llm.layers.weight import Weight, rows_before
 from xpu_llm.models.decoder import Decoder
+from xpu_llm.models.rotated_loader import RotatedLoader, RoundedWeights
 from xpu_llm.models.slabs import pack_rows
 from xpu_llm.spec.families import FAMILIES
 from xpu_llm.spec.modules import PREFIXES
@@ -32,6 +33,8 @@ class Part:
     stored: StoredTensor
     whole: Weight  # the weight as one rank would hold it
     held: tuple[range, ...]  # of the whole part's rows
+    columns: range | None  # likewise, if not all
+    whole_expert: int  # its number among those of all ranks
 
     @property
     def rows(self) -> int:
@@ -68,7 +71,8 @@ def shard_parts(shard: ModelShard, checkpoint: Checkpoint) -> Iterator[Part]:
             if columns is not None:
                 has_codes = model.stored and not (whole.is_permuted or isinstance(stored, FileTensor))
                 stored = ColumnSlice(stored, columns, whole.format if has_codes else None)
-            yield Part(name, place, weight, source, stored, whole, held or (range(whole.parts[name]),))
+            held = held or (range(whole.parts[name]),)
+            yield Part(name, place, weight, source, stored, whole, held, columns, expert)
 
 
 def _copies(shard: ModelShard, weight: Weight) -> range:
@@ -90,44 +94,69 @@ def _cut(shard: ModelShard, weight: Weight, part: str) -> tuple[tuple[range, ...
 
 
 def load_parts(
-    parts: list[Part], decoder: Decoder, backend: Backend, buffer: Tensor, on_loading: Callable[[float], None]
+    parts: list[Part],
+    decoder: Decoder,
+    backend: Backend,
+    buffer: Tensor | None,
+    on_loading: Callable[[float], None],
+    rounded: RoundedWeights | None = None,
 ) -> None:
     """`on_loading` is told the share done, after each weight's part."""
     done, total = 0, sum(part.rows * part.weight.columns for part in parts)
-    family = FAMILIES[decoder.model.family]
+    rotated = RotatedLoader(rounded)
     for part in parts:
-        weight, stored, source = part.weight, part.stored, part.source
-        if part.name == "key_up":
-            stored, source = (
-                Transposed(stored, slice(source.first, source.first + weight.columns)),
-                replace(source, first=0),
-            )
-        if weight.is_permuted:
-            order, stored = stored.reordered(weight.columns)
-            decoder.tensors[weight.order_name][:] = order
-        width = part.whole.columns
-        if weight.format is not None and stored.is_held_in(weight.format):
-            width = ceil_div(weight.format.row_bytes(width), 4)  # as many rows as the buffer takes
-        for run, first_row in part.runs(source):
-            for rows in strips(run, width):
-                row = first_row + rows.start - run.start
-                if weight.format is None:
-                    from_zero = (
-                        family.norms_from_zero
-                        and part.name.endswith("_norm")
-                        and part.name not in family.plain_norms
-                    )
-                    scale = decoder.model.logit_scale if part.name == "final_norm" else 1
-                    values = (stored.read(rows, buffer)[:, 0].float() + from_zero) * scale
-                    for name in {weight.buffer_name, weight.cpu_name} & decoder.tensors.keys():
-                        decoder.tensors[name][row : row + len(values)] = values
-                else:
-                    if isinstance(stored, FileTensor):
-                        encoded = backend.quantize(weight.format, stored.read(rows, buffer))
-                    else:
-                        encoded = stored.read_as(weight.format, rows, buffer)
-                    pack_rows(backend, decoder.slabs[weight.buffer_name], row, encoded)
-                backend.progress.value += 1
+        weight = part.weight
+        if weight.is_rotated:
+            _load_rotated(part, decoder, backend, rotated)
+        else:
+            _load(part, decoder, backend, buffer)
         done += part.rows * weight.columns
         if part.expert + 1 >= (weight.experts or weight.heads):
             on_loading(done / total)
+    if rounded is not None:
+        rounded.finish()
+
+
+def _load_rotated(part: Part, decoder: Decoder, backend: Backend, rotated: RotatedLoader) -> None:
+    weight, scales = part.weight, rotated.column_scales(part)
+    for name in {weight.column_scales_name(on_cpu) for on_cpu in (False, True)} & decoder.tensors.keys():
+        decoder.tensors[name][part.expert if weight.has_own_inputs else 0].copy_(scales)
+    for row, encoded in rotated.encoded(part):
+        pack_rows(backend, decoder.slabs[weight.buffer_name], row, encoded)
+        backend.progress.value += 1
+
+
+def _load(part: Part, decoder: Decoder, backend: Backend, buffer: Tensor | None) -> None:
+    family = FAMILIES[decoder.model.family]
+    weight, stored, source = part.weight, part.stored, part.source
+    if part.name == "key_up":
+        stored, source = (
+            Transposed(stored, slice(source.first, source.first + weight.columns)),
+            replace(source, first=0),
+        )
+    if weight.is_permuted:
+        order, stored = stored.reordered(weight.columns)
+        decoder.tensors[weight.order_name][:] = order
+    width = part.whole.columns
+    if weight.format is not None and stored.is_held_in(weight.format):
+        width = ceil_div(weight.format.row_bytes(width), 4)  # as many rows as the buffer takes
+    for run, first_row in part.runs(source):
+        for rows in strips(run, width):
+            row = first_row + rows.start - run.start
+            if weight.format is None:
+                from_zero = (
+                    family.norms_from_zero
+                    and part.name.endswith("_norm")
+                    and part.name not in family.plain_norms
+                )
+                scale = decoder.model.logit_scale if part.name == "final_norm" else 1
+                values = (stored.read(rows, buffer)[:, 0].float() + from_zero) * scale
+                for name in {weight.buffer_name, weight.cpu_name} & decoder.tensors.keys():
+                    decoder.tensors[name][row : row + len(values)] = values
+            else:
+                if isinstance(stored, FileTensor):
+                    encoded = backend.quantize(weight.format, stored.read(rows, buffer))
+                else:
+                    encoded = stored.read_as(weight.format, rows, buffer)
+                pack_rows(backend, decoder.slabs[weight.buffer_name], row, encoded)
+            backend.progress.value += 1

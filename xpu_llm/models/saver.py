@@ -15,7 +15,7 @@ from xpu_llm.base.sizes import strips
 from xpu_llm.checkpoint.file_names import CONFIG_FILE, WEIGHTS_FILE
 from xpu_llm.checkpoint.names import Source, sources
 from xpu_llm.checkpoint.save_folder import SaveOrder, copy_files, saving_into
-from xpu_llm.checkpoint.saved_file import Encoding, Entry, low_bit_entry, write_weights
+from xpu_llm.checkpoint.saved_file import COLUMN_SCALES_SUFFIX, Encoding, Entry, low_bit_entry, write_weights
 from xpu_llm.checkpoint.saved_model import describe_precision
 from xpu_llm.checkpoint.stamps import Stamp, unchanged
 from xpu_llm.models.decoder import Decoder
@@ -63,6 +63,9 @@ def save_decoder(
             entries[name] = Entry(dtype, source.shape, (rows.to(dtype) for rows in _as_stored(part)))
         else:
             encoding = Encoding(format, part.weight.columns)
+            if format.is_rotated:
+                scales = _column_scales(part, decoder)
+                entries[name + COLUMN_SCALES_SUFFIX] = Entry(torch.float32, source.shape[-1:], scales)
             entries[name] = low_bit_entry(encoding, source.shape[0], unpacked(pairs))
     config = _text_config(config) | {
         "dtype": str(dtype).removeprefix("torch."),
@@ -75,6 +78,12 @@ def save_decoder(
         write_weights(staging / WEIGHTS_FILE, entries, aliases if model.tied_head else {})
         (staging / CONFIG_FILE).write_text(json.dumps(config, indent=2))
         copy_files(order.side_files, staging)
+
+
+def _column_scales(part: Part, decoder: Decoder) -> Iterator[Tensor]:
+    weight = part.weight
+    scales = decoder.tensors[weight.column_scales_name(on_cpu=bool(weight.cpu_rows))]
+    yield scales[part.expert if weight.has_own_inputs else 0].to("cpu", copy=True)
 
 
 def _is_plain(part: Part) -> bool:

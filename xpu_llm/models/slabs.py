@@ -28,15 +28,15 @@ def bind_slabs(weight: Weight, most_bytes: int | None, tensors: Mapping[str, Ten
     order, held = tensors[weight.order_name] if weight.is_permuted else None, weight.slabs(most_bytes)
     if weight.cpu_rows:
         held[weight.cpu_name] = range(weight.held_rows - weight.cpu_rows, weight.held_rows)
-    return [
-        Slab(
-            rows,
-            Matrix(tensors[name], weight.format, len(rows), weight.columns),
-            order,
-            name == weight.cpu_name,
-        )
-        for name, rows in held.items()
-    ]
+    slabs = []
+    for name, rows in held.items():
+        on_cpu = name == weight.cpu_name
+        scales = tensors[weight.column_scales_name(on_cpu)] if weight.is_rotated else None
+        if scales is not None and weight.has_own_inputs:
+            scales = scales[rows.start // weight.expert_stride : rows.stop // weight.expert_stride]
+        matrix = Matrix(tensors[name], weight.format, len(rows), weight.columns, scales)
+        slabs.append(Slab(rows, matrix, order, on_cpu))
+    return slabs
 
 
 def pack_rows(backend: Backend, slabs: list[Slab], first_row: int, encoded: Tensor) -> None:

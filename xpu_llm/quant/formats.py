@@ -154,6 +154,11 @@ class Precision:
     def name(self) -> str:
         return self.method or self.layers.name
 
+    @property
+    def rounds_rotated(self) -> bool:
+        """Whether any float matrices of the layers become rotated ones."""
+        return (self.rest or self.layers).is_rotated
+
 
 @dataclass(frozen=True)
 class StoredFormats:

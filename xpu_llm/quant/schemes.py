@@ -36,6 +36,8 @@ class Scheme:
 
     def at_width(self, columns: int) -> "Scheme":
         """A scale may be repeated, so any group that lies within the stored ones will do."""
+        if self.format.is_rotated:
+            return replace(self, format=self.format.at_width(columns))
         if self.layout in ("blocks", "mxfp4") or self.is_converted:
             return self
         if self.layout == "nvfp4":
@@ -51,10 +53,13 @@ class Scheme:
             self, format=self.format.in_groups_of(usable[-1]), is_permuted=self.is_permuted and not is_whole
         )
 
-    def cut_at(self, column: int) -> "Scheme":
-        """For a rank whose columns start there. It follows `at_width`."""
+    def cut_at(self, column: int, end: int) -> "Scheme":
+        """For a rank whose columns start there, and stop at `end` unless that is 0. It follows `at_width`."""
         if (size := self.format.group_size) is None:
             return self
+        if self.format.is_rotated:  # each of a group's codes belongs to all its columns
+            is_cut = column % size or end % size
+            return replace(self, name=f"{self.name} cut within a group").widened() if is_cut else self
         if self.is_permuted:
             return replace(self, name=f"{self.name} in activation order").widened()
         if self.format.super_block:

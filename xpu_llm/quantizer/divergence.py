@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from xpu_llm.engine.batch_writer import write_sequence
 from xpu_llm.engine.sampler import fill
 from xpu_llm.models.decoder import Decoder
-from xpu_llm.quantizer.sequences import write_sequence
 
 
 def final_states(

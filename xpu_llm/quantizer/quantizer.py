@@ -11,6 +11,7 @@ from torch import Tensor
 from xpu_llm.base.errors import InputError
 from xpu_llm.checkpoint.reader import SafetensorsCheckpoint
 from xpu_llm.checkpoint.stamps import unchanged
+from xpu_llm.engine.batch_writer import write_sequence
 from xpu_llm.engine.core import Engine
 from xpu_llm.engine.runner import Runner, save_model
 from xpu_llm.ipc.worker_health import WorkerHealth
@@ -18,7 +19,7 @@ from xpu_llm.models.loader import shard_parts
 from xpu_llm.quantizer.calibration import Calibration
 from xpu_llm.quantizer.calibration_floats import FloatWeights, float_decoder
 from xpu_llm.quantizer.divergence import final_states, mean_divergences
-from xpu_llm.quantizer.sequences import continued, write_sequence
+from xpu_llm.quantizer.sequences import continued
 from xpu_llm.quantizer.task import Saved, Task
 
 

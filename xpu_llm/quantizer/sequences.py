@@ -1,15 +1,11 @@
-"""The quantizer's token sequences: sampling them from the model, and placing one in the decoder's batch."""
+"""Samples the quantizer's token sequences from the model."""
 
 from collections.abc import Callable, Sequence
 
 from xpu_llm.base.errors import InputError
 from xpu_llm.base.sampling import Sampling
-from xpu_llm.engine.batch_writer import BatchWriter
 from xpu_llm.engine.core import Engine
 from xpu_llm.ipc.messages import EngineRequest, Submit
-from xpu_llm.layers.caches import PagedCache
-from xpu_llm.models.decoder import Decoder
-from xpu_llm.scheduler.step_plan import Row, StateBlocks
 
 
 def continued(
@@ -30,12 +26,3 @@ def continued(
             sequences[output.request_id] += (token.id for token in output.generated)
         on_progress(sum(map(len, sequences)) / (length * len(sequences)))
     return sequences
-
-
-def write_sequence(decoder: Decoder, tokens: Sequence[int]) -> None:
-    """As the batch's only one, from empty caches."""
-    table = tuple(range(decoder.limits.blocks_per_request))
-    blocks = tuple(table if isinstance(c, PagedCache) else StateBlocks(None, 0) for c in decoder.batches)
-    is_long = len(tokens) > (decoder.model.short_context_within(decoder.limits) or len(tokens))
-    row = Row(0, 0, len(tokens), tuple(tokens), blocks, range(0), samples=False, is_long=is_long)
-    BatchWriter(decoder).write([row], {})

@@ -58,16 +58,22 @@ def layer_weights(layer: Layer, hidden: int, precision: Precision) -> Iterator[W
 
 def _in_stored_formats(layer: Layer, hidden: int, precision: Precision) -> Iterator[Weight]:
     floats, schemes = FORMATS[precision.dtype], dict(layer.schemes or ())
+    chosen = dict(layer.formats)
     for weight in layer.weights(hidden, precision.layers, floats):
-        if layer.schemes is None or weight.format is None or weight.stays_float:
+        if weight.format is None or weight.stays_float:
             yield weight
+            continue
+        usual = weight.format if layer.schemes is None else precision.rest or floats
+        usual = chosen.get(weight.name, usual).at_width(weight.columns)
+        if layer.schemes is None:
+            yield replace(weight, format=usual)
             continue
         pieces = [
             replace(
                 weight,
                 name=f"{weight.name}.{part}",
                 parts={part: rows},
-                format=schemes[part].format if part in schemes else precision.rest or floats,
+                format=schemes[part].format if part in schemes else usual,
                 piece_of=weight,
                 is_permuted=part in schemes and schemes[part].is_permuted,
             )

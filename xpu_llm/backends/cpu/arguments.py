@@ -68,6 +68,7 @@ KERNELS: dict[str, Callable[..., Members]] = {
     **dict.fromkeys(
         ("embed", "convolve", "delta_rule", "selective_scan", "copy_blocks", "quantize"), lambda **_: {}
     ),
+    **dict.fromkeys(("feedback_gains", "round_rotated"), lambda **_: {}),
     **dict.fromkeys(("gather_rows", "gather_columns"), lambda x, **_: {"width": x.shape[1]}),
     "norm": lambda x, weight, **_: {"width": len(weight), "stretches": x.shape[1] // len(weight)},
     "linear": _linear,

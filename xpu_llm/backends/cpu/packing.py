@@ -25,8 +25,12 @@ def describe(matrix: Matrix) -> Any:
     if format.group_size is None:
         return abi.Matrix(*head)
     grid = grid_on(format).data_ptr() if format.grid_columns else None
+    scales = matrix.column_scales
+    if format.is_rotated and not (scales is not None and scales.dtype == torch.float32):
+        raise ValueError(f"{format.name} needs its column scales in float32")
+    columns = () if scales is None else (scales.data_ptr(), matrix.columns * (len(scales) > 1))
     return abi.Matrix(
-        *head, format.group_size, format.bits, format.has_minimum, _levels(format).data_ptr(), grid
+        *head, format.group_size, format.bits, format.has_minimum, _levels(format).data_ptr(), grid, *columns
     )
 
 
@@ -69,7 +73,7 @@ class PanelLayout(WeightLayout):
 def _encoding(format: WeightFormat) -> str:
     if format.name in abi.ENCODINGS:
         return format.name
-    return "integer" if format.is_integer else "table"
+    return "integer" if format.is_integer else "rotated" if format.is_rotated else "table"
 
 
 @cache  # which also keeps them alive for the kernels

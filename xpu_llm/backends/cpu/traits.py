@@ -7,7 +7,10 @@ from xpu_llm.layers.moe import MoE
 from xpu_llm.quant.formats import WeightFormat
 from xpu_llm.spec.backends import BASIC_OPS, BackendTraits
 
-_ROUNDED_BLOCK_BYTES = 44  # of 32 activations: their codes, a scale and up to two offsets
+
+def _rounded_bytes(columns: int) -> int:
+    """Each 32 activations have their codes, a scale and up to two offsets. Rotated ones are padded to 64."""
+    return ceil_div(columns, 64) * 2 * 44
 
 
 class CpuTraits(BackendTraits):
@@ -24,7 +27,7 @@ class CpuTraits(BackendTraits):
         return round_up(tokens, 16)
 
     def linear_scratch_bytes(self, format: WeightFormat, tokens: int, columns: int) -> int:
-        return tokens * ceil_div(columns, 32) * _ROUNDED_BLOCK_BYTES if format.group_size else 0
+        return tokens * _rounded_bytes(columns) if format.group_size else 0
 
     def attention_scratch_bytes(self, attention: Attention, limits: Limits) -> int:
         # Per thread 48 queries with their outputs and 128 keys with their values; then a task index.
@@ -33,10 +36,7 @@ class CpuTraits(BackendTraits):
 
     def experts_scratch_bytes(self, experts: MoE, hidden: int, tokens: int, element_bytes: int) -> int:
         # Per pair of a token and an expert: its routing, three rows of floats and a rounded row.
-        pairs, rounded = (
-            tokens * experts.active,
-            ceil_div(max(hidden, experts.width), 32) * _ROUNDED_BLOCK_BYTES,
-        )
+        pairs, rounded = tokens * experts.active, _rounded_bytes(max(hidden, experts.width))
         return pairs * (24 + 4 * (hidden + 3 * experts.width) + rounded) + 4 * experts.count + 8 * 64
 
     def heads_scratch_bytes(self, tokens: int, heads: int, width: int) -> int:

@@ -16,6 +16,7 @@ from functools import cache
 from pathlib import Path
 
 from xpu_llm.backends.faults import is_device_lost
+from xpu_llm.base.cache_file import cache_folder
 
 ACTIVITY_VARIABLE = "XPU_LLM_ACTIVITY_FD"
 _VERSION = 2
@@ -91,7 +92,7 @@ class _Verdicts:
 
 class AutotuneCache(_Verdicts):
     def __init__(self, identity: Sequence[object]) -> None:
-        folder = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "xpu-llm"
+        folder = cache_folder()
         digest = hashlib.sha256(repr([_VERSION, *identity]).encode()).hexdigest()[:16]
         super().__init__(folder / f"kernels-{digest}.json")
         for note in folder.glob(f"{self.path.stem}.*.trial"):

@@ -79,6 +79,9 @@ class ExpertPlacement:
         for matrix, place in product(("experts_gate_up", "experts_down"), ("", ".cpu")):
             biases = context.optional_tensor(f"{matrix}_bias{place}")
             _swap_entries(biases, spec.held, one - spec.first_held, other - spec.first_held)
+        for place in ("", ".cpu"):
+            scales = context.optional_tensor(f"experts_down_column_scales{place}")
+            _swap_entries(scales, spec.held, one - spec.first_held, other - spec.first_held)
         uses[[one, other]] = uses[[other, one]]
         self.exchanges += 1
 

@@ -85,7 +85,17 @@ class ExpertStream:
             own_biases = tuple(
                 bias[first * n :][: some.held * n] for bias, n in zip(biases, rows, strict=False)
             )
-            key = some, some.first_held, context.layer if biases else None, *(m.format for m in matrices)
+            if is_rotated := matrices[0].format.is_rotated:
+                shared, own = (
+                    context.tensor(f"experts_{name}_column_scales") for name in ("gate_up", "down")
+                )
+                scales = shared, own[some.first_held - spec.first_held :][: some.held]
+                sources, targets = (
+                    [replace(matrix, column_scales=s) for matrix, s in zip(pair, scales, strict=True)]
+                    for pair in (sources, targets)
+                )
+            layer = context.layer if biases or is_rotated else None
+            key = some, some.first_held, layer, *(m.format for m in matrices)
             if key not in self._actions:
                 self._upload(uploads)  # so that the self-check has real weights
                 (repack := self._gpu.repacker(*zip(sources, targets, strict=True)))()

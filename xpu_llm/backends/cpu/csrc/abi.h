@@ -14,7 +14,7 @@ namespace xl {
 class Pool;
 
 enum class Encoding : int64_t {
-    kFloat32, kFloat16, kBFloat16, kInteger, kTable, kFloat8E4M3, kFloat8E5M2, kMxfp4,
+    kFloat32, kFloat16, kBFloat16, kInteger, kTable, kFloat8E4M3, kFloat8E5M2, kMxfp4, kRotated,
     // With super-blocks.
     kQ2_K, kQ3_K, kQ4_K, kQ5_K, kQ6_K, kIQ1_S, kIQ1_M, kIQ2_XXS, kIQ2_XS, kIQ2_S, kIQ3_XXS, kIQ3_S, kIQ4_XS, kIQ4_NL, kNvfp4,
 };
@@ -40,6 +40,8 @@ struct Matrix {
     int64_t has_minimum;
     const float* levels;  // what each code is worth, before its group's scale
     const uint16_t* grid;  // of the formats that have one; see quant/super_blocks.py
+    const float* column_scales;    // of a rotated format
+    int64_t column_scales_stride;  // from one expert's to the next
 };
 
 // One layer's keys and values; cache.h describes the bytes.
@@ -305,6 +307,28 @@ struct QuantizeArgs {
     int64_t groups;
     int64_t group_size;
     int64_t bits;
+    uint8_t* out;
+};
+
+struct FeedbackGainsArgs {
+    const float* directions;  // [column][direction], after the transform
+    int64_t columns;
+    int64_t direction_count;  // a multiple of 8, up to 64
+    float* out;
+};
+
+struct RoundRotatedArgs {
+    const void* weights;
+    Encoding encoding;
+    int64_t rows;
+    int64_t columns;
+    int64_t group_size;
+    int64_t bits;
+    double step;  // the scale for weights of unit size
+    const float* column_scales;
+    int64_t direction_count;
+    const float* directions;
+    const float* gains;
     uint8_t* out;
 };
 

@@ -27,6 +27,8 @@ constexpr int kChunkBytes = kPanelRows * 4;
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 constexpr int low_plane_width(int bits) { return bits == 8 ? 8 : bits >= 4 ? 4 : 2; }
+// What a rotated format's code is worth, counted from the lowest; see quant/levels.py.
+constexpr int rotated_step(int bits, int code) { return code + ((code & 1) << (bits - 2)); }
 constexpr int header_bytes(bool has_minimum) { return (has_minimum ? 2 : 1) * kPanelRows * sizeof(Half); }
 
 constexpr int64_t group_bytes(const Matrix& matrix) {

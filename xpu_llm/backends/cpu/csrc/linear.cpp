@@ -18,6 +18,8 @@ void multiply(Pool& pool, const LinearArgs& args, const Slab* slabs, int64_t sla
             if (weight.bits == 3) return product.compute_integer<TableCodes<3>>();
             if (weight.bits == 4) return product.compute_integer<TableCodes<4>>();
             return product.compute_integer<TableCodes<6>>();
+        case Encoding::kRotated:
+            return multiply_rotated(product);
         case Encoding::kMxfp4:
             return product.compute_integer<Mxfp4Codes>();
         case Encoding::kFloat8E4M3:
@@ -32,7 +34,7 @@ void multiply(Pool& pool, const LinearArgs& args, const Slab* slabs, int64_t sla
 }
 
 XL_EXPORT int64_t xl_linear_scratch_bytes(int64_t tokens, int64_t columns) {
-    return tokens * ceil_div(columns, kBlockColumns) * sizeof(ActivationBlock<2>);
+    return tokens * round_up(columns, kRunColumns) / kBlockColumns * sizeof(ActivationBlock<2>);
 }
 
 XL_EXPORT void xl_linear(Pool* pool, const LinearArgs* args) { multiply(*pool, *args); }

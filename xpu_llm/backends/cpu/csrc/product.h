@@ -4,9 +4,11 @@
 #include "linear.h"
 #include "pool.h"
 #include "tiles/integer.h"
+#include "tiles/rotated.h"
 #include "tiles/strips.h"
 #if defined(XL_ISA_AMX)
 #include "tiles/amx.h"
+#include "tiles/amx_rotated.h"
 #endif
 
 namespace xl {
@@ -83,12 +85,23 @@ void compute_panel(const LinearArgs& args, const Kernel& kernel, const uint8_t* 
     }
 }
 
-template <typename Codes>
-void compute_panel(const LinearArgs& args, const StripKernel<Codes>& kernel, const uint8_t* matrix, int64_t panel,
-                   Slab slab) {
+template <typename Kernel>
+void compute_strips(const LinearArgs& args, const Kernel& kernel, const uint8_t* matrix, int64_t panel, Slab slab) {
     kernel.multiply(matrix + panel * kernel.panel_bytes(), slab, [&](int64_t token, int64_t row, const auto& sums) {
         finish(args, token, panel * kPanelRows + row, sums);
     });
+}
+
+template <typename Codes>
+void compute_panel(const LinearArgs& args, const StripKernel<Codes>& kernel, const uint8_t* matrix, int64_t panel,
+                   Slab slab) {
+    compute_strips(args, kernel, matrix, panel, slab);
+}
+
+template <int CodeBits>
+void compute_panel(const LinearArgs& args, const RotatedKernel<CodeBits>& kernel, const uint8_t* matrix, int64_t panel,
+                   Slab slab) {
+    compute_strips(args, kernel, matrix, panel, slab);
 }
 
 #if defined(XL_ISA_AMX)
@@ -104,9 +117,20 @@ void compute_panel(const LinearArgs& args, const AmxKernel<Codes, Base>& kernel,
     kernel.multiply(matrix + panel * kernel.panel_bytes(), slab,
                     [&](int64_t token, const auto& sums) { finish(args, token, panel * kPanelRows, sums); });
 }
+
+template <int CodeBits>
+using RotatedKernelFor = AmxRotatedKernel<CodeBits>;
+
+template <int CodeBits>
+void compute_panel(const LinearArgs& args, const AmxRotatedKernel<CodeBits>& kernel, const uint8_t* matrix, int64_t panel,
+                   Slab slab) {
+    compute_strips(args, kernel, matrix, panel, slab);
+}
 #else
 template <typename Codes, typename Base>
 using KernelFor = Base;
+template <int CodeBits>
+using RotatedKernelFor = RotatedKernel<CodeBits>;
 #endif
 
 struct Product {
@@ -152,14 +176,18 @@ struct Product {
         });
     }
 
-    template <typename Codes, typename Base = IntegerKernel<Codes>>
-    void compute_integer() const {
-        const KernelFor<Codes, Base> kernel(args);
+    template <typename Kernel>
+    void compute_rounded(const Kernel& kernel) const {
         const Product cut{pool, args, slabs, slab_count, kernel.kMostSlabTokens};
         pool.run(*args.count, [&](int64_t token, int) {
             kernel.quantize(cut.slab_of(token), token, args.x + token * args.weight.columns);
         });
         cut.compute(kernel);
+    }
+
+    template <typename Codes, typename Base = IntegerKernel<Codes>>
+    void compute_integer() const {
+        compute_rounded(KernelFor<Codes, Base>(args));
     }
 
     template <int CodeBits>
@@ -175,6 +203,7 @@ struct Product {
     int64_t slab_tokens = kSlabTokens;
 };
 
+void multiply_rotated(const Product& product);
 void multiply_super_blocks(const Product& product);
 
 }  // namespace xl

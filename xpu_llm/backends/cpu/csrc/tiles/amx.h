@@ -21,16 +21,18 @@ struct StripBlock {
     Floats minimums;
 };
 
+struct alignas(kCacheLine) TileConfig {
+    uint8_t palette = 1, reserved[15] = {};
+    uint16_t row_bytes[16] = {};
+    uint8_t rows[16] = {};
+};
+
 // Two sets of three tiles (sums, activations, weights), which blocks take in turn: tiles are not renamed, so with one
 // set each block would wait for the last. In assembly, since GCC's intrinsics do not tell it which memory they touch.
 class TileSets {
 public:
     explicit TileSets(int tokens) {
-        struct alignas(kCacheLine) {
-            uint8_t palette = 1, reserved[15] = {};
-            uint16_t row_bytes[16] = {};
-            uint8_t rows[16] = {};
-        } config;
+        TileConfig config;
         for (int first : {0, 3}) {
             config.rows[first] = config.rows[first + 1] = tokens;
             config.rows[first + 2] = kBlockSteps;
