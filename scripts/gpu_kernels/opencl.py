@@ -33,14 +33,23 @@ TARGETS = {
     "bmg-g31": (DPAS[16], 0.15),
     "ptl-h": (DPAS[16], 0.15),
 }
-_OTHER_FORMATS = ("asym_int5", "nf4", "fp8_e4m3", "bfloat16")  # one for each way of decoding
+_MAIN_FORMATS = ("rot4", "sym_int4")
+_OTHER_FORMATS = (
+    "rot3",
+    "rot5",
+    "rot6",
+    "asym_int5",
+    "nf4",
+    "fp8_e4m3",
+    "bfloat16",
+)  # one for each way of decoding
 _LOOP_BYTES_PER_LANE = 4 * 16  # product.cl takes four blocks in a turn
 
 
 def programs(best: Variant, formats: list[str] | None, models: list[str] | None) -> Iterator[Program]:
     """For the formats that are named, every variant. Otherwise what a GPU would choose, and a sample."""
     dense, *others = models or MODELS
-    for format in formats or ["sym_int4"]:
+    for format in formats or _MAIN_FORMATS:
         yield from (launch.program for launch in offloading_launches(format))
         for name in (dense, *others) if format == (formats or [format])[0] else [dense]:
             calls = step_calls(name, format)
@@ -53,7 +62,9 @@ def programs(best: Variant, formats: list[str] | None, models: list[str] | None)
         return
     samples = [(format, None, best, "linear") for format in (*_OTHER_FORMATS, *STORED_FORMATS)]
     samples += [("sym_int4", dtype, best, "attention") for dtype in sorted({*NARROW_CACHE_NAMES.values()})]
-    samples += [("sym_int4", None, variant, "linear") for variant in (DP4A[best.lanes], PLAIN)]
+    samples += [
+        (format, None, variant, "linear") for format in _MAIN_FORMATS for variant in (DP4A[best.lanes], PLAIN)
+    ]
     for format, kv_dtype, variant, op in samples:
         call = next(call for call in step_calls(dense, format, kv_dtype) if call.op == op)
         for size in (SIZES[0], PROMPTS):
@@ -65,6 +76,7 @@ def name_of(program: Program) -> str:
     words = [program.kernel, "dpas" if defines.get("DPAS") == "1" else "dp4a" if program.lanes else "plain"]
     keys = "BITS", "FIELD_BITS", "INDEX_BITS", "TOKENS", "HEAD_DIM"
     words += (f"{key.lower()}{defines[key]}" for key in keys if key in defines)
+    words += [f"rotated{defines['GROUP']}"] if defines.get("ROTATED") == "1" else []
     words += (key.lower() for key in ("SPLIT", "GATED") if defines.get(key) == "1")
     return "-".join([*words, hashlib.sha256(repr(program).encode()).hexdigest()[:6]])
 

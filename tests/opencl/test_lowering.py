@@ -20,7 +20,11 @@ def script(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("model", "format"), [("Qwen2.5-7B", "sym_int4"), ("Qwen2.5-7B", "bfloat16"), ("gemma-2-2b", "nf4")]
+    ("model", "format"),
+    [
+        *(("Qwen2.5-7B", format) for format in ("rot4", "sym_int4", "bfloat16")),
+        *(("gemma-2-2b", format) for format in ("rot3", "nf4")),
+    ],
 )
 def test_a_dense_layer_takes_eight_launches(script, model, format):
     few, more = (script.step_calls(model, format, layers=layers) for layers in (1, 3))
@@ -38,7 +42,9 @@ def test_the_kernels_build_for_an_arc(tmp_path, target):
     assert done.returncode == 0, done.stdout + done.stderr
     kernels = json.loads((tmp_path / target / "kernels.json").read_text())
     assert len(kernels) == len(list((tmp_path / target).glob("*.bin"))) > 40
-    assert any("instructions_per_byte" in kernel for kernel in kernels)
+    counted = [kernel["name"] for kernel in kernels if "instructions_per_byte" in kernel]
+    for words in ("tokens1-split", "rotated128", "rotated64"):
+        assert any(words in name for name in counted)
 
 
 @pytest.mark.slow

@@ -16,7 +16,6 @@ from torch import Tensor
 from xpu_llm.backends.opencl.device import Allocation, Device, doing, error_for
 from xpu_llm.backends.opencl.lowering.launch import Launch, Scaled, Span
 from xpu_llm.backends.opencl.programs import Programs
-from xpu_llm.backends.opencl.source import parameters
 from xpu_llm.backends.opencl.tensor import DeviceTensor
 from xpu_llm.base.errors import UserError
 from xpu_llm.platforms import opencl
@@ -79,7 +78,7 @@ class Commands:
         program, (first, second, third) = launch.program, launch.groups
         kernel = self._programs.kernel(program)
         values: list[Any] = []
-        for space, type, name in parameters(program.file, program.kernel):
+        for space, type, name in program.parameters:
             value = launch.arguments[name]
             if not space:
                 values.append(struct.pack("f" if type == "float" else "i", value or 0))

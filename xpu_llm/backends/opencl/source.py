@@ -16,6 +16,8 @@ LARGE_BUFFERS = "-cl-intel-greater-than-4GB-buffer-required"
 _FOLDER = Path(__file__).with_name("kernels")
 _KERNEL = re.compile(r"(?ms)^kernel void (\w+)\((.*?)\) \{$(.*?)^\}$")
 _PARAMETER = re.compile(r"(global (?:const )?)?(\w+) \*?(\w+)")
+# Left out where they are not used: they would still take registers, which a long head's attention lacks.
+_FOR_ROTATION = ("next_column_scales", "next_zero")
 
 
 class Parameter(NamedTuple):
@@ -37,6 +39,11 @@ class Program:
         return "-cl-std=CL3.0" if self.lanes else "-cl-std=CL1.2"
 
     @property
+    def parameters(self) -> list[Parameter]:
+        rotates = dict(self.defines).get("NEXT_GROUP", "0") != "0"
+        return [own for own in parameters(self.file, self.kernel) if rotates or own.name not in _FOR_ROTATION]
+
+    @property
     def source(self) -> str:
         defines = "".join(f"#define {name} {value}\n" for name, value in self.defines)
         text = _KERNEL.sub(self._completed, _text(self.file))
@@ -46,7 +53,7 @@ class Program:
         if kernel[1] != self.kernel:
             return ""
         declared, moved = [], []
-        for space, type, name in parameters(self.file, self.kernel):
+        for space, type, name in self.parameters:
             declared.append(f"{space}{type} *{name}, ulong {name}_offset" if space else f"{type} {name}")
             if space:
                 moved.append(f"    {name} = ({space}{type} *)(({space}char *){name} + {name}_offset);")

@@ -34,7 +34,7 @@ INLINE int dot_bytes(int8 x, int8 weights, int sum) {
 // A group's integer sum takes its token's pair of rotation.h, and its own scale.
 INLINE float add_scaled(int dot, float2 pair, Block own, float sum) { return fma(fma((float)dot, pair.x, pair.y), scale_of(own, 0), sum); }
 
-#if STEP == 1
+#if STEP == 1 && (DPAS || DP4A)
 
 // For few tokens, a second product with the odd codes takes fewer instructions than adding their step to the weights.
 INLINE void add_blocks(const Block *own, int count, Tokens x, size_t block, local const Entry *table, float *sums) {
@@ -61,7 +61,7 @@ INLINE void add_blocks(const Block *own, int count, Tokens x, size_t block, loca
 
 #else
 
-// They are one group.
+// The blocks are one group.
 INLINE void add_blocks(const Block *own, int count, Tokens x, size_t block, local const Entry *table, float *sums) {
     int8 weights[SPAN];
     UNROLLED for (int i = 0; i < SPAN; i++) {

@@ -8,13 +8,15 @@
 #include "rotation.h"
 
 #define SEGMENTS 8
-#define WANTED_DEPTH (BITS > 16 || TOKENS > 16 ? 1 : TOKENS <= 2 && INTEGERS && BITS != 6 ? 4 : 2)
+#define WANTED_DEPTH (BITS > 16 || TOKENS > 16 ? 1 : TOKENS <= 2 && INTEGERS && BITS != 6 && (DPAS || DP4A || !ROTATED) ? 4 : 2)
 #define DEPTH (WANTED_DEPTH < SPAN ? SPAN : WANTED_DEPTH)  // blocks that are on their way
 #define PAIRED (GATED && !UNPAIRED)
 #define ACTIVATED (ROWS / (1 + PAIRED))  // columns that a work-group writes in a pass
 #define PASSES (NEXT_GROUP ? NEXT_GROUP / ACTIVATED : 1)
 #define PARKED (ROTATED && !SPLIT && TOKENS > 16 ? 16 : 0)  // totals in local memory, since a group's weights take their registers
 #define OWNERS (SPLIT ? 1 : HEIGHT)  // levels that have tokens of their own
+// The compiler cannot work out early what depends on this. It would do so with addresses, and then spill them.
+#define LATE_ZERO ((ROTATED || PASSES > 1) && TOKENS > 16 ? *(volatile global const int *)count - tokens : 0)
 
 INLINE void sum_segment(Row row, Tokens x, int segment, int blocks, local const Entry *table, float *sums) {
     const int length = ceil_div(blocks, 4 * SEGMENTS) * 4, end = min(blocks, (segment + 1) * length);
@@ -67,7 +69,7 @@ kernel void product(global const int *count, global const uchar *x_blocks, globa
     const bool is_idle = !LANES && group_first >= tokens;
     fill_table(table);
 
-    const int item = get_local_id(0), place = item % ROWS;
+    const int item = get_local_id(0);
 #if LANES
     const int level = get_sub_group_id() / (ROWS / LANES);  // which the compiler knows to be uniform
 #else
@@ -81,10 +83,12 @@ kernel void product(global const int *count, global const uchar *x_blocks, globa
     };
 
 #if PASSES > 1
-    ROLLED
+    ROLLED for (int pass = 0; pass < PASSES; pass++) {
+#else
+    {  // even a loop of one turn would make some tiles spill
+        const int pass = 0;
 #endif
-    for (int pass = 0; pass < PASSES; pass++) {
-        const int strip = get_group_id(1) * PASSES + pass;
+        const int strip = get_group_id(1) * PASSES + pass, place = (item + (PASSES > 1 ? LATE_ZERO : 0)) % ROWS;
         const int wanted = strip * ACTIVATED + place % ACTIVATED;
         // Lanes past the last row work on, since the matrix unit needs them all.
         const int own = min(wanted, rows - 1) + (PAIRED && place >= ACTIVATED ? rows : 0);
@@ -107,8 +111,7 @@ kernel void product(global const int *count, global const uchar *x_blocks, globa
         if (PARKED) barrier(CLK_LOCAL_MEM_FENCE);
 #endif
 
-        // Read anew, or the compiler would work out each token's addresses before the sums, and spill them.
-        const int written = ROTATED || PASSES > 1 ? min(group_first, *(volatile global const int *)count) : group_first;
+        const int zero = LATE_ZERO;
         const float added = bias ? bias[own + EXPERT * expert_rows] : 0;
         UNROLLED for (int step = 0; step < TOKENS / STEP; step++) {
 #if SPLIT
@@ -123,7 +126,7 @@ kernel void product(global const int *count, global const uchar *x_blocks, globa
             UNROLLED for (int t = 0; t < STEP; t++) {
                 float total = totals[step * STEP + t];
 #endif
-                const int token = written + (first - group_first) + step * STEP + t;
+                const int token = first + zero + step * STEP + t;
                 if (WEIGHS && token < tokens) total *= input_weights[token];
                 total = total * UNIT + added;
                 if (out && token < tokens && wanted < rows) {
@@ -134,10 +137,10 @@ kernel void product(global const int *count, global const uchar *x_blocks, globa
             }
 #if GATED
             barrier(CLK_LOCAL_MEM_FENCE);
-            ROLLED for (int i = item; i < OWNERS * STEP * ACTIVATED; i += ITEMS) {
+            ROLLED for (int i = item + zero; i < OWNERS * STEP * ACTIVATED; i += ITEMS) {
                 const int owner = i / (STEP * ACTIVATED), t = i / ACTIVATED % STEP;
                 const int column = strip * ACTIVATED + i % ACTIVATED;
-                const int token = written + owner * TOKENS + step * STEP + t;
+                const int token = group_first + owner * TOKENS + step * STEP + t;
                 local const float *pair = staged[owner][t] + i % ACTIVATED;
                 if (token < tokens && column < rows)
                     activated[(size_t)token * activated_stride + column] = TO(activated_t, gated(activation, pair[0], pair[PAIRED * ACTIVATED]));

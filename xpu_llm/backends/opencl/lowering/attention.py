@@ -25,6 +25,7 @@ from xpu_llm.quant.formats import BLOCK_COLUMNS, WeightFormat
 
 _NO_WINDOW = (1 << 31) - 1
 _FEWEST_QUERIES = 8  # of a work-group
+_LONGEST_ROTATED_HEAD = 256  # a longer one leaves no registers for that
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,9 @@ def can_prepare(call: Call, format: WeightFormat) -> bool:
     if not (format.is_rotated and format.group_size):
         return bool(spec.head_dim % BLOCK_COLUMNS == 0)
     neighbours = gcd(spec.query_heads // spec.kv_heads, _FEWEST_QUERIES)  # heads that are never parted
-    return bool(neighbours * spec.head_dim % format.group_size == 0)
+    return bool(
+        neighbours * spec.head_dim % format.group_size == 0 and spec.head_dim <= _LONGEST_ROTATED_HEAD
+    )
 
 
 def parts_of(call: Call, step: Step) -> Parts | None:
