@@ -36,7 +36,8 @@ class Matrix:
         if self.column_scales is None:
             return values
         expert = rows.indices(self.rows)[0] * len(self.column_scales) // self.rows
-        return values * self.column_scales[expert].to(values.device)
+        # With a copy, since OpenCL's memory poses as the CPU's.
+        return values * self.column_scales[expert].to(values.device, copy=True)
 
 
 @dataclass(frozen=True)
