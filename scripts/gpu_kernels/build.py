@@ -20,7 +20,7 @@ from ocloc import ocloc_command
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from xpu_llm.backends.triton.options import compiler_options
+from xpu_llm.backends.triton.options import Threads, compiler_options
 
 INTEL_GPUS = {
     "acm-g10": {"sub_group_sizes": [8, 16, 32], "has_fp64": False, "has_bfloat16_conversions": False},
@@ -28,16 +28,15 @@ INTEL_GPUS = {
     name: {"sub_group_sizes": [16, 32], "has_fp64": True, "has_bfloat16_conversions": True}
     for name in ("bmg-g21", "bmg-g31", "pvc")
 }
-SHOWN_CONSTANTS = ("ROWS", "COLUMNS", "TILE_TOKENS")
+SHOWN_CONSTANTS = ("ROWS", "COLUMNS", "PADDED", "TILE_TOKENS")
 
 
 def compile_kernel(entry: dict[str, Any], target: GPUTarget) -> Any:
     kernel = getattr(import_module(entry["module"]), entry["name"])
     hints = {(kernel.arg_names.index(name),): [["tt.divisibility", 16]] for name in entry["aligned"]}
     source = ASTSource(kernel, entry["signature"], entry["constants"], hints)
-    compiled = triton.compile(
-        source, target=target, options=compiler_options(entry["warps"], entry["threads_per_warp"])
-    )
+    options = compiler_options(Threads(*entry["threads"]), entry["constants"]["OVERLAPS"])
+    compiled = triton.compile(source, target=target, options=options)
     if re.search(r"\bf64\b|xf64", compiled.asm["ttir"]):
         raise RuntimeError("it computes in float64")
     return compiled
@@ -60,7 +59,7 @@ def build_for_nvidia(entry: dict[str, Any], target: str, stem: Path) -> tuple[in
 
 def build_for_intel(entry: dict[str, Any], target: str, stem: Path) -> tuple[int, str]:
     gpu = INTEL_GPUS[target] | {"has_subgroup_matrix_multiply_accumulate": True}
-    compiled = compile_kernel(entry, GPUTarget("xpu", gpu, entry["threads_per_warp"]))
+    compiled = compile_kernel(entry, GPUTarget("xpu", gpu, Threads(*entry["threads"]).per_warp))
     command: list[Any] = [
         *ocloc_command(),
         "compile",

@@ -10,9 +10,11 @@ import torch
 from real_shapes import SHAPES
 from torch import Tensor
 
+from xpu_llm.backends.calls import Call, Recorder
 from xpu_llm.backends.gpu.traits import GPU
 from xpu_llm.backends.torch_ops import HostView
-from xpu_llm.backends.triton.ops import Launch, TritonOps
+from xpu_llm.backends.triton.launcher import Launch
+from xpu_llm.backends.triton.ops import TritonOps
 from xpu_llm.backends.triton.packing import levels_constant, super_block_constant
 from xpu_llm.backends.triton.tiles import Tiles
 from xpu_llm.base.run import Limits
@@ -110,12 +112,17 @@ def needed_kernels(tiles: Tiles, name: str, format: str, kv_dtype: str | None = 
         for entry in table
         for b in entry.each()
     }
-    decoder = Decoder(ModelShard(model, precision), LIMITS, backend, tensors)
+    calls: list[Call] = []
+    decoder = Decoder(ModelShard(model, precision), LIMITS, recorder := Recorder(calls.append), tensors)
+    decoder.run_layers()
+    Sampler(decoder, recorder).run_ops()
+    hidden = decoder.context.hidden  # as for offloaded experts
+    recorder.add(decoder.context.count, hidden.float(), hidden)
     for backend.view.padded_rows in (1, tiles.batch.tokens, LIMITS.max_num_batched_tokens):
-        decoder.run_layers()
-        Sampler(decoder, backend).run_ops()
-        hidden = decoder.context.hidden  # as for offloaded experts
-        backend.add(decoder.context.count, hidden.float(), hidden)
+        for call in calls:
+            call.run(backend)
+        if backend.view.padded_rows <= tiles.batch.tokens:  # as in a graph
+            backend.run_together(calls)
     return [_describe(launch) for launch in backend.heard]
 
 
@@ -125,6 +132,10 @@ def _takes(launch: Launch, format: WeightFormat) -> bool:
     has_minimum = (
         dict(zip(launch.kernel.arg_names, launch.operands, strict=False)).get("minimums") is not None
     )
+    if "IS_ROTATED" in constants:
+        own = constants["BITS"], constants["IS_ROTATED"], has_minimum
+        is_taken = format.is_integer or format.is_rotated
+        return is_taken and own == (format.bits, format.is_rotated, format.has_minimum)
     wanted = {
         "BITS": format.bits,
         "EXPONENT_BITS": format.exponent_bits,
@@ -151,6 +162,5 @@ def _describe(launch: Launch) -> dict[str, Any]:
         "constants": constants,
         # As Triton's launcher notes it: wide loads depend on it.
         "aligned": [name for name, t in tensors.items() if t.storage_offset() * t.itemsize % 16 == 0],
-        "warps": launch.warps,
-        "threads_per_warp": launch.threads_per_warp,
+        "threads": launch.threads,
     }

@@ -20,13 +20,16 @@ HERE = Path(__file__).resolve().parent
 ROOT = HERE.parents[1]
 TARGETS = {
     "sm_80": tiles.NVIDIA,
-    "sm_90": tiles.NVIDIA,
+    "sm_90": tiles.HOPPER,
     "acm-g10": tiles.INTEL_A_SERIES,
     "bmg-g21": tiles.INTEL_XE,
     "bmg-g31": tiles.INTEL_XE,
     "pvc": tiles.INTEL_XE,
 }
-DEFAULT_FORMATS = ("sym_int4", "asym_int5", "sym_int8", "nf4", "fp6", "bfloat16", "Q4_K", "IQ2_XS", "IQ3_S")
+DEFAULT_FORMATS = (
+    *("rot4", "rot3", "rot6", "sym_int4", "asym_int5", "sym_int8", "nf4", "fp6", "bfloat16"),
+    *("Q4_K", "IQ2_XS", "IQ3_S"),
+)
 INTEL_TRITON = "triton-xpu==3.3.0b1"  # the newest on PyPI
 
 

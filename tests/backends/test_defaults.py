@@ -11,6 +11,7 @@ from tests.support.plans import run_config_for
 from xpu_llm.backends.cpu import arguments
 from xpu_llm.backends.cpu.traits import CPU, CpuTraits
 from xpu_llm.backends.ops import OP_NAMES
+from xpu_llm.backends.torch_ops import TorchOps
 from xpu_llm.backends.triton.ops import TritonOps
 from xpu_llm.backends.triton.traits import INTERPRETED
 from xpu_llm.ipc.messages import EngineRequest
@@ -48,7 +49,9 @@ def test_an_op_that_the_cpu_lacks_keeps_its_place_among_the_kernels(tmp_path, mo
 
 def test_the_traits_name_the_kernels_that_there_are():
     assert CPU.kernels == OP_NAMES & arguments.KERNELS.keys() == OP_NAMES - {"add"}
-    assert INTERPRETED.kernels == OP_NAMES & vars(TritonOps).keys()
+    assert INTERPRETED.kernels == {
+        op for op in OP_NAMES if getattr(TritonOps, op) is not getattr(TorchOps, op)
+    }
 
 
 @pytest.mark.parametrize(("lacking", "is_needed"), [("attention", True), ("experts", False)])

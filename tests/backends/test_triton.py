@@ -20,8 +20,9 @@ from tests.support.ops import (
     linear,
     matrix,
     sample,
+    scratch,
 )
-from xpu_llm.backends.calls import Call
+from xpu_llm.backends.calls import Call, Recorder
 from xpu_llm.backends.gpu.candidates import candidates
 from xpu_llm.backends.ops import NO_BLOCK
 from xpu_llm.backends.selfcheck.trials import SIZES
@@ -64,10 +65,74 @@ def gpu(request):
 @pytest.mark.parametrize("format", ["sym_int4", "asym_int5", "nf3", "fp8_e4m3", "bfloat16"])
 def test_linear(gpu, format):
     for tokens, rows, columns in [(1, 19, 1100), (3, 9, 140), *[(131, 140, 140)] * gpu.tiles.matrix_unit]:
-        weight, x = torch.randn(rows, columns), torch.randn(tokens, columns)
+        weight, x = torch.randn(rows, columns), torch.randn(tokens, columns).mul(1024).round() / 1024
         extras = torch.randn(rows), torch.randn(tokens, rows)
         ours, theirs = (linear(b, matrix(b, FORMATS[format], weight), x, *extras) for b in (gpu, REFERENCE))
         assert_close(ours, theirs, atol=1e-3, rtol=1e-5)
+
+
+def relative_error(ours, theirs):
+    return float((ours - theirs).norm() / theirs.norm())
+
+
+@pytest.mark.parametrize("name", ["rot3", "rot4", "rot5", "rot6"])
+def test_a_rotated_linear(gpu, name):
+    for tokens, rows, columns in [(1, 9, 1100), (3, 9, 256)]:
+        format, weight = FORMATS[name].at_width(columns), torch.randn(rows, columns)
+        x = torch.randn(tokens, columns)
+        results = (linear(b, matrix(b, format, weight), x)[:tokens] for b in (gpu, REFERENCE))
+        assert relative_error(*results) < 1e-3
+
+
+@pytest.mark.parametrize("name", ["rot3", "rot6", "sym_int4", "asym_int4", "sym_int5", "sym_int8"])
+def test_few_tokens_are_multiplied_in_integers_of_16_bits(name):
+    torch.manual_seed(0)
+    gpu = Padded(1, c_int64(), replace(tiles.NVIDIA, integers=tiles.Matmul(2, 4, 8, 1)))
+    weight, x = torch.randn(6, 640), torch.randn(2, 640) * torch.tensor([[1e-20], [1e20]])
+    x[:, 32:64], x[:, 70] = 0, x[:, 70].sign() * 2 ** x.abs().amax(1).log2().ceil() * (1 - 2**-20)
+    ours, theirs = (linear(b, matrix(b, FORMATS[name], weight), x)[:2].double() for b in (gpu, REFERENCE))
+    assert max(map(relative_error, ours, theirs)) < 2e-4
+    assert gpu.grids["linear_integers"] == (2, 2)
+
+
+@pytest.mark.parametrize(
+    ("name", "group_size"), [("sym_int4", 32), ("asym_int4", 128), ("sym_int5", 32), ("sym_int8", 64)]
+)
+@pytest.mark.parametrize("tokens", [5, 40])
+def test_weights_that_become_float16_two_at_a_time(name, group_size, tokens):
+    torch.manual_seed(0)
+    gpu, format = Padded(1, c_int64(), tiles.NVIDIA), FORMATS[name].in_groups_of(group_size)
+    weight, x = torch.randn(37, 600), torch.randn(tokens, 600).half()
+    ours = linear(gpu, matrix(gpu, format, weight), x)[:tokens]
+    assert (
+        relative_error(ours, linear(REFERENCE, matrix(REFERENCE, format, weight), x.float())[:tokens]) < 1e-3
+    )
+
+
+@pytest.mark.parametrize(("name", "tokens"), [("sym_int4", 1), ("rot4", 2), ("rot4", 3)])
+def test_calls_that_run_together_give_the_same_bits_in_fewer_launches(name, tokens):
+    torch.manual_seed(0)
+    gpu, format = Padded(1, c_int64(), tiles.HOPPER), FORMATS[name].at_width(320)
+    first, second = (
+        matrix(gpu, format, torch.randn(rows, width) / 16) for rows, width in ((16, 320), (320, 8))
+    )
+    weight, start, results = torch.randn(320), torch.randn(tokens, 320).half(), []
+    for run in (lambda calls: [call.run(gpu) for call in calls], gpu.run_together):
+        calls, count, hidden, space = [], ints(tokens), start.clone(), scratch(4096)
+        normed, projected, mixed = (torch.zeros(tokens, width).half() for width in (320, 16, 8))
+        ops = Recorder(calls.append)
+        ops.norm(count, hidden, weight, 1e-5, normed)
+        ops.linear(count, normed, first, None, space, projected)
+        ops.gated_activation(count, projected[:, :8], projected[:, 8:], "silu", mixed)
+        ops.linear(count, mixed, second, None, space, hidden, accumulate=True)
+        ops.norm(count, hidden, weight, 1e-5, hidden)  # in place, so it must stay apart
+        ops.linear(count, hidden, first, None, space, projected)
+        gpu.progress.value = 0
+        run(calls)
+        results.append((torch.cat([hidden, normed, projected, mixed], dim=1), gpu.progress.value))
+    (apart, launches), (together, fewer) = results
+    assert torch.equal(apart, together)
+    assert (launches, fewer) == (9, 7)
 
 
 def test_attention_over_parts_of_the_context(gpu):
@@ -120,6 +185,13 @@ def test_experts(gpu):
         x, scores = torch.randn(tokens, 36), torch.randn(tokens, 3)
         ours, theirs = (experts(b, spec, FORMATS["sym_int4"], x, scores) for b in (gpu, REFERENCE))
         assert_close(ours, theirs, atol=1e-4, rtol=1e-5)
+
+
+def test_rotated_experts(gpu):
+    for tokens in (1, 3):
+        x, scores = torch.randn(tokens, 36), torch.randn(tokens, 3)
+        results = (experts(b, MoE(3, 3, 2, 20), FORMATS["rot4"], x, scores) for b in (gpu, REFERENCE))
+        assert relative_error(*(out[:tokens] - 1 for out in results)) < 2e-3
 
 
 def test_recurrent_state_across_tiles(gpu):

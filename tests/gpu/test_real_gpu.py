@@ -13,26 +13,32 @@ from tests.support.servers import serving
 
 pytestmark = pytest.mark.skipif(PRESENT_GPU is None, reason="needs a GPU")
 PROMPT = random.Random(0).choices(range(3, 300), k=90)
+REPLY = [7] * 16
 
 
-def largest_error(folder, theirs, tokenizer, *more_flags):
-    """Of the log-probabilities of a prompt in two chunks, and of its reply."""
-    flags = "--dtype float32 --max-model-len 128 --max-num-seqs 2 --max-num-batched-tokens 64"
-    with serving(
-        folder, "--tokenizer", tokenizer, "--device", PRESENT_GPU, *flags.split(), *more_flags
-    ) as server:
+def scores(folder, tokenizer, *more_flags):
+    """The log-probabilities of a prompt in two chunks, and of its reply."""
+    flags = "--max-model-len 128 --max-num-seqs 2 --max-num-batched-tokens 64"
+    with serving(folder, "--tokenizer", tokenizer, *flags.split(), *more_flags) as server:
         body = {"prompt": PROMPT, "echo": True, "logprobs": 0, "ignore_eos": True, "return_token_ids": True}
         body |= {"temperature": 0, "logit_bias": {7: 100}}
         (choice,) = server.http.post("/v1/completions", json=body).json()["choices"]
         assert "Warning" not in server.log
-    assert choice["token_ids"] == [7] * 16
-    tokens = torch.tensor([PROMPT + choice["token_ids"]])
+    assert choice["token_ids"] == REPLY
+    return torch.tensor(choice["logprobs"]["token_logprobs"][1:])
+
+
+def largest_error(folder, theirs, tokenizer, *more_flags):
+    ours = scores(folder, tokenizer, "--device", PRESENT_GPU, "--dtype", "float32", *more_flags)
+    tokens = torch.tensor([PROMPT + REPLY])
     with torch.no_grad():
         expected = theirs(tokens).logits[0, :-1].log_softmax(-1).gather(1, tokens[0, 1:, None])[:, 0]
-    return float((torch.tensor(choice["logprobs"]["token_logprobs"][1:]) - expected).abs().max())
+    return float((ours - expected).abs().max())
 
 
-@pytest.mark.parametrize("family", ["gemma2", "phi3", "qwen2_moe", "qwen3_5_moe"])
+@pytest.mark.parametrize(
+    "family", ["gemma2", "phi3", "qwen2_moe", "qwen3_5_moe", "gpt_oss", "deepseek_v3", "nemotron_h"]
+)
 def test_a_family(small_model, tmp_path, family):
     assert largest_error(tmp_path, write_model(tmp_path, family), small_model) < 1e-3
 
@@ -47,6 +53,27 @@ def test_an_8_bit_cache(small_model, tmp_path, kv_dtype, bound):
 def test_speculation(small_model, tmp_path, method):
     theirs, config = write_model(tmp_path, "gemma2"), {"method": method, "model": str(tmp_path)}
     assert largest_error(tmp_path, theirs, small_model, "--speculative-config", json.dumps(config)) < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("family", "split"), [("qwen2_moe", "--n-cpu-moe 1"), ("gemma3", "--cpu-offload-gb 0.0004")]
+)
+def test_a_model_that_is_shared_with_the_cpu(small_model, tmp_path, family, split):
+    assert largest_error(tmp_path, write_model(tmp_path, family), small_model, *split.split()) < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("family", "format", "split"),
+    [("qwen2", "sym_int4", ""), ("qwen2", "rot4", ""), ("qwen2_moe", "rot5", "--n-cpu-moe 1")],
+)
+def test_low_bit_weights_in_16_bits_beside_the_reference(small_model, tmp_path, family, format, split):
+    write_model(tmp_path, family, hidden_size=192, intermediate_size=256)
+    flags = tmp_path, small_model, "--load-in-low-bit", format
+    errors = scores(*flags, "--device", PRESENT_GPU, *split.split()) - scores(
+        *flags, "--backend", "reference"
+    )
+    # Medians, since a token now and then goes to another expert. The CPU rounds its inputs to 8 bits.
+    assert max(part.abs().median() for part in errors.tensor_split([-len(REPLY)])) < (0.1 if split else 0.02)
 
 
 @pytest.mark.parametrize("variant", ["Mixtral's GPTQ", "Qwen3's FP8", "desc_act"])

@@ -22,7 +22,7 @@ def gpu(name, device_id=0, sub_group_sizes=(16, 32), integrated=False):
 A770 = gpu("Intel(R) Arc(TM) A770 Graphics", 0x56A0, (8, 16, 32))
 B70 = gpu("Intel(R) Graphics [0xe223]", 0xE223)
 INTEGRATED = gpu("Intel(R) Graphics", 0x7D55, (8, 16, 32), integrated=True)
-H100 = gpu("NVIDIA H100 80GB HBM3")
+H100 = gpu("NVIDIA H100 80GB HBM3") | {"major": 9}
 
 
 class StandIn:

@@ -279,9 +279,12 @@ def patch_interpreter(module):
 def patch_tiles(module):
     """Fewer and larger programs, for the interpreter's sake. The real tiles have their own tests."""
     fast = module.INTERPRETER
-    for name in ("NVIDIA", "INTEL_XE", "INTEL_A_SERIES"):
+    for name in ("NVIDIA", "HOPPER", "INTEL_XE", "INTEL_A_SERIES"):
         tiles = getattr(module, name)
         larger = {"few": replace(tiles.few, rows=1024), "batch": fast.batch, "prompt": fast.prompt}
         if not tiles.matrix_unit:
             larger |= dict.fromkeys(("batch", "prompt"), replace(tiles.batch, rows=1024))
+        if tiles.integers:
+            larger["integers"] = replace(tiles.integers, rows=1024)
+            larger["halves"] = replace(tiles.halves, batch=fast.batch, narrow=fast.prompt)
         setattr(module, name, replace(tiles, **larger, busy_programs=2, search_bits=fast.search_bits))

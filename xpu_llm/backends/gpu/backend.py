@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from ctypes import c_int64
+from dataclasses import replace
 from functools import cached_property
 from importlib.metadata import version
 from typing import Any
@@ -36,9 +37,11 @@ _REPACKED_ELEMENTS = 1 << 23  # at a time; their copies stay within the ops' tem
 _log = logging.getLogger(__name__)
 
 
-def tiles_for(kind: str, properties: Any) -> tiles.Tiles:
+def tiles_for(kind: str, properties: Any, in_graphs: bool = True) -> tiles.Tiles:
     if kind == "cuda":
-        return tiles.NVIDIA
+        own = tiles.HOPPER if properties.major >= 9 else tiles.NVIDIA
+        # Outside a graph, the launch that rounds the input takes the host longer than integers save.
+        return own if in_graphs else replace(own, integers=None)
     # Sub-groups of 8 mark the generation before Xe2: the A-series, Meteor Lake and Arrow Lake.
     return tiles.INTEL_A_SERIES if 8 in properties.sub_group_sizes else tiles.INTEL_XE
 
@@ -128,7 +131,7 @@ class GpuBackend(Recorder, PlaneLayout, OffloadingBackend):
     @cached_property
     def self_check(self) -> SelfCheck[TorchCandidate]:
         gpu, view = self._use.gpu, self._memory.view
-        tiles = tiles_for(gpu.kind, self._properties)
+        tiles = tiles_for(gpu.kind, self._properties, self._use.graphs)
         return SelfCheck(
             list(candidates(gpu.kind, tiles, view, self._zero_points, self.progress)),
             last_resort(view),

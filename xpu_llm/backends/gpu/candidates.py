@@ -1,7 +1,7 @@
 """Which implementations may compute which call."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from ctypes import c_int64
 from dataclasses import dataclass
 
@@ -26,6 +26,7 @@ class TorchCandidate(Candidate):
     ops: Ops
     # Whether it reads nothing on the host, and may compute padded rows, so that a graph can hold it.
     capturable: bool
+    run_together: Callable[[Sequence[Call]], None] | None = None  # a graph's faster way through some calls
 
 
 def last_resort(view: HostView) -> TorchCandidate:
@@ -63,7 +64,9 @@ def candidates(
     else:
         compiled = CompiledOps(view, tiles, progress)
         decoding = compiled.attend_decoding
-        yield TorchCandidate("Triton", suits_triton, compiled, capturable=True)
+        yield TorchCandidate(
+            "Triton", suits_triton, compiled, capturable=True, run_together=compiled.run_together
+        )
     yield TorchCandidate("matmul", suits_matmul, PlaneOps(view), capturable=True)
     if kind == "xpu":
         yield TorchCandidate(

@@ -95,7 +95,8 @@ class Replay:
                 if all(
                     self._check.chosen(call, min(bucket, call.capacity)).capturable for call, _ in self._calls
                 ):
-                    self._run_padded(self._calls, bucket)  # compiles and loads whatever this size needs
+                    # Compiles and loads whatever this size needs.
+                    self._run_padded(self._calls, bucket, together=True)
                     self._segments[bucket] = list(self._captured(bucket, graph_type, pool))
         except RuntimeError as error:
             if is_device_lost(error):
@@ -113,7 +114,7 @@ class Replay:
             self._progress.value += 1
 
         graphs = (segment.run for segment in self._segments[bucket] if segment.is_graph)
-        eagerly = partial(self._run_padded, self._calls, bucket)
+        eagerly = partial(self._run_padded, self._calls, bucket, together=False)
         try:
             rehearsal = Rehearsal([call for call, _ in self._calls], bucket // 2 + 1)
             fault = rehearsal.fault(partial(run, *graphs), partial(run, eagerly))
@@ -130,15 +131,24 @@ class Replay:
                 yield from (_Segment(call.operands["action"], is_graph=False) for call, _ in run)
                 continue
             with self._api.graph(graph := graph_type(), pool=pool):
-                self._run_padded(list(run), bucket)
+                self._run_padded(list(run), bucket, together=True)
             self._progress.value += 1
             yield _Segment(graph.replay, is_graph=True)
 
-    def _run_padded(self, calls: Sequence[tuple[Call, Call]], bucket: int) -> None:
+    def _run_padded(self, calls: Sequence[tuple[Call, Call]], bucket: int, together: bool) -> None:
+        """Only graphs run calls `together`, so their check against the plain calls covers that."""
+
+        def way(pair: tuple[Call, Call]) -> tuple[int, TorchCandidate]:
+            return (rows := min(bucket, pair[0].capacity)), self._check.chosen(pair[0], rows)
+
         try:
-            for call, on_gpu in calls:
-                self._memory.view.padded_rows = rows = min(bucket, call.capacity)
-                on_gpu.run(self._check.chosen(call, rows).ops)
+            for (rows, candidate), run in groupby(calls, key=way):
+                self._memory.view.padded_rows, on_gpu = rows, [call for _, call in run]
+                if together and candidate.run_together is not None:
+                    candidate.run_together(on_gpu)
+                    continue
+                for call in on_gpu:
+                    call.run(candidate.ops)
         finally:
             self._memory.view.padded_rows = None
 

@@ -37,7 +37,7 @@ class GpuStandalone(PlaneLayout, Standalone):
         self._view = HostView()
         self._zero_points = torch.zeros(1, dtype=torch.int8, device=device)
         self._plain = last_resort(self._view)
-        tiles = tiles_for(device.type, properties)
+        tiles = tiles_for(device.type, properties, in_graphs=False)
         found = candidates(device.type, tiles, self._view, self._zero_points, c_int64())
         self._check = SelfCheck(
             list(found), self._plain, self._try, autotune_cache_for(properties), thorough=False

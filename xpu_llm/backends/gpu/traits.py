@@ -34,7 +34,8 @@ class GpuTraits(TritonTraits):
 
     def linear_scratch_bytes(self, format: WeightFormat, tokens: int, columns: int) -> int:
         # 2,048 rows of weights, expanded to 16 bits for a prompt.
-        return 2048 * columns * 2 if format.group_size else 0
+        expanded = 2048 * columns * 2 if format.group_size else 0
+        return max(expanded, super().linear_scratch_bytes(format, tokens, columns))
 
     def temporary_bytes(self, widest_activation: int, head_dim: int, limits: Limits) -> int:
         return default_temporary_bytes(head_dim, limits)  # any kernel may fail the self-check

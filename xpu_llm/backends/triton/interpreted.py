@@ -5,7 +5,8 @@ from ctypes import c_int64
 import numpy as np
 
 from xpu_llm.backends.interface import Backend
-from xpu_llm.backends.triton.ops import Launch, TritonOps
+from xpu_llm.backends.triton.launcher import Launch
+from xpu_llm.backends.triton.ops import TritonOps
 from xpu_llm.backends.triton.tiles import INTERPRETER, Tiles
 from xpu_llm.backends.triton.traits import INTERPRETED
 

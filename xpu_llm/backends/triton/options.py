@@ -2,10 +2,22 @@
 
 from functools import cache
 from importlib import import_module
+from typing import NamedTuple
 
 
-def compiler_options(warps: int, threads_per_warp: int | None) -> dict[str, int]:
-    return {"num_warps": warps} | ({_intel_name_for_threads(): threads_per_warp} if threads_per_warp else {})
+class Threads(NamedTuple):
+    """Of one program. None leaves a figure to the compiler."""
+
+    warps: int
+    per_warp: int | None = None
+    stages: int | None = None  # a loop loads so many turns ahead, less one
+
+
+def compiler_options(threads: Threads, overlaps: bool) -> dict[str, int]:
+    options = {"num_warps": threads.warps, "num_stages": threads.stages, "launch_pdl": overlaps}
+    if threads.per_warp:
+        options[_intel_name_for_threads()] = threads.per_warp
+    return {name: value for name, value in options.items() if value}
 
 
 @cache

@@ -8,7 +8,7 @@ Super-blocks keep their canonical words as [row, word], and then their headers a
 
 import struct
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from operator import itemgetter
 from typing import NamedTuple
 
@@ -22,6 +22,9 @@ from xpu_llm.quant import super_blocks
 from xpu_llm.quant.bit_planes import join_bits, pack_codes, split_bits, unpack_codes
 from xpu_llm.quant.codecs import byte_scales, grouped_codec
 from xpu_llm.quant.formats import WeightFormat, plane_widths
+from xpu_llm.quant.hadamard import hadamard
+
+ROTATED_LEVELS = -1  # as kernels/codes.py has it, which only Triton can import
 
 
 class Planes(NamedTuple):
@@ -61,6 +64,8 @@ def planes(matrix: Matrix) -> Planes:
 
 def levels_constant(format: WeightFormat) -> int | None:
     """A table format's levels, as the kernels take them."""
+    if format.is_rotated:
+        return ROTATED_LEVELS
     return int.from_bytes(struct.pack(f"<{len(format.levels)}f", *format.levels), "little") or None
 
 
@@ -130,7 +135,17 @@ class PlaneLayout(WeightLayout):
         values = _levels(codes, format).view(*scales.shape, -1).mul_(scales.unsqueeze(-1))
         if stored.minimums is not None:
             values.add_(pick(stored.minimums.transpose(0, 1)).unsqueeze(-1))
-        return values.flatten(1)[:, : matrix.columns]
+        if not format.is_rotated:
+            return values.flatten(1)[:, : matrix.columns]
+        assert isinstance(rows, slice), "no embedding is rotated"
+        values = values @ _hadamard_matrix(values.shape[-1], values.device)
+        return matrix.scaled(values.flatten(1)[:, : matrix.columns], rows)
+
+
+@cache
+def _hadamard_matrix(size: int, device: torch.device) -> Tensor:
+    """One product takes less time than the transform's passes over the memory."""
+    return hadamard(torch.eye(size, dtype=torch.float32, device=device))
 
 
 def _fields(words: Tensor, width: int) -> Tensor:
@@ -140,6 +155,8 @@ def _fields(words: Tensor, width: int) -> Tensor:
 
 def _levels(codes: Tensor, format: WeightFormat) -> Tensor:
     """Without a table in the GPU's memory, which would have to be uploaded while a graph is captured."""
+    if format.is_rotated:
+        return codes.add_(codes & 1, alpha=1 << format.bits - 2).float().add_(format.levels[0])
     if format.levels:
         levels = torch.zeros_like(codes, dtype=torch.float32)
         for code, level in enumerate(format.levels):

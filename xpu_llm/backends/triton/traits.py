@@ -3,9 +3,10 @@
 from types import MappingProxyType
 
 from xpu_llm.base.run import Limits
-from xpu_llm.base.sizes import MIB, ceil_div
+from xpu_llm.base.sizes import MIB, ceil_div, round_up
 from xpu_llm.layers.attention import Attention
 from xpu_llm.layers.moe import MoE
+from xpu_llm.quant.formats import GROUP_SIZES, WeightFormat
 from xpu_llm.spec.backends import BASIC_OPS, BackendTraits
 
 
@@ -18,6 +19,13 @@ class TritonTraits(BackendTraits):
     # Sampling deals a row of logits out in shares of so many lanes, and keeps each lane's best.
     share_lanes, lane_tokens, lane_leaders = 8, 256, 8
 
+    def linear_scratch_bytes(self, format: WeightFormat, tokens: int, columns: int) -> int:
+        # The input in 16 bits: rotated, or for few tokens as integers with a step for every 32.
+        if format.group_size is None:
+            return 0
+        padded, few = round_up(columns, format.group_size), min(tokens, self.few_tokens)
+        return 2 * (tokens if format.is_rotated else few) * padded + few * padded // 8 + 64
+
     def attention_scratch_bytes(self, attention: Attention, limits: Limits) -> int:
         # Each part of each query's context has an output, a maximum and a sum.
         tokens = max(limits.sequences_per_step, min(self.few_tokens, limits.max_num_batched_tokens))
@@ -27,7 +35,14 @@ class TritonTraits(BackendTraits):
     def experts_scratch_bytes(self, experts: MoE, hidden: int, tokens: int, element_bytes: int) -> int:
         # Per pair of a token and an expert: its routing, its activated row and its result.
         per_pair = 12 + element_bytes * (experts.width + hidden)
-        return tokens * experts.active * per_pair + 4 * (experts.count + 1) + 5 * 64
+        rotated = self.rotated_experts_bytes(experts, hidden, tokens)
+        return tokens * experts.active * per_pair + rotated + 4 * (experts.count + 1) + 6 * 64
+
+    @staticmethod
+    def rotated_experts_bytes(experts: MoE, hidden: int, tokens: int) -> int:
+        """The input of either product, in 16 bits and whole groups."""
+        group = GROUP_SIZES[-1]
+        return 2 * tokens * max(round_up(hidden, group), experts.active * round_up(experts.width, group))
 
     def sample_scratch_bytes(self, vocab_size: int, limits: Limits) -> int:
         # For each row and token: its penalties, its bias and whether it is masked.

@@ -10,6 +10,7 @@ import triton.language as tl
 
 from xpu_llm.backends.triton.kernels.activations import capped
 from xpu_llm.backends.triton.kernels.cache import read
+from xpu_llm.backends.triton.kernels.overlap import let_next_start, wait
 from xpu_llm.backends.triton.kernels.rounding import store_rounded
 
 # Finite, so that a query that has seen no key yet does not compute infinity minus infinity.
@@ -88,11 +89,14 @@ def attend_prompts(
     CAP: tl.constexpr, STRIDE: tl.constexpr, EXPONENT_BITS: tl.constexpr,
     CHUNKED: tl.constexpr, LATENT: tl.constexpr,
     TILE_QUERIES: tl.constexpr, TILE_KEYS: tl.constexpr, TILE_DIM: tl.constexpr, MATRIX_UNIT: tl.constexpr,
+    OVERLAPS: tl.constexpr,
 ):  # fmt: skip
     """Sequence s has the tiles from s + (the queries before it) // TILE_QUERIES on, so none straddles two.
 
     `parts` is [token, query head, part, DIM + 2]. Without it, the whole context goes straight to `out`.
     """
+    let_next_start(OVERLAPS)
+    wait(OVERLAPS)
     GROUP: tl.constexpr = QUERY_HEADS // KV_HEADS
     tile, kv_head, part = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     sequence, above = tile * 0, tl.load(sequence_count)
@@ -140,38 +144,42 @@ def attend_parts(
     CAP: tl.constexpr, STRIDE: tl.constexpr, EXPONENT_BITS: tl.constexpr,
     CHUNKED: tl.constexpr, LATENT: tl.constexpr,
     TILE_QUERIES: tl.constexpr, TILE_KEYS: tl.constexpr, TILE_DIM: tl.constexpr, MATRIX_UNIT: tl.constexpr,
+    OVERLAPS: tl.constexpr,
 ):  # fmt: skip
     """`parts` is [sequence, query head, part, DIM + 2]: what `_attend` returns."""
+    let_next_start(OVERLAPS)
     GROUP: tl.constexpr = QUERY_HEADS // KV_HEADS
     TILES: tl.constexpr = (GROUP + TILE_QUERIES - 1) // TILE_QUERIES
     kv_head, part, sequence = tl.program_id(0) // TILES, tl.program_id(1), tl.program_id(2)
-    if sequence < tl.load(sequence_count):
-        token = tl.load(query_starts + sequence)
-        if tl.load(query_starts + sequence + 1) == token + 1:
-            member = tl.program_id(0) % TILES * TILE_QUERIES + tl.arange(0, TILE_QUERIES)
-            heads, dims = kv_head * GROUP + member, tl.arange(0, TILE_DIM)[None, :]
-            inside = (member[:, None] < GROUP) & (dims < DIM)
-            row = qkv + token.to(tl.int64) * STRIDE
-            queries = tl.load(row + heads[:, None] * DIM + dims, inside, 0.0)
-            position = tl.load(positions + token)
-            first, end = _part(
-                _first_visible(position, WINDOW, CHUNKED), position + 1, part, part_count, TILE_KEYS
-            )
-            mixed, largest, total = _attend(
-                queries, position + member * 0, first, end, block_tables + sequence * TABLE_WIDTH,
-                cache, kv_head, KV_HEADS, SLOTS, DIM, EXPONENT_BITS,
-                BLOCK_SIZE, WINDOW, CHUNKED, LATENT, SCALE, CAP, TILE_KEYS, MATRIX_UNIT,
-            )  # fmt: skip
-            entries = (sequence * QUERY_HEADS + heads) * part_count + part
-            _store_part(parts, entries, mixed, largest, total, member < GROUP, DIM)
+    is_sequence = sequence < tl.load(sequence_count)
+    token = tl.load(query_starts + sequence, is_sequence, 0)
+    is_decoding = tl.load(query_starts + sequence + 1, is_sequence, 0) == token + 1
+    position = tl.load(positions + token, is_decoding, 0)
+    first, end = _part(_first_visible(position, WINDOW, CHUNKED), position + 1, part, part_count, TILE_KEYS)
+    wait(OVERLAPS)
+    if is_decoding:
+        member = tl.program_id(0) % TILES * TILE_QUERIES + tl.arange(0, TILE_QUERIES)
+        heads, dims = kv_head * GROUP + member, tl.arange(0, TILE_DIM)[None, :]
+        inside = (member[:, None] < GROUP) & (dims < DIM)
+        row = qkv + token.to(tl.int64) * STRIDE
+        queries = tl.load(row + heads[:, None] * DIM + dims, inside, 0.0)
+        mixed, largest, total = _attend(
+            queries, position + member * 0, first, end, block_tables + sequence * TABLE_WIDTH,
+            cache, kv_head, KV_HEADS, SLOTS, DIM, EXPONENT_BITS,
+            BLOCK_SIZE, WINDOW, CHUNKED, LATENT, SCALE, CAP, TILE_KEYS, MATRIX_UNIT,
+        )  # fmt: skip
+        entries = (sequence * QUERY_HEADS + heads) * part_count + part
+        _store_part(parts, entries, mixed, largest, total, member < GROUP, DIM)
 
 
 @triton.jit(do_not_specialize=["part_count"])
 def join_parts(
     token_count, sequence_count, query_starts, sinks, parts, part_count, out, OF_PROMPTS: tl.constexpr,
     QUERY_HEADS: tl.constexpr, DIM: tl.constexpr, TILE_PARTS: tl.constexpr, TILE_DIM: tl.constexpr,
+    OVERLAPS: tl.constexpr,
 ):  # fmt: skip
     """A row of `parts` is a token of `attend_prompts`, or a sequence of `attend_parts`."""
+    let_next_start(OVERLAPS)
     head, row, sequences = tl.program_id(0), tl.program_id(1), tl.load(sequence_count)
     if OF_PROMPTS:
         token, sequence = row, row * 0
@@ -185,6 +193,7 @@ def join_parts(
     else:
         token = tl.load(query_starts + row, row < sequences, 0)
         is_wanted = tl.load(query_starts + row + 1, row < sequences, 0) == token + 1
+    wait(OVERLAPS)
     if is_wanted:
         part, dims = tl.arange(0, TILE_PARTS), tl.program_id(2) * TILE_DIM + tl.arange(0, TILE_DIM)
         source = parts + ((row * QUERY_HEADS + head) * part_count + part) * (DIM + 2)

@@ -70,17 +70,3 @@ def _float8_bytes(values, EXPONENT_BITS):
     subnormal = (size + 2.0 ** (DROPPED + 1 - BIAS)).to(tl.int32, bitcast=True) & 0xFF
     magnitude = tl.where(values == values, tl.where(size < 2.0 ** (1 - BIAS), subnormal, normal), 0x7F)
     return (magnitude | values.to(tl.int32, bitcast=True) >> 24 & 0x80).to(tl.uint8)
-
-
-@triton.jit
-def spread(heads, STAGES):
-    """The Walsh-Hadamard transform of `Ops.rope_store`, in stretches of 2**STAGES.
-
-    Each stage combines neighbours and puts the sums before the differences, so all are alike.
-    """
-    HALF: tl.constexpr = (1 << STAGES) // 2
-    STRETCHES: tl.constexpr = heads.shape[0] * heads.shape[1] >> STAGES
-    for _ in tl.static_range(STAGES):
-        low, high = tl.split(tl.reshape(heads, (STRETCHES, HALF, 2)))
-        heads = tl.reshape(tl.permute(tl.join(low + high, low - high), (0, 2, 1)), heads.shape)
-    return heads * 2.0 ** (-STAGES / 2)

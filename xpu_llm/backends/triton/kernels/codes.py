@@ -8,6 +8,8 @@ import triton.language as tl
 
 from xpu_llm.backends.triton.kernels.super_blocks import load_super_blocks
 
+ROTATED = tl.constexpr(-1)  # as LEVELS: they follow from the codes, as in quant/levels.py
+
 
 @triton.jit
 def _load_fields(plane, rows, lanes, inside, LANES_PER_ROW, PER_LANE, WIDTH):
@@ -93,7 +95,13 @@ def _load_planes(
     else:
         factor = tl.load(scales + groups, inside, 0.0).to(tl.float32)
     term = tl.zeros_like(factor)
-    if LEVELS is not None:
+    if LEVELS == ROTATED:
+        codes += (codes & 1) << BITS - 2
+        levels = (codes << 22 - BITS | 128 + BITS << 23).to(
+            tl.float32, bitcast=True
+        )  # as for integers, below
+        term = factor * -((2 << BITS) + ((5 << BITS - 2) - 1) / 2)
+    elif LEVELS is not None:
         levels = _look_up(codes, LEVELS, BITS)
     elif EXPONENT_BITS > 0:
         # As the float16 with the same sign, exponent field and mantissa.

@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 
 from xpu_llm.backends.triton.kernels.activations import activate, sigmoid
+from xpu_llm.backends.triton.kernels.overlap import count_after_wait, let_next_start, wait
 from xpu_llm.backends.triton.kernels.rounding import store_rounded
 from xpu_llm.backends.triton.kernels.weights import multiply_many, multiply_one
 
@@ -29,10 +30,10 @@ def route(
     count, x, offsets, scales, out,
     EXPERTS: tl.constexpr, ACTIVE: tl.constexpr, USES_SOFTMAX: tl.constexpr, LOGIT_SCALE: tl.constexpr,
     GROUPS: tl.constexpr, KEPT_GROUPS: tl.constexpr, RENORMALIZES: tl.constexpr, EPSILON: tl.constexpr,
-    FACTOR: tl.constexpr, TILE: tl.constexpr,
+    FACTOR: tl.constexpr, TILE: tl.constexpr, OVERLAPS: tl.constexpr,
 ):  # fmt: skip
     token, experts = tl.program_id(0), tl.arange(0, TILE)
-    if token < tl.load(count):
+    if token < count_after_wait(count, OVERLAPS):
         inside = experts < EXPERTS
         keys = tl.load(x + token * EXPERTS + experts, inside, float("-inf"))
         if USES_SOFTMAX:
@@ -66,10 +67,11 @@ def choose(
     count, scores, choices, weights,
     EXPERTS: tl.constexpr, ACTIVE: tl.constexpr, STRIDE: tl.constexpr, RENORMALIZES: tl.constexpr,
     HAS_WEIGHTS: tl.constexpr, FIRST_HELD: tl.constexpr, HELD: tl.constexpr, TILE: tl.constexpr,
+    OVERLAPS: tl.constexpr,
 ):  # fmt: skip
     """A NaN among the scores gives valid experts and NaN weights, so that its request alone fails."""
     token, experts = tl.program_id(0), tl.arange(0, TILE)
-    if token < tl.load(count):
+    if token < count_after_wait(count, OVERLAPS):
         values = tl.load(scores + token * STRIDE + experts, experts < EXPERTS, float("-inf"))
         ordered = tl.where(values == values, values, float("-inf"))
         ranks, shares = _ranks(ordered, experts, EXPERTS, ACTIVE), values
@@ -84,9 +86,11 @@ def choose(
 
 
 @triton.jit
-def sort_pairs(count, choices, order, starts, ACTIVE: tl.constexpr, TILE: tl.constexpr):
+def sort_pairs(
+    count, choices, order, starts, ACTIVE: tl.constexpr, TILE: tl.constexpr, OVERLAPS: tl.constexpr
+):
     """Each program lists one expert's pairs in `order`, after those of the experts before it."""
-    expert, pair_count = tl.program_id(0), tl.load(count) * ACTIVE
+    expert, pair_count = tl.program_id(0), count_after_wait(count, OVERLAPS) * ACTIVE
     end = expert * 0
     for first in range(0, pair_count, TILE):
         pairs = first + tl.arange(0, TILE)
@@ -132,11 +136,11 @@ def experts_few(
     EXPONENT_BITS: tl.constexpr, LEVELS: tl.constexpr, SUPER_BLOCK: tl.constexpr,
     HELD: tl.constexpr, ACTIVE: tl.constexpr,
     WIDTH: tl.constexpr, ACTIVATION: tl.constexpr, GATED: tl.constexpr, ALPHA: tl.constexpr,
-    LIMIT: tl.constexpr, TILE_ROWS: tl.constexpr, TILE_COLUMNS: tl.constexpr,
+    LIMIT: tl.constexpr, TILE_ROWS: tl.constexpr, TILE_COLUMNS: tl.constexpr, OVERLAPS: tl.constexpr,
 ):  # fmt: skip
     """One pair per program, which needs no sorting."""
     pair, own_rows = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE_ROWS + tl.arange(0, TILE_ROWS)
-    choice = tl.load(choices + pair, pair < tl.load(count) * ACTIVE, HELD)
+    choice = tl.load(choices + pair, pair < count_after_wait(count, OVERLAPS) * ACTIVE, HELD)
     if choice < HELD:
         rows = choice * (ROWS // HELD) + own_rows
         x += (pair if ACTIVATION is None else pair // ACTIVE) * COLUMNS
@@ -166,8 +170,11 @@ def experts_many(
     WIDTH: tl.constexpr, ACTIVATION: tl.constexpr, GATED: tl.constexpr, ALPHA: tl.constexpr,
     LIMIT: tl.constexpr,
     TILE_TOKENS: tl.constexpr, TILE_ROWS: tl.constexpr, TILE_COLUMNS: tl.constexpr, MATRIX_UNIT: tl.constexpr,
+    IN_HALVES: tl.constexpr, OVERLAPS: tl.constexpr,
 ):  # fmt: skip
     """Expert e has the tiles from e + (the pairs before it) // TILE_TOKENS on, so none straddles two."""
+    let_next_start(OVERLAPS)
+    wait(OVERLAPS)
     tile = tl.program_id(0)
     expert, above = tile * 0, tile * 0 + HELD
     while above - expert > 1:
@@ -184,7 +191,8 @@ def experts_many(
         x_rows = pairs if ACTIVATION is None else pairs // ACTIVE
         total = multiply_many(
             x, x_rows, places < end, values, high_bits, scales, minimums, rows,
-            ROWS, COLUMNS, BITS, GROUP_SIZE, EXPONENT_BITS, LEVELS, SUPER_BLOCK, TILE_COLUMNS, MATRIX_UNIT,
+            ROWS, COLUMNS, BITS, GROUP_SIZE, EXPONENT_BITS, LEVELS, SUPER_BLOCK, TILE_COLUMNS,
+            MATRIX_UNIT, IN_HALVES,
         )  # fmt: skip
         total = _finished(total, weights, pairs, bias, rows[None, :], own_rows[None, :] < WIDTH)
         if ACTIVATION is not None:
@@ -193,7 +201,7 @@ def experts_many(
                 up = multiply_many(
                     x, x_rows, places < end, values, high_bits, scales, minimums, rows + WIDTH,
                     ROWS, COLUMNS, BITS, GROUP_SIZE, EXPONENT_BITS, LEVELS, SUPER_BLOCK,
-                    TILE_COLUMNS, MATRIX_UNIT,
+                    TILE_COLUMNS, MATRIX_UNIT, IN_HALVES,
                 )  # fmt: skip
                 up = _finished(up, weights, pairs, bias, rows[None, :] + WIDTH, own_rows[None, :] < WIDTH)
             total = _gated(total, up, ACTIVATION, ALPHA, LIMIT)
@@ -205,9 +213,10 @@ def experts_many(
 def add_experts(
     count, results, choices, weights, out,
     HELD: tl.constexpr, ACTIVE: tl.constexpr, WIDTH: tl.constexpr, TILE: tl.constexpr,
+    OVERLAPS: tl.constexpr,
 ):  # fmt: skip
     token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)
-    if token < tl.load(count):
+    if token < count_after_wait(count, OVERLAPS):
         total = tl.zeros((TILE,), tl.float32)
         for rank in tl.static_range(ACTIVE):
             inside = (columns < WIDTH) & (tl.load(choices + token * ACTIVE + rank) < HELD)

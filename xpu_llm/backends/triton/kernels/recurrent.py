@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from xpu_llm.backends.triton.kernels.activations import activate, sigmoid, softplus
+from xpu_llm.backends.triton.kernels.overlap import let_next_start, wait
 from xpu_llm.backends.triton.kernels.rounding import store_rounded
 
 
@@ -21,8 +22,10 @@ def _inputs(x, tail, has_tail, tokens, first, channels, inside, CHANNELS, STRIDE
 def convolve(
     sequence_count, query_starts, sources, targets, snapshots, x, taps, bias, tails, out,
     CHANNELS: tl.constexpr, STRIDE: tl.constexpr, TAPS: tl.constexpr, ACTIVATION: tl.constexpr,
-    TILE_TOKENS: tl.constexpr, TILE_CHANNELS: tl.constexpr,
+    TILE_TOKENS: tl.constexpr, TILE_CHANNELS: tl.constexpr, OVERLAPS: tl.constexpr,
 ):  # fmt: skip
+    let_next_start(OVERLAPS)
+    wait(OVERLAPS)
     TAIL: tl.constexpr = (TAPS - 1) * CHANNELS
     channels, sequence = (
         tl.program_id(0) * TILE_CHANNELS + tl.arange(0, TILE_CHANNELS)[None, :],
@@ -77,9 +80,11 @@ def _unit(head, dims, KEY_DIM):
 def delta_rule(
     sequence_count, query_starts, sources, targets, snapshots, qkv, rates, decay, states, out,
     KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
-    TILE_KEYS: tl.constexpr, TILE_VALUES: tl.constexpr,
+    TILE_KEYS: tl.constexpr, TILE_VALUES: tl.constexpr, OVERLAPS: tl.constexpr,
 ):  # fmt: skip
     """A strip of one head's value dimensions stays in registers. A state is [head, key, value]."""
+    let_next_start(OVERLAPS)
+    wait(OVERLAPS)
     KEY_WIDTH: tl.constexpr = KEY_HEADS * KEY_DIM
     STATE: tl.constexpr = HEADS * KEY_DIM * VALUE_DIM
     head, sequence = tl.program_id(1), tl.program_id(2)
@@ -115,9 +120,11 @@ def delta_rule(
 def selective_scan(
     sequence_count, query_starts, sources, targets, snapshots, x, steps, decay, states, out,
     KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
-    STEPS_STRIDE: tl.constexpr, TILE_KEYS: tl.constexpr, TILE_VALUES: tl.constexpr,
+    STEPS_STRIDE: tl.constexpr, TILE_KEYS: tl.constexpr, TILE_VALUES: tl.constexpr, OVERLAPS: tl.constexpr,
 ):  # fmt: skip
     """Its state is cut into strips as the delta rule's is."""
+    let_next_start(OVERLAPS)
+    wait(OVERLAPS)
     KEY_WIDTH: tl.constexpr = KEY_HEADS * KEY_DIM
     WIDTH: tl.constexpr = HEADS * VALUE_DIM
     head, sequence = tl.program_id(1), tl.program_id(2)

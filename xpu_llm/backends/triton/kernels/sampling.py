@@ -12,6 +12,8 @@ their place, which later kernels get as `adjusted`.
 import triton
 import triton.language as tl
 
+from xpu_llm.backends.triton.kernels.overlap import count_after_wait
+
 NO_TOKEN = tl.constexpr(-1)
 SEEN, MASKED = tl.constexpr(1), tl.constexpr(2)
 BIAS_SHIFT, BIAS_FIELD = tl.constexpr(2), tl.constexpr(0x7FF)
@@ -31,10 +33,18 @@ def _has_marks(history_lengths, bias_counts, has_masks, row):
 
 @triton.jit
 def start_marks(
-    count, history_lengths, bias_counts, has_masks, masks, marks, VOCABULARY: tl.constexpr, TILE: tl.constexpr
+    count,
+    history_lengths,
+    bias_counts,
+    has_masks,
+    masks,
+    marks,
+    VOCABULARY: tl.constexpr,
+    TILE: tl.constexpr,
+    OVERLAPS: tl.constexpr,
 ):
     row, tokens = tl.program_id(0), tl.program_id(1) * TILE + tl.arange(0, TILE)
-    if row < tl.load(count):
+    if row < count_after_wait(count, OVERLAPS):
         wanted = (tokens < VOCABULARY) & _has_marks(history_lengths, bias_counts, has_masks, row)
         masks += row * ((VOCABULARY + 31) // 32)
         words = tl.load(masks + (tokens >> 5), wanted & (tl.load(has_masks + row) != 0), -1)
@@ -45,9 +55,10 @@ def start_marks(
 def mark_tokens(
     count, history, history_length, prompt_length, bias_tokens, bias_counts, marks,
     CAPACITY: tl.constexpr, BIASES: tl.constexpr, VOCABULARY: tl.constexpr, TILE: tl.constexpr,
+    OVERLAPS: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0)
-    if row < tl.load(count):
+    if row < count_after_wait(count, OVERLAPS):
         length, reply_start = tl.load(history_length + row), tl.load(prompt_length + row)
         for first in range(0, length, TILE):
             at = first + tl.arange(0, TILE)
@@ -106,14 +117,14 @@ def survey(
     repetition_penalties, presence_penalties, frequency_penalties, history_lengths,
     bias_counts, biases, has_masks, leaders, notes,
     BIASES: tl.constexpr, VOCABULARY: tl.constexpr, SHARES: tl.constexpr,
-    LANES: tl.constexpr, DEPTH: tl.constexpr, LEADERS: tl.constexpr,
+    LANES: tl.constexpr, DEPTH: tl.constexpr, LEADERS: tl.constexpr, OVERLAPS: tl.constexpr,
 ):  # fmt: skip
     """`leaders` gets each lane's best logits. None of the others is above the share's BOUND.
 
     A lane's tokens lie far apart, since tokenizers put the likely ones side by side.
     """
     row, share = tl.program_id(0), tl.program_id(1)
-    if row < tl.load(count):
+    if row < count_after_wait(count, OVERLAPS):
         lanes, depths = share * LANES + tl.arange(0, LANES), tl.arange(0, DEPTH)[:, None]
         tokens = depths * (SHARES * LANES) + lanes[None, :]
         marks += row * VOCABULARY
@@ -197,11 +208,11 @@ def _raised(
 def cut(
     count, adjusted, temperatures, given_tokens, top_n_sigmas, top_ks, top_ps, leaders, notes, floors,
     VOCABULARY: tl.constexpr, SHARES: tl.constexpr, TILE_SHARES: tl.constexpr, LEADING: tl.constexpr,
-    TILE: tl.constexpr, SEARCH_BITS: tl.constexpr,
+    TILE: tl.constexpr, SEARCH_BITS: tl.constexpr, OVERLAPS: tl.constexpr,
 ):  # fmt: skip
     """`floors` gets the lowest rank that top_n_sigma, top-k and top-p leave."""
     row = tl.program_id(0)
-    if row < tl.load(count):  # noqa: SIM102 (Triton evaluates both sides of `and`)
+    if row < count_after_wait(count, OVERLAPS):  # noqa: SIM102 (Triton evaluates both sides of `and`)
         if _draws(temperatures, given_tokens, row):
             adjusted += row * VOCABULARY
             leaders += row * LEADING
@@ -258,9 +269,10 @@ def _kept_weights(adjusted, tokens, best, floors, temperatures, min_ps, row, VOC
 def weigh(
     count, adjusted, temperatures, given_tokens, min_ps, notes, floors, sums,
     VOCABULARY: tl.constexpr, SHARES: tl.constexpr, TILE_SHARES: tl.constexpr, TILE: tl.constexpr,
+    OVERLAPS: tl.constexpr,
 ):  # fmt: skip
     row, tile = tl.program_id(0), tl.program_id(1)
-    if row < tl.load(count):  # noqa: SIM102
+    if row < count_after_wait(count, OVERLAPS):  # noqa: SIM102
         if _draws(temperatures, given_tokens, row):
             best = tl.max(_noted(notes, row, BEST, float("-inf"), SHARES, TILE_SHARES))
             tokens = tile * TILE + tl.arange(0, TILE)
@@ -280,11 +292,11 @@ def _last_reached(weights, places, draw):
 def sample(
     count, adjusted, temperatures, given_tokens, min_ps, notes, floors, sums, uniforms, out,
     VOCABULARY: tl.constexpr, SHARES: tl.constexpr, TILE_SHARES: tl.constexpr, TILE: tl.constexpr,
-    TILE_SUMS: tl.constexpr,
+    TILE_SUMS: tl.constexpr, OVERLAPS: tl.constexpr,
 ):  # fmt: skip
     TILES: tl.constexpr = (VOCABULARY + TILE - 1) // TILE
     row = tl.program_id(0)
-    if row < tl.load(count):
+    if row < count_after_wait(count, OVERLAPS):
         bests = _noted(notes, row, BEST, float("-inf"), SHARES, TILE_SHARES)
         firsts = _noted(notes, row, TOKEN, VOCABULARY, SHARES, TILE_SHARES).to(tl.int32)
         best, given = tl.max(bests), tl.load(given_tokens + row)
@@ -319,10 +331,10 @@ def _next_best(logits, above, after, VOCABULARY, TILE):
 @triton.jit
 def log_probabilities(
     count, logits, tokens, top_logprobs, chosen, top_tokens, top_values,
-    VOCABULARY: tl.constexpr, MAX_LOGPROBS: tl.constexpr, TILE: tl.constexpr,
+    VOCABULARY: tl.constexpr, MAX_LOGPROBS: tl.constexpr, TILE: tl.constexpr, OVERLAPS: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0)
-    if row < tl.load(count):
+    if row < count_after_wait(count, OVERLAPS):
         token, wanted = tl.load(tokens + row), tl.load(top_logprobs + row)
         if (token != NO_TOKEN) & (wanted >= 0):
             logits += row * VOCABULARY

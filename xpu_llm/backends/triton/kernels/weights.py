@@ -6,7 +6,9 @@ BITS is 0 for floats.
 import triton
 import triton.language as tl
 
-from xpu_llm.backends.triton.kernels.codes import load_levels
+from xpu_llm.backends.triton.kernels.codes import ROTATED, load_levels
+from xpu_llm.backends.triton.kernels.halves import multiply_halves
+from xpu_llm.backends.triton.kernels.overlap import count_after_wait
 from xpu_llm.backends.triton.kernels.rounding import store_rounded
 
 
@@ -51,7 +53,7 @@ def multiply_one(
                 ROWS, COLUMNS, BITS, GROUP_SIZE, EXPONENT_BITS, LEVELS, SUPER_BLOCK, TILE_COLUMNS,
             )  # fmt: skip
             total += tl.sum(levels * inputs, 2) * factor
-            if LEVELS is None and EXPONENT_BITS == 0:
+            if (LEVELS is None or LEVELS == ROTATED) and EXPONENT_BITS == 0:
                 total += tl.sum(inputs, 2) * term
     return tl.sum(total, 1)
 
@@ -108,10 +110,16 @@ def _multiply_four(
 @triton.jit
 def multiply_many(
     x, tokens, is_token, values, high_bits, scales, minimums, rows,
-    ROWS, COLUMNS, BITS, GROUP_SIZE, EXPONENT_BITS, LEVELS, SUPER_BLOCK, TILE_COLUMNS, MATRIX_UNIT,
+    ROWS, COLUMNS, BITS, GROUP_SIZE, EXPONENT_BITS, LEVELS, SUPER_BLOCK, TILE_COLUMNS,
+    MATRIX_UNIT, IN_HALVES,
 ):  # fmt: skip
     """For the matrix unit, weights become the activations' type in registers, a tile at a time."""
-    if MATRIX_UNIT:
+    if IN_HALVES:
+        total = multiply_halves(
+            x + tokens.to(tl.int64) * COLUMNS, is_token, values, high_bits, scales, minimums, rows,
+            ROWS, COLUMNS, BITS, GROUP_SIZE, LEVELS == ROTATED, TILE_COLUMNS,
+        )  # fmt: skip
+    elif MATRIX_UNIT:
         x_rows = x + tokens.to(tl.int64) * COLUMNS
         total = tl.zeros((x_rows.shape[0], rows.shape[0]), tl.float32)
         for first in range(0, COLUMNS, TILE_COLUMNS):
@@ -146,10 +154,10 @@ def embed(
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, BITS: tl.constexpr, GROUP_SIZE: tl.constexpr,
     EXPONENT_BITS: tl.constexpr, LEVELS: tl.constexpr, SUPER_BLOCK: tl.constexpr,
     SCALE: tl.constexpr, FIRST_TOKEN: tl.constexpr,
-    TILE_COLUMNS: tl.constexpr,
+    TILE_COLUMNS: tl.constexpr, OVERLAPS: tl.constexpr,
 ):  # fmt: skip
     token, first = tl.program_id(0), tl.program_id(1) * TILE_COLUMNS
-    if token < tl.load(count):
+    if token < count_after_wait(count, OVERLAPS):
         wanted = tl.load(token_ids + token + tl.arange(0, 1)) - FIRST_TOKEN
         row = tl.minimum(tl.maximum(wanted, 0), ROWS - 1)
         tile = _load_tile(
@@ -168,11 +176,11 @@ def linear_few(
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, BITS: tl.constexpr, GROUP_SIZE: tl.constexpr,
     EXPONENT_BITS: tl.constexpr, LEVELS: tl.constexpr, SUPER_BLOCK: tl.constexpr,
     OUT_STRIDE: tl.constexpr, ACCUMULATE: tl.constexpr,
-    TILE_ROWS: tl.constexpr, TILE_COLUMNS: tl.constexpr,
+    TILE_ROWS: tl.constexpr, TILE_COLUMNS: tl.constexpr, OVERLAPS: tl.constexpr,
 ):  # fmt: skip
     """Tokens are the grid's fastest axis, so the programs that read the same weights run together."""
     token, rows = tl.program_id(0), tl.program_id(1) * TILE_ROWS + tl.arange(0, TILE_ROWS)
-    if token < tl.load(count):
+    if token < count_after_wait(count, OVERLAPS):
         total = multiply_one(
             x + token.to(tl.int64) * COLUMNS, values, high_bits, scales, minimums, rows,
             ROWS, COLUMNS, BITS, GROUP_SIZE, EXPONENT_BITS, LEVELS, SUPER_BLOCK, TILE_COLUMNS,
@@ -187,14 +195,16 @@ def linear_many(
     EXPONENT_BITS: tl.constexpr, LEVELS: tl.constexpr, SUPER_BLOCK: tl.constexpr,
     OUT_STRIDE: tl.constexpr, ACCUMULATE: tl.constexpr,
     TILE_TOKENS: tl.constexpr, TILE_ROWS: tl.constexpr, TILE_COLUMNS: tl.constexpr, MATRIX_UNIT: tl.constexpr,
+    IN_HALVES: tl.constexpr, OVERLAPS: tl.constexpr,
 ):  # fmt: skip
-    first_token, token_count = tl.program_id(0) * TILE_TOKENS, tl.load(count)
+    first_token, token_count = tl.program_id(0) * TILE_TOKENS, count_after_wait(count, OVERLAPS)
     if first_token < token_count:
         tokens = first_token + tl.arange(0, TILE_TOKENS)[:, None]
         rows = tl.program_id(1) * TILE_ROWS + tl.arange(0, TILE_ROWS)
         total = multiply_many(
             x, tokens, tokens < token_count, values, high_bits, scales, minimums, rows,
-            ROWS, COLUMNS, BITS, GROUP_SIZE, EXPONENT_BITS, LEVELS, SUPER_BLOCK, TILE_COLUMNS, MATRIX_UNIT,
+            ROWS, COLUMNS, BITS, GROUP_SIZE, EXPONENT_BITS, LEVELS, SUPER_BLOCK, TILE_COLUMNS,
+            MATRIX_UNIT, IN_HALVES,
         )  # fmt: skip
         inside = (tokens < token_count) & (rows[None, :] < ROWS)
         _store_matmul(total, bias, out, tokens, rows[None, :], inside, ROWS, OUT_STRIDE, ACCUMULATE)
