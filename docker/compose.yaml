@@ -6,7 +6,7 @@ services:
       args:
         XPU_LLM_TORCH: ${XPU_LLM_TORCH:-cpu}
     command: >-
-      serve ${MODEL:-HuggingFaceTB/SmolLM2-1.7B-Instruct} --device xpu --load-in-low-bit sym_int4 --host 0.0.0.0
+      serve ${MODEL:-HuggingFaceTB/SmolLM2-1.7B-Instruct} --device xpu --load-in-low-bit rot4 --host 0.0.0.0
       --allowed-hosts ${ALLOWED_HOSTS:-xpu-llm}
     devices:
       - /dev/dri:/dev/dri

@@ -10,6 +10,7 @@ import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+import gguf
 import numpy as np
 import torch
 from torch import Tensor
@@ -20,10 +21,15 @@ from xpu_llm.checkpoint.model_config import read_model_spec
 from xpu_llm.checkpoint.source import ModelSource
 from xpu_llm.engine.core import Engine
 from xpu_llm.engine.runner import Runner
+from xpu_llm.frontend.tokenizer import Tokenizer
 from xpu_llm.ipc.messages import EngineRequest, Submit, WorkerConfig
 from xpu_llm.ipc.worker_health import WorkerHealth
+from xpu_llm.launch.sample_tokens import tokenized_sample
+from xpu_llm.memory.buffer import Kind
+from xpu_llm.memory.table import buffers
 from xpu_llm.platforms.host import usable_cores
 from xpu_llm.quant.formats import RequestedPrecision
+from xpu_llm.spec.shards import shape_of
 
 CHUNK_TOKENS = 512
 SCORED = slice(CHUNK_TOKENS // 2, CHUNK_TOKENS - 1)
@@ -49,63 +55,82 @@ def divergence(reference: Tensor, other: Tensor) -> Tensor:
     return (reference.exp() * (reference - other)).sum(1)
 
 
-def peer_chunks(options: argparse.Namespace, gguf: str) -> Iterator[tuple[list[int], Tensor]]:
+def peer_chunks(options: argparse.Namespace, file: str, text: str) -> Iterator[tuple[list[int], Tensor]]:
     with tempfile.TemporaryDirectory() as folder:
         saved = Path(folder) / "logits"
-        command = [options.llama_perplexity, "-m", gguf, "-f", options.text, "-c", str(CHUNK_TOKENS)]
+        command = [options.llama_perplexity, "-m", file, "-f", text, "-c", str(CHUNK_TOKENS)]
         command += ["--chunks", options.chunks, "-t", str(usable_cores()), "--save-all-logits", str(saved)]
-        subprocess.run(command, check=True)
+        subprocess.run(command, check=True, capture_output=True)
         yield from read_saved_logits(saved)
 
 
 def our_chunks(
     name: str, format: str | None, chunks: list[list[int]], kv_dtype: str | None = None
-) -> Iterator[Tensor]:
+) -> tuple[int, Iterator[Tensor]]:
+    """The bytes of the weights, and each chunk's log-probabilities."""
     source = ModelSource(name)
     config = source.require("config.json")
     limits = Limits(usable_cores(), CHUNK_TOKENS, CHUNK_TOKENS, CHUNK_TOKENS, 16, CHUNK_TOKENS // 16)
     precision = RequestedPrecision(format, None, kv_dtype).resolve("float32", read_model_spec(config).stored)
     worker_config = WorkerConfig(str(config), list(map(str, source.weight_files())), "cpu", precision, limits)
+    worker_config.sample_tokens = tokenized_sample(Tokenizer(source, None, False))
     runner = Runner(worker_config, WorkerHealth())
-    engine = Engine(worker_config, runner)
-    for tokens in chunks:
+    shard, engine = runner.decoder.shard, Engine(worker_config, runner)
+    table = buffers(shard.model, precision, shape_of(shard), limits, runner.backend.traits)
+    size = sum(buffer.bytes * (len(buffer.layers) or 1) for buffer in table if buffer.kind is Kind.WEIGHTS)
+
+    def scored(tokens: list[int]) -> Tensor:
         # A chunk is one step and one slice of logits, so the buffer then holds them all.
         engine.submit(Submit(0, EngineRequest(tokens, 0, top_logprobs=0, scores_prompt=True)))
         engine.launch()
         engine.collect()
-        yield runner.sampler.logits[SCORED].log_softmax(1)
+        return runner.sampler.logits[SCORED].log_softmax(1)
+
+    return size, map(scored, chunks)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", required=True, help="a hub id or a folder")
-    parser.add_argument("--format", default="sym_int4")
-    parser.add_argument("--kv-cache-dtype", nargs="+", default=[], help="the format with these caches too")
-    parser.add_argument("--saved", nargs="+", default=[], help="folders that `xpu-llm quantize` made of it")
+    parser.add_argument("--format", nargs="*", default=["rot4"])
+    parser.add_argument(
+        "--kv-cache-dtype", nargs="+", default=[], help="the first format with these caches too"
+    )
+    parser.add_argument("--saved", nargs="+", default=[], help="folders with saved low-bit models of it")
     parser.add_argument("--gguf", nargs="+", required=True, help="from llama.cpp; ratios are to the first")
     parser.add_argument("--llama-perplexity", required=True, help="the program's path")
-    parser.add_argument("--text", required=True, help="a file of at least 1,024 tokens")
-    parser.add_argument("--chunks", default="8")
+    parser.add_argument("--text", nargs="+", required=True, help="files of at least 1,024 tokens")
+    parser.add_argument("--chunks", default="2", help="of each text")
     options = parser.parse_args()
 
-    chunks, baseline = map(list, zip(*peer_chunks(options, options.gguf[0]), strict=True))
+    first = [list(peer_chunks(options, options.gguf[0], text)) for text in options.text]
+    chunks = [tokens for own in first for tokens, _ in own]
     exact = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
     with torch.no_grad():
         references = [exact(torch.tensor([tokens])).logits[0, SCORED].log_softmax(1) for tokens in chunks]
     del exact
+    means: list[float] = []
 
-    def mean(others: Iterable[Tensor]) -> float:
-        return float(torch.cat([divergence(*pair) for pair in zip(references, others, strict=True)]).mean())
+    def show(name: str, size: int, others: Iterable[Tensor]) -> None:
+        each = torch.stack([divergence(*pair) for pair in zip(references, others, strict=True)])
+        means.append(float(each.mean()))
+        by_text = " | ".join(f"{own.mean():.4f}" for own in each.split([len(own) for own in first]))
+        print(
+            f"| {name} | {size / 1e6:.1f} | {by_text} | {means[-1]:.4f} | {means[-1] / means[0]:.3f} |",
+            flush=True,
+        )
 
-    means = {options.gguf[0]: mean(baseline)}
-    means |= {gguf: mean(values for _, values in peer_chunks(options, gguf)) for gguf in options.gguf[1:]}
-    means[options.format] = mean(our_chunks(options.model, options.format, chunks))
+    print(f"| {sum(map(len, references))} positions | MB | {' | '.join(options.text)} | mean | ratio |")
+    for index, file in enumerate(options.gguf):
+        texts = (peer_chunks(options, file, text) for text in options.text) if index else first
+        size = sum(int(tensor.n_bytes) for tensor in gguf.GGUFReader(file).tensors)
+        show(file, size, (values for own in texts for _, values in own))
+    for format in options.format:
+        show(format, *our_chunks(options.model, format, chunks))
     for dtype in options.kv_cache_dtype:
-        means[f"{dtype} cache"] = mean(our_chunks(options.model, options.format, chunks, dtype))
-    means |= {folder: mean(our_chunks(folder, None, chunks)) for folder in options.saved}
-    print(f"{sum(map(len, references))} positions")
-    for name, value in means.items():
-        print(f"{name}: {value:.4f}, ratio {value / means[options.gguf[0]]:.3f}")
+        show(f"{dtype} cache", *our_chunks(options.model, options.format[0], chunks, dtype))
+    for folder in options.saved:
+        show(folder, *our_chunks(folder, None, chunks))
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -64,7 +65,7 @@ def optimize_model(
                 f"{empty} has no values: it is on the meta device. Fill such a model with load_low_bit."
             )
         warn_of_surprises(model, recipe, targets)
-        model = convert(model, targets)
+        model = convert(model, targets, partial(_own_tokenizer, model))
     if dtype is not None:
         cast_weights(model, dtype)
     return equip(model, cpu_embedding, optimize_llm)
@@ -86,6 +87,12 @@ def low_memory_init() -> Iterator[None]:
     """Models that are built inside, also by from_pretrained, get no weights until `load_low_bit`."""
     with parameters_on_meta(), pretrained_without_weights():
         yield
+
+
+def _own_tokenizer(model: Any) -> Any:
+    from transformers import AutoTokenizer  # a plain torch model need not wait for this import
+
+    return AutoTokenizer.from_pretrained(model.name_or_path, trust_remote_code=False)
 
 
 def _check_module(model: object) -> None:

@@ -73,7 +73,7 @@ def test_the_first_format_version_still_opens():
     """The sample has a layer in each format. It and its logits must never be written again."""
     model = AutoModelForCausalLM.load_low_bit(SAMPLES / "saved-v1")
     expected = load_file(SAMPLES / "saved-v1-expected.safetensors")
-    assert set(formats(model).values()) == set(FORMATS)
+    assert set(formats(model).values()) == {name for name, format in FORMATS.items() if not format.is_rotated}
     for name in formats(model):
         assert torch.equal(model.get_submodule(name).weight[:2].clone(), expected[name])
     assert relative_error(logits(model, expected["ids"]), expected["logits"]) < 0.03

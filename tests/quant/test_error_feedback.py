@@ -3,7 +3,7 @@ import torch
 
 from xpu_llm.quant.codecs import codec
 from xpu_llm.quant.formats import FORMATS, GROUP_SIZES, SYM_INT4
-from xpu_llm.quantizer.error_feedback import ErrorFeedback, InputStatistics
+from xpu_llm.quantizer.error_feedback import ErrorFeedback, InputStatistics, in_rotated_groups
 
 GROUPED = [format for format in FORMATS.values() if format.group_size]
 COLUMNS = 150  # the last group is short at every size
@@ -21,6 +21,8 @@ def correlated(tokens):
 
 
 def calibrated(format, weight, inputs):
+    if format.is_rotated:
+        weight, inputs = (in_rotated_groups(values, format) for values in (weight, inputs))
     statistics = InputStatistics(weight.shape[1])
     for some in inputs.split(100):
         statistics.add(some)
@@ -40,6 +42,13 @@ def error_ratio(format, weight, seen, unseen):
 @pytest.mark.parametrize("format", GROUPED, ids=lambda format: format.name)
 def test_errors_cancel_on_inputs_that_it_has_not_seen(format, size):
     assert error_ratio(format.in_groups_of(size), torch.randn(24, COLUMNS), *correlated(2000)) < 0.4
+
+
+def test_the_products_of_wide_inputs_are_whole():
+    statistics, inputs = InputStatistics(1100), torch.randn(30, 1100)
+    for some in inputs.split(20):
+        statistics.add(some)
+    torch.testing.assert_close(statistics.products(), inputs.T @ inputs, atol=1e-4, rtol=0)
 
 
 def test_scales_favour_the_columns_with_large_inputs():
@@ -64,7 +73,7 @@ def test_columns_without_inputs_keep_their_weights(silent):
 @pytest.mark.parametrize("format", GROUPED, ids=lambda format: format.name)
 def test_groups_of_zeros_stay_zero(format):
     weight = torch.randn(4, COLUMNS)
-    weight[0], weight[1, :64] = 0, 0
+    weight[0], weight[1, : format.group_size] = 0, 0
     values = codec(format).dequantize(calibrated(format, weight, correlated(500)[0]), COLUMNS)
     assert values.isfinite().all()
     assert not values[weight == 0].any()

@@ -28,6 +28,11 @@ def round_like(floats, low_bit):
         if isinstance(layer, LowBitLayer):
             module, rounding = floats.get_submodule(name), codec(layer.packed.format)
             rows = module.weight.data.T if layer.transposed else module.weight.data
-            rows = rounding.dequantize(rounding.quantize(rows), rows.shape[1])
+            if layer.packed.format.is_rotated:  # its codes depend on the inputs
+                held = layer.packed.dequantize().float()
+                assert relative_error(held, rows) < 2.5 * 2**-layer.packed.format.bits
+                rows = held
+            else:
+                rows = rounding.dequantize(rounding.quantize(rows), rows.shape[1])
             module.weight = torch.nn.Parameter(rows.T if layer.transposed else rows)
     return floats

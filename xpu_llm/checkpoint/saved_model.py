@@ -1,7 +1,7 @@
 """How config.json says that a folder is a saved low-bit model. docs/saving.md describes the format."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -36,22 +36,31 @@ def read_described_format(fields: Fields) -> WeightFormat:
 
 
 def describe_model(
-    formats: StoredFormats, float_modules: Sequence[str] = (), calibration: str | None = None
+    formats: StoredFormats,
+    float_modules: Sequence[str] = (),
+    calibration: str | None = None,
+    matrices: Mapping[str, WeightFormat] | None = None,
 ) -> dict[str, Any]:
-    """Its quantization_config. `calibration` tells one calibration text from another."""
+    """Its quantization_config. `calibration` tells one calibration text from another.
+
+    `matrices` has the modules whose format is not the usual one. A layer's first expert speaks for all.
+    """
     return {
         "quant_method": METHOD,
         "format_version": version_for([formats.layers, *filter(None, [formats.head])]),
         **describe_format(formats.layers),
         "head": formats.head and describe_format(formats.head),
         "modules_to_not_convert": list(float_modules),
+        **({"matrices": {name: format.name for name, format in matrices.items()}} if matrices else {}),
         **({"calibration": calibration} if calibration else {}),
     }
 
 
-def describe_precision(precision: Precision, calibration: str | None = None) -> dict[str, Any]:
+def describe_precision(
+    precision: Precision, calibration: str | None = None, matrices: Mapping[str, WeightFormat] | None = None
+) -> dict[str, Any]:
     """That of a model which the engine saves."""
-    return describe_model(StoredFormats(precision.layers, precision.vocabulary), calibration=calibration)
+    return describe_model(StoredFormats(precision.layers, precision.vocabulary), (), calibration, matrices)
 
 
 def is_ours(quantization_config: Fields) -> bool:
@@ -62,6 +71,15 @@ def read_described_model(config: Fields) -> StoredFormats:
     check_version(config.count("format_version"), config.origin)
     head = read_described_format(config.section("head")) if "head" in config else None
     return StoredFormats(read_described_format(config), head)
+
+
+def read_described_matrices(config: Fields) -> dict[str, WeightFormat]:
+    """In the groups of the usual format, if they are rotated too."""
+    size, names = read_described_format(config).group_size, config.section("matrices")
+    formats = {module: FORMATS.get(names.text(module)) for module in names.values}
+    if unknown := next((module for module, format in formats.items() if format is None), None):
+        raise names.invalid(unknown, f"one of {', '.join(FORMATS)}")
+    return {module: f.in_groups_of(size if f.is_rotated else None) for module, f in formats.items() if f}
 
 
 def check_version(version: int, origin: object) -> None:

@@ -22,6 +22,7 @@ from xpu_llm.frontend.tokenizer import Tokenizer
 from xpu_llm.ipc.messages import Failed, WorkerConfig
 from xpu_llm.launch.args import FileArgs
 from xpu_llm.launch.checks import one_of, size, whole_number
+from xpu_llm.launch.sample_tokens import tokenized_sample
 from xpu_llm.launch.without_torch import keep_torch_out
 from xpu_llm.launch.worker_configs import file_fields
 from xpu_llm.memory import report
@@ -33,6 +34,7 @@ from xpu_llm.quant.formats import FORMATS, GROUP_SIZES, RequestedPrecision
 from xpu_llm.quantizer.plan import QuantizingPlan, plan_quantizing
 from xpu_llm.quantizer.task import Saved, Task
 from xpu_llm.quantizer.text import Sequences, Texts, read_text
+from xpu_llm.spec.devices import GPU_KINDS
 
 _GROUPED = ", ".join(name for name, format in FORMATS.items() if format.group_size)
 
@@ -41,6 +43,8 @@ def run(words: Sequence[str]) -> int:
     options = _parser().parse(words)
     if not options.model:
         raise InputError("Name a model first, as in xpu-llm quantize HuggingFaceTB/SmolLM2-135M-Instruct.")
+    if options.device != "cpu" and options.calibrate is False:
+        raise InputError(f"--device {options.device} is for --calibrate. Plain rounding is quick on the CPU.")
     text = read_text(options.calibrate) if isinstance(options.calibrate, Path) else None
     source = (files := args_of(FileArgs, options)).source(options.model, options.revision, is_model=True)
     tokenizer_source = files.named_tokenizer() or source
@@ -48,7 +52,9 @@ def run(words: Sequence[str]) -> int:
     folder = Path(options.output).expanduser()
     save = SaveOrder(str(folder), side_files(source, tokenizer_source), options.overwrite)
     planned = _checked_plan(options, source, tokenizer_source)
-    calibration, held_out = _sequences(options, tokenizer_source, text, planned)
+    keep_torch_out()
+    tokenizer = Tokenizer(tokenizer_source, None, options.trust_remote_code)
+    calibration, held_out = _sequences(options, tokenizer, tokenizer_source, text, planned)
     if calibration:
         save = replace(save, calibration=hashlib.sha256(repr(calibration).encode()).hexdigest()[:16])
     check_target(save, planned.engine.precision, source.folder)
@@ -65,8 +71,10 @@ def run(words: Sequence[str]) -> int:
         precision=planned.engine.precision,
         limits=planned.engine.limits,
         reuse_prefixes=False,
+        sample_tokens=tokenized_sample(tokenizer),
     )
-    task = Task(config, save, calibration, held_out)
+    del tokenizer
+    task = Task(config, save, calibration, held_out, options.device)
     if isinstance(result := run_quantizer(task), Failed):
         print(result.reason, file=sys.stderr)
         return result.exit_status
@@ -92,6 +100,12 @@ def _parser() -> Parser:
         default=False,
         metavar="TEXT",
         help="fit the weights to a text file, or without one to a text that the model writes",
+    )
+    flag(
+        "--device",
+        type=argument_type(one_of({name: name for name in ("cpu", *GPU_KINDS)})),
+        default="cpu",
+        help="cpu, or xpu or cuda to calibrate on a GPU through torch",
     )
     flag(
         "--threads",
@@ -124,6 +138,7 @@ def _checked_plan(options: Namespace, source: ModelSource, tokenizer: ModelSourc
         options.threads or usable_cores(),
         calibrates=options.calibrate is not False,
         samples=options.calibrate is True,
+        on_gpu=options.device != "cpu",
         plain_tokenizer_bytes=plain_file_bytes(tokenizer, options.trust_remote_code),
     )
     if gaps := report.gaps(planned.engine):
@@ -164,11 +179,10 @@ def _check_room(folder: Path, needed_bytes: int) -> None:
 
 
 def _sequences(
-    options: Namespace, source: ModelSource, text: str | None, planned: QuantizingPlan
+    options: Namespace, tokenizer: Tokenizer, source: ModelSource, text: str | None, planned: QuantizingPlan
 ) -> tuple[Sequences, Sequences]:
     """To calibrate on, and to measure on."""
-    keep_torch_out()
-    texts = Texts(Tokenizer(source, None, options.trust_remote_code), planned.engine.limits.max_model_len)
+    texts = Texts(tokenizer, planned.engine.limits.max_model_len)
     if text is None:
         calibration, held_out = texts.openings() if options.calibrate else [], texts.python_manual()
     else:

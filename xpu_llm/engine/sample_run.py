@@ -108,7 +108,7 @@ class _Observer:
             self._tensors |= caches
             own = self._load(index)
             self._decoder.run_layer(index)
-            for name in (*own, *(() if index in self._run.shared_caches else caches)):
+            for name in (*own, *(() if index in self._decoder.model.shared_caches else caches)):
                 del self._tensors[name]
             for held in (self._stacks, self._decoder.slabs, self._streamed):
                 held.clear()

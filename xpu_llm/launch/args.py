@@ -18,8 +18,8 @@ from xpu_llm.frontend.parsing.registry import NO_PARSER, REASONING_FORMATS, TOOL
 from xpu_llm.launch.checks import among, json_object, listed, media_limits, number, one_of, size, whole_number
 from xpu_llm.launch.flag import flag, flags_of, spelled
 from xpu_llm.launch.speculative_config import SpeculativeConfig, speculative_config
-from xpu_llm.quant.format_names import FLOAT_NAMES, LOW_BIT_NAMES, NARROW_CACHE_NAMES, format_named
-from xpu_llm.quant.formats import FORMATS, GROUP_SIZES
+from xpu_llm.quant.format_names import FLOAT_NAMES, LOW_BIT_NAMES, NARROW_CACHE_NAMES, low_bit_name
+from xpu_llm.quant.formats import AUTO, FORMATS, GROUP_SIZES
 from xpu_llm.spec.devices import GPU_KINDS, Runtime
 
 _COUNT, _RANKS = whole_number(1), whole_number(1, 1024)
@@ -70,7 +70,7 @@ class ModelArgs:
     low_bit_model_path: str | None = flag("take the weights from this saved low-bit model", metavar="FOLDER")
     low_bit_save_path: str | None = flag("save the low-bit model there, then serve it", metavar="FOLDER")
     dtype: str | None = flag("of float weights and the KV cache", one_of({"auto": None, **FLOAT_NAMES}))
-    load_in_low_bit: str | None = flag(", ".join(FORMATS), lambda text: format_named(text).name, "FORMAT")
+    load_in_low_bit: str | None = flag(", ".join((AUTO, *FORMATS)), low_bit_name, "FORMAT")
     quantization: str | None = flag("the checkpoint's method, or a low-bit format", one_of(_QUANTIZATIONS))
     group_size: int | None = flag("weights per scale", one_of({str(size): size for size in GROUP_SIZES}))
     kv_cache_dtype: str | None = flag(

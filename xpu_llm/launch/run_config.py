@@ -9,6 +9,7 @@ from xpu_llm.launch.args import EngineArgs
 from xpu_llm.launch.device import chosen_traits
 from xpu_llm.launch.placement import Placement, PlannedPlacement
 from xpu_llm.launch.speculation import read_draft
+from xpu_llm.memory.auto_bits import with_chosen_bits
 from xpu_llm.memory.plain_tokenizer import plain_file_bytes
 from xpu_llm.memory.plan import RunConfig
 from xpu_llm.memory.stages import with_stages
@@ -58,9 +59,8 @@ def read_run_config(args: EngineArgs, model: ModelSpec, placement: Placement | N
     if traits.on_gpu and FAMILIES[model.family].overflows_float16:
         precision = replace(precision, low_bit_dtype="bfloat16")
     draft = read_draft(args, model, precision)
-    return with_stages(
-        RunConfig(model, precision, limits, traits, budget, draft, plain_tokenizer_bytes(args))
-    )
+    config = RunConfig(model, precision, limits, traits, budget, draft, plain_tokenizer_bytes(args))
+    return with_chosen_bits(with_stages(config))
 
 
 def plain_tokenizer_bytes(args: EngineArgs) -> int:

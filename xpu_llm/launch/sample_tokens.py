@@ -10,13 +10,17 @@ from xpu_llm.frontend.tokenizer import Tokenizer
 from xpu_llm.quant.sample_text import SAMPLE_TOKENS, sample_text
 
 
+def tokenized_sample(tokenizer: Tokenizer) -> list[int]:
+    return list(tokenizer.backend.encode(sample_text()).ids[:SAMPLE_TOKENS])
+
+
 def sample_tokens(
     config_path: str, stamps: Mapping[str, Stamp], tokenizer: Callable[[], Tokenizer]
 ) -> list[int]:
     with closing(CacheFile(f"tokens-{digest(config_path)}", digest(stamps, sample_text()))) as file:
         if record := file.read(0):
             return list(json.loads(record))
-        tokens: list[int] = tokenizer().backend.encode(sample_text()).ids[:SAMPLE_TOKENS]
+        tokens = tokenized_sample(tokenizer())
         with suppress(OSError):
             file.begin()
             file.append(json.dumps(tokens).encode())

@@ -109,6 +109,6 @@ def _check_saving(args: EngineArgs, planned: Plan) -> None:
     if args.load_format == "dummy":
         raise InputError("--low-bit-save-path would save the random weights of --load-format dummy.")
     if planned.config.precision.low_bit is None:
-        raise InputError("--low-bit-save-path needs a format, as in --load-in-low-bit sym_int4.")
+        raise InputError("--low-bit-save-path needs a format, as in --load-in-low-bit rot4.")
     if planned.limits.parallel.ranks > 1 or args.wants_ray:
         raise InputError("--low-bit-save-path needs one rank on this machine. Use `xpu-llm quantize` first.")

@@ -30,7 +30,7 @@ _Params = SamplingParams | Sequence[SamplingParams] | None
 class LLM:
     """A model in an engine process of its own, which is planned first and restarted if it fails.
 
-    The settings are the flags of `xpu-llm serve`, as in `LLM(name, load_in_low_bit="sym_int4")`.
+    The settings are the flags of `xpu-llm serve`, as in `LLM(name, load_in_low_bit="rot4")`.
     """
 
     def __init__(

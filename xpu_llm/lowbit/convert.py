@@ -4,6 +4,7 @@ import re
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
 from xpu_llm.base.errors import InputError
 from xpu_llm.lowbit.layers import LowBitEmbedding, LowBitLayer, LowBitLinear
+from xpu_llm.lowbit.sample_run import FloatMatrix, round_rotated, sample_tokens
 from xpu_llm.lowbit.weight import LowBitWeight
 from xpu_llm.quant.codecs import codec
 from xpu_llm.quant.format_names import format_named
@@ -120,8 +122,13 @@ def choose_targets(model: nn.Module, recipe: Recipe) -> list[Target]:
     """It reads only shapes, so the model may be on the meta device."""
     head, vocabulary = head_of(model), vocabulary_format(recipe.format)
     modules = [pair for pair in model.named_modules(remove_duplicate=False) if not recipe.spares(pair[0])]
+
+    def format_of(module: nn.Module) -> WeightFormat:
+        is_wider = module is head and recipe.wider_head
+        return vocabulary if is_wider else recipe.format.at_width(weight_rows(module).shape[1])
+
     targets = [
-        Target(name, module, vocabulary if module is head and recipe.wider_head else recipe.format)
+        Target(name, module, format_of(module))
         for name, module in modules
         if is_linear(module) and not (module is head and recipe.spares_head)
     ]
@@ -164,10 +171,15 @@ def warn_of_surprises(model: nn.Module, recipe: Recipe, targets: list[Target]) -
 
 
 def convert(
-    model: nn.Module, targets: list[Target], release: Callable[[Tensor], None] = lambda rows: None
+    model: nn.Module,
+    targets: list[Target],
+    load_tokenizer: Callable[[], Any],
+    release: Callable[[Tensor], None] = lambda rows: None,
 ) -> nn.Module:
     """Empties `targets`, so that each float weight can go with its layer. `release` is told what was read."""
-    shared: dict[object, LowBitWeight] = {}
+    shared = _rotated(
+        model, [target for target in targets if target.format.is_rotated], load_tokenizer, release
+    )
     queue = [(target.identity, target) for target in reversed(targets)]
     targets.clear()
     while queue:
@@ -209,16 +221,36 @@ def cast_weights(model: nn.Module, dtype: torch.dtype) -> None:
         config.dtype = dtype
 
 
+def _read(values: Tensor, release: Callable[[Tensor], None], rows: slice) -> Tensor:
+    # A copy: the float formats would return the very bytes that are released.
+    own = values[rows].to("cpu", torch.float32, copy=True)
+    if values.is_contiguous():
+        release(values[rows])
+    if rows.stop == len(values):
+        release(values)
+    return own
+
+
+def _rotated(
+    model: nn.Module,
+    targets: list[Target],
+    load_tokenizer: Callable[[], Any],
+    release: Callable[[Tensor], None],
+) -> dict[object, LowBitWeight]:
+    """By the targets' identities."""
+    if not targets:
+        return {}
+    matrices = {
+        t.identity: FloatMatrix(t.format, len(v := t.values), v.shape[1], v.dtype, partial(_read, v, release))
+        for t in targets
+    }
+    by_name = {target.name: matrices[target.identity] for target in targets}
+    done = round_rotated(model, head_of(model), by_name, sample_tokens(model, load_tokenizer))
+    return {t.identity: done[matrices[t.identity]].to(t.values.device) for t in targets}
+
+
 def _quantized(target: Target, release: Callable[[Tensor], None]) -> LowBitWeight:
     values = target.values
-
-    def encoded(rows: slice) -> Tensor:
-        # float32 first: the float formats would return the very bytes that are released below.
-        result = codec(target.format).quantize(values[rows].to("cpu", torch.float32, copy=True))
-        if values.is_contiguous():
-            release(values[rows])
-        return result
-
-    packed = LowBitWeight.empty(target.format, len(values), values.shape[1], values.dtype).fill(encoded)
-    release(values)
+    packed = LowBitWeight.empty(target.format, len(values), values.shape[1], values.dtype)
+    packed.fill(lambda rows: codec(target.format).quantize(_read(values, release, rows)))
     return packed.to(values.device)

@@ -18,7 +18,7 @@ from xpu_llm.platforms.present_gpus import reported_gpu
 from xpu_llm.platforms.probe import describe
 from xpu_llm.quant.formats import FORMATS, WeightFormat
 
-_SUGGESTED_FORMATS = ("sym_int8", "sym_int5", "sym_int4", "nf3")
+_SUGGESTED_FORMATS = ("sym_int8", "rot6", "rot5", "rot4", "rot3")
 
 
 def check_conversion(model: nn.Module, name: str, recipe: Recipe | None, dtype: torch.dtype) -> None:
@@ -56,7 +56,11 @@ def check_move(model: nn.Module, convert: Conversion) -> None:
 
     def sizes(name: str | None) -> list[int]:
         return floats + [
-            traits.matrix_bytes(FORMATS[name] if name and w.format == layers else w.format, w.rows, w.columns)
+            traits.matrix_bytes(
+                FORMATS[name].at_width(w.columns) if name and w.format.name == layers.name else w.format,
+                w.rows,
+                w.columns,
+            )
             for w in moving
         ]
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
+from xpu_llm.checkpoint.saved_file import COLUMN_SCALES_SUFFIX
 from xpu_llm.lowbit.weight import LowBitWeight
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -49,7 +50,8 @@ class _FloatView(Tensor):
 class LowBitLayer(nn.Module):
     """In a state dict its `weight` is the format's canonical bytes, the same on every device.
 
-    If their columns are reordered, `weight_order` has the input's column for each.
+    If their columns are reordered, `weight_order` has the input's column for each. A rotated format also
+    has its `weight_column_scales`.
     """
 
     transposed = False
@@ -66,12 +68,15 @@ class LowBitLayer(nn.Module):
         destination[f"{prefix}weight"] = self.packed.encoded()
         if self.packed.order is not None:
             destination[f"{prefix}weight_order"] = self.packed.order.to("cpu", copy=True)
+        if (scales := self.packed.column_scales) is not None:
+            destination[f"{prefix}weight{COLUMN_SCALES_SUFFIX}"] = scales[0].to("cpu", copy=True)
         super()._save_to_state_dict(destination, prefix, keep_vars)
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
         *_, missing_keys, _, errors = rest
         packed, key = self.packed, f"{prefix}weight"
         order = state_dict.pop(f"{key}_order", None)
+        scales = state_dict.pop(key + COLUMN_SCALES_SUFFIX, None)
         if (given := state_dict.pop(key, None)) is None:
             missing_keys.append(key)
         elif given.dtype == torch.uint8 and given.shape == (
@@ -82,8 +87,12 @@ class LowBitLayer(nn.Module):
                 errors.append(f"{key} comes without {key}_order, and the layer is {packed.extra_repr()}.")
             elif order is not None and not self._takes_order(order):
                 errors.append(f"{key}_order is not an order of this layer's {packed.columns} inputs.")
+            elif getattr(scales, "shape", None) != ((packed.columns,) if packed.format.is_rotated else None):
+                errors.append(f"{key}{COLUMN_SCALES_SUFFIX} does not suit a layer of {packed.extra_repr()}.")
             else:
                 packed.fill(lambda rows: given[rows].cpu())
+                if scales is not None:
+                    packed.column_scales = scales[None].to(packed.storage.device, torch.float32, copy=True)
                 packed.order = (
                     None if order is None else order.to(packed.storage.device, torch.int32, copy=True)
                 )

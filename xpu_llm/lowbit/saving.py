@@ -50,6 +50,12 @@ def save(model: nn.Module, save_directory: str | os.PathLike[str], overwrite: bo
 
     for name, layer in layers.items():
         add(_joined(name, "weight"), layer.packed.storage, _matrix_entry(layer.packed, formats[name]))
+        if (scales := layer.packed.column_scales) is not None:
+            add(
+                _joined(name, f"weight{saved_file.COLUMN_SCALES_SUFFIX}"),
+                scales,
+                saved_file.plain_entry(scales[0]),
+            )
     for name, module, key, tensor in _plain_tensors(model):
         if key not in module._non_persistent_buffers_set or (
             tensor.is_floating_point() and tensor.nbytes <= _SMALL_BUFFER_BYTES
@@ -113,6 +119,8 @@ def load(model: nn.Module, path: Path) -> nn.Module:
             format, columns = contents.encodings[source].format, contents.encodings[source].columns
             weights[source] = LowBitWeight.empty(format, shapes[source][0], columns, dtype)
             weights[source].fill(partial(readers[name].read_as, format))
+            if (scales := readers[name].column_scales()) is not None:
+                weights[source].column_scales = scales[None]
         model = replace_layer(model, name.rpartition(".")[0], weights[source])
     return model
 
@@ -156,15 +164,21 @@ def _mismatch(path: Path, detail: str) -> InputError:
 def _write_configs(model: Any, formats: dict[str, WeightFormat], folder: Path) -> None:
     head = head_of(model)
     modules = dict(model.named_modules(remove_duplicate=False))
-    linear = [formats[n] for n, m in modules.items() if isinstance(m, LowBitLinear) and m is not head]
+    linear = {n: formats[n] for n, m in modules.items() if isinstance(m, LowBitLinear) and m is not head}
     head_format = next(
         (formats[n] for n, m in modules.items() if m is head and isinstance(m, LowBitLinear)), None
     )
-    layers = fitting.commonest_format(linear or formats.values())
+    layers, others = fitting.commonest_format((linear or formats).values()), {}
+    if rotated := [format for format in linear.values() if format.is_rotated]:
+        # Each width has its own groups, and `auto` gave each matrix its own bits.
+        layers = fitting.commonest_format(rotated).in_groups_of(max(f.group_size or 0 for f in rotated))
+        others = {name: format for name, format in linear.items() if format.name != layers.name}
     config = copy.deepcopy(model.config)
     config.architectures, config.dtype = [type(model).__name__], model.dtype
     config.quantization_config = describe_model(
-        StoredFormats(layers, head_format), [name for name, module in modules.items() if is_linear(module)]
+        StoredFormats(layers, head_format),
+        [name for name, module in modules.items() if is_linear(module)],
+        matrices=others,
     )
     if getattr(model, "_auto_class", None) is not None:  # its code came with the checkpoint
         from transformers.dynamic_module_utils import custom_object_save

@@ -44,6 +44,7 @@ def outcome(
 class LowBitWeight(nn.Module):
     storage: Tensor
     order: Tensor | None  # held column j is the input's column order[j], so that each group lies together
+    column_scales: Tensor | None  # of a rotated format
 
     def __init__(self, matrix: Matrix, dtype: torch.dtype) -> None:
         """`dtype` is that of the floats around it."""
@@ -53,6 +54,7 @@ class LowBitWeight(nn.Module):
         # A buffer counts in the model's footprint. Its layout is the device's, so it is not state.
         self.register_buffer("storage", matrix.storage, persistent=False)
         self.register_buffer("order", None, persistent=False)
+        self.register_buffer("column_scales", matrix.column_scales, persistent=False)
 
     @classmethod
     def empty(cls, format: WeightFormat, rows: int, columns: int, dtype: torch.dtype) -> Self:
@@ -60,7 +62,7 @@ class LowBitWeight(nn.Module):
 
     @property
     def matrix(self) -> Matrix:
-        return Matrix(self.storage, self.format, self.rows, self.columns)
+        return Matrix(self.storage, self.format, self.rows, self.columns, self._buffers["column_scales"])
 
     @property
     def kernels(self) -> Standalone:
@@ -80,14 +82,16 @@ class LowBitWeight(nn.Module):
 
     def fill_from_floats(self, values: Tensor) -> Self:
         held = slice(None) if self.order is None else self.order.cpu()
-        return self.fill(lambda rows: codec(self.format).quantize(values[rows].cpu()[:, held]))
+        scales = 1 if self.column_scales is None else self.column_scales.cpu()
+        return self.fill(lambda rows: codec(self.format).quantize(values[rows].cpu()[:, held] / scales))
 
     def dequantize(self) -> Tensor:
         """With the columns in the input's order."""
         values = torch.empty(self.rows, self.columns, dtype=self.dtype, device=self.storage.device)
         places = slice(None) if self.order is None else self.order.cpu().argsort()
         for rows in strips(range(self.rows), self.columns):
-            values[rows] = codec(self.format).dequantize(self.encoded(rows), self.columns)[:, places]
+            held = codec(self.format).dequantize(self.encoded(rows), self.columns)
+            values[rows] = self.matrix.scaled(held, rows)[:, places]
         return values
 
     def extra_repr(self) -> str:
@@ -104,6 +108,7 @@ class LowBitWeight(nn.Module):
             _fill(kernels, moved, self.encoded)
             self.storage = moved.storage
             self.order = None if self.order is None else self.order.to(device)
+            self.column_scales = None if self.column_scales is None else self.column_scales.to(device)
         return self
 
 

@@ -24,6 +24,7 @@ class _Batch(NamedTuple):
 
 
 GPU_STEP_TOKENS = 2048
+LEAN_STEP_TOKENS = 256
 USEFUL_CONTEXT = 8192
 _LONG_CONTEXT = 32768
 # What an open batch may be. It goes below the lean one only for a context that is short anyway.
@@ -31,7 +32,7 @@ _STEP_TOKENS = (GPU_STEP_TOKENS, 1024, 512, 256)
 _SEQUENCES = (256, 128, 64, 32, 16, 8, 4)
 _CPU_BATCH, _LEAN_BATCH, _SMALL_BATCH, _SMALLEST_BATCH = (
     _Batch(256, 64),
-    _Batch(256, 4),
+    _Batch(LEAN_STEP_TOKENS, 4),
     _Batch(64, 4),
     _Batch(16, 4),
 )

@@ -15,6 +15,7 @@ from xpu_llm.memory.table import DRAFT_PREFIX
 from xpu_llm.memory.usage import Usage
 from xpu_llm.spec.devices import DISPLAY_BYTES
 from xpu_llm.spec.support import engine_gaps
+from xpu_llm.spec.weights import model_weights
 
 _JSON_KEYS = {
     Kind.WEIGHTS: "weights_bytes",
@@ -76,6 +77,7 @@ def chosen_flags(plan: Plan) -> list[str]:
 
 def choices(plan: Plan) -> list[str]:
     lines = [f"Chosen: {' '.join(flags)}"] if (flags := chosen_flags(plan)) else []
+    lines += _chosen_bits(plan)
     if (
         plan.config.limits.max_model_len is None
         and plan.limits.max_model_len < plan.config.model.context_length
@@ -102,6 +104,24 @@ def choices(plan: Plan) -> list[str]:
             f"No kernel takes some weights as stored, so they are held wider: {'; '.join(converted)}."
         )
     return lines
+
+
+def _chosen_bits(plan: Plan) -> list[str]:
+    """The mean, and then for each kind of matrix the bits that its layers have."""
+    if not plan.precision.chosen:
+        return []
+    chosen, bits, weights = {(layer, name) for layer, name, _ in plan.precision.chosen}, 0, 0
+    by_name: dict[str, list[str]] = {}
+    for weight in model_weights(plan.config.model, plan.precision):
+        if (weight.layer, weight.name) in chosen and weight.format:
+            by_name.setdefault(weight.name, []).append(str(weight.format.bits))
+            bits += 8 * weight.format.matrix_bytes(weight.held_rows, weight.columns)
+            weights += weight.held_rows * weight.columns
+    width = max(map(len, by_name))
+    return [
+        f"auto chose {bits / weights:.2f} bits a weight. Layer by layer, from rot3 to rot6 and sym_int8:",
+        *(f"  {name:{width}}  {''.join(digits)}" for name, digits in by_name.items()),
+    ]
 
 
 def split(plan: Plan) -> list[str]:

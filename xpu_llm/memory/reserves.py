@@ -11,7 +11,7 @@ from xpu_llm.spec.model import ModelSpec
 
 _ENGINE_PROCESS_BYTES = 149 * MIB
 _GPU_BUILD_OF_TORCH_BYTES = 140 * MIB
-_GPU_DRIVER_BYTES = 1024 * MIB
+GPU_DRIVER_BYTES = 1024 * MIB
 _DRAFTER_BYTES = 4 * MIB
 _THREAD_BYTES = 256 << 10
 _BLOCK_BYTES = 400
@@ -63,7 +63,7 @@ def of_rank(limits: Limits, traits: BackendTraits) -> Iterator[Buffer]:
     if traits.runtime == "torch" or torch_build() != "cpu":
         yield _on_host("torch's GPU libraries", _GPU_BUILD_OF_TORCH_BYTES)
     if traits.on_gpu:
-        yield _on_host("GPU driver and compiler", _GPU_DRIVER_BYTES)
+        yield _on_host("GPU driver and compiler", GPU_DRIVER_BYTES)
     for name, size in traits.device_reserves(limits).items():
         yield Buffer(name, Kind.RESERVE, (size,))
 

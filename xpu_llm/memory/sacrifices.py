@@ -11,19 +11,19 @@ from xpu_llm.memory.plan import Plan, RunConfig
 from xpu_llm.memory.planner import useful_plan
 from xpu_llm.memory.splits import Splits
 from xpu_llm.quant.format_names import NARROW_CACHE_NAMES
-from xpu_llm.quant.formats import FORMATS, SYM_INT4, SYM_INT8
+from xpu_llm.quant.formats import FORMATS, GROUP_SIZES, ROT4, SYM_INT8
 
 _MOST_UTILIZATION_PERCENT = 95
 _MOST_GPUS = 64
 _HOST_GIBIBYTES = (8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 2048)
-# docs/formats.md and docs/memory.md have the measurements behind these words.
+# docs/quantizing.md and docs/memory.md have the measurements behind these words.
 _LOSS_BY_NAME = {
     "bfloat16": "no loss",
     "float16": "no loss",
     SYM_INT8.name: "almost no loss",
     "int8": "almost no loss",
     "fp8": "a slight loss",
-    SYM_INT4.name: "some loss",
+    ROT4.name: "some loss",
 }
 
 
@@ -146,10 +146,10 @@ def fewer_bits(refused: Plan) -> Iterator[Change]:
     if (model := refused.config.model).takes_low_bit:
         precision = refused.precision
         present = precision.rest or FORMATS[precision.dtype] if model.stored else precision.layers
-        for name, bits in (("bfloat16", 16), (SYM_INT8.name, SYM_INT8.bits), (SYM_INT4.name, SYM_INT4.bits)):
-            if bits < present.bits:
-                cost = f"{bits}-bit weights ({_LOSS_BY_NAME[name]} of quality)"
-                yield Change("--load-in-low-bit", name, cost, "precision", "low_bit", name)
+        for format in () if precision.chosen else (FORMATS["bfloat16"], SYM_INT8, ROT4):
+            if format.row_bytes(GROUP_SIZES[-1]) < present.row_bytes(GROUP_SIZES[-1]):
+                cost = f"{format.bits}-bit weights ({_LOSS_BY_NAME[format.name]} of quality)"
+                yield Change("--load-in-low-bit", format.name, cost, "precision", "low_bit", format.name)
 
 
 def more_offload(refused: Plan) -> Iterator[Change]:

@@ -71,18 +71,13 @@ class SampleRun:
             yield from Buffer(name, Kind.KV_CACHE, shape, dtype, layers=(layer,)).each()
 
     @cached_property
-    def shared_caches(self) -> set[int]:
-        """The layers whose cache a later one reads."""
-        return {mixer.cache_layer for mixer in self._model.mixers if mixer.cache_layer is not None}
-
-    @cached_property
     def _widest(self) -> int:
         return max(w.columns for layer, own in self.weights.items() for w in own if layer is not None)
 
     @property
     def peak_bytes(self) -> int:
         held = [*self.step_buffers(), *self.weight_buffers(None)]
-        held += (buffer for layer in self.shared_caches for buffer in self.cache_buffers(layer))
+        held += (buffer for layer in self._model.shared_caches for buffer in self.cache_buffers(layer))
         layers = {layer: index for index, layer in enumerate(self._model.layers)}.values()
         own = max(sum(b.bytes for b in (*self.weight_buffers(i), *self.cache_buffers(i))) for i in layers)
         weights = [

@@ -9,7 +9,7 @@ from xpu_llm.base.search import largest
 from xpu_llm.memory.plan import Plan, RunConfig
 from xpu_llm.memory.planner import GPU_STEP_TOKENS, plan, smallest_plan, useful_plan
 from xpu_llm.memory.stages import with_stages
-from xpu_llm.quant.formats import FLOAT_DTYPES, SYM_INT4, SYM_INT8
+from xpu_llm.quant.formats import FLOAT_DTYPES, ROT4, SYM_INT8
 from xpu_llm.spec.backends import BackendTraits
 from xpu_llm.spec.devices import Gpu, catalogue
 
@@ -43,7 +43,7 @@ def in_each_format(config: RunConfig) -> list[RunConfig]:
         return [config]
     given = config.precision.low_bit
     floats = given if given in FLOAT_DTYPES else None
-    names = dict.fromkeys((given, floats, SYM_INT8.name, SYM_INT4.name))
+    names = dict.fromkeys((given, floats, SYM_INT8.name, ROT4.name))
     return [replace(config, precision=replace(config.precision, low_bit=name)) for name in names]
 
 
@@ -99,7 +99,7 @@ def recommended(found: Sequence[Option]) -> Option:
 
 def in_best_format(config: RunConfig) -> Plan | None:
     """With 8 bits where they cost no offloading, else with 4. None if neither leaves a useful context."""
-    names = [config.precision.low_bit] if config.precision.low_bit else [SYM_INT8.name, SYM_INT4.name]
+    names = [config.precision.low_bit] if config.precision.low_bit else [SYM_INT8.name, ROT4.name]
     for name in names:
         formatted = with_stages(replace(config, precision=replace(config.precision, low_bit=name)))
         useful = useful_plan(formatted)

@@ -56,13 +56,15 @@ def save_decoder(
                 backend.progress.value += 1
                 yield unpack_rows(backend, decoder.slabs[weight.buffer_name], strip)
 
-    entries = {}
+    entries, others = {}, {}
     for name, pairs in by_name.items():
         part, source = pairs[0]
         if (format := part.weight.format) is None or _is_plain(part):
             entries[name] = Entry(dtype, source.shape, (rows.to(dtype) for rows in _as_stored(part)))
         else:
             encoding = Encoding(format, part.weight.columns)
+            if part.weight.layer is not None and not part.expert and format.name != precision.layers.name:
+                others[name.removesuffix(".weight")] = format
             if format.is_rotated:
                 scales = _column_scales(part, decoder)
                 entries[name + COLUMN_SCALES_SUFFIX] = Entry(torch.float32, source.shape[-1:], scales)
@@ -70,7 +72,7 @@ def save_decoder(
     config = _text_config(config) | {
         "dtype": str(dtype).removeprefix("torch."),
         "tie_word_embeddings": model.tied_head,
-        "quantization_config": describe_precision(precision, order.calibration),
+        "quantization_config": describe_precision(precision, order.calibration, others),
     }
     config.pop("torch_dtype", None)
     aliases = {f"{HEAD}.weight": f"{Prefix().body}{modules_of(model.family)['embedding']}.weight"}

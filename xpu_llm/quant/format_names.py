@@ -3,7 +3,7 @@
 import difflib
 
 from xpu_llm.base.errors import InputError
-from xpu_llm.quant.formats import FORMATS, WeightFormat
+from xpu_llm.quant.formats import AUTO, FORMATS, WeightFormat
 
 FLOAT_NAMES = {
     "float32": "float32",
@@ -25,7 +25,7 @@ LOW_BIT_NAMES = {name: name for name in FORMATS} | FLOAT_NAMES | {"woq_int4": "s
 
 # ipex-llm's other names, by the format that is nearest to them.
 _NEAREST = {
-    "nf3": ("q2_k", "gguf_iq1_s", "gguf_iq1_m", "gguf_iq2_xxs", "gguf_iq2_xs"),
+    "rot3": ("q2_k", "gguf_iq1_s", "gguf_iq1_m", "gguf_iq2_xxs", "gguf_iq2_xs"),
     "sym_int4": ("sym_int4_rtn",),
     "asym_int4": ("q4_k", "gguf_q4k_s", "gguf_q4k_m", "asym_int4_rtn"),
     "fp4": ("mixed_fp4",),
@@ -37,10 +37,19 @@ _NEAREST = {
 }
 
 
+def low_bit_name(text: object) -> str:
+    return AUTO if str(text).lower() == AUTO else format_named(text).name
+
+
 def format_named(name: object) -> WeightFormat:
     word = str(name).lower()
     if word in LOW_BIT_NAMES:
         return FORMATS[LOW_BIT_NAMES[word]]
+    if word == AUTO:
+        raise InputError(
+            "auto fits a model to a device and a context, so only the server and xpu_llm.LLM take it. "
+            "Name a format, such as rot4, or keep their choice with --low-bit-save-path."
+        )
     if nearest := next((ours for ours, theirs in _NEAREST.items() if word in theirs), None):
         raise InputError(f"ipex-llm's format {name!r} is not supported. The nearest is {nearest}.")
     close = [known for known in FORMATS if known.endswith(f"_{word}")]

@@ -1,7 +1,8 @@
 """Weight formats by name and size, and the choice of formats for one run."""
 
 from dataclasses import dataclass, replace
-from typing import Literal
+from functools import cached_property
+from typing import Literal, NamedTuple
 
 from xpu_llm.base.errors import InputError
 from xpu_llm.base.sizes import ceil_div
@@ -9,6 +10,7 @@ from xpu_llm.quant import levels
 
 SCALE_BYTES = 2
 FLOAT_DTYPES = ("float32", "bfloat16", "float16")
+AUTO = "auto"  # as a format: each matrix gets its own
 OUR_METHOD = "xpu_llm"
 GROUP_SIZES = (32, 64, 128)
 _LEAST_ROTATED_GROUP = 64
@@ -132,11 +134,20 @@ FORMATS = {
 }
 
 
+ROT4 = FORMATS["rot4"]
+
+
 def vocabulary_format(layers: WeightFormat) -> WeightFormat:
     """Errors in the head reach the logits undamped, so it keeps 8 bits."""
     if layers.is_rotated:
         return SYM_INT8.in_groups_of(_LEAST_ROTATED_GROUP)
     return layers if layers.group_size is None else SYM_INT8
+
+
+class ChosenFormat(NamedTuple):
+    layer: int
+    weight: str
+    name: str
 
 
 @dataclass(frozen=True)
@@ -149,10 +160,20 @@ class Precision:
     method: str | None = None  # by which another tool quantized the checkpoint
     per_layer_embedding: WeightFormat | None = None  # None: `vocabulary`
     rest: WeightFormat | None = None  # of the layers' matrices that it left in floats; None: `dtype`
+    chosen: tuple[ChosenFormat, ...] = ()  # by `auto`, in place of `layers` or `rest`
 
     @property
     def name(self) -> str:
-        return self.method or self.layers.name
+        return self.method or (AUTO if self.chosen else self.layers.name)
+
+    @cached_property
+    def chosen_by_layer(self) -> dict[int, tuple[tuple[str, WeightFormat], ...]]:
+        found: dict[int, tuple[tuple[str, WeightFormat], ...]] = {}
+        size = (self.rest or self.layers).group_size
+        for layer, weight, name in self.chosen:
+            format = FORMATS[name].in_groups_of(size if FORMATS[name].is_rotated else None)
+            found[layer] = (*found.get(layer, ()), (weight, format))
+        return found
 
     @property
     def rounds_rotated(self) -> bool:
@@ -197,8 +218,13 @@ class RequestedPrecision:
     group_size: int | None = None
     # For keys and values float16 has three more bits of precision than bfloat16, at the same size.
     low_bit_dtype: str = "float16"
+    chosen: tuple[ChosenFormat, ...] = ()  # if `low_bit` is `auto`
 
     def resolve(self, checkpoint_dtype: str, stored: StoredFormats | None = None) -> Precision:
+        if self.low_bit == AUTO:  # a quantized checkpoint keeps its values
+            has_floats = stored is None or stored.is_only_experts
+            usual = replace(self, low_bit=ROT4.name if has_floats else None).resolve(checkpoint_dtype, stored)
+            return replace(usual, chosen=self.chosen)
         dtype = self.dtype or checkpoint_dtype
         if stored is None:
             return self._around(FORMATS[self.low_bit or dtype].in_groups_of(self.group_size))

@@ -14,25 +14,42 @@ from xpu_llm.backends.interface import Backend
 from xpu_llm.backends.ops import Matrix
 from xpu_llm.backends.torch_ops import activate_expert
 from xpu_llm.base.errors import InputError
+from xpu_llm.engine.batch_writer import write_sequence
 from xpu_llm.layers.moe import MoE
+from xpu_llm.layers.weight import layer_buffer_name
 from xpu_llm.models.decoder import Decoder
 from xpu_llm.quantizer.calibration_floats import FloatWeights
 from xpu_llm.quantizer.calibration_sizes import rows_at_a_time
-from xpu_llm.quantizer.error_feedback import ErrorFeedback, InputStatistics
+from xpu_llm.quantizer.error_feedback import ErrorFeedback, InputStatistics, in_rotated_groups
 
 # An expert with fewer tokens also gets those that came nearest to choosing it.
 _LEAST_EXPERT_TOKENS = 512
 
 
 class Calibration:
-    """`hidden` has the embedded text as [sequence, token, width].
+    """The sequences have one length, and the decoder's backend must allow packing between steps."""
 
-    The decoder's batch must hold one such sequence, and its backend must allow packing between steps.
-    """
+    def __init__(
+        self,
+        decoder: Decoder,
+        backend: Backend,
+        floats: FloatWeights,
+        sequences: Sequence[Sequence[int]],
+        device: torch.device,
+    ) -> None:
+        """The model runs on the host. `device` sums the inputs' products and chooses the codes."""
+        self._decoder, self._backend, self._floats, self._device = decoder, backend, floats, device
+        self._sequences, self._step_hidden = sequences, decoder.tensors["step.hidden"][: len(sequences[0])]
+        self._hidden = torch.empty(len(sequences), *self._step_hidden.shape)
+        for tokens, hidden in zip(sequences, self._hidden, strict=True):
+            self._embed(tokens)
+            hidden.copy_(self._step_hidden)
+        # Each cache that later layers read, with its content for each sequence.
+        self._shared: list[tuple[Tensor, list[Tensor]]] = []
 
-    def __init__(self, decoder: Decoder, backend: Backend, floats: FloatWeights, hidden: Tensor) -> None:
-        self._decoder, self._backend, self._floats, self._hidden = decoder, backend, floats, hidden
-        self._step_hidden = decoder.tensors["step.hidden"][: hidden.shape[1]]
+    def _embed(self, tokens: Sequence[int]) -> None:
+        write_sequence(self._decoder, tokens)
+        self._decoder.embed_batch()
 
     def run(self, on_progress: Callable[[float], None]) -> None:
         layers = len(self._decoder.model.layers)
@@ -52,8 +69,12 @@ class Calibration:
                 inputs = (x[: len(sequence)] for sequence in self._after(calls[:place]))
                 self._replace(matrix, range(matrix.rows), inputs)
                 yield place / len(calls)
+        is_shared, contents = index in self._decoder.model.shared_caches, []
+        cache = self._decoder.tensors[layer_buffer_name(index, "kv_cache")] if is_shared else None
         for sequence in self._after(calls):
             sequence.copy_(self._step_hidden)
+            contents += [] if cache is None else [cache.clone()]
+        self._shared += [] if cache is None else [(cache, contents)]
         yield 1
 
     def _after(self, calls: Sequence[Call]) -> Iterator[Tensor]:
@@ -64,7 +85,11 @@ class Calibration:
                 call.run(self._backend)
 
         replay = self._backend.record(ops)
-        for sequence in self._hidden:
+        for index, sequence in enumerate(self._hidden):
+            if self._decoder.model.per_layer_input:
+                self._embed(self._sequences[index])
+            for cache, contents in self._shared:
+                cache.copy_(contents[index])
             self._step_hidden.copy_(sequence)
             replay()
             yield sequence
@@ -102,15 +127,22 @@ class Calibration:
         return activate_expert(spec, call.operands["activation"], projected)
 
     def _replace(self, matrix: Matrix, rows: range, inputs: Iterator[Tensor]) -> None:
-        statistics = InputStatistics(matrix.columns)
+        """A rotated format keeps its column scales, and is fitted to the inputs as its kernels see them."""
+        format, device, own = matrix.format, self._device, slice(rows.start, rows.stop)
+        scales = matrix.scaled(torch.ones(matrix.columns, device=device), own)
+
+        def turned(values: Tensor) -> Tensor:
+            return in_rotated_groups(values, format) if format.is_rotated else values
+
+        statistics = InputStatistics(turned(scales[None]).shape[1], device)
         for some in inputs:
-            statistics.add(some)
-        if not statistics.products.diagonal().isfinite().all():
+            statistics.add(turned(some.to(device) * scales))
+        if not statistics.is_finite:
             name = self._floats.weight(matrix).buffer_name
             raise InputError(f"The inputs of {name} are NaN or infinite. The checkpoint may be damaged.")
-        quantizer = ErrorFeedback(matrix.format, statistics)
+        quantizer = ErrorFeedback(format, statistics)
         del statistics
         step = rows_at_a_time(matrix.columns)
         for first in rows[::step]:
             weight = self._floats.read(matrix, slice(first, min(first + step, rows.stop)))
-            self._backend.pack(matrix, first, quantizer.quantize(weight))
+            self._backend.pack(matrix, first, quantizer.quantize(turned(weight.to(device).div_(scales))))

@@ -2,6 +2,7 @@
 
 With H the sum of x xᵀ over the inputs and H = L Lᵀ, a row's errors d cost |Lᵀ d|². L is triangular, so going
 from the last column to the first, each code can cancel what the earlier errors left in its term of that sum.
+It works on any of torch's devices.
 """
 
 import math
@@ -13,35 +14,66 @@ from torch import Tensor
 from xpu_llm.quant.bit_planes import pack_codes
 from xpu_llm.quant.codecs import grouped_codec
 from xpu_llm.quant.formats import WeightFormat
+from xpu_llm.quant.hadamard import hadamard
+from xpu_llm.quant.levels import ROTATED_STEPS
 
 # Correlations from few tokens are mostly chance, so the diagonal is raised by this times columns per token.
 _SHRINKAGE = 0.5
 _LEAST_DAMPING = 0.01
 # Of the mean column's energy: what is assumed for a column that the text left silent.
 _LEAST_ENERGY = 1e-6
-_COLUMNS_AT_A_TIME = 64
-_SEARCHED_ELEMENTS = 1 << 17  # few enough to stay in the processor's cache
+_SUMMED_COLUMNS = 512  # at a time, so that most of the upper triangle is left out
+_COLUMNS_AT_A_TIME = 128
+_SEARCHED_ELEMENTS = 1 << 17  # on the CPU: few enough to stay in its cache
 _SCALE_FACTORS = [1.0, *(percent / 100 for percent in range(80, 117, 2) if percent != 100)]
+_ROTATED_SCALE_FACTORS = [1.0, 0.95, 1.05]  # their groups are all much alike
+
+
+def in_rotated_groups(values: Tensor, format: WeightFormat) -> Tensor:
+    """Rows, padded to whole groups, each of which has gone through the Hadamard transform."""
+    size = format.group_size or 1
+    padded = torch.nn.functional.pad(values, (0, -values.shape[1] % size))
+    return (padded.reshape(-1, size) @ _hadamard_matrix(size, values.device)).view(padded.shape)
+
+
+@cache
+def _hadamard_matrix(size: int, device: torch.device) -> Tensor:
+    return hadamard(torch.eye(size)).to(device)
 
 
 class InputStatistics:
     """Of the rows that a matrix multiplies."""
 
-    def __init__(self, columns: int) -> None:
-        self.products = torch.zeros(columns, columns)
+    def __init__(self, columns: int, device: torch.device | None = None) -> None:
+        self._products = torch.zeros(columns, columns, device=device)
+        self._runs = [slice(first, first + _SUMMED_COLUMNS) for first in range(0, columns, _SUMMED_COLUMNS)]
         self.tokens = 0
 
     def add(self, inputs: Tensor) -> None:
-        self.products.addmm_(inputs.T, inputs)
+        for run in self._runs:
+            self._products[run, : run.stop].addmm_(inputs[:, run].T, inputs[:, : run.stop])
         self.tokens += len(inputs)
+
+    @property
+    def is_finite(self) -> bool:
+        return bool(self._products.diagonal().isfinite().all())
+
+    def products(self) -> Tensor:
+        for run in self._runs:
+            self._products[: run.start, run] = self._products[run, : run.start].T
+        return self._products
 
 
 class ErrorFeedback:
-    """A quantizer for the rows of one matrix. It uses `statistics` up."""
+    """A quantizer for the rows of one matrix. It uses `statistics` up.
+
+    With a rotated format, the inputs and the weights are those of `in_rotated_groups`.
+    """
 
     def __init__(self, format: WeightFormat, statistics: InputStatistics) -> None:
-        self._format, self._codec, self._grid = format, grouped_codec(format), _grid(format)
-        products, columns = statistics.products, len(statistics.products)
+        products = statistics.products()
+        self._format, self._codec, self._grid = format, grouped_codec(format), _grid(format, products.device)
+        columns = len(products)
         energy = products.diagonal().clamp(min=_LEAST_ENERGY * float(products.diagonal().mean()) or 1)
         # The strongest columns are rounded first, while most others can still make up for them.
         self._order = energy.argsort(stable=True)
@@ -58,25 +90,28 @@ class ErrorFeedback:
         self._shares = factor.div_(factor.diagonal().clone()).T  # [column, earlier error]
 
     def quantize(self, weight: Tensor) -> Tensor:
-        """Canonical bytes from float32 [rows, columns]."""
+        """Canonical bytes on the host, from float32 [rows, columns]."""
         size, columns = self._format.group_size, weight.shape[1]
         assert size is not None
         short = -columns % size
         costs = torch.nn.functional.pad(self._costs, (0, short)).view(-1, size)
         # Scales are fixed beforehand, so that groups stay runs of columns whatever the order of rounding.
-        strips = weight.split(max(1, _SEARCHED_ELEMENTS // columns))
+        strips = weight.split(max(1, _SEARCHED_ELEMENTS // columns)) if weight.is_cpu else [weight]
         header = torch.cat([self._best_header(strip, costs) for strip in strips])
-        levels = self._levels(weight.T[self._order], header.permute(2, 1, 0).contiguous(), size)
+        levels = self._levels(weight.T.contiguous()[self._order], header.permute(2, 1, 0).contiguous(), size)
         codes = torch.nn.functional.pad(self._grid.codes(levels)[self._places].T, (0, short))
         packed = pack_codes(codes.contiguous().unflatten(1, (-1, size)), self._format.bits)
-        return self._codec.join(header.half(), packed)
+        return self._codec.join(header.half(), packed).cpu()
 
     def _best_header(self, weight: Tensor, costs: Tensor) -> Tensor:
         """Rounding's own header, stretched or shrunk. Candidates are judged as float16 will hold them."""
-        usual = self._codec.split(self._codec.quantize(weight))[0].float()
         groups = torch.nn.functional.pad(weight, (0, costs.numel() - weight.shape[1])).view(-1, *costs.shape)
+        if self._format.is_rotated:
+            usual = groups.square().mean(-1, keepdim=True).sqrt_().mul_(ROTATED_STEPS[self._format.bits])
+        else:
+            usual = self._codec.split(self._codec.quantize(weight.cpu()))[0].float().to(weight.device)
         best, least = usual, torch.full_like(usual[..., :1], math.inf)
-        for factor in _SCALE_FACTORS:
+        for factor in _ROTATED_SCALE_FACTORS if self._format.is_rotated else _SCALE_FACTORS:
             header = usual * factor
             if self._format.has_minimum:  # the range keeps its middle
                 header[..., 1] = usual[..., 1] + usual[..., 0] * (1 - factor) * self._grid.highest / 2
@@ -96,13 +131,15 @@ class ErrorFeedback:
         for end in range(len(weight), 0, -_COLUMNS_AT_A_TIME):
             run = slice(max(0, end - _COLUMNS_AT_A_TIME), end)
             targets = torch.addmm(errors[run], self._shares[run, end:], errors[end:])
-            scales, shares = header[0, groups[run]], self._shares[run, run].T.contiguous()
-            rows = (
-                t.unbind() for t in (targets, errors[run], levels[run], scales, _reciprocal(scales), shares)
-            )
-            for target, error, level, scale, reciprocal, share in reversed(list(zip(*rows, strict=True))):
+            scales, shares = header[0, groups[run]], self._shares[run, run].contiguous()
+            own = errors[run]
+            rows = (t.unbind() for t in (targets, own, levels[run], scales, _reciprocal(scales), shares))
+            for at, (target, error, level, scale, reciprocal, share) in reversed(
+                list(enumerate(zip(*rows, strict=True)))
+            ):
+                target.addmv_(own[at + 1 :].T, share[at + 1 :])
                 self._grid.nearest(torch.mul(target, reciprocal, out=level))
-                targets.addr_(share, error.addcmul_(level, scale, value=-1))
+                error.addcmul_(level, scale, value=-1)
         return levels
 
 
@@ -113,8 +150,8 @@ def _reciprocal(scales: Tensor) -> Tensor:
 class _Grid:
     """The levels that a format's codes stand for."""
 
-    def __init__(self, format: WeightFormat) -> None:
-        levels = grouped_codec(format).levels
+    def __init__(self, format: WeightFormat, device: torch.device) -> None:
+        levels = grouped_codec(format).levels.to(device)
         # Neither the 8-bit floats' infinities and NaNs, nor -128, which rounding never writes either.
         usable = (levels.abs() < 128).nonzero().squeeze(1)
         self._levels, order = levels[usable].sort(stable=True)
@@ -122,17 +159,33 @@ class _Grid:
         self._boundaries = (self._levels[1:] + self._levels[:-1]) / 2
         self._is_integer = format.is_integer
         self.lowest, self.highest = float(self._levels[0]), float(self._levels[-1])
+        # Where all boundaries lie on half steps, a table is several times faster than a search.
+        self._by_half_step: Tensor | None = None
+        if format.is_integer or format.is_rotated:
+            middles = torch.arange(self.lowest + 0.25, self.highest + 0.5, 0.5, device=device)
+            self._by_half_step = torch.bucketize(middles, self._boundaries)
+            self._nearest = self._levels[self._by_half_step]
 
     def nearest(self, values: Tensor) -> Tensor:
-        """In place."""
+        """In place, for contiguous values."""
         if self._is_integer:
             return values.round_().clamp_(self.lowest, self.highest)
-        return torch.take(self._levels, torch.bucketize(values, self._boundaries), out=values)
+        if self._by_half_step is None:
+            return torch.take(self._levels, torch.bucketize(values, self._boundaries), out=values)
+        torch.index_select(self._nearest, 0, self._half_steps(values), out=values.view(-1))
+        return values
 
     def codes(self, levels: Tensor) -> Tensor:
-        return self._codes[torch.bucketize(levels, self._boundaries, out_int32=True)]
+        """It overwrites the levels."""
+        if self._by_half_step is None:
+            return self._codes[torch.bucketize(levels, self._boundaries, out_int32=True)]
+        return self._codes[self._by_half_step].index_select(0, self._half_steps(levels)).view(levels.shape)
+
+    def _half_steps(self, values: Tensor) -> Tensor:
+        steps = values.sub_(self.lowest).mul_(2).nan_to_num_().clamp_(0, 2 * (self.highest - self.lowest))
+        return steps.int().view(-1)
 
 
 @cache
-def _grid(format: WeightFormat) -> _Grid:
-    return _Grid(format)
+def _grid(format: WeightFormat, device: torch.device) -> _Grid:
+    return _Grid(format, device)

@@ -1,23 +1,25 @@
 """From a float checkpoint to a low-bit model that is calibrated, measured and saved."""
 
+import json
 import math
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
 import torch
-from torch import Tensor
 
-from xpu_llm.base.errors import InputError
+from xpu_llm.base.errors import InputError, RefusedError
+from xpu_llm.base.sizes import format_bytes
+from xpu_llm.checkpoint.model_config import read_model_spec
 from xpu_llm.checkpoint.reader import SafetensorsCheckpoint
 from xpu_llm.checkpoint.stamps import unchanged
-from xpu_llm.engine.batch_writer import write_sequence
 from xpu_llm.engine.core import Engine
 from xpu_llm.engine.runner import Runner, save_model
 from xpu_llm.ipc.worker_health import WorkerHealth
 from xpu_llm.models.loader import shard_parts
 from xpu_llm.quantizer.calibration import Calibration
 from xpu_llm.quantizer.calibration_floats import FloatWeights, float_decoder
+from xpu_llm.quantizer.calibration_sizes import fitting_bytes
 from xpu_llm.quantizer.divergence import final_states, mean_divergences
 from xpu_llm.quantizer.sequences import continued
 from xpu_llm.quantizer.task import Saved, Task
@@ -28,6 +30,7 @@ class Quantizer:
 
     def __init__(self, task: Task, on_progress: Callable[[str, float], None]) -> None:
         self._task, self._on_progress = task, on_progress
+        self._device = _checked_device(task)
         self._runner = Runner(task.config, WorkerHealth(), partial(on_progress, "Rounding the weights"))
         self._decoder, self._backend = self._runner.decoder, self._runner.backend
         checkpoint = SafetensorsCheckpoint([Path(path) for path in task.config.weight_paths or ()])
@@ -62,13 +65,23 @@ class Quantizer:
     def _calibrate(self) -> None:
         engine, length = Engine(self._task.config, self._runner), self._decoder.limits.max_model_len
         sequences = continued(engine, self._task.calibration, length, self._stage("Sampling a text"))
-        hidden = self._embedded(sequences)
-        write_sequence(self._decoder, sequences[0])  # the layers read only its length and positions
-        Calibration(self._decoder, self._backend, self._floats, hidden).run(self._stage("Calibrating"))
+        calibration = Calibration(self._decoder, self._backend, self._floats, sequences, self._device)
+        calibration.run(self._stage("Calibrating"))
 
-    def _embedded(self, sequences: list[list[int]]) -> Tensor:
-        model, tokens = self._decoder.model, torch.tensor(sequences, dtype=torch.int32)
-        hidden = torch.empty(*tokens.shape, model.hidden_size)
-        count = torch.tensor([tokens.numel()], dtype=torch.int32)
-        self._decoder.embed(count, tokens.flatten(), hidden.flatten(0, 1))
-        return hidden
+
+def _checked_device(task: Task) -> torch.device:
+    if task.device == "cpu":
+        return torch.device("cpu")
+    if not (api := getattr(torch, task.device)).is_available():
+        raise InputError(
+            f"--device {task.device}: this torch finds no such GPU. Leave the flag out to use the CPU."
+        )
+    model = read_model_spec(Path(task.config.config_path), json.loads(task.config.overrides))
+    # Half as much again is for the solver's workspace, and for what the allocator keeps.
+    needed, free = fitting_bytes(model, task.config.precision) * 3 // 2, api.mem_get_info()[0]
+    if needed > free:
+        raise RefusedError(
+            f"Refused: calibrating needs {format_bytes(needed)} on the GPU, which has {format_bytes(free)} "
+            "free. Leave out --device to use the CPU."
+        )
+    return torch.device(task.device)

@@ -13,6 +13,7 @@ class Task(msgspec.Struct):
     save: SaveOrder
     calibration: list[list[int]]  # none: the weights are only rounded
     held_out: list[list[int]]
+    device: str = "cpu"  # torch's, on which the codes are chosen
 
 
 class Progress(Message):

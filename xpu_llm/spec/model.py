@@ -56,9 +56,14 @@ class ModelSpec:
         return self.layers[0].per_layer_input
 
     @cached_property
+    def shared_caches(self) -> set[int]:
+        """The layers whose cache a later one reads."""
+        return {mixer.cache_layer for mixer in self.mixers if mixer.cache_layer is not None}
+
+    @property
     def first_shared_cache(self) -> int | None:
-        """The first layer whose cache a later one reads. It and all after it must be on one device."""
-        return min((m.cache_layer for m in self.mixers if m.cache_layer is not None), default=None)
+        """That layer and all after it must be on one device."""
+        return min(self.shared_caches, default=None)
 
     @property
     def takes_low_bit(self) -> bool:

@@ -52,7 +52,9 @@ class ModelShard:
     def cuts(self) -> dict[int, LayerCut]:
         """By the layer's index in the model."""
         indices = self.parallel.layers_of(self.stage, len(self.model.layers))
-        layers = {index: _offloaded(self.model, index, self.parallel.offload) for index in indices}
+        layers = {
+            index: _as_held(self.model, self.precision, index, self.parallel.offload) for index in indices
+        }
         return {
             index: cut_layer(layer, self.parallel.tensor, self.place, self.precision.layers)
             for index, layer in layers.items()
@@ -93,7 +95,7 @@ def shard_shapes(model: ModelSpec, precision: Precision, parallel: ParallelConfi
     for stage in range(parallel.pipeline):
         kinds: dict[Layer, list[int]] = defaultdict(list)
         for index in parallel.layers_of(stage, len(model.layers)):
-            kinds[_offloaded(model, index, parallel.offload)].append(index)
+            kinds[_as_held(model, precision, index, parallel.offload)].append(index)
         alike: dict[tuple[int, tuple[Layer, ...]], list[int]] = defaultdict(list)
         for place in range(parallel.tensor):
             shard = ModelShard(model, precision, parallel, stage * parallel.tensor + place)
@@ -113,11 +115,14 @@ def shard_shapes(model: ModelSpec, precision: Precision, parallel: ParallelConfi
     return tuple(found)
 
 
-def _offloaded(model: ModelSpec, index: int, offload: Offload) -> Layer:
+def _as_held(model: ModelSpec, precision: Precision, index: int, offload: Offload) -> Layer:
+    layer = model.layers[index]
+    if formats := precision.chosen_by_layer.get(index):
+        layer = replace(layer, formats=formats)
     if index in offload.layers:
-        return replace(model.layers[index], is_on_cpu=True)
+        return replace(layer, is_on_cpu=True)
     count = offload.experts[index] if offload.experts else 0
-    return replace(model.layers[index], cpu_experts=count) if count else model.layers[index]
+    return replace(layer, cpu_experts=count) if count else layer
 
 
 def shape_of(shard: ModelShard) -> ShardShape:

@@ -241,7 +241,9 @@ class AutoLowBit:
         files_dtype, targets = model.dtype, choose_targets(model, recipe)
         warn_of_surprises(model, recipe, targets)
         _copy_remaining(model, targets)
-        model = convert(model, targets, MappedFiles().release)
+        where = hub_arguments(kwargs) | {"trust_remote_code": bool(kwargs.get("trust_remote_code"))}
+        tokenizer = functools.partial(transformers.AutoTokenizer.from_pretrained, name, **where)
+        model = convert(model, targets, tokenizer, MappedFiles().release)
         if dtype not in (None, files_dtype):
             cast_weights(model, dtype)
         return model, report

@@ -66,7 +66,9 @@ def load(
     if recipe is not None:
         warn_of_surprises(empty, recipe, targets)
     placements = place_tensors(empty, found, {target.name: target.format for target in targets})
-    model, report = stream_into(empty, path, placements, dtype or config.dtype, model_args, rest)
+    model, report = stream_into(
+        empty, path, placements, dtype or config.dtype, model_args, rest, lambda: load_tokenizer(path)
+    )
     if model.can_generate() and rest.get("generation_config") is None:
         model.generation_config.update(**generation_config(read_gguf(path)))
     model.gguf_file = path  # save_low_bit takes the tokenizer from it

@@ -3,6 +3,7 @@
 import math
 import warnings
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -15,6 +16,7 @@ from xpu_llm.base.sizes import strips
 from xpu_llm.lowbit import fitting
 from xpu_llm.lowbit.convert import correct_tying, head_of, replace_layer
 from xpu_llm.lowbit.locating import hub_arguments
+from xpu_llm.lowbit.sample_run import FloatMatrix, round_rotated, sample_tokens
 from xpu_llm.lowbit.weight import LowBitWeight
 from xpu_llm.quant.schemes import Scheme
 from xpu_llm.transformers.configs import CODE_ARGUMENTS
@@ -55,6 +57,7 @@ def stream_into(
     dtype: torch.dtype,
     model_args: tuple[Any, ...],
     kwargs: dict[str, Any],
+    load_tokenizer: Callable[[], Any] = lambda: None,
 ) -> tuple[Any, dict[str, Any]]:
     """A model like `empty`, and transformers' report. That ties, renames and stacks the floats."""
     if conversions := sorted({text for placed in placements if (text := placed.conversion(dtype))}):
@@ -82,8 +85,13 @@ def stream_into(
     )
     _check_complete(model, name, report["missing_keys"])
     correct_tying(model)
+    rotated: dict[str, FloatMatrix] = {}
     for placed in placements:
-        if placed.format is not None:
+        if placed.format is not None and placed.format.is_rotated:
+            rows, columns = placed.found.shape
+            matrix = FloatMatrix(placed.format, rows, columns, dtype, placed.found.stored.read)
+            rotated |= dict.fromkeys(placed.layers, matrix)
+        elif placed.format is not None:
             rows, columns = placed.found.shape
             packed = LowBitWeight.empty(placed.format, rows, columns, dtype)
             stored, scheme = placed.found.stored, placed.found.scheme
@@ -92,6 +100,10 @@ def stream_into(
             packed.fill(partial(stored.read_as, packed.format))
             for layer in placed.layers:
                 replace_layer(model, layer, packed)
+    if rotated:
+        done = round_rotated(model, head_of(model), rotated, sample_tokens(model, load_tokenizer))
+        for layer, matrix in rotated.items():
+            replace_layer(model, layer, done[matrix])
     model.is_ready_quantized = any(placed.found.scheme for placed in placements)
     return model, report
 

@@ -108,10 +108,11 @@ class Ours(Quantization):
     def __init__(self, config: Fields) -> None:
         super().__init__(config)
         self.formats = saved_model.read_described_model(config)
-        self._scheme = Scheme(self.formats.layers.name, self.formats.layers)
+        self._matrices = saved_model.read_described_matrices(config)
 
     def _scheme_of(self, module: str) -> Scheme:
-        return self._scheme
+        format = self._matrices.get(module, self.formats.layers)
+        return Scheme(format.name, format)
 
 
 class Gptq(Quantization):
