@@ -32,6 +32,7 @@ def move(folder, env, kind, format, cpu_embedding, saved):
         (A770, "xpu", "sym_int4", True),
         pytest.param(B70, "xpu", "asym_int5", False, marks=pytest.mark.slow),
         pytest.param(H100, "cuda", "nf4", False, marks=pytest.mark.slow),
+        pytest.param(H100, "cuda", "rot4", False, marks=pytest.mark.slow),
     ],
 )
 def test_a_model_moves_runs_saves_and_comes_back(folder, tmp_path, gpu, kind, format, cpu_embedding):
@@ -70,7 +71,7 @@ def test_weights_that_would_not_fit_the_gpu_stay_where_they_are(folder, tmp_path
 
 
 @pytest.mark.skipif(PRESENT_GPU is None, reason="needs a GPU")
-@pytest.mark.parametrize("format", ["sym_int4", "asym_int5", "nf4", "fp8_e4m3", "bf16"])
+@pytest.mark.parametrize("format", ["rot4", "sym_int4", "asym_int5", "nf4", "fp8_e4m3", "bf16"])
 def test_on_the_real_gpu(folder, tmp_path, format):
     result = move(folder, os.environ, PRESENT_GPU, format, format == "nf4", tmp_path)
     assert result.returncode == 0, result.stderr

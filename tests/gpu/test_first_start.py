@@ -10,7 +10,7 @@ from dataclasses import replace
 import pytest
 
 from tests.gpu.test_serving import GREEDY, SMALL_STEPS, assert_agrees
-from tests.support.gpus import B70, StandIn
+from tests.support.gpus import B70, H100, StandIn
 from tests.support.servers import ON_THE_CPU, SERVE, Server, serving, wait_for
 from xpu_llm.backends.selfcheck.autotune_cache import AutotuneCache
 from xpu_llm.base.sizes import GIB
@@ -48,6 +48,14 @@ def test_a_graph_that_lacks_an_op_is_never_used(model, reference, tmp_path, kern
             assert_agrees(server, reference, GREEDY)
             assert gpu.take_notes()["graph"] == 0
         gpu.set(graphs=True)
+
+
+@slow
+def test_a_graph_whose_fused_kernel_is_wrong_is_never_used(model, reference, tmp_path):
+    gpu = StandIn(tmp_path, H100, kind="cuda", kernel_faults={"activate_and_prepare": "wrong"})
+    with serving(*model, *gpu.flags, *SMALL_STEPS, env=gpu.env) as server:
+        assert "rows failed the self-check, so none is used" in server.log
+        assert_agrees(server, reference, GREEDY)
 
 
 @slow

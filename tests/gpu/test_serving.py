@@ -133,6 +133,19 @@ def test_a_lost_device_is_named_and_the_stream_goes_on(model, reference, tmp_pat
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("card", "kind"), [(H100, "cuda"), (A770, "xpu")], ids=["h100", "a770"])
+def test_rotated_weights(model, tmp_path, card, kind):
+    gpu, flags = StandIn(tmp_path, card, kind=kind), (*model, "--load-in-low-bit", "rot4")
+    with (
+        serving(*flags, "--backend", "reference") as reference,
+        serving(*flags, *gpu.flags, *SMALL_STEPS, env=gpu.env) as server,
+    ):
+        assert_agrees(server, reference, GREEDY)
+        assert gpu.take_notes()["graph"] > 0
+        assert "Warning" not in server.log
+
+
+@pytest.mark.slow
 def test_cuda_with_swapping(model, reference, tmp_path):
     gpu = StandIn(tmp_path, H100, kind="cuda")
     flags = (
