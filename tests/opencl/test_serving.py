@@ -6,15 +6,18 @@ from statistics import fmean
 
 import pytest
 
-from tests.support import PROSE
+from tests.support import PROSE, quick_only
 from tests.support.completions import command, complete, streamed
 from tests.support.families import write_model
 from tests.support.opencl import ON_THE_CPU
 from tests.support.servers import failed_start, serving
 
 
-def test_a_real_model_agrees_with_the_cpu_backend_within_its_plan_and_through_a_kill(small_model, layer):
-    flags = small_model, "--load-in-low-bit", "sym_int4", "--max-model-len", 128, "--max-num-seqs", 2
+@pytest.mark.parametrize("format", quick_only(["sym_int4", "rot4"], "sym_int4"))
+def test_a_real_model_agrees_with_the_cpu_backend_within_its_plan_and_through_a_kill(
+    small_model, layer, format
+):
+    flags = small_model, "--load-in-low-bit", format, "--max-model-len", 128, "--max-num-seqs", 2
     flags += "--max-num-batched-tokens", 16
     scoring = {"prompt": PROSE[:240], "echo": True, "max_tokens": 1}
     with serving(*flags) as on_cpu:
