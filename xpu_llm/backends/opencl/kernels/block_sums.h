@@ -38,24 +38,25 @@ INLINE float add_scaled(int dot, float2 pair, Block own, float sum) { return fma
 
 // For few tokens, a second product with the odd codes takes fewer instructions than adding their step to the weights.
 INLINE void add_blocks(const Block *own, int count, Tokens x, size_t block, local const Entry *table, float *sums) {
-    UNROLLED for (int t = 0; t < TOKENS; t++) {
-        global const int8 *codes = (global const int8 *)x.blocks + (size_t)t * x.stride + block;
-        global const float2 *pairs = (global const float2 *)x.scales + (size_t)t * (x.stride / SPAN) + block / SPAN;
-        UNROLLED for (int group = 0; group < count / SPAN; group++) {
-            int dot = 0;
-            UNROLLED for (int is_odd = 1; is_odd >= 0; is_odd--) {
-                dot *= ODD_STEP;
-                UNROLLED for (int i = group * SPAN; i < (group + 1) * SPAN; i++) {
-                    const int8 weights = signed_bytes(own[i], table) & (is_odd ? 0x01010101 : -1);
-#if DPAS
-                    dot = dpas_bytes(load_four_shares(codes)[i], weights, dot);  // after the last block, the scratch goes on
+    global const int8 *codes = (global const int8 *)x.blocks + block;
+    global const float2 *pairs = (global const float2 *)x.scales + block / SPAN;
+    UNROLLED for (int group = 0; group < count / SPAN; group++) {
+        int dots[TOKENS] = {0};
+        UNROLLED for (int is_odd = 1; is_odd >= 0; is_odd--) {
+            UNROLLED for (int t = 0; t < TOKENS; t++) dots[t] *= ODD_STEP;
+            UNROLLED for (int i = group * SPAN; i < (group + 1) * SPAN; i++) {
+                const int8 weights = signed_bytes(own[i], table) & (is_odd ? 0x01010101 : -1);
+                UNROLLED for (int t = 0; t < TOKENS; t++) {
+#if DPAS  // after the last block, the scratch goes on
+                    dots[t] = dpas_bytes(load_four_shares(codes + (size_t)t * x.stride)[i], weights, dots[t]);
 #else
-                    dot = dot_bytes(codes[i], weights, dot);
+                    dots[t] = dot_bytes(codes[(size_t)t * x.stride + i], weights, dots[t]);
 #endif
                 }
             }
-            sums[t] = add_scaled(dot, pairs[group], own[group * SPAN], sums[t]);
         }
+        UNROLLED for (int t = 0; t < TOKENS; t++)
+            sums[t] = add_scaled(dots[t], pairs[(size_t)t * (x.stride / SPAN) + group], own[group * SPAN], sums[t]);
     }
 }
 
