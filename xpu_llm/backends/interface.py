@@ -47,6 +47,10 @@ class Backend(TorchOps):
         """Returns a function that has the effect of calling `ops`, which does nothing but call ops."""
         return ops
 
+    def start(self, recording: Callable[[], None]) -> Callable[[], None] | None:
+        """If the device can run it alone now, sets it going and returns a function that waits for it."""
+        return None
+
     def copy_blocks(self, copies: BlockCopies, block_size: int, source: Tensor, target: Tensor) -> None:
         """Between two caches that differ only in their slots, and perhaps in which memory holds them."""
         copy_plain_blocks(copies, block_size, source, target, self.progress)

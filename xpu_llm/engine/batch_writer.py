@@ -1,10 +1,13 @@
 """Writes a step's plan into the buffers that the ops read."""
 
 from collections.abc import Mapping, Sequence
+from functools import cache
+from itertools import accumulate
 from typing import Any
 
 import numpy
 from numpy.typing import NDArray
+from torch import Tensor
 
 from xpu_llm.backends.ops import NO_BLOCK, Batch, StateBatch
 from xpu_llm.engine.sampler import fill
@@ -17,6 +20,7 @@ class BatchWriter:
     def __init__(self, decoder: Decoder) -> None:
         self._decoder = decoder
         self._short_context = decoder.model.short_context_within(decoder.limits)
+        self._array = cache(Tensor.numpy)  # a GPU idles while a step is written
         # By group and row. Most tables are the very same from step to step, and need not be written.
         self._written: list[list[Blocks]] = [
             [()] * decoder.limits.sequences_per_step for _ in decoder.batches
@@ -29,22 +33,23 @@ class BatchWriter:
         if decoder.shard.parallel.tensor > 1:
             own = decoder.shard.vocabulary
             token_ids = [token - own.start if token in own else len(own) for token in token_ids]
-        ends = numpy.array([row.end for row in rows])
-        lengths = ends - [row.start for row in rows]
-        query_ends = lengths.cumsum()
-        sequences = numpy.arange(len(rows)).repeat(lengths)  # by token
-        positions = numpy.arange(len(token_ids)) + (ends - query_ends)[sequences]
+        lengths = [row.end - row.start for row in rows]
+        query_starts = [0, *accumulate(lengths)]
+        sequences, positions = numpy.arange(len(rows)), numpy.array([row.start for row in rows])  # by token
+        if len(token_ids) > len(rows):
+            sequences = sequences.repeat(lengths)
+            positions = numpy.arange(len(token_ids)) + (positions - query_starts[:-1])[sequences]
         values: dict[str, Any] = {
             "token_count": [len(token_ids)],
             "token_ids": token_ids,
             "positions": positions,
             "sequence_count": [len(rows)],
-            "query_starts": numpy.concatenate([[0], query_ends]),
+            "query_starts": query_starts,
         }
         if short := self._short_context:
             values["rope_rows"] = positions + numpy.repeat([short * row.is_long for row in rows], lengths)
         for name, content in values.items():
-            fill(decoder.tensors[f"batch.{name}"], content)
+            self._array(decoder.tensors[f"batch.{name}"])[: len(content)] = content
         for group, batch in enumerate(decoder.batches.values()):
             if isinstance(batch, Batch):
                 self._write_tables(batch, rows, group, sequences, positions)
@@ -54,14 +59,15 @@ class BatchWriter:
     def _write_tables(
         self, batch: Batch, rows: Sequence[Row], group: int, sequences: NDArray[Any], positions: NDArray[Any]
     ) -> None:
-        tables = batch.block_tables.numpy()
+        tables = self._array(batch.block_tables)
         written = self._written[group]
         size = self._decoder.limits.block_size
         for sequence, row in enumerate(rows):
             if (table := row.blocks[group]) is not written[sequence]:
                 assert isinstance(table, tuple)
                 tables[sequence, : len(table)] = written[sequence] = table
-        fill(batch.slots, tables[sequences, positions // size] * size + positions % size)
+        blocks, offsets = numpy.divmod(positions, size)
+        self._array(batch.slots)[: len(positions)] = tables[sequences, blocks] * size + offsets
 
 
 def write_sequence(decoder: Decoder, tokens: Sequence[int]) -> None:

@@ -126,7 +126,7 @@ class Runner:
     def start(
         self, plan: StepPlan, chosen: Mapping[int, Sequence[int]], logits_requests: Sequence[LogitsRequest]
     ) -> Callable[[], list[Token]]:
-        """Returns a function that waits for the sampled tokens. Without overlap, the step runs only then.
+        """Returns a function that waits for the sampled tokens. The step may not run until then.
 
         `chosen` has the tokens of the step before. A `step_row` counts through the plan's rows.
         """
@@ -140,7 +140,8 @@ class Runner:
             return self._run_stage
         slices = self.sampler.slices(logits_requests)
         self.sampler.write(first := next(slices, ()))
-        wait = self._thread.submit(self._run_step).result if self._thread else self._run_step
+        if (wait := self.backend.start(self._run_step)) is None:
+            wait = self._thread.submit(self._run_step).result if self._thread else self._run_step
         return partial(self._read_tokens, wait, first, slices)
 
     def _step_ops(self) -> None:

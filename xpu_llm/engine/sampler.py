@@ -94,33 +94,29 @@ class Sampler:
         return (logits_requests[first : first + rows] for first in range(0, len(logits_requests), rows))
 
     def write(self, logits_requests: Sequence[LogitsRequest]) -> None:
-        rows, vocab_size = self._rows, self.logits.shape[1]
-        fill(self._count, [len(logits_requests)])
-        fill(self._step_rows, [logits_request.step_row for logits_request in logits_requests])
+        arrays, count, vocab_size = self._arrays, len(logits_requests), self.logits.shape[1]
+        arrays["count"][0] = count
+        arrays["step_rows"][:count] = [logits_request.step_row for logits_request in logits_requests]
         self._write_settings([logits_request.sampling for logits_request in logits_requests])
-        fill(rows.uniform, uniforms(logits_requests))
-        fill(
-            rows.given_token,
-            [
-                -1 if logits_request.given_token is None else logits_request.given_token
-                for logits_request in logits_requests
-            ],
-        )
-        wanted = [
+        arrays["uniform"][:count] = uniforms(logits_requests)
+        arrays["given_token"][:count] = [
+            -1 if logits_request.given_token is None else logits_request.given_token
+            for logits_request in logits_requests
+        ]
+        arrays["top_logprobs"][:count] = [
             -1 if logits_request.top_logprobs is None else min(logits_request.top_logprobs, vocab_size)
             for logits_request in logits_requests
         ]
-        fill(self._logprobs.top_logprobs, wanted)
-        for signs in (rows.history_length, rows.bias_count, rows.has_mask):
-            signs.numpy().fill(0)
+        for name in ("history_length", "bias_count", "has_mask"):
+            arrays[name].fill(0)
         for row, logits_request in enumerate(logits_requests):
             if logits_request.adjustments is not None:
                 self._adjust(row, logits_request.position, logits_request.adjustments)
 
     def read(self, logits_requests: Sequence[LogitsRequest]) -> list[Token]:
-        tokens = list(map(Token, self._tokens.numpy()[: len(logits_requests) * self._samples].tolist()))
+        tokens = list(map(Token, self._arrays["tokens"][: len(logits_requests) * self._samples].tolist()))
         if scored := [row for row in range(len(tokens)) if logits_requests[row].top_logprobs is not None]:
-            logprobs = {name: tensor.numpy() for name, tensor in vars(self._logprobs).items()}
+            logprobs = self._arrays
             for row in scored:
                 top = row, slice(logprobs["top_logprobs"][row])
                 pairs = zip(
@@ -154,4 +150,6 @@ class Sampler:
 
     @cached_property
     def _arrays(self) -> dict[str, NDArray[Any]]:
-        return {name: tensor.numpy() for name, tensor in vars(self._rows).items()}
+        """Made once, since a GPU idles while a step is written."""
+        own = {"count": self._count, "step_rows": self._step_rows, "tokens": self._tokens}
+        return {name: t.numpy() for name, t in (vars(self._rows) | vars(self._logprobs) | own).items()}

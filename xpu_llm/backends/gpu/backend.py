@@ -13,6 +13,7 @@ from torch import Tensor
 
 from xpu_llm.backends.calls import Call, Recorder
 from xpu_llm.backends.cpu.packing import PanelLayout
+from xpu_llm.backends.faults import is_device_lost
 from xpu_llm.backends.gpu.candidates import TorchCandidate, candidates, last_resort
 from xpu_llm.backends.gpu.library_ops import INT4_ZERO_POINT
 from xpu_llm.backends.gpu.memory import GpuMemory
@@ -22,7 +23,7 @@ from xpu_llm.backends.offloading import Action, OffloadingBackend
 from xpu_llm.backends.ops import Matrix
 from xpu_llm.backends.selfcheck.autotune_cache import AutotuneCache
 from xpu_llm.backends.selfcheck.self_check import SelfCheck
-from xpu_llm.backends.selfcheck.trials import distinct_trials
+from xpu_llm.backends.selfcheck.trials import PROMPTS, distinct_trials, seconds_per_run
 from xpu_llm.backends.torch_ops import slices
 from xpu_llm.backends.triton import tiles
 from xpu_llm.backends.triton.packing import PlaneLayout
@@ -33,6 +34,7 @@ from xpu_llm.spec.devices import GpuUse
 
 _GRAPH_TYPES = {"xpu": "XPUGraph", "cuda": "CUDAGraph"}
 _REPACKED_ELEMENTS = 1 << 23  # at a time; their copies stay within the ops' temporaries
+_TIMED_RUNS = 8  # in one graph
 
 _log = logging.getLogger(__name__)
 
@@ -115,6 +117,9 @@ class GpuBackend(Recorder, PlaneLayout, OffloadingBackend):
             replay.capture(self._graph_type, self._graph_pool)
         return replay
 
+    def start(self, recording: Action) -> Action | None:
+        return recording.start() if isinstance(recording, Replay) else None
+
     def record_large(self, ops: Action) -> Action:
         self._recorded = []
         ops()
@@ -138,6 +143,7 @@ class GpuBackend(Recorder, PlaneLayout, OffloadingBackend):
             self._run_alone,
             self._verdicts,
             self._use.thorough,
+            self._seconds_in_a_graph,
         )
 
     @cached_property
@@ -162,6 +168,30 @@ class GpuBackend(Recorder, PlaneLayout, OffloadingBackend):
     @cached_property
     def _second_stream(self) -> object:
         return self._api.Stream()
+
+    def _seconds_in_a_graph(self, candidate: TorchCandidate, call: Call) -> float | None:
+        """NVIDIA's GPUs finish a small op sooner than the host can launch it, but serve it from a graph."""
+        is_served_so = (
+            candidate.capturable and int(call.count) < PROMPTS.least and self._use.gpu.kind == "cuda"
+        )
+        if not is_served_so or GRAPHS in self._verdicts.fatal or self._graph_type is None:
+            return None
+        on_gpu, graph = call.with_tensors(self._memory.on_gpu), self._graph_type()
+        try:
+            with self._api.graph(graph, pool=None):
+                for _ in range(_TIMED_RUNS):
+                    on_gpu.run(candidate.ops)
+        except RuntimeError as error:
+            if is_device_lost(error):
+                raise
+            return None  # which the step's own capture will report
+
+        def replay(repeats: int) -> None:
+            for _ in range(repeats):
+                graph.replay()
+            self._api.synchronize()
+
+        return seconds_per_run(replay) / _TIMED_RUNS
 
     def _run_alone(self, candidate: TorchCandidate, call: Call, repeats: int) -> None:
         on_gpu = call.with_tensors(self._memory.on_gpu)

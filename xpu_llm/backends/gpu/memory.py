@@ -26,7 +26,7 @@ class GpuMemory:
         self._progress = progress
         self._on_gpu: dict[int, Tensor] = {}
         self._blocks: dict[Flow, tuple[Tensor, Tensor]] = {}  # on the host, and on the GPU
-        self._usual_bytes = 0  # of the inputs that every step has
+        self._usual: list[Tensor] = []  # the part of those blocks with the inputs that every step has
 
     def allocate(self, buffers: Sequence[Buffer]) -> dict[str, Tensor]:
         tensors = allocate_on_host([b for b in buffers if b.place is Place.HOST], GPU, self._progress)
@@ -34,10 +34,11 @@ class GpuMemory:
             tensors |= carve(self._zeros(group), group, GPU)
         for flow in Flow:
             if group := sorted((b for b in buffers if b.flow is flow), key=lambda b: b.name in _OCCASIONAL):
-                if flow is Flow.IN:
-                    self._usual_bytes = sum(padded_bytes(b, GPU) for b in group if b.name not in _OCCASIONAL)
                 gpu = self._zeros(group)
                 self._blocks[flow] = torch.zeros(len(gpu), dtype=torch.uint8, pin_memory=True), gpu
+                if flow is Flow.IN:
+                    usual_bytes = sum(padded_bytes(b, GPU) for b in group if b.name not in _OCCASIONAL)
+                    self._usual = [block[:usual_bytes] for block in self._blocks[flow]]
                 on_host, on_gpu = (carve(block, group, GPU) for block in self._blocks[flow])
                 for name, tensor in on_host.items():
                     self._on_gpu[id(tensor)] = on_gpu[name]
@@ -54,8 +55,8 @@ class GpuMemory:
 
     def upload_step(self, occasional: Sequence[Tensor], rows: int) -> None:
         """What every step has, and the first rows of those occasional inputs that this one uses."""
-        host, gpu = self._blocks[Flow.IN]
-        gpu[: self._usual_bytes].copy_(host[: self._usual_bytes], non_blocking=True)
+        host, gpu = self._usual
+        gpu.copy_(host, non_blocking=True)
         for tensor in occasional:
             self.on_gpu(tensor)[:rows].copy_(tensor[:rows], non_blocking=True)
 

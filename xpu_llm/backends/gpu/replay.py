@@ -8,6 +8,8 @@ from functools import partial
 from itertools import groupby
 from typing import Any, NamedTuple
 
+from torch import Tensor
+
 from xpu_llm.backends.calls import Call
 from xpu_llm.backends.faults import is_device_lost, is_out_of_memory
 from xpu_llm.backends.gpu.candidates import TorchCandidate
@@ -43,8 +45,17 @@ class Replay:
         """`api` is torch.xpu or torch.cuda."""
         self._all = [(call, call.with_tensors(memory.on_gpu)) for call in calls]
         self._calls = [pair for pair in self._all if not pair[0].is_hosts]
-        self._counts = list({id(call.count): call.count for call, _ in self._calls}.values())
+        self._counts = {id(call.count): _view(call.count) for call, _ in self._calls}
         self._sampling = next((call for call in calls if call.op == "sample"), None)
+        # A step's occasional inputs, each after what says whether a row uses it.
+        self._occasional: list[tuple[memoryview, Tensor]] = []
+        if self._sampling is not None:
+            rows = self._sampling.operands["rows"]
+            self._occasional = [
+                (_view(rows.history_length), rows.history),
+                *((_view(rows.bias_count), tensor) for tensor in (rows.bias_tokens, rows.bias_values)),
+                (_view(rows.has_mask), rows.mask),
+            ]
         self._api = api
         self._memory = memory
         self._check = check
@@ -69,17 +80,38 @@ class Replay:
             self._segments.clear()
 
     def __call__(self) -> None:
-        rows = {id(count): int(count) for count in self._counts}
+        segments = self._segments_for_step()
         self._upload()
-        segments = self._segments.get(1 << (max(rows.values()) - 1).bit_length())
-        if segments is None or GRAPHS in self._verdicts.fatal:  # a later recording's may have failed
-            self._run_eagerly(rows)
+        if segments is None:
+            self._run_eagerly()
             self._memory.download(self._api)
+            self._progress.value += 1
         else:
-            with self._verdicts.watching(GRAPHS, fatal_hangs=1):
-                for segment in segments:
-                    segment.run()
-                self._memory.download(self._api)
+            self._run_segments(segments)
+            self._wait_for_graphs()
+
+    def start(self) -> Callable[[], None] | None:
+        """As `Backend.start`. A step that is one graph leaves the host free to send the last one's tokens."""
+        segments = self._segments_for_step()
+        if segments is None or len(segments) > 1:
+            return None
+        self._upload()
+        self._run_segments(segments)
+        return self._wait_for_graphs
+
+    def _segments_for_step(self) -> list[_Segment] | None:
+        if GRAPHS in self._verdicts.fatal:  # a later recording's may have failed
+            return None
+        return self._segments.get(1 << (max(count[0] for count in self._counts.values()) - 1).bit_length())
+
+    def _run_segments(self, segments: Sequence[_Segment]) -> None:
+        with self._verdicts.watching(GRAPHS, fatal_hangs=1):
+            for segment in segments:
+                segment.run()
+
+    def _wait_for_graphs(self) -> None:
+        with self._verdicts.watching(GRAPHS, fatal_hangs=1):
+            self._memory.download(self._api)
         self._progress.value += 1
 
     def _capture_buckets(self, graph_type: Any, pool: Any) -> None:
@@ -152,8 +184,9 @@ class Replay:
         finally:
             self._memory.view.padded_rows = None
 
-    def _run_eagerly(self, rows: dict[int, int]) -> None:
+    def _run_eagerly(self) -> None:
         """Progress is what the GPU has finished. Waiting for the event before last keeps its queue fed."""
+        rows = {key: count[0] for key, count in self._counts.items()}
         events: deque[Any] = deque()
         for index, (call, on_gpu) in enumerate(self._all, 1):
             if call.is_hosts:
@@ -168,14 +201,10 @@ class Replay:
                     self._progress.value += 1
 
     def _upload(self) -> None:
-        if self._sampling is None:
-            self._memory.upload_step((), 0)
-            return
-        rows, count = self._sampling.operands["rows"], int(self._sampling.count)
-        uses = (
-            (rows.history_length, [rows.history]),
-            (rows.bias_count, [rows.bias_tokens, rows.bias_values]),
-            (rows.has_mask, [rows.mask]),
-        )
-        used = [tensor for sign, tensors in uses if sign.numpy()[:count].any() for tensor in tensors]
-        self._memory.upload_step(used, count)
+        rows = 0 if self._sampling is None else self._counts[id(self._sampling.count)][0]
+        self._memory.upload_step([tensor for signs, tensor in self._occasional if any(signs[:rows])], rows)
+
+
+def _view(on_host: Tensor) -> memoryview:
+    """The GPU idles while a step's first values are read, and this takes a tenth of a tensor's time."""
+    return on_host.numpy().data

@@ -26,12 +26,16 @@ class SelfCheck(Generic[AnyCandidate]):
         run: Callable[[AnyCandidate, Call, int], None],
         autotune_cache: AutotuneCache,
         thorough: bool,
+        seconds: Callable[[AnyCandidate, Call], float | None] = lambda candidate, call: None,
     ) -> None:
-        """`run` computes a call so many times and waits. `thorough` forgets the past and times all."""
+        """`run` computes a call so many times and waits. `thorough` forgets the past and times all.
+
+        `seconds` may time a call better than repeating `run` does.
+        """
         self.findings: list[Finding] = []
         self._candidates = candidates
         self._last_resort = last_resort
-        self._run = run
+        self._run, self._seconds = run, seconds
         self._autotune_cache = autotune_cache
         self._thorough = thorough
         self._chosen: dict[tuple[str, Size], AnyCandidate] = {}
@@ -87,7 +91,9 @@ class SelfCheck(Generic[AnyCandidate]):
                         lambda call: self._run(self._last_resort, call, 1),
                     )
                     if timed and finding.fault is None:
-                        finding.seconds = seconds_per_run(partial(self._run, candidate, trial.call))
+                        finding.seconds = self._seconds(candidate, trial.call) or seconds_per_run(
+                            partial(self._run, candidate, trial.call)
+                        )
                 except Exception as error:  # compilers and drivers have no common type of error
                     if is_device_lost(error) or (candidate is self._last_resort and is_out_of_memory(error)):
                         raise
