@@ -1,4 +1,4 @@
-"""Whole models on the GPU in this machine, against transformers on the CPU."""
+"""Whole models on the GPU in this machine, against transformers or the reference on the CPU."""
 
 import json
 import random
@@ -43,10 +43,13 @@ def test_a_family(small_model, tmp_path, family):
     assert largest_error(tmp_path, write_model(tmp_path, family), small_model) < 1e-3
 
 
-@pytest.mark.parametrize(("kv_dtype", "bound"), [("int8", 0.05), ("fp8", 0.5)])
-def test_an_8_bit_cache(small_model, tmp_path, kv_dtype, bound):
-    theirs = write_model(tmp_path, "gemma3")
-    assert 1e-5 < largest_error(tmp_path, theirs, small_model, "--kv-cache-dtype", kv_dtype) < bound
+@pytest.mark.parametrize("kv_dtype", ["int8", "fp8"])
+def test_an_8_bit_cache_beside_the_reference(small_model, tmp_path, kv_dtype):
+    """This model's log-probabilities move by 0.16 and 0.74 with those caches."""
+    write_model(tmp_path, "gemma3")
+    flags = tmp_path, small_model, "--dtype", "float32", "--kv-cache-dtype", kv_dtype
+    errors = scores(*flags, "--device", PRESENT_GPU) - scores(*flags, "--backend", "reference")
+    assert errors.abs().max() < 0.02
 
 
 @pytest.mark.parametrize("method", ["ngram", "draft_model"])

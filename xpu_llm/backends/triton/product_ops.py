@@ -71,7 +71,7 @@ class ProductOps(Launcher):
         if not self.tiles.takes_integers(weight.format, tokens):
             return rotated_input(tokens, x.dtype, weight, scratch) if weight.format.is_rotated else None
         padded = _padded_columns(weight)
-        codes, steps = carve(scratch, (torch.int16, tokens * padded), (torch.float32, tokens * padded // 32))
+        codes, steps = carve(scratch, (torch.int16, tokens * padded), (torch.float32, tokens * padded // 8))
         return Prepared(weight.column_scales, steps, codes.view(tokens, padded))
 
     def _prepare(

@@ -20,11 +20,11 @@ class TritonTraits(BackendTraits):
     share_lanes, lane_tokens, lane_leaders = 8, 256, 8
 
     def linear_scratch_bytes(self, format: WeightFormat, tokens: int, columns: int) -> int:
-        # The input in 16 bits: rotated, or for few tokens as integers with a step for every 32.
+        # The input in 16 bits: rotated, or for few tokens as integers with two words for every 16.
         if format.group_size is None:
             return 0
         padded, few = round_up(columns, format.group_size), min(tokens, self.few_tokens)
-        return 2 * (tokens if format.is_rotated else few) * padded + few * padded // 8 + 64
+        return 2 * (tokens if format.is_rotated else few) * padded + few * padded // 2 + 64
 
     def attention_scratch_bytes(self, attention: Attention, limits: Limits) -> int:
         # Each part of each query's context has an output, a maximum and a sum.

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from xpu_llm.backends.triton.kernels.overlap import let_next_start, wait
-from xpu_llm.backends.triton.kernels.ptx import add_two_products
+from xpu_llm.backends.triton.kernels.ptx import add_two_products, move_odd_codes
 from xpu_llm.backends.triton.kernels.rounding import store_rounded
 
 
@@ -42,34 +42,25 @@ def _bytes(fields, WIDTH):
 
 
 @triton.jit
-def _by_lane(by_word):
-    return tl.sum(tl.reshape(by_word, (by_word.shape[0], by_word.shape[1] // 4, 4)), 2)
-
-
-@triton.jit
 def _products(low, high, pairs, words, WORDS, BITS, IS_ROTATED):
-    """By lane: the sum of unsigned levels times activations, and the sum of the activations."""
-    inside, ones = words < WORDS, tl.full(words.shape, 0x01010101, tl.int32)
+    """By lane, the sum of unsigned levels times activations."""
+    inside = words < WORDS
     first, second = tl.load(pairs + words, inside, 0), tl.load(pairs + WORDS + words, inside, 0)
-    sums = _add_four_products(tl.zeros_like(words), first, second, ones)
     if BITS == 8:
         products = _add_four_products(tl.zeros_like(low), first, second, low)
     else:
         LOW_BITS: tl.constexpr = 2 if BITS == 3 else 4
-        third, fourth = (
-            tl.load(pairs + 2 * WORDS + words, inside, 0),
-            tl.load(pairs + 3 * WORDS + words, inside, 0),
-        )
-        sums = _add_four_products(sums, third, fourth, ones)
+        third = tl.load(pairs + 2 * WORDS + words, inside, 0)
+        fourth = tl.load(pairs + 3 * WORDS + words, inside, 0)
         even, odd = _bytes(low, LOW_BITS)
         if BITS > LOW_BITS:
             high_even, high_odd = _bytes(high, BITS - LOW_BITS)
             even, odd = even + (high_even << LOW_BITS), odd + (high_odd << LOW_BITS)
         if IS_ROTATED:
-            even, odd = even + ((even & ones) << BITS - 2), odd + ((odd & ones) << BITS - 2)
+            even, odd = move_odd_codes(even, 1 << BITS - 2), move_odd_codes(odd, 1 << BITS - 2)
         products = _add_four_products(tl.zeros_like(low), first, second, even)
         products = _add_four_products(products, third, fourth, odd)
-    return _by_lane(products), _by_lane(sums)
+    return tl.sum(tl.reshape(products, (low.shape[0], low.shape[1] // 4, 4)), 2)
 
 
 @triton.jit
@@ -117,9 +108,10 @@ def linear_integers(
                 values, high_bits, scales, minimums, rows, first + LANES, ROWS, WORDS, BITS, GROUP_SIZE, LANES
             )
         words, lanes = 4 * first + tl.arange(0, 4 * LANES)[None, :], first + tl.arange(0, LANES)[None, :]
-        blocks = token * (PADDED // 32) + (lanes // 2 if BITS == 8 else lanes)
-        step = tl.load(tl.max_contiguous(steps + blocks, (1, 1)), lanes < WORDS // 4, 0.0)
-        products, sums = _products(own_low, own_high, pairs, words, WORDS, BITS, IS_ROTATED)
+        own_steps = tl.max_contiguous(steps + token * (WORDS // 2) + lanes, (1, 1))
+        step = tl.load(own_steps, lanes < WORDS // 4, 0.0)
+        sums = tl.load(own_steps + WORDS // 4, lanes < WORDS // 4, 0.0).to(tl.int32, bitcast=True)
+        products = _products(own_low, own_high, pairs, words, WORDS, BITS, IS_ROTATED)
         if minimums is None:
             total += (2 * products - ZEROS * sums).to(tl.float32) * (0.5 * step) * own_scale.to(tl.float32)
         else:

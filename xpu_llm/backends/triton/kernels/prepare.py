@@ -1,8 +1,8 @@
 """Turns activations into what a product reads, alone or with the op that makes them.
 
 A row of `prepared` has PADDED entries. With `factors` it is scaled by those, and rotated in groups of
-2**STAGES. With `steps` it is rounded to 16-bit integers, in the order of integers.py: each 32 columns
-share a step, which is a power of two.
+2**STAGES. With `steps` it is rounded to 16-bit integers, in the order of integers.py. A row of `steps` has
+each lane's step, which is a power of two, and then the sum of each lane's integers as an int32.
 """
 
 import triton
@@ -22,16 +22,20 @@ def _own_factors(factors, columns, WIDTH):
 
 @triton.jit
 def _store_integers(values, row, prepared, steps, PADDED, PER_WORD):
-    BLOCKS: tl.constexpr = values.numel // 32
-    values, blocks = tl.reshape(values, (BLOCKS, 32)), tl.program_id(1) * BLOCKS + tl.arange(0, BLOCKS)
+    LANE: tl.constexpr = 4 * PER_WORD
+    LANES: tl.constexpr = values.numel // LANE
+    values, lanes = tl.reshape(values, (LANES, LANE)), tl.program_id(1) * LANES + tl.arange(0, LANES)
     # An exponent of all ones gives a step that is not finite, and so such a result.
     exponents = tl.maximum(tl.max(values.to(tl.int32, bitcast=True) & 0x7F800000, 1), 15 << 23)
-    own_steps = exponents.to(tl.float32, bitcast=True) * 2.0**-14
-    tl.store(steps + row * (PADDED // 32) + blocks, own_steps, blocks < PADDED // 32)
     inverses = ((254 << 23) - exponents + (14 << 23)).to(tl.float32, bitcast=True)
     # Adding 1.5 * 2**23 rounds to an integer, and leaves that in the low bits.
-    codes = (tl.minimum(values * inverses[:, None], 32767.0) + 12582912.0).to(tl.int32, bitcast=True)
-    columns = blocks[:, None] * 32 + tl.arange(0, 32)[None, :]
+    codes = (
+        (tl.minimum(values * inverses[:, None], 32767.0) + 12582912.0).to(tl.int32, bitcast=True) << 16 >> 16
+    )
+    own = steps + row * (2 * PADDED // LANE) + lanes
+    tl.store(own, exponents.to(tl.float32, bitcast=True) * 2.0**-14, lanes < PADDED // LANE)
+    tl.store(own + PADDED // LANE, tl.sum(codes, 1).to(tl.float32, bitcast=True), lanes < PADDED // LANE)
+    columns = lanes[:, None] * LANE + tl.arange(0, LANE)[None, :]
     place = columns % 4 if PER_WORD == 4 else columns % 2 * 4 + columns % 8 // 2
     at = place // 2 * (2 * PADDED // PER_WORD) + columns // PER_WORD * 2 + place % 2
     tl.store(prepared + row * PADDED + at, codes.to(tl.int16), columns < PADDED)

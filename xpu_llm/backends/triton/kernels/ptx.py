@@ -39,6 +39,21 @@ def add_two_products(total, pair, codes, IS_UPPER):
 
 
 @triton.jit
+def move_odd_codes(codes, DISTANCE):
+    """Four codes of a rotated format as unsigned levels. The compiler would take an instruction more."""
+    odd = codes & 0x01010101
+    if IS_COMPILED:
+        distance = tl.full(codes.shape, DISTANCE, tl.int32)
+        levels = tl.inline_asm_elementwise(
+            "mad.lo.u32 $0, $1, $2, $3;",
+            "=r,r,r,r", [odd, distance, codes], dtype=tl.int32, is_pure=True, pack=1,
+        )  # fmt: skip
+    else:
+        levels = odd * DISTANCE + codes
+    return levels
+
+
+@triton.jit
 def nibbles_as_halves(codes, IS_ROTATED):
     """For each byte a word with two float16: 1024 plus the unsigned level of either nibble."""
     if IS_COMPILED:
