@@ -8,6 +8,7 @@ import argparse
 import subprocess
 import tempfile
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import gguf
@@ -16,7 +17,8 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM
 
-from xpu_llm.base.run import Limits
+from xpu_llm.backends.cpu.traits import CPU
+from xpu_llm.base.run import Limits, RequestedLimits
 from xpu_llm.checkpoint.model_config import read_model_spec
 from xpu_llm.checkpoint.source import ModelSource
 from xpu_llm.engine.core import Engine
@@ -25,10 +27,15 @@ from xpu_llm.frontend.tokenizer import Tokenizer
 from xpu_llm.ipc.messages import EngineRequest, Submit, WorkerConfig
 from xpu_llm.ipc.worker_health import WorkerHealth
 from xpu_llm.launch.sample_tokens import tokenized_sample
+from xpu_llm.memory.auto_bits import with_chosen_bits
+from xpu_llm.memory.budget import Budget
 from xpu_llm.memory.buffer import Kind
+from xpu_llm.memory.plan import RunConfig
+from xpu_llm.memory.planner import useful_plan
 from xpu_llm.memory.table import buffers
 from xpu_llm.platforms.host import usable_cores
-from xpu_llm.quant.formats import RequestedPrecision
+from xpu_llm.quant.formats import Precision, RequestedPrecision
+from xpu_llm.spec.model import ModelSpec
 from xpu_llm.spec.shards import shape_of
 
 CHUNK_TOKENS = 512
@@ -64,6 +71,19 @@ def peer_chunks(options: argparse.Namespace, file: str, text: str) -> Iterator[t
         yield from read_saved_logits(saved)
 
 
+def precision_for(model: ModelSpec, format: str | None, kv_dtype: str | None) -> Precision:
+    """auto:FORMAT is auto in the memory that FORMAT needs."""
+    name, _, like = format.partition(":") if format else (None, "", "")
+    limits = RequestedLimits(usable_cores(), CHUNK_TOKENS, CHUNK_TOKENS)
+    config = RunConfig(model, RequestedPrecision(like or name, None, kv_dtype), limits, CPU, Budget(1 << 50))
+    if like:
+        budget = Budget(1 << 50, useful_plan(config).host.peak_bytes)
+        config = with_chosen_bits(
+            replace(config, precision=replace(config.precision, low_bit=name), budget=budget)
+        )
+    return config.resolved_precision()
+
+
 def our_chunks(
     name: str, format: str | None, chunks: list[list[int]], kv_dtype: str | None = None
 ) -> tuple[int, Iterator[Tensor]]:
@@ -71,7 +91,7 @@ def our_chunks(
     source = ModelSource(name)
     config = source.require("config.json")
     limits = Limits(usable_cores(), CHUNK_TOKENS, CHUNK_TOKENS, CHUNK_TOKENS, 16, CHUNK_TOKENS // 16)
-    precision = RequestedPrecision(format, None, kv_dtype).resolve("float32", read_model_spec(config).stored)
+    precision = precision_for(read_model_spec(config), format, kv_dtype)
     worker_config = WorkerConfig(str(config), list(map(str, source.weight_files())), "cpu", precision, limits)
     worker_config.sample_tokens = tokenized_sample(Tokenizer(source, None, False))
     runner = Runner(worker_config, WorkerHealth())
@@ -92,7 +112,7 @@ def our_chunks(
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", required=True, help="a hub id or a folder")
-    parser.add_argument("--format", nargs="*", default=["rot4"])
+    parser.add_argument("--format", nargs="*", default=["rot4"], help="auto:rot4 is auto in rot4's memory")
     parser.add_argument(
         "--kv-cache-dtype", nargs="+", default=[], help="the first format with these caches too"
     )

@@ -58,7 +58,7 @@ def random_flags(generator: random.Random, model: str) -> list[str]:
     )
     sequences = generator.randint(2, min(64, most_tokens // context))
     values = {
-        "--load-in-low-bit": generator.choice(["sym_int4", "sym_int4", "sym_int8", "bfloat16", "float32"]),
+        "--load-in-low-bit": generator.choice(["rot4", "sym_int4", "sym_int8", "bfloat16", "float32"]),
         "--max-model-len": context,
         "--max-num-seqs": sequences,
         "--max-num-batched-tokens": generator.choice([32, 256, 1000, 4096]),

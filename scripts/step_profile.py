@@ -65,7 +65,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
     parser.add_argument("--layers", type=int, help="default: all")
-    parser.add_argument("--format", default="sym_int4")
+    parser.add_argument("--format", default="rot4")
     parser.add_argument("--kv-cache-dtype")
     parser.add_argument("--users", type=int, default=1)
     parser.add_argument("--input-tokens", type=int, default=32)

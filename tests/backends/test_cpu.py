@@ -52,7 +52,7 @@ def test_the_matrix_unit_gives_the_vector_units_bits(format):
 
 
 @pytest.mark.parametrize("spec", [attention_spec(3, 1, 64), attention_spec(2, 2, 20, window=150)])
-@pytest.mark.parametrize("dtype", [torch.float16, torch.int8, torch.float8_e4m3fn])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.int16, torch.int8, torch.float8_e4m3fn])
 def test_attention_is_the_same_however_it_is_cut_and_paged(cpu, spec, dtype):
     whole = PagedSequences(cpu, spec, [300], 16, dtype).step((0, 0, 300))[1]
     for block_size, cuts in ((32, [0, 1, 3, 127, 129, 200, 299, 300]), (7, [0, 250, *range(251, 301)])):

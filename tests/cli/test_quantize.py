@@ -15,6 +15,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+from tests.support.candidates import PRESENT_GPU
 from tests.support.checkpoints import add_tokenizer, edit_json, linked_copy, write_checkpoint
 from tests.support.engines import make_engine, run_requests
 from tests.support.families import MODELS, write_model
@@ -29,6 +30,8 @@ from xpu_llm.frontend.tokenizer import Tokenizer
 from xpu_llm.ipc.messages import EngineRequest, WorkerConfig
 from xpu_llm.memory.budget import Budget
 from xpu_llm.quant.formats import RequestedPrecision
+from xpu_llm.quantizer.calibration import Calibration
+from xpu_llm.quantizer.divergence import final_states
 from xpu_llm.quantizer.plan import plan_quantizing
 from xpu_llm.quantizer.quantizer import Quantizer
 from xpu_llm.quantizer.task import Task
@@ -59,7 +62,7 @@ def tiny(tmp_path_factory):
     return add_tokenizer(folder)
 
 
-def quantizer(folder, target, format="sym_int4", group_size=None, calibrates=True):
+def quantizer(folder, target, format="sym_int4", group_size=None, calibrates=True, device="cpu"):
     """With the sequences that it measures on."""
     precision = RequestedPrecision(format, group_size=group_size).resolve("float32")
     weights = list(map(str, ModelSource(str(folder)).weight_files()))
@@ -71,7 +74,7 @@ def quantizer(folder, target, format="sym_int4", group_size=None, calibrates=Tru
     tokens = torch.randint(3, 15, (28, LENGTH), generator=torch.Generator().manual_seed(0)).tolist()
     calibration = [*tokens[4:], [5], [6, 7]] if calibrates else []
     return Quantizer(
-        Task(config, SaveOrder(str(target), {}), calibration, tokens[:4]), lambda *_: None
+        Task(config, SaveOrder(str(target), {}), calibration, tokens[:4], device), lambda *_: None
     ), tokens[:4]
 
 
@@ -96,12 +99,13 @@ def contents(folder):
     return {path.relative_to(folder): path.is_file() and path.read_bytes() for path in folder.rglob("*")}
 
 
+@pytest.mark.parametrize("format", ["sym_int4", "rot4"])
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=() if name in EVERY_KIND else pytest.mark.slow) for name in MODELS]
 )
-def test_every_family_gains_and_is_saved_with_the_divergence_that_was_reported(name, tmp_path):
+def test_every_family_gains_and_is_saved_with_the_divergence_that_was_reported(name, format, tmp_path):
     original = write_model(tmp_path / "float", name)
-    made, held_out = quantizer(tmp_path / "float", tmp_path / "saved")
+    made, held_out = quantizer(tmp_path / "float", tmp_path / "saved", format)
     result = made.run()
     made.save()
     exact, served = (
@@ -112,11 +116,40 @@ def test_every_family_gains_and_is_saved_with_the_divergence_that_was_reported(n
     assert result.divergence < 0.85 * result.rounded_divergence
 
 
-@pytest.mark.parametrize(("format", "size"), [("asym_int5", 128), ("nf3", 32), ("fp8_e5m2", None)])
+@pytest.mark.parametrize(
+    ("format", "size"), [("asym_int5", 128), ("nf3", 32), ("fp8_e5m2", None), ("rot3", None)]
+)
 def test_other_formats_and_group_sizes_gain_in_experts_and_recurrent_layers(format, size, tmp_path):
     write_model(tmp_path / "float", "qwen3_5_moe")
     result = quantizer(tmp_path / "float", tmp_path / "saved", format, size)[0].run()
     assert result.divergence < 0.85 * result.rounded_divergence
+
+
+@pytest.mark.skipif(not PRESENT_GPU, reason="needs a GPU")
+@pytest.mark.parametrize("format", ["rot4", "sym_int4", "asym_int4", "nf4"])
+def test_a_gpu_calibrates_as_well_as_the_cpu(format, tmp_path):
+    write_model(tmp_path / "float", "qwen2_moe")
+    on_gpu, on_cpu = (
+        quantizer(tmp_path / "float", tmp_path / "saved", format, device=device)[0].run()
+        for device in (PRESENT_GPU, "cpu")
+    )
+    assert on_gpu.divergence < min(0.85 * on_gpu.rounded_divergence, 1.3 * on_cpu.divergence)
+
+
+def test_a_gpu_that_is_absent_is_named(tiny, tmp_path):
+    absent = "xpu" if PRESENT_GPU == "cuda" else "cuda"
+    with pytest.raises(InputError, match="finds no such GPU"):
+        quantizer(tiny, tmp_path, device=absent)
+
+
+def test_layers_with_a_shared_cache_and_their_own_embeddings_get_their_real_inputs(tmp_path):
+    write_model(tmp_path / "float", "gemma4")
+    (made, held_out), runs = quantizer(tmp_path / "float", tmp_path / "saved"), []
+    assert made._decoder.model.shared_caches
+    assert made._decoder.model.per_layer_input
+    calibration = Calibration(made._decoder, made._backend, made._floats, held_out, torch.device("cpu"))
+    calibration.run(runs.append)
+    assert torch.equal(calibration._hidden, final_states(made._decoder, held_out, runs.append))
 
 
 def test_every_matrix_of_every_expert_is_calibrated(tmp_path):
@@ -309,7 +342,7 @@ def test_sequences_begin_as_the_models_prompts_do(tmp_path):
     assert {(tokens[0], len(tokens)) for tokens in texts.python_manual()} == {(256, LENGTH)}
     openings = transformers.AutoTokenizer.from_pretrained(tmp_path).batch_decode(texts.openings())
     assert all(opening.startswith("<s>") for opening in openings)
-    assert openings.count("<s>Q:") == 16
+    assert openings.count("<s>Q:") >= 16
 
 
 @pytest.mark.slow

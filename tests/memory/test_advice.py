@@ -102,6 +102,6 @@ def test_which_cards_leads_with_one_and_lists_a_few(tmp_path, capsys):
     for more in ([], ["--all"]):
         assert main([*words, *more]) == 0
         output = capsys.readouterr().out
-        assert output.startswith("Recommended: 1 x arc-pro-b70 in sym_int4")
+        assert output.startswith("Recommended: 1 x arc-pro-b70 in rot4")
         counts.append(len(re.findall(r"^  \d+ x ", output, re.MULTILINE)))
     assert counts[0] == 8 < counts[1]

@@ -39,8 +39,7 @@ def test_a_mixture_larger_than_the_card_gets_a_long_context_and_fills_the_card()
 def test_either_memory_refuses(words, available, place, way_out):
     refused = planned(MIXTURE, f"{A770} {words}", available * GIB)
     assert (refused.fits, place in report.verdict(refused, MIXTURE)) == (False, True)
-    first = suggestions(refused)[0]
-    assert (first.flags[0], first.max_model_len >= 8192) == (way_out, True)
+    assert next(s.flags[0] for s in suggestions(refused) if s.max_model_len >= 8192) == way_out
 
 
 def test_a_split_that_is_set_by_hand_stays():

@@ -70,7 +70,7 @@ def test_suggestions_are_the_mildest_steps_and_the_cheapest_comes_first():
         ("--max-model-len", "24576"),
         ("--users", "3"),
         ("--kv-cache-dtype", "int8"),
-        ("--load-in-low-bit", "sym_int4"),
+        ("--load-in-low-bit", "rot4"),
         ("--tensor-parallel-size", "2"),
     ]
 

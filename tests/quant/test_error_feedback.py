@@ -3,7 +3,7 @@ import torch
 
 from xpu_llm.quant.codecs import codec
 from xpu_llm.quant.formats import FORMATS, GROUP_SIZES, SYM_INT4
-from xpu_llm.quantizer.error_feedback import ErrorFeedback, InputStatistics, in_rotated_groups
+from xpu_llm.quantizer.error_feedback import ErrorFeedback, InputStatistics
 
 GROUPED = [format for format in FORMATS.values() if format.group_size]
 COLUMNS = 150  # the last group is short at every size
@@ -21,8 +21,6 @@ def correlated(tokens):
 
 
 def calibrated(format, weight, inputs):
-    if format.is_rotated:
-        weight, inputs = (in_rotated_groups(values, format) for values in (weight, inputs))
     statistics = InputStatistics(weight.shape[1])
     for some in inputs.split(100):
         statistics.add(some)

@@ -128,7 +128,7 @@ NO_TOKEN = -1  # sampled from a row whose logits are not all finite
 class Ops(ABC):
     """A cache is [planes, KV heads, slots, head size] in any inner order. In 8-bit floats, what is too large
     becomes the largest. In int8 each key and value has two more bytes, for a bfloat16 scale: its
-    largest size over 127.
+    largest size over 127. int16, which only the CPU takes, has one more element: its length over 32,000.
 
     Where an op says so, an operand may be some columns of wider rows.
     """

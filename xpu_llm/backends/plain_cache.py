@@ -1,6 +1,6 @@
 """The cache of every backend but the CPU's: in the order of its shape.
 
-With 8-bit integers, a head has all its codes as [slot, dimension], and then each slot's bfloat16 scale.
+With integers, a head has all its codes as [slot, dimension], and then each slot's bfloat16 scale.
 """
 
 from ctypes import c_int64
@@ -12,6 +12,7 @@ from xpu_llm.backends.ops import BlockCopies
 from xpu_llm.layers.caches import scale_elements
 
 _LEAST_SCALE = 1e-30
+_INT16_LENGTH = 32000
 
 
 def float8_as_bytes(cache: Tensor) -> Tensor:
@@ -21,9 +22,9 @@ def float8_as_bytes(cache: Tensor) -> Tensor:
 
 def planes(cache: Tensor) -> list[Tensor]:
     """Views as [planes, KV heads, slots, ...]: the elements, and any scales."""
-    if cache.dtype != torch.int8:
+    if cache.is_floating_point():
         return [float8_as_bytes(cache)]
-    slots, head_dim = cache.shape[2], cache.shape[3] - scale_elements("int8")
+    slots, head_dim = cache.shape[2], cache.shape[3] - scale_elements(str(cache.dtype).removeprefix("torch."))
     codes, scales = cache.flatten(2).tensor_split([slots * head_dim], dim=2)
     return [codes.unflatten(2, (slots, head_dim)), scales.view(torch.bfloat16).unsqueeze(3)]
 
@@ -34,6 +35,9 @@ def store(cache: Tensor, slots: Tensor, vectors: Tensor) -> None:
         scales = (vectors.abs().amax(-1, keepdim=True).float() / 127).bfloat16()
         codes = (vectors / scales.float().clamp(min=_LEAST_SCALE)).round_().clamp_(-127, 127)
         stored = [codes.to(torch.int8), scales]
+    elif cache.dtype == torch.int16:
+        scales = (vectors.float().norm(dim=-1, keepdim=True) / _INT16_LENGTH).bfloat16()
+        stored = [(vectors / scales.float().clamp(min=_LEAST_SCALE)).round_().to(torch.int16), scales]
     elif cache.itemsize == 1:
         most = torch.finfo(cache.dtype).max
         stored = [vectors.clamp(-most, most).to(cache.dtype).view(torch.uint8)]

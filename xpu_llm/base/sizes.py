@@ -15,6 +15,7 @@ DTYPE_BYTES = {
     "float32": 4,
     "float16": 2,
     "bfloat16": 2,
+    "int16": 2,
     "int8": 1,
     "float8_e4m3fn": 1,
     "float8_e5m2": 1,

@@ -56,6 +56,8 @@ def read_run_config(args: EngineArgs, model: ModelSpec, placement: Placement | N
         may_stream=args.op_offload,
     )
     precision, traits = requested_precision(args, model), chosen_traits(args, budget.gpu)
+    if args.kv_cache_dtype == "int16" and not traits.has_int16_cache:
+        raise InputError("--kv-cache-dtype int16 is only for the CPU's own kernels. Use float16 here.")
     if traits.on_gpu and FAMILIES[model.family].overflows_float16:
         precision = replace(precision, low_bit_dtype="bfloat16")
     draft = read_draft(args, model, precision)

@@ -41,9 +41,9 @@ def first_configs(args: EngineArgs, planned: Plan, placement: Placement) -> list
     model, is_dummy = planned.config.model, args.load_format == "dummy"
     files, speculative = file_fields(args.weights_source(), model, is_dummy), in_effect(args, model)
     drafted = planned.config.draft
-    rounds_rotated = planned.precision.rounds_rotated and model.takes_low_bit
+    rounds_rotated = planned.precision.has_rotated and model.takes_low_bit
     tokens: list[int] = []
-    if not is_dummy and (rounds_rotated or (drafted and drafted.precision.rounds_rotated)):
+    if not is_dummy and (rounds_rotated or (drafted and drafted.precision.has_rotated)):
         tokenizer = partial(Tokenizer, args.tokenizer_source(), None, args.trust_remote_code)
         tokens = sample_tokens(files["config_path"], files["stamps"], tokenizer)
     first, *others = (

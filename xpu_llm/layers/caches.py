@@ -29,4 +29,4 @@ Cache = PagedCache | StateCache
 
 def scale_elements(kv_dtype: str) -> int:
     """What a cached key or value takes beyond its head's size: integers have a bfloat16 scale."""
-    return 2 if kv_dtype == "int8" else 0
+    return {"int8": 2, "int16": 1}.get(kv_dtype, 0)

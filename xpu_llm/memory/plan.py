@@ -29,6 +29,14 @@ class RunConfig:
     draft: DraftSpec | None = None
     plain_tokenizer_bytes: int = 0  # of its files, if transformers loads it alone
 
+    def resolved_precision(self) -> Precision:
+        asked = self.precision
+        usual = asked.resolve(self.model.dtype, self.model.stored)
+        takes_int16 = (
+            self.traits.has_int16_cache and usual.has_rotated and not (asked.kv_dtype or asked.dtype)
+        )
+        return replace(usual, kv_dtype="int16") if takes_int16 else usual
+
 
 @dataclass(frozen=True)
 class Plan:

@@ -167,7 +167,7 @@ def _least(config: RunConfig, context: int, batch: _Batch, offload: Offload, str
         state_snapshots=snapshots,
         max_allocation_bytes=cap and cap - cap % config.traits.page_bytes,
     )
-    return Plan(config, config.precision.resolve(config.model.dtype, config.model.stored), limits)
+    return Plan(config, config.resolved_precision(), limits)
 
 
 def _stays_modest(config: RunConfig) -> bool:

@@ -37,7 +37,7 @@ def buffers(
         *offloaded.buffers(model, precision, shard, limits, traits),
         *reserves.of_rank(limits, traits),
     ]
-    if precision.rounds_rotated and model.takes_low_bit:
+    if precision.has_rotated and model.takes_low_bit:
         table.append(_sample_run(model, limits, traits, table))
     if limits.swaps:
         cache_bytes = sum(b.bytes * len(b.layers) for b in table if b.kind in (Kind.KV_CACHE, Kind.STATE))

@@ -16,6 +16,7 @@ FLOAT_NAMES = {
     "fp16": "float16",
 }
 NARROW_CACHE_NAMES = {
+    "int16": "int16",
     "int8": "int8",
     "fp8": "float8_e4m3fn",
     "fp8_e4m3": "float8_e4m3fn",

@@ -176,8 +176,7 @@ class Precision:
         return found
 
     @property
-    def rounds_rotated(self) -> bool:
-        """Whether any float matrices of the layers become rotated ones."""
+    def has_rotated(self) -> bool:
         return (self.rest or self.layers).is_rotated
 
 

@@ -16,6 +16,8 @@ from xpu_llm.base.sizes import DIRECTIONS
 
 # Of the mean column's size: what is assumed for a column that the text left silent.
 _LEAST_SIZE = 0.1
+# A column's scale is its size to minus this power. More error feedback favours a lower one.
+_BALANCE = 0.4
 _TRUST = 0.6  # in the directions' strength, since another text has partly other ones
 _EXTRA_DIRECTIONS = 16  # searched beside those that are kept
 _POWER_STEPS = 2
@@ -48,10 +50,10 @@ def one_thread() -> Iterator[None]:
 
 
 def column_scales(sizes: Tensor) -> Tensor:
-    """From each column's root mean square. The square root shares its size between input and weights."""
+    """From each column's root mean square."""
     if not (mean := float(sizes.mean())):
         return _signs(len(sizes))
-    scales = (sizes / mean).square_().add_(_LEAST_SIZE**2).sqrt_().rsqrt_()
+    scales = (sizes / mean).square_().add_(_LEAST_SIZE**2).pow_(-_BALANCE / 2)
     # In 16 bits, so that a type which a program casts them to keeps them.
     return scales.div_(scales.median()).bfloat16().float() * _signs(len(sizes))
 

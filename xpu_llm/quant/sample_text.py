@@ -3,12 +3,12 @@
 from pathlib import Path
 from random import Random
 
-SAMPLE_TOKENS = 1024  # at most
+SAMPLE_TOKENS = 1536  # at most
 _COMMON_TOKENS = 30_000  # vocabularies tend to begin with those
 
 
 def sample_text() -> str:
-    """Prose, chat, code and mathematics, in several languages."""
+    """Prose, chat, code and mathematics, and some fifteen languages. What it leaves out loses more."""
     return Path(__file__).with_suffix(".txt").read_text(encoding="utf-8")
 
 

@@ -20,7 +20,7 @@ from xpu_llm.layers.weight import layer_buffer_name
 from xpu_llm.models.decoder import Decoder
 from xpu_llm.quantizer.calibration_floats import FloatWeights
 from xpu_llm.quantizer.calibration_sizes import rows_at_a_time
-from xpu_llm.quantizer.error_feedback import ErrorFeedback, InputStatistics, in_rotated_groups
+from xpu_llm.quantizer.error_feedback import ErrorFeedback, InputStatistics
 
 # An expert with fewer tokens also gets those that came nearest to choosing it.
 _LEAST_EXPERT_TOKENS = 512
@@ -127,22 +127,18 @@ class Calibration:
         return activate_expert(spec, call.operands["activation"], projected)
 
     def _replace(self, matrix: Matrix, rows: range, inputs: Iterator[Tensor]) -> None:
-        """A rotated format keeps its column scales, and is fitted to the inputs as its kernels see them."""
-        format, device, own = matrix.format, self._device, slice(rows.start, rows.stop)
-        scales = matrix.scaled(torch.ones(matrix.columns, device=device), own)
-
-        def turned(values: Tensor) -> Tensor:
-            return in_rotated_groups(values, format) if format.is_rotated else values
-
-        statistics = InputStatistics(turned(scales[None]).shape[1], device)
+        """A rotated format keeps its column scales."""
+        device = self._device
+        statistics = InputStatistics(matrix.columns, device)
         for some in inputs:
-            statistics.add(turned(some.to(device) * scales))
+            statistics.add(some.to(device))
         if not statistics.is_finite:
             name = self._floats.weight(matrix).buffer_name
             raise InputError(f"The inputs of {name} are NaN or infinite. The checkpoint may be damaged.")
-        quantizer = ErrorFeedback(format, statistics)
+        scales = matrix.scaled(torch.ones(matrix.columns, device=device), slice(rows.start, rows.stop))
+        quantizer = ErrorFeedback(matrix.format, statistics, scales)
         del statistics
         step = rows_at_a_time(matrix.columns)
         for first in rows[::step]:
             weight = self._floats.read(matrix, slice(first, min(first + step, rows.stop)))
-            self._backend.pack(matrix, first, quantizer.quantize(turned(weight.to(device).div_(scales))))
+            self._backend.pack(matrix, first, quantizer.quantize(weight.to(device)))

@@ -70,7 +70,7 @@ def float_decoder(decoder: Decoder, ops: Ops, weights: FloatWeights) -> Decoder:
         if call.op not in ("embed", "linear", "experts"):
             return call.run(ops)
         matrices = {
-            name: replace(operand, format=FORMATS["float32"])
+            name: replace(operand, format=FORMATS["float32"], column_scales=None)
             for name, operand in call.operands.items()
             if isinstance(operand, Matrix)
         }

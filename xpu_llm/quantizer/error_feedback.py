@@ -22,6 +22,9 @@ _SHRINKAGE = 0.5
 _LEAST_DAMPING = 0.01
 # Of the mean column's energy: what is assumed for a column that the text left silent.
 _LEAST_ENERGY = 1e-6
+# Of the median column's energy: what the rotated formats assume that other texts have in every direction.
+_UNSEEN_ENERGY = 0.15
+_ROTATED_DAMPING = 1e-4  # only so that they can be factored
 _SUMMED_COLUMNS = 512  # at a time, so that most of the upper triangle is left out
 _COLUMNS_AT_A_TIME = 128
 _SEARCHED_ELEMENTS = 1 << 17  # on the CPU: few enough to stay in its cache
@@ -65,15 +68,16 @@ class InputStatistics:
 
 
 class ErrorFeedback:
-    """A quantizer for the rows of one matrix. It uses `statistics` up.
+    """A quantizer for the rows of one matrix. It uses `statistics` up."""
 
-    With a rotated format, the inputs and the weights are those of `in_rotated_groups`.
-    """
-
-    def __init__(self, format: WeightFormat, statistics: InputStatistics) -> None:
-        products = statistics.products()
+    def __init__(
+        self, format: WeightFormat, statistics: InputStatistics, column_scales: Tensor | float = 1
+    ) -> None:
+        products, self._column_scales = statistics.products(), column_scales
+        damping = _LEAST_DAMPING + _SHRINKAGE * len(products) / max(statistics.tokens, 1)
+        if format.is_rotated:
+            products, damping = _rotated(products, format, column_scales, damping), _ROTATED_DAMPING
         self._format, self._codec, self._grid = format, grouped_codec(format), _grid(format, products.device)
-        columns = len(products)
         energy = products.diagonal().clamp(min=_LEAST_ENERGY * float(products.diagonal().mean()) or 1)
         # The strongest columns are rounded first, while most others can still make up for them.
         self._order = energy.argsort(stable=True)
@@ -82,7 +86,6 @@ class ErrorFeedback:
         sizes = energy.sqrt()
         products.div_(sizes).div_(sizes[:, None])
         torch.index_select(products[self._order], 1, self._order, out=products)
-        damping = _LEAST_DAMPING + _SHRINKAGE * columns / max(statistics.tokens, 1)
         products.fill_diagonal_(1 + damping)
         factor = torch.linalg.cholesky(products).mul_(sizes[self._order, None])
         self._costs = factor.diagonal().square()[self._places]
@@ -91,6 +94,8 @@ class ErrorFeedback:
 
     def quantize(self, weight: Tensor) -> Tensor:
         """Canonical bytes on the host, from float32 [rows, columns]."""
+        if self._format.is_rotated:
+            weight = in_rotated_groups(weight / self._column_scales, self._format)
         size, columns = self._format.group_size, weight.shape[1]
         assert size is not None
         short = -columns % size
@@ -141,6 +146,23 @@ class ErrorFeedback:
                 self._grid.nearest(torch.mul(target, reciprocal, out=level))
                 error.addcmul_(level, scale, value=-1)
         return levels
+
+
+def _rotated(products: Tensor, format: WeightFormat, column_scales: Tensor | float, damping: float) -> Tensor:
+    """The products of the inputs that the kernels see, in place unless they need padding.
+
+    They are damped first: afterwards a few large inputs would set the damping of their whole group.
+    """
+    energy = products.diagonal()
+    energy += damping * energy + _UNSEEN_ENERGY * energy.median()
+    for _ in range(2):
+        products = products.mul_(column_scales).T
+    if short := -len(products) % (format.group_size or 1):
+        products = torch.nn.functional.pad(products, (0, short, 0, short))
+    for side in (products, products.T):
+        for rows in side.split(_SUMMED_COLUMNS):
+            rows.copy_(in_rotated_groups(rows, format))
+    return products
 
 
 def _reciprocal(scales: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ from random import Random
 from xpu_llm.base.errors import InputError
 from xpu_llm.frontend.errors import ApiError
 from xpu_llm.frontend.tokenizer import Tokenizer
+from xpu_llm.quant.sample_text import sample_text
 
 SEQUENCE_TOKENS = 256
 CALIBRATION_SEQUENCES = 64
@@ -17,7 +18,8 @@ MOST_CHARACTERS = 1 << 22
 _ALL_SEQUENCES = CALIBRATION_SEQUENCES + HELD_OUT_SEQUENCES
 _LEAST_SEQUENCES = 8
 _PASSAGE_CHARACTERS = 8 * SEQUENCE_TOKENS  # more than a sequence takes in any ordinary text
-_CHAT_EVERY = 4
+_CHAT_EVERY = 2
+_LEAST_LINE = 80  # in characters
 _USER_WORDS = "USER_WORDS"
 
 Sequences = list[list[int]]
@@ -66,11 +68,17 @@ class Texts:
         )
 
     def openings(self) -> Sequences:
-        """Random first tokens spread over the model's topics and languages. Some open a chat instead."""
+        """The sample text whole, and its lines, which lead the model into their languages.
+
+        Of the rest, some open a chat, and the others' random first tokens spread over the model's topics.
+        """
         draw, size, chat = Random(0), self._tokenizer.backend.get_vocab_size(False), self._chat_opening()
-        return [
+        lines = [self._encode(line) for line in sample_text().splitlines() if len(line) >= _LEAST_LINE]
+        given = self._sequences(self._encode(sample_text()), CALIBRATION_SEQUENCES // 8)
+        given += ([*self._start, *line][: self._length // 4] for line in lines[: CALIBRATION_SEQUENCES // 2])
+        return given + [
             chat if chat and index % _CHAT_EVERY == 0 else [*self._start, draw.randrange(size)]
-            for index in range(CALIBRATION_SEQUENCES)
+            for index in range(CALIBRATION_SEQUENCES - len(given))
         ]
 
     def _chat_opening(self) -> list[int]:

@@ -33,6 +33,7 @@ class BackendTraits:
     host: "BackendTraits | None" = None  # of the backend that computes what this one offloads, if it can
     kernels: Container[str] = ()  # the ops for which it does not use the default
     environment: Mapping[str, str] = MappingProxyType({})  # of the engine's process
+    has_int16_cache = False  # a faster one, which the rotated formats then take by default
     # Buffers are carved from one allocation, but for those of `own_allocation_bytes` or more.
     alignment_bytes = 64
     page_bytes = 4096

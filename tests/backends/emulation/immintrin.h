@@ -29,6 +29,10 @@ inline simde__m256i dpbusd(simde__m256i sum, simde__m256i a, simde__m256i b) {
 
 #undef _mm256_dpbusd_avx_epi32
 #define _mm256_dpbusd_avx_epi32 emulation::dpbusd
+#undef _mm256_dpwssd_avx_epi32
+#define _mm256_dpwssd_avx_epi32(sum, a, b) simde_mm256_add_epi32(sum, simde_mm256_madd_epi16(a, b))
+#undef _mm512_dpwssd_epi32
+#define _mm512_dpwssd_epi32(sum, a, b) simde_mm512_add_epi32(sum, simde_mm512_madd_epi16(a, b))
 #undef _mm512_cvtepu16_epi32
 #define _mm512_cvtepu16_epi32(a) \
     emulation::by_halves<simde__m512i, simde__m128i>(a, [](auto x) { return simde_mm256_cvtepu16_epi32(x); })

@@ -10,7 +10,18 @@ from typing import Any, get_args
 from xpu_llm.layers.kind import Activation
 from xpu_llm.quant.stored_formats import SUPER_BLOCK_FORMATS
 
-_PLAIN = "float32", "float16", "bfloat16", "integer", "table", "fp8_e4m3", "fp8_e5m2", "mxfp4", "rotated"
+_PLAIN = (
+    "float32",
+    "float16",
+    "bfloat16",
+    "integer",
+    "table",
+    "fp8_e4m3",
+    "fp8_e5m2",
+    "mxfp4",
+    "rotated",
+    "int16",
+)
 ENCODINGS = {name: value for value, name in enumerate([*_PLAIN, *SUPER_BLOCK_FORMATS, "nvfp4"])}
 
 CACHE_ENCODINGS = ENCODINGS | {

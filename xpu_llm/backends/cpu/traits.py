@@ -18,6 +18,7 @@ class CpuTraits(BackendTraits):
 
     implementation = "xpu_llm.backends.cpu.backend:CpuBackend"
     kernels = BASIC_OPS - {"add"}  # which only a GPU needs
+    has_int16_cache = True
     panel_rows = 32
 
     def matrix_bytes(self, format: WeightFormat, rows: int, columns: int) -> int:

@@ -14,7 +14,7 @@ namespace xl {
 class Pool;
 
 enum class Encoding : int64_t {
-    kFloat32, kFloat16, kBFloat16, kInteger, kTable, kFloat8E4M3, kFloat8E5M2, kMxfp4, kRotated,
+    kFloat32, kFloat16, kBFloat16, kInteger, kTable, kFloat8E4M3, kFloat8E5M2, kMxfp4, kRotated, kShorts,
     // With super-blocks.
     kQ2_K, kQ3_K, kQ4_K, kQ5_K, kQ6_K, kIQ1_S, kIQ1_M, kIQ2_XXS, kIQ2_XS, kIQ2_S, kIQ3_XXS, kIQ3_S, kIQ4_XS, kIQ4_NL, kNvfp4,
 };

@@ -3,6 +3,7 @@
 // Keys are taken in spans at absolute positions, and every sum has one order: over dimensions for
 // a score, over positions for an output. A hidden key adds exactly zero. So a query's result does
 // not depend on the queries that share its tile, nor on how its prompt was cut into steps.
+// With a cache of 16-bit integers, queries and weights are rounded likewise. That halves the multiplications.
 #include <cmath>
 
 #include "activations.h"
@@ -36,10 +37,16 @@ struct Query {
     int32_t first_position;
     int32_t last_position;
     float* out;
+    float unit = 1;  // of its 16-bit integers
 };
 
-template <typename Element>
+// With Pairs, both products take two 16-bit integers in a lane.
+template <typename Element, bool Pairs>
 class Task {
+    using Vector = std::conditional_t<Pairs, Ints, Floats>;
+    using Operand = std::conditional_t<Pairs, Short, float>;
+    static constexpr int kTogether = Pairs ? 2 : 1;
+
 public:
     Task(const AttentionArgs& args, int64_t sequence, int64_t head, uint8_t* scratch)
         : args_(args),
@@ -79,16 +86,39 @@ private:
             const int64_t token = first_token_ + (first_query + q) / group;
             const int64_t head = head_ * group + (first_query + q) % group;
             const float* input = args_.qkv[token] + head * dim_;
+            const float unit = Pairs ? length_of(input, dim_) / kShortLength : 1;
             for (int64_t i = 0; i < dim_; i += kLanes) {
-                store(inputs_ + q * stride_ + i, load(input + i, dim_ - i) * scale);
+                store(input_of(q) + i, load(input + i, dim_ - i) * (Pairs ? reciprocal(unit) : scale));
                 store(outputs_ + q * stride_ + i, Floats{});
             }
             const int32_t position = args_.positions[token];
             int32_t first = args_.window ? std::max<int64_t>(0, position - args_.window + 1) : 0;
             if (args_.is_chunked) first = position - position % args_.window;
             // Finite, so that a span which is wholly hidden does not compute inf - inf.
-            queries_[q] = {Floats{}, -1e30f, first, position, args_.out + (token * heads + head) * dim_};
+            queries_[q] = {Floats{}, -1e30f, first, position, args_.out + (token * heads + head) * dim_, unit * scale};
             if (args_.sinks) queries_[q].total[0] = 1, queries_[q].largest = args_.sinks[head];
+        }
+    }
+
+    Operand* input_of(int64_t query) const { return reinterpret_cast<Operand*>(inputs_) + query * stride_; }
+
+    static float reciprocal(float unit) { return unit > 1e-30f ? 1 / unit : 0; }
+
+    static XL_INLINE Vector load_operands(const Element* source, int64_t lanes = kLanes) {
+        if constexpr (!Pairs) {
+            return load(source, lanes);
+        } else {
+            Ints pairs{};
+            std::memcpy(&pairs, source, std::min<int64_t>(lanes, kLanes) * sizeof(int32_t));
+            return pairs;
+        }
+    }
+
+    static XL_INLINE Vector add_product(Vector sum, Vector loaded, const Operand* operand) {
+        if constexpr (Pairs) {
+            return dot_shorts(sum, loaded, splat(read<int32_t>(operand)));
+        } else {
+            return fma(loaded, splat(*operand), sum);
         }
     }
 
@@ -147,14 +177,14 @@ private:
         } else {
             for (int64_t key = 0; key < keys; key += kVectors * kLanes) score<Queries, kVectors>(first, key);
         }
-        for (int q = 0; q < Queries; ++q) weigh(first + q, weights_[q], span, keys);
+        weigh<Queries>(first, span, keys);
         int64_t d = 0;
         for (; d + kVectors * kLanes <= dim_; d += kVectors * kLanes) mix<Queries, kVectors>(first, keys, d, kLanes);
         for (; d + 2 * kLanes <= dim_; d += 2 * kLanes) mix<Queries, 2>(first, keys, d, kLanes);
         for (; d < dim_; d += kLanes) mix<Queries, 1>(first, keys, d, dim_ - d);
     }
 
-    static constexpr bool starts_line(int vector) { return vector * kLanes * sizeof(Element) % kCacheLine == 0; }
+    static constexpr bool starts_line(int vector) { return vector * kLanes * kTogether * sizeof(Element) % kCacheLine == 0; }
 
     // Queries times keys. Meanwhile the values of the same keys are fetched.
     template <int Queries, int Vectors>
@@ -163,30 +193,31 @@ private:
         const Element* ahead[Vectors];
         XL_UNROLL for (int v = 0; v < Vectors; ++v) {
             const int64_t tile = first_key / kTileSlots + v * kLanes / kTileSlots;
-            keys[v] = keys_[tile] + v * kLanes % kTileSlots;
+            keys[v] = keys_[tile] + v * kLanes % kTileSlots * kTogether;
             ahead[v] = values_[tile];
         }
-        Floats sums[Queries][Vectors] = {};
-        const float* inputs = inputs_ + first * stride_;
+        Vector sums[Queries][Vectors] = {};
+        const Operand* inputs = input_of(first);
         for (int64_t pair = 0; pair < dim_; pair += 2) {
-            XL_UNROLL for (int64_t d = pair; d < pair + 2; ++d) {
-                Floats loaded[Vectors];
+            XL_UNROLL for (int64_t d = pair; d < pair + 2; d += kTogether) {
+                Vector loaded[Vectors];
                 XL_UNROLL for (int v = 0; v < Vectors; ++v) {
                     if (v * kLanes % kTileSlots == 0 && (d - pair) * kTileSlots * sizeof(Element) % kCacheLine == 0) {
                         __builtin_prefetch(ahead[v] + d * kTileSlots, 0, 2);
                     }
-                    loaded[v] = load(keys[v] + d * kTileSlots);
+                    loaded[v] = load_operands(keys[v] + d * kTileSlots);
                 }
                 XL_UNROLL for (int q = 0; q < Queries; ++q) {
-                    const Floats input = splat(inputs[q * stride_ + d]);
-                    XL_UNROLL for (int v = 0; v < Vectors; ++v) sums[q][v] = fma(loaded[v], input, sums[q][v]);
+                    XL_UNROLL for (int v = 0; v < Vectors; ++v) sums[q][v] = add_product(sums[q][v], loaded[v], inputs + q * stride_ + d);
                 }
             }
         }
         XL_UNROLL for (int q = 0; q < Queries; ++q) {
             XL_UNROLL for (int v = 0; v < Vectors; ++v) {
                 const int64_t key = first_key + v * kLanes;
-                store(weights_[q] + key, kHasScales<Element> ? sums[q][v] * load(key_scales_ + key) : sums[q][v]);
+                Floats scores = __builtin_convertvector(sums[q][v], Floats);
+                if constexpr (Pairs) scores *= queries_[first + q].unit;
+                store(weights_[q] + key, kHasScales<Element> ? scores * load(key_scales_ + key) : scores);
             }
         }
     }
@@ -214,64 +245,91 @@ private:
         }
     }
 
-    // Turns one query's scores into softmax weights, and rescales what earlier spans left.
-    XL_INLINE void weigh(int64_t index, float* weights, int64_t span, int64_t keys) {
-        Query& query = queries_[index];
+    // Hides the keys that a query does not see, and returns its largest score so far.
+    XL_INLINE float mask(const Query& query, float* scores, int64_t span, int64_t keys) const {
         for (int64_t key = 0; args_.cap != 0 && key < keys; key += kLanes) {
-            store(weights + key, soft_cap(load(weights + key), static_cast<float>(args_.cap)));
+            store(scores + key, soft_cap(load(scores + key), static_cast<float>(args_.cap)));
         }
         if (query.first_position > span || query.last_position < span + kSpan - 1) {
             for (int64_t key = 0; key < keys; key += kLanes) {
                 const Ints positions = lane_indices() + static_cast<int32_t>(span + key);
                 const Ints visible = (positions >= query.first_position) & (positions <= query.last_position);
-                store(weights + key, visible ? load(weights + key) : splat(-INFINITY));
+                store(scores + key, visible ? load(scores + key) : splat(-INFINITY));
             }
         }
-        Floats largest_lanes = splat(query.largest);
-        for (int64_t key = 0; key < keys; key += kLanes) largest_lanes = larger(load(weights + key), largest_lanes);
-        const float largest = max_lanes(largest_lanes);
-        Floats total = query.total;
-        if (largest > query.largest) {
-            const Floats shrink = exp_nonpositive(splat(query.largest - largest));
-            float* output = outputs_ + index * stride_;
+        Floats largest = splat(query.largest);
+        for (int64_t key = 0; key < keys; key += kLanes) largest = larger(load(scores + key), largest);
+        return max_lanes(largest);
+    }
+
+    // Turns scores into softmax weights, and rescales what earlier spans left. Each step waits long for the one
+    // before it, so the queries take it side by side.
+    template <int Queries>
+    XL_INLINE void weigh(int64_t first, int64_t span, int64_t keys) {
+        float largest[Queries];
+        for (int q = 0; q < Queries; ++q) largest[q] = mask(queries_[first + q], weights_[q], span, keys);
+        for (int q = 0; q < Queries; ++q) {
+            Query& query = queries_[first + q];
+            if (!(largest[q] > query.largest)) continue;
+            const Floats shrink = exp_nonpositive(splat(query.largest - largest[q]));
+            float* output = outputs_ + (first + q) * stride_;
             for (int64_t d = 0; d < dim_; d += kLanes) store(output + d, load(output + d) * shrink);
-            total *= shrink;
-            query.largest = largest;
+            query.total *= shrink;
+            query.largest = largest[q];
+        }
+        Floats totals[Queries], scaled_totals[Queries] = {};
+        XL_UNROLL for (int q = 0; q < Queries; ++q) totals[q] = queries_[first + q].total;
+        for (int64_t key = 0; key < keys; key += kLanes) {
+            XL_UNROLL for (int q = 0; q < Queries; ++q) {
+                const Floats weight = exp_nonpositive<Pairs>(load(weights_[q] + key) - queries_[first + q].largest);
+                Floats scaled = kHasScales<Element> ? weight * load(value_scales_ + key) : weight;
+                if constexpr (Pairs) scaled_totals[q] += scaled = weight == 0 ? weight : scaled;  // unwritten: NaN
+                store(weights_[q] + key, scaled);
+                totals[q] += weight;
+            }
+        }
+        XL_UNROLL for (int q = 0; q < Queries; ++q) queries_[first + q].total = totals[q];
+        if constexpr (!Pairs) return;
+        // The integers sum to kShortLength, so that their product with the values fits in 32 bits.
+        float inverses[Queries];
+        XL_UNROLL for (int q = 0; q < Queries; ++q) {
+            inverses[q] = reciprocal(weight_units_[q] = sum_lanes(scaled_totals[q]) * (1 / kShortLength));
         }
         for (int64_t key = 0; key < keys; key += kLanes) {
-            const Floats weight = exp_nonpositive(load(weights + key) - largest);
-            store(weights + key, kHasScales<Element> ? weight * load(value_scales_ + key) : weight);
-            total += weight;
+            XL_UNROLL for (int q = 0; q < Queries; ++q) store(rounded_[q] + key, load(weights_[q] + key) * inverses[q]);
         }
-        query.total = total;
     }
 
     // Weights times values. Meanwhile the next span's keys are fetched.
     template <int Queries, int Vectors>
     XL_INLINE void mix(int64_t first, int64_t keys, int64_t first_dim, int64_t lanes) {
         float* outputs = outputs_ + first * stride_ + first_dim;
-        Floats sums[Queries][Vectors];
-        XL_UNROLL for (int q = 0; q < Queries; ++q) {
-            XL_UNROLL for (int v = 0; v < Vectors; ++v) sums[q][v] = load(outputs + q * stride_ + v * kLanes);
+        Vector sums[Queries][Vectors] = {};
+        XL_UNROLL for (int q = 0; !Pairs && q < Queries; ++q) {
+            XL_UNROLL for (int v = 0; v < Vectors; ++v) sums[q][v] = (Vector)load(outputs + q * stride_ + v * kLanes);
         }
         for (int64_t key = 0; key < keys;) {
-            const Element* values = values_[key / kTileSlots] + first_dim;
-            const Element* ahead = next_keys_[key / kTileSlots] + first_dim;
+            const Element* values = values_[key / kTileSlots] + first_dim * kTogether;
+            const Element* ahead = next_keys_[key / kTileSlots] + first_dim * kTogether;
             const int64_t tile_end = std::min(keys, key + kTileSlots);
-            for (; key < tile_end; ++key, values += dim_, ahead += dim_) {
-                Floats loaded[Vectors];
+            for (; key < tile_end; key += kTogether, values += dim_ * kTogether, ahead += dim_ * kTogether) {
+                Vector loaded[Vectors];
                 XL_UNROLL for (int v = 0; v < Vectors; ++v) {
-                    if (starts_line(v)) __builtin_prefetch(ahead + v * kLanes, 0, 2);
-                    loaded[v] = load(values + v * kLanes, lanes);
+                    if (starts_line(v)) __builtin_prefetch(ahead + v * kLanes * kTogether, 0, 2);
+                    loaded[v] = load_operands(values + v * kLanes * kTogether, lanes);
                 }
                 XL_UNROLL for (int q = 0; q < Queries; ++q) {
-                    const Floats weight = splat(weights_[q][key]);
-                    XL_UNROLL for (int v = 0; v < Vectors; ++v) sums[q][v] = fma(loaded[v], weight, sums[q][v]);
+                    const auto* weight = static_cast<const Operand*>(Pairs ? static_cast<void*>(rounded_[q]) : weights_[q]) + key;
+                    XL_UNROLL for (int v = 0; v < Vectors; ++v) sums[q][v] = add_product(sums[q][v], loaded[v], weight);
                 }
             }
         }
         XL_UNROLL for (int q = 0; q < Queries; ++q) {
-            XL_UNROLL for (int v = 0; v < Vectors; ++v) store(outputs + q * stride_ + v * kLanes, sums[q][v]);
+            XL_UNROLL for (int v = 0; v < Vectors; ++v) {
+                float* output = outputs + q * stride_ + v * kLanes;
+                const Floats sum = __builtin_convertvector(sums[q][v], Floats);
+                store(output, Pairs ? fma(sum, splat(weight_units_[q]), load(output)) : sum);
+            }
         }
     }
 
@@ -287,6 +345,8 @@ private:
     const Element* next_keys_[kSpanTiles];
     Query queries_[kTaskQueries];
     alignas(kCacheLine) float weights_[kTileQueries][kSpan];
+    alignas(kCacheLine) Short rounded_[kTileQueries][kSpan];
+    float weight_units_[kTileQueries];
     alignas(kCacheLine) float key_scales_[kSpan];
     alignas(kCacheLine) float value_scales_[kSpan];
 };
@@ -312,16 +372,18 @@ XL_EXPORT void xl_attention(Pool* pool, const AttentionArgs* args) {
     for (int64_t s = 0; s < sequences; ++s) {
         task_starts[s + 1] = task_starts[s] + kv_heads * ceil_div(queries_of(s), task_queries);
     }
-    with_cache_type(args->cache.encoding, [&](auto element) {
+    const auto run = [&](auto element, auto pairs) {
         pool->run(task_starts[sequences], [&](int64_t task, int thread) {
             const int64_t sequence = std::upper_bound(task_starts, task_starts + sequences, task) - task_starts - 1;
             const int64_t index = task - task_starts[sequence], queries = queries_of(sequence);
             const int64_t tasks_per_head = ceil_div(queries, task_queries);
             const int64_t first = index % tasks_per_head * task_queries;
-            Task<decltype(element)>(*args, sequence, index / tasks_per_head, args->scratch + thread * per_thread)
+            Task<decltype(element), pairs()>(*args, sequence, index / tasks_per_head, args->scratch + thread * per_thread)
                 .run(first, std::min(task_queries, queries - first));
         });
-    });
+    };
+    if (args->cache.encoding == Encoding::kShorts && args->cache.planes == 2) return run(Short{}, std::true_type{});
+    with_cache_type(args->cache.encoding, [&](auto element) { run(element, std::false_type{}); });
 }
 
 }  // namespace xl

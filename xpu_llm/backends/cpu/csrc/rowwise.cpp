@@ -187,7 +187,7 @@ XL_EXPORT void xl_rope_store(Pool* pool, const RopeStoreArgs* args) {
                         float* vector = i < group ? row + (head * group + i) * dim : key;
                         (args->is_interleaved ? rotate_neighbours : rotate)(vector + args->rope_start, cos_sin, half);
                         if (args->scales_queries && i < group) scale_row(vector, cos_sin[2 * half], dim, vector);
-                        if (kHasScales<decltype(element)> && !cache.is_latent()) spread(vector, dim);
+                        if (std::is_same_v<decltype(element), Scaled> && !cache.is_latent()) spread(vector, dim);
                     }
                     if (args->stores) cache.put(head, args->slots[token], key, cache.is_latent() ? key : key + kv_heads * dim);
                 }

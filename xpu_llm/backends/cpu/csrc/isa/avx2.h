@@ -24,9 +24,12 @@ XL_INLINE Floats load(const Half* source) { return (Floats)_mm256_cvtph_ps(read<
 XL_INLINE void store(Half* target, Floats value) {
     write(target, _mm256_cvtps_ph((__m256)value, _MM_FROUND_TO_NEAREST_INT));
 }
+XL_INLINE __m128i as_shorts(Ints value) {
+    return _mm_packs_epi32(_mm256_castsi256_si128((__m256i)value), _mm256_extracti128_si256((__m256i)value, 1));
+}
+XL_INLINE void store(int16_t* target, Ints value) { write(target, as_shorts(value)); }
 XL_INLINE void store(int8_t* target, Ints value) {
-    const __m128i shorts = _mm_packs_epi32(_mm256_castsi256_si128((__m256i)value),
-                                           _mm256_extracti128_si256((__m256i)value, 1));
+    const __m128i shorts = as_shorts(value);
     write(target, _mm_cvtsi128_si64(_mm_packs_epi16(shorts, shorts)));
 }
 XL_INLINE void widen_halves(WideShorts halves, Floats& first, Floats& second) {
@@ -52,6 +55,10 @@ XL_INLINE Bits by_top_bit(Bits choices, Bits clear, Bits set) {
 
 constexpr bool kDotTakesBytes = true;
 
+XL_INLINE Ints dot_shorts(Ints sum, Ints a, Ints b) {
+    return (Ints)_mm256_dpwssd_avx_epi32((__m256i)sum, (__m256i)a, (__m256i)b);
+}
+
 XL_INLINE Ints dot_begin(Ints so_far) { return so_far; }
 XL_INLINE Ints dot_add(Ints sum, Bits weights, Ints activations) {
     return (Ints)_mm256_dpbusd_avx_epi32((__m256i)sum, (__m256i)weights, (__m256i)activations);
@@ -61,6 +68,8 @@ XL_INLINE Ints dot_end(Ints sum, Ints) { return sum; }
 #else
 
 constexpr bool kDotTakesBytes = false;
+
+XL_INLINE Ints dot_shorts(Ints sum, Ints a, Ints b) { return (Ints)((Bits)sum + (Bits)_mm256_madd_epi16((__m256i)a, (__m256i)b)); }
 
 XL_INLINE Ints dot_begin(Ints) { return Ints{}; }
 XL_INLINE Ints dot_add(Ints sum, Bits weights, Ints activations) {

@@ -26,6 +26,7 @@ XL_INLINE void store(Half* target, Floats value) {
 XL_INLINE void store(int8_t* target, Ints value) {
     write(target, _mm512_cvtsepi32_epi8((__m512i)value));
 }
+XL_INLINE void store(int16_t* target, Ints value) { write(target, __builtin_convertvector(value, Shorts)); }
 XL_INLINE void widen_halves(WideShorts halves, Floats& first, Floats& second) {
     first = (Floats)_mm512_cvtph_ps(_mm512_castsi512_si256((__m512i)halves));
     second = (Floats)_mm512_cvtph_ps(_mm512_extracti64x4_epi64((__m512i)halves, 1));
@@ -50,6 +51,10 @@ XL_INLINE void look_up_shorts(const uint16_t* table, Bits (&indices)[Count]) {
 }
 XL_INLINE Bits by_top_bit(Bits choices, Bits clear, Bits set) {
     return (Bits)_mm512_mask_blend_epi8(_mm512_movepi8_mask((__m512i)choices), (__m512i)clear, (__m512i)set);
+}
+
+XL_INLINE Ints dot_shorts(Ints sum, Ints a, Ints b) {
+    return (Ints)_mm512_dpwssd_epi32((__m512i)sum, (__m512i)a, (__m512i)b);
 }
 
 XL_INLINE Ints dot_begin(Ints so_far) { return so_far; }

@@ -23,6 +23,7 @@ XL_INLINE void store(int8_t* target, Ints value) {
     const int16x4_t shorts = vmovn_s32((int32x4_t)value);
     write(target, vget_lane_s32((int32x2_t)vmovn_s16(vcombine_s16(shorts, shorts)), 0));
 }
+XL_INLINE void store(int16_t* target, Ints value) { write(target, vmovn_s32((int32x4_t)value)); }
 XL_INLINE void widen_halves(WideShorts halves, Floats& first, Floats& second) {
     first = (Floats)vcvt_f32_f16(vget_low_f16((float16x8_t)halves));
     second = (Floats)vcvt_high_f32_f16((float16x8_t)halves);
@@ -39,6 +40,11 @@ XL_INLINE void look_up_shorts(const uint16_t* table, Bits (&indices)[Count]) {
 }
 XL_INLINE Bits by_top_bit(Bits choices, Bits clear, Bits set) {
     return (Bits)vbslq_u8(vcltzq_s8((int8x16_t)choices), (uint8x16_t)set, (uint8x16_t)clear);
+}
+
+XL_INLINE Ints dot_shorts(Ints sum, Ints a, Ints b) {
+    const int32x4_t low = vmull_s16(vget_low_s16((int16x8_t)a), vget_low_s16((int16x8_t)b));
+    return (Ints)vaddq_s32((int32x4_t)sum, vpaddq_s32(low, vmull_high_s16((int16x8_t)a, (int16x8_t)b)));
 }
 
 XL_INLINE Ints dot_begin(Ints so_far) { return so_far; }

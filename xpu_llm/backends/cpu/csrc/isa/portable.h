@@ -45,6 +45,9 @@ XL_INLINE void store(int8_t* target, Ints value) {
     for (int i = 0; i < kLanes; ++i) target[i] = static_cast<int8_t>(value[i]);
 }
 
+// Likewise for 16 bits.
+XL_INLINE void store(int16_t* target, Ints value) { write(target, __builtin_convertvector(value, Shorts)); }
+
 XL_INLINE void widen_halves(WideShorts halves, Floats& first, Floats& second) {
     Half lanes[2 * kLanes];
     write(lanes, halves);
@@ -77,6 +80,12 @@ XL_INLINE void look_up_shorts(const uint16_t* table, Bits (&indices)[Count]) {
 XL_INLINE Bits by_top_bit(Bits choices, Bits clear, Bits set) {
     const Bits mask = (Bits)((VectorOf<int8_t, 4 * kLanes>::Type)choices < 0);
     return (clear & ~mask) | (set & mask);
+}
+
+// Adds the products of each lane's two signed 16-bit integers. It may wrap around.
+XL_INLINE Ints dot_shorts(Ints sum, Ints a, Ints b) {
+    const auto low = [](Ints pair) { return (Ints)((Bits)pair << 16) >> 16; };
+    return (Ints)((Bits)sum + (Bits)(low(a) * low(b)) + (Bits)((a >> 16) * (b >> 16)));
 }
 
 // A dot product: dot_begin, some dot_add, dot_end. Each dot_add takes four unsigned weights and four
