@@ -87,12 +87,12 @@ def test_a_rotated_linear(gpu, name):
 @pytest.mark.parametrize("name", ["rot3", "rot6", "sym_int4", "asym_int4", "sym_int5", "sym_int8"])
 def test_few_tokens_are_multiplied_in_integers_of_16_bits(name):
     torch.manual_seed(0)
-    gpu = Padded(1, c_int64(), replace(tiles.NVIDIA, integers=tiles.Matmul(2, 4, 8, 1)))
-    weight, x = torch.randn(6, 640), torch.randn(2, 640) * torch.tensor([[1e-20], [1e20]])
+    gpu = Padded(1, c_int64(), replace(tiles.NVIDIA, integers=tiles.Matmul(2, 2, 8, 1)))
+    weight, x = torch.randn(7, 640), torch.randn(2, 640) * torch.tensor([[1e-20], [1e20]])
     x[:, 32:64], x[:, 70] = 0, x[:, 70].sign() * 2 ** x.abs().amax(1).log2().ceil() * (1 - 2**-20)
     ours, theirs = (linear(b, matrix(b, FORMATS[name], weight), x)[:2].double() for b in (gpu, REFERENCE))
     assert max(map(relative_error, ours, theirs)) < 2e-4
-    assert gpu.grids["linear_integers"] == (2, 2)
+    assert gpu.grids.keys() == {"prepare", "linear_integers"}
 
 
 @pytest.mark.parametrize(

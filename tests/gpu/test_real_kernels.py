@@ -36,6 +36,14 @@ def test_linear_in_every_tile(gpu, name, dtype):
         assert largest_error(linear(gpu, ours, x[:tokens])[:tokens], expected[:tokens]) < BOUNDS[dtype]
 
 
+@pytest.mark.parametrize("name", ["rot4", "rot3", "sym_int4"])
+@pytest.mark.parametrize("columns", [3584, 18944])
+def test_one_token_at_a_real_models_widths(gpu, name, columns):
+    weight, x = torch.randn(70, columns), torch.randn(1, columns)
+    ours, theirs = (linear(b, matrix(b, FORMATS[name], weight), x)[:1] for b in (gpu, REFERENCE))
+    assert largest_error(ours, theirs) < BOUNDS[torch.float16]
+
+
 @every_type
 @pytest.mark.parametrize("name", ["rot4", "rot5", "sym_int4"])
 def test_experts_in_every_tile(gpu, name, dtype):

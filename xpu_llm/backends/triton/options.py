@@ -11,10 +11,12 @@ class Threads(NamedTuple):
     warps: int
     per_warp: int | None = None
     stages: int | None = None  # a loop loads so many turns ahead, less one
+    registers: int | None = None  # for each thread; told that, NVIDIA's assembler uses them to load early
 
 
 def compiler_options(threads: Threads, overlaps: bool) -> dict[str, int]:
     options = {"num_warps": threads.warps, "num_stages": threads.stages, "launch_pdl": overlaps}
+    options["maxnreg"] = threads.registers
     if threads.per_warp:
         options[_intel_name_for_threads()] = threads.per_warp
     return {name: value for name, value in options.items() if value}

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from xpu_llm.backends.triton.options import Threads
 from xpu_llm.base.sizes import ceil_div
-from xpu_llm.quant.formats import WeightFormat
+from xpu_llm.quant.formats import BLOCK_COLUMNS, WeightFormat
 
 LEAST_DOT_SIZE = 16
 
@@ -21,10 +21,11 @@ class Matmul:
     columns: int
     warps: int
     threads_per_warp: int | None = None  # instead of the device's
+    registers: int | None = None
 
     @property
     def threads(self) -> Threads:
-        return Threads(self.warps, self.threads_per_warp)
+        return Threads(self.warps, self.threads_per_warp, registers=self.registers)
 
 
 @dataclass(frozen=True)
@@ -102,12 +103,18 @@ class Tiles:
         return is_few and has_integer_levels(format)
 
     def for_integers(self, format: WeightFormat, outputs: int, columns: int) -> Matmul:
-        tile = self.integers
+        tile, lanes = self.integers, columns // (16 if format.bits == 8 else 32)
         assert tile is not None
-        lanes = min(tile.columns, covering(columns // (16 if format.bits == 8 else 32)))
-        return Matmul(
-            1, self._within_grid(tile.rows, outputs), lanes, max(1, tile.warps * lanes // tile.columns)
-        )
+        rows, width, registers = tile.rows, min(tile.columns, covering(lanes)), None
+        if lanes > 2 * tile.columns:
+            # Such matrices have few rows, and narrow programs all fit on the GPU at once. With small
+            # groups, more rows use more of each line of scales.
+            rows *= 2 if (format.bits, format.group_size) == (4, BLOCK_COLUMNS) else 1
+            width //= 2
+        elif lanes <= tile.columns and format.bits == 4 and rows == self._within_grid(rows, outputs):
+            registers = tile.registers
+        warps = max(1, tile.warps * width // tile.columns)
+        return Matmul(1, self._within_grid(rows, outputs), width, warps, registers=registers)
 
     def kind_of_matmul(self, tokens: int, tokens_per_matrix: int) -> Matmul:
         # Without a matrix unit, the empty places of a tile cost as much as tokens.
@@ -164,7 +171,7 @@ NVIDIA = Tiles(
     few=Matmul(2, 8, 128, 4),
     batch=Matmul(16, 32, 128, 4),
     prompt=Matmul(128, 128, 64, 8),
-    decoding_attention=AttentionTile(16, 32, 4, stages=5),
+    decoding_attention=AttentionTile(16, 32, 4, stages=4),
     prompt_attention=AttentionTile(64, 32, 4),
     convolution=Patch(16, 64, 4),
     state=Patch(128, 8, 1),
@@ -177,7 +184,7 @@ NVIDIA = Tiles(
     logit_warps=16,
     search_bits=2,
     most_programs_across=65535,
-    integers=Matmul(2, 4, 128, 4),
+    integers=Matmul(2, 4, 128, 4, registers=64),
     halves=Halves(batch=Matmul(16, 32, 256, 4), narrow=Matmul(64, 32, 128, 4), most_narrow_programs=64),
 )
 HOPPER = replace(NVIDIA, overlaps=True)  # and later

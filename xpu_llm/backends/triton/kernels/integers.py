@@ -1,4 +1,4 @@
-"""One token times integer weights, in integers. It takes a third of the instructions that floats take.
+"""One token times integer weights, in integers. That takes far fewer instructions than floats do.
 
 A word is 8 columns of a row, or 4 of 8 bits, and a lane is the four words that a thread loads together.
 A word's codes become bytes: its even columns, and then its odd ones. Each two bytes meet a pair of 16-bit
@@ -14,8 +14,8 @@ from xpu_llm.backends.triton.kernels.rounding import store_rounded
 
 
 @triton.jit
-def _add_four_products(total, lower, upper, codes):
-    return add_two_products(add_two_products(total, lower, codes, False), upper, codes, True)
+def _add_four_products(total, pairs, codes):
+    return add_two_products(add_two_products(total, pairs[0], codes, False), pairs[1], codes, True)
 
 
 @triton.jit
@@ -42,25 +42,45 @@ def _bytes(fields, WIDTH):
 
 
 @triton.jit
-def _products(low, high, pairs, words, WORDS, BITS, IS_ROTATED):
-    """By lane, the sum of unsigned levels times activations."""
-    inside = words < WORDS
-    first, second = tl.load(pairs + words, inside, 0), tl.load(pairs + WORDS + words, inside, 0)
+def _load_inputs(pairs, steps, first, WORDS, BITS, LANES):
+    """From the lane `first` on: each word's pairs, and each lane's step and sum."""
+    words, lanes = 4 * first + tl.arange(0, 4 * LANES)[None, :], first + tl.arange(0, LANES)[None, :]
+    pairs, inside = pairs + words, words < WORDS
+    even = tl.load(pairs, inside, 0), tl.load(pairs + WORDS, inside, 0)
+    odd = (
+        even if BITS == 8 else (tl.load(pairs + 2 * WORDS, inside, 0), tl.load(pairs + 3 * WORDS, inside, 0))
+    )
+    steps, inside = tl.max_contiguous(steps + lanes, (1, 1)), lanes < WORDS // 4
+    sums = tl.load(steps + WORDS // 4, inside, 0.0).to(tl.int32, bitcast=True)
+    return even, odd, tl.load(steps, inside, 0.0), sums
+
+
+@triton.jit
+def _products(weights, inputs, BITS, IS_ROTATED, HAS_MINIMUM):
+    """As [row, lane]."""
+    low, high, scale, minimum = weights
+    even_pairs, odd_pairs, step, sums = inputs
     if BITS == 8:
-        products = _add_four_products(tl.zeros_like(low), first, second, low)
+        products = _add_four_products(tl.zeros_like(low), even_pairs, low)
     else:
         LOW_BITS: tl.constexpr = 2 if BITS == 3 else 4
-        third = tl.load(pairs + 2 * WORDS + words, inside, 0)
-        fourth = tl.load(pairs + 3 * WORDS + words, inside, 0)
         even, odd = _bytes(low, LOW_BITS)
         if BITS > LOW_BITS:
             high_even, high_odd = _bytes(high, BITS - LOW_BITS)
             even, odd = even + (high_even << LOW_BITS), odd + (high_odd << LOW_BITS)
         if IS_ROTATED:
             even, odd = move_odd_codes(even, 1 << BITS - 2), move_odd_codes(odd, 1 << BITS - 2)
-        products = _add_four_products(tl.zeros_like(low), first, second, even)
-        products = _add_four_products(products, third, fourth, odd)
-    return tl.sum(tl.reshape(products, (low.shape[0], low.shape[1] // 4, 4)), 2)
+        products = _add_four_products(
+            _add_four_products(tl.zeros_like(low), even_pairs, even), odd_pairs, odd
+        )
+    products = tl.sum(tl.reshape(products, (low.shape[0], low.shape[1] // 4, 4)), 2)
+    if HAS_MINIMUM:
+        result = (products * scale.to(tl.float32) + sums * minimum.to(tl.float32)) * step
+    else:
+        # Twice the zero, since a rotated format's lies between two integers.
+        ZEROS: tl.constexpr = (5 << BITS - 2) - 1 if IS_ROTATED else 1 << BITS
+        result = (2 * products - ZEROS * sums).to(tl.float32) * (0.5 * step) * scale.to(tl.float32)
+    return result
 
 
 @triton.jit
@@ -85,36 +105,22 @@ def linear_integers(
     """Weights are loaded a turn ahead, the first ones while the kernels before this one still run."""
     let_next_start(OVERLAPS)
     WORDS: tl.constexpr = PADDED // (4 if BITS == 8 else 8)
-    # Twice the zero, since a rotated format's lies between two integers.
-    ZEROS: tl.constexpr = (5 << BITS - 2) - 1 if IS_ROTATED else 1 << BITS
-    token, first_row = tl.program_id(0), tl.program_id(1) * TILE_ROWS
-    own_rows = first_row + tl.arange(0, TILE_ROWS)
+    token, own_rows = tl.program_id(0), tl.program_id(1) * TILE_ROWS + tl.arange(0, TILE_ROWS)
     rows = (own_rows if ROWS % TILE_ROWS == 0 else tl.minimum(own_rows, ROWS - 1))[:, None]
-    low, high, scale, minimum = _load_weights(
-        values, high_bits, scales, minimums, rows, 0, ROWS, WORDS, BITS, GROUP_SIZE, LANES
-    )
+    ahead = _load_weights(values, high_bits, scales, minimums, rows, 0, ROWS, WORDS, BITS, GROUP_SIZE, LANES)
     start = 0.0 if bias is None else tl.load(bias + own_rows, own_rows < ROWS, 0.0)
     wait(OVERLAPS)
-    out += token.to(tl.int64) * OUT_STRIDE + own_rows
-    if ACCUMULATE:
-        start += tl.load(out, own_rows < ROWS, 0.0).to(tl.float32)
-    token_count = tl.load(count)
+    token_count, out = tl.load(count), out + token.to(tl.int64) * OUT_STRIDE + own_rows
+    old = tl.load(out, own_rows < ROWS, 0.0) if ACCUMULATE else 0.0
     pairs = prepared.to(tl.pointer_type(tl.int32), bitcast=True) + token * (PADDED // 2)
+    steps += token * (WORDS // 2)
     total = tl.zeros((TILE_ROWS, LANES), tl.float32)
     for first in tl.static_range(0, WORDS // 4, LANES):
-        own_low, own_high, own_scale, own_minimum = low, high, scale, minimum
+        weights, inputs = ahead, _load_inputs(pairs, steps, first, WORDS, BITS, LANES)
         if first + LANES < WORDS // 4:
-            low, high, scale, minimum = _load_weights(
+            ahead = _load_weights(
                 values, high_bits, scales, minimums, rows, first + LANES, ROWS, WORDS, BITS, GROUP_SIZE, LANES
             )
-        words, lanes = 4 * first + tl.arange(0, 4 * LANES)[None, :], first + tl.arange(0, LANES)[None, :]
-        own_steps = tl.max_contiguous(steps + token * (WORDS // 2) + lanes, (1, 1))
-        step = tl.load(own_steps, lanes < WORDS // 4, 0.0)
-        sums = tl.load(own_steps + WORDS // 4, lanes < WORDS // 4, 0.0).to(tl.int32, bitcast=True)
-        products = _products(own_low, own_high, pairs, words, WORDS, BITS, IS_ROTATED)
-        if minimums is None:
-            total += (2 * products - ZEROS * sums).to(tl.float32) * (0.5 * step) * own_scale.to(tl.float32)
-        else:
-            total += (products * own_scale.to(tl.float32) + sums * own_minimum.to(tl.float32)) * step
+        total += _products(weights, inputs, BITS, IS_ROTATED, minimums is not None)
     # A token beyond the count was computed from stale bytes, since a branch would hold up the loads.
-    store_rounded(out, tl.sum(total, 1) + start, (token < token_count) & (own_rows < ROWS))
+    store_rounded(out, tl.sum(total, 1) + start + old, (token < token_count) & (own_rows < ROWS))
