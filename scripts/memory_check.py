@@ -43,6 +43,7 @@ DUMMIES = {
 MODELS |= dict.fromkeys(DUMMIES, 4096)
 LEAST_SHARE = 0.93
 REPLY_TOKENS = 8
+FORKED_WITHOUT_EXEC = 0x40  # among the flags of /proc/PID/stat
 # As large as the plan's allowance for one request, and never complete within a reply.
 SCHEMA = {
     "type": "object",
@@ -79,6 +80,9 @@ def children(pid: int) -> list[int]:
 
 def used_bytes(pid: int) -> int:
     try:
+        # Until it runs its own program, a child such as Triton's assembler shows its parent's memory.
+        if int(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[6]) & FORKED_WITHOUT_EXEC:
+            return 0
         own = re.findall(r"Pss_(?:Anon|Shmem): +(\d+)", Path(f"/proc/{pid}/smaps_rollup").read_text())
         return 1024 * sum(map(int, own)) + sum(map(used_bytes, children(pid)))
     except (FileNotFoundError, ProcessLookupError):  # it has just ended
