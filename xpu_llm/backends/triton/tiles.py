@@ -139,6 +139,7 @@ class Tiles:
         is_float, is_few = format.group_size is None, kind is self.few
         if self.matrix_unit and not is_few:
             is_crowded = format.has_minimum or format.super_block or format.bits == 6
+            is_crowded = is_crowded or (format.is_rotated and format.bits != 4)
             if kind is self.prompt and accumulators > 1:
                 rows, is_crowded = max(LEAST_DOT_SIZE, rows // accumulators), True
             columns //= self.crowded_registers if is_crowded else 1
