@@ -211,7 +211,7 @@ def test_weights_that_would_not_fit_are_refused_from_the_config_alone(tmp_path, 
     for arguments, need in (({}, "12.55"), ({"load_in_low_bit": "sym_int8"}, "6.78")):
         with pytest.raises(RefusedError, match=f"need {need} GiB, and main memory offers 4.50") as refusal:
             load(tmp_path, **arguments)
-        assert re.findall('"(.*)"', str(refusal.value)) == ["sym_int4", "nf3"]
+        assert re.findall('"(.*)"', str(refusal.value)) == ["rot5", "rot4", "rot3"]
 
 
 LOAD_AND_REPORT = """

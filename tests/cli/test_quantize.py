@@ -215,6 +215,28 @@ def test_the_command_saves_a_model_that_the_python_api_opens(tiny, tmp_path, cap
     assert float(re.search(r"KL divergence: (\S+)", output)[1]) == pytest.approx(measured, rel=0.05)
 
 
+def test_a_calibrated_rotated_model_with_mixed_bits_opens_everywhere_and_can_be_made_again(tmp_path):
+    sizes = {"hidden_size": 192, "intermediate_size": 256, "vocab_size": 4000, "tie_word_embeddings": True}
+    write_checkpoint(folder := tmp_path / "float", max_position_embeddings=LENGTH, **sizes)
+    words = [
+        str(add_tokenizer(folder)),
+        "--load-in-low-bit",
+        "rot4",
+        "--calibrate",
+        "-o",
+        str(tmp_path / "saved"),
+    ]
+    assert [subprocess.run([*COMMAND, *words]).returncode for _ in range(2)] == [0, 0]
+    described = json.loads((tmp_path / "saved/config.json").read_text())["quantization_config"]
+    assert (described["embedding"]["format"], bool(described["matrices"])) == ("fp6", True)
+    model, sequences = AutoModelForCausalLM.load_low_bit(tmp_path / "saved"), [list(range(5, 45))]
+    model.save_low_bit(tmp_path / "again")
+    served, again = (served_log_probabilities(tmp_path / name, sequences) for name in ("saved", "again"))
+    assert torch.equal(served, again)
+    exact = log_probabilities(transformers.AutoModelForCausalLM.from_pretrained(folder), sequences)
+    assert divergence(log_probabilities(model, sequences), served) < 0.1 * divergence(exact, served)
+
+
 def test_ctrl_c_ends_both_processes_and_keeps_the_earlier_model(tiny, tmp_path):
     make_engine(tiny, "sym_int8", save_path=tmp_path / "saved")
     before = contents(tmp_path)

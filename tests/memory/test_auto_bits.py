@@ -1,12 +1,16 @@
 """--load-in-low-bit auto, and the room of the run that gives the rotated formats their statistics."""
 
+from dataclasses import replace
+
 import pytest
 
-from tests.support.plans import named_spec, planned
+from tests.support.plans import named_spec, planned, run_config_for
 from xpu_llm.base.errors import InputError
 from xpu_llm.base.sizes import MIB
 from xpu_llm.memory import report
+from xpu_llm.memory.auto_bits import with_raised_bits
 from xpu_llm.memory.buffer import Kind
+from xpu_llm.memory.planner import smallest_plan
 from xpu_llm.memory.sample_run import sample_run_bytes
 from xpu_llm.memory.suggestions import suggestions
 from xpu_llm.quant.formats import FORMATS
@@ -46,6 +50,24 @@ def test_with_room_to_spare_all_has_eight_bits_and_without_room_three():
         "google/gemma-3-27b-it", f"{AUTO} --device arc-b580 --host-memory 64GiB --cpu-offload-gb 0"
     )
     assert set(bits(offloading)) == {3}
+
+
+@pytest.mark.parametrize(
+    ("model", "format", "table"),
+    [
+        ("Qwen/Qwen3-0.6B", "rot4", "fp6"),
+        ("Qwen/Qwen3-0.6B", "rot6", "sym_int8"),
+        (MIXTURE, "rot4", "sym_int8"),
+    ],
+)
+def test_a_calibrated_model_spends_a_fixed_size_and_no_matrix_loses_bits(model, format, table):
+    config = run_config_for(model, f"--device cpu --load-in-low-bit {format}")
+    raised = smallest_plan(replace(config, precision=with_raised_bits(config.model, config.precision)))
+    assert all(own > FORMATS[format].bits for own in bits(raised))
+    assert raised.precision.vocabulary.name == table
+    if format == "rot4":
+        plain = planned(model, "--device cpu --load-in-low-bit sym_int4")
+        assert 0.94 < raised.host.by_kind[Kind.WEIGHTS] / plain.host.by_kind[Kind.WEIGHTS] <= 0.95
 
 
 def test_a_refusal_suggests_flags_that_fit():

@@ -55,7 +55,8 @@ def check_target(order: SaveOrder, precision: Precision, source: Path | None) ->
     def may_be_same(name: str) -> bool:
         if name == CONFIG_FILE:
             with suppress(InputError):
-                return Fields.read(folder / name).values.get("quantization_config") == described
+                held = Fields.read(folder / name).section("quantization_config").values
+                return {key: value for key, value in held.items() if key != "matrices"} == described
         if name in order.side_files:
             return is_same_file(folder / name, Path(order.side_files[name]))
         return _is_our_weights(folder / name)

@@ -7,7 +7,15 @@ from typing import Any
 
 from xpu_llm.base.config_file import Fields
 from xpu_llm.base.errors import InputError
-from xpu_llm.quant.formats import FORMATS, GROUP_SIZES, OUR_METHOD, Precision, StoredFormats, WeightFormat
+from xpu_llm.quant.formats import (
+    FORMATS,
+    GROUP_SIZES,
+    OUR_METHOD,
+    Precision,
+    StoredFormats,
+    WeightFormat,
+    vocabulary_format,
+)
 
 METHOD = OUR_METHOD
 FORMAT_VERSION = 2
@@ -50,6 +58,7 @@ def describe_model(
         "format_version": version_for([formats.layers, *filter(None, [formats.head])]),
         **describe_format(formats.layers),
         "head": formats.head and describe_format(formats.head),
+        **({"embedding": describe_format(formats.embedding)} if formats.embedding else {}),
         "modules_to_not_convert": list(float_modules),
         **({"matrices": {name: format.name for name, format in matrices.items()}} if matrices else {}),
         **({"calibration": calibration} if calibration else {}),
@@ -60,7 +69,9 @@ def describe_precision(
     precision: Precision, calibration: str | None = None, matrices: Mapping[str, WeightFormat] | None = None
 ) -> dict[str, Any]:
     """That of a model which the engine saves."""
-    return describe_model(StoredFormats(precision.layers, precision.vocabulary), (), calibration, matrices)
+    layers, table = precision.layers, precision.vocabulary
+    formats = StoredFormats(layers, table, embedding=None if table == vocabulary_format(layers) else table)
+    return describe_model(formats, (), calibration, matrices)
 
 
 def is_ours(quantization_config: Fields) -> bool:
@@ -69,8 +80,10 @@ def is_ours(quantization_config: Fields) -> bool:
 
 def read_described_model(config: Fields) -> StoredFormats:
     check_version(config.count("format_version"), config.origin)
-    head = read_described_format(config.section("head")) if "head" in config else None
-    return StoredFormats(read_described_format(config), head)
+    head, embedding = (
+        read_described_format(config.section(key)) if key in config else None for key in ("head", "embedding")
+    )
+    return StoredFormats(read_described_format(config), head, embedding=embedding)
 
 
 def read_described_matrices(config: Fields) -> dict[str, WeightFormat]:

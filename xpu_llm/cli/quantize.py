@@ -26,6 +26,7 @@ from xpu_llm.launch.sample_tokens import tokenized_sample
 from xpu_llm.launch.without_torch import keep_torch_out
 from xpu_llm.launch.worker_configs import file_fields
 from xpu_llm.memory import report
+from xpu_llm.memory.auto_bits import with_raised_bits
 from xpu_llm.memory.budget import Budget
 from xpu_llm.memory.plain_tokenizer import plain_file_bytes
 from xpu_llm.platforms.host import available_memory_bytes, usable_cores
@@ -131,9 +132,10 @@ def _checked_plan(options: Namespace, source: ModelSource, tokenizer: ModelSourc
         raise InputError(
             f"{options.model} is already quantized ({model.stored.name}). Use its float original."
         )
+    precision = RequestedPrecision(format.name, group_size=options.group_size)
     planned = plan_quantizing(
         model,
-        RequestedPrecision(format.name, group_size=options.group_size),
+        with_raised_bits(model, precision) if format.is_rotated and options.calibrate else precision,
         Budget(available_memory_bytes(), options.memory_limit),
         options.threads or usable_cores(),
         calibrates=options.calibrate is not False,
@@ -202,8 +204,9 @@ def _print_result(task: Task, result: Saved, text_name: str) -> None:
     saved_bytes = Path(task.save.folder, WEIGHTS_FILE).stat().st_size
     float_bytes = sum(map(os.path.getsize, task.config.weight_paths or ()))
     rounded = f" ({result.rounded_divergence:.4f} without calibration)" if task.calibration else ""
+    raised = f", {count} matrices with more bits" if (count := len(task.config.precision.chosen)) else ""
     print(
-        f"Saved {task.save.folder} in {format.name}, groups of {format.group_size}.\n"
+        f"Saved {task.save.folder} in {format.name}, groups of {format.group_size}{raised}.\n"
         f"Size: {format_bytes(saved_bytes)} (the float model has {format_bytes(float_bytes)})\n"
         f"KL divergence: {result.divergence:.4f}{rounded}, "
         f"on {sum(map(len, task.held_out))} tokens from {text_name}"

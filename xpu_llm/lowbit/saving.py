@@ -20,11 +20,11 @@ from xpu_llm.checkpoint.save_folder import saving_into
 from xpu_llm.checkpoint.saved_model import describe_model
 from xpu_llm.lowbit import fitting
 from xpu_llm.lowbit.convert import head_of, is_embedding, is_linear, replace_layer, weight_rows
-from xpu_llm.lowbit.layers import LowBitLayer, LowBitLinear
+from xpu_llm.lowbit.layers import LowBitEmbedding, LowBitLayer, LowBitLinear
 from xpu_llm.lowbit.saved_formats import regrouped, saved_formats
 from xpu_llm.lowbit.saved_tokenizer import write_tokenizer
 from xpu_llm.lowbit.weight import LowBitWeight
-from xpu_llm.quant.formats import StoredFormats, WeightFormat
+from xpu_llm.quant.formats import StoredFormats, WeightFormat, vocabulary_format
 
 # Buffers that a model computes itself are saved too if small: `.half()` rounds rotary frequencies.
 _SMALL_BUFFER_BYTES = 1 << 16
@@ -169,14 +169,17 @@ def _write_configs(model: Any, formats: dict[str, WeightFormat], folder: Path) -
         (formats[n] for n, m in modules.items() if m is head and isinstance(m, LowBitLinear)), None
     )
     layers, others = fitting.commonest_format((linear or formats).values()), {}
+    embedding = None
     if rotated := [format for format in linear.values() if format.is_rotated]:
         # Each width has its own groups, and `auto` gave each matrix its own bits.
         layers = fitting.commonest_format(rotated).in_groups_of(max(f.group_size or 0 for f in rotated))
         others = {name: format for name, format in linear.items() if format.name != layers.name}
+        tables = (formats[n] for n, module in modules.items() if isinstance(module, LowBitEmbedding))
+        embedding = next((format for format in tables if format != vocabulary_format(layers)), None)
     config = copy.deepcopy(model.config)
     config.architectures, config.dtype = [type(model).__name__], model.dtype
     config.quantization_config = describe_model(
-        StoredFormats(layers, head_format),
+        StoredFormats(layers, head_format, embedding=embedding),
         [name for name, module in modules.items() if is_linear(module)],
         matrices=others,
     )

@@ -187,7 +187,7 @@ class StoredFormats:
     layers: WeightFormat  # the commonest; each layer has its own schemes
     head: WeightFormat | None = None  # None: floats, or another tool's tied head
     method: str = OUR_METHOD
-    embedding: WeightFormat | None = None  # of another tool's; None: floats
+    embedding: WeightFormat | None = None  # None: floats, or in one of ours the usual
     converted: tuple[str, ...] = ()  # the head and the embedding, as `Scheme.conversion` words it
     has_float_head: bool = False  # of its own, beside a low-bit embedding
     also_called: tuple[str, ...] = ()  # by --quantization
@@ -218,6 +218,9 @@ class RequestedPrecision:
     # For keys and values float16 has three more bits of precision than bfloat16, at the same size.
     low_bit_dtype: str = "float16"
     chosen: tuple[ChosenFormat, ...] = ()  # if `low_bit` is `auto`
+    # Of a calibrated model: the matrices with more bits than `low_bit`, and the tables' format.
+    raised: tuple[ChosenFormat, ...] = ()
+    vocabulary: str | None = None
 
     def resolve(self, checkpoint_dtype: str, stored: StoredFormats | None = None) -> Precision:
         if self.low_bit == AUTO:  # a quantized checkpoint keeps its values
@@ -226,7 +229,9 @@ class RequestedPrecision:
             return replace(usual, chosen=self.chosen)
         dtype = self.dtype or checkpoint_dtype
         if stored is None:
-            return self._around(FORMATS[self.low_bit or dtype].in_groups_of(self.group_size))
+            usual = self._around(FORMATS[self.low_bit or dtype].in_groups_of(self.group_size))
+            vocabulary = FORMATS[self.vocabulary] if self.vocabulary else usual.vocabulary
+            return replace(usual, vocabulary=vocabulary, chosen=self.raised)
         name, size = stored.name, stored.layers.group_size
         if stored.is_only_experts and self.low_bit not in (None, name):
             rest = replace(self, dtype=dtype).resolve(checkpoint_dtype)
@@ -244,6 +249,7 @@ class RequestedPrecision:
             per_layer = stored.per_layer_embedding or FORMATS[dtype]
             return Precision(stored.layers, vocabulary, dtype, self.kv_dtype or dtype, head, name, per_layer)
         usual = self._around(stored.layers)
+        usual = replace(usual, vocabulary=stored.embedding or usual.vocabulary)
         if stored.head is None:
             return replace(usual, vocabulary=FORMATS[usual.dtype])
         return usual if stored.head == usual.vocabulary else replace(usual, head=stored.head)
