@@ -30,22 +30,16 @@ class TritonOps(RowOps, ExpertOps, AttentionOps, RecurrentOps, SamplingOps):
     def _run_and_prepare(self, call: Call, product: Call) -> bool:
         """If one kernel can compute the call and prepare its result for that product."""
         own, count = call.operands, call.count
-        if (
-            call.op not in ("norm", "gated_activation")
-            or product.op != "linear"
-            or product.count is not count
-        ):
+        if call.op not in ("norm", "gated_activation") or product.op != "linear":
             return False
         x, weight, scratch = (product.operands[name] for name in ("x", "weight", "scratch"))
         prepared = self._linear_input(count, x, weight, scratch)
-        if prepared is None or not _is_same(own["out"], x):
+        if prepared is None or product.count is not count or not _is_same(own["out"], x):
             return False
         rows = len(prepared.values)
         if call.op == "gated_activation":
-            operands, constants = (
-                (count, own["gate"], own["up"], x),
-                gating(own["gate"], own["up"], own["activation"]),
-            )
+            operands = count, own["gate"], own["up"], x
+            constants = gating(own["gate"], own["up"], own["activation"])
             self._prepare(prepare.activate_and_prepare, rows, operands, weight, prepared, None, **constants)
             return True
         if own["accumulate"] or len(own["weight"]) < x.shape[1] or _is_same(own["x"], x):

@@ -81,7 +81,7 @@ class Tiles:
     row: int  # elements of one token at a time
     row_warps: int
     norm: Stretch
-    preparing: Stretch
+    preparing: Stretch  # of kernels/prepare.py
     logits: int
     logit_warps: int
     search_bits: int
@@ -159,7 +159,7 @@ class Tiles:
 
 
 def has_integer_levels(format: WeightFormat) -> bool:
-    """But for a constant."""
+    """Less a zero, which for a rotated format lies between two integers."""
     return format.is_integer or format.is_rotated
 
 
