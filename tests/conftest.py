@@ -1,9 +1,12 @@
 import os
+import shutil
 import signal
+import tempfile
 from pathlib import Path
 
 import pytest
 import torch
+from huggingface_hub.constants import HF_HOME
 from hypothesis import settings
 
 from tests.support import SMALL_MODEL
@@ -21,6 +24,13 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    """Tests leave nothing in the user's cache folder but the models that they download."""
+    os.environ.setdefault("HF_HOME", HF_HOME)
+    os.environ["XDG_CACHE_HOME"] = folder = tempfile.mkdtemp(prefix="xpu-llm-cache-")
+    config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
 
 
 def pytest_addoption(parser):

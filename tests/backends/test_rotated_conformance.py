@@ -107,9 +107,9 @@ def test_experts(backend, name, spec, tokens):
 
 
 @every_name
-@pytest.mark.parametrize("columns", [704, 1152])
+@pytest.mark.parametrize("columns", [40, 704, 1152])
 def test_a_token_gets_the_same_bits_in_any_batch(cpu, name, columns):
     weight = random_matrix(cpu, name, 72, columns)
     whole = linear(cpu, weight, x := torch.randn(261, columns))  # more than a slab
-    for tokens in (1, 2, 3, 4, 7, 16):
+    for tokens in (1, 2, 3, 4, 7, 9, 13, 16, 17, 35):
         assert torch.equal(linear(cpu, weight, x[-tokens:])[:tokens], whole[261 - tokens : 261])

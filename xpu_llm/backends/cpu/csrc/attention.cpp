@@ -208,7 +208,9 @@ private:
                     loaded[v] = load_operands(keys[v] + d * kTileSlots);
                 }
                 XL_UNROLL for (int q = 0; q < Queries; ++q) {
-                    XL_UNROLL for (int v = 0; v < Vectors; ++v) sums[q][v] = add_product(sums[q][v], loaded[v], inputs + q * stride_ + d);
+                    XL_UNROLL for (int v = 0; v < Vectors; ++v) {
+                        sums[q][v] = add_product(sums[q][v], loaded[v], inputs + q * stride_ + d);
+                    }
                 }
             }
         }
@@ -319,7 +321,8 @@ private:
                     loaded[v] = load_operands(values + v * kLanes * kTogether, lanes);
                 }
                 XL_UNROLL for (int q = 0; q < Queries; ++q) {
-                    const auto* weight = static_cast<const Operand*>(Pairs ? static_cast<void*>(rounded_[q]) : weights_[q]) + key;
+                    const void* weights = Pairs ? static_cast<void*>(rounded_[q]) : weights_[q];
+                    const Operand* weight = static_cast<const Operand*>(weights) + key;
                     XL_UNROLL for (int v = 0; v < Vectors; ++v) sums[q][v] = add_product(sums[q][v], loaded[v], weight);
                 }
             }

@@ -28,7 +28,10 @@ constexpr float kShortLength = 32000;
 
 XL_INLINE float length_of(const float* vector, int64_t size) {
     Floats squares{};
-    for (int64_t i = 0; i < size; i += kLanes) squares = fma(load(vector + i, size - i), load(vector + i, size - i), squares);
+    for (int64_t i = 0; i < size; i += kLanes) {
+        const Floats some = load(vector + i, size - i);
+        squares = fma(some, some, squares);
+    }
     return std::sqrt(sum_lanes(squares));
 }
 
@@ -103,7 +106,9 @@ struct CacheView {
         const int64_t second = slot & (together() - 1);
         return values + head * head_stride + (slot - second) * head_dim + second;
     }
-    int64_t in_key(int64_t dimension) const { return dimension * kTileSlots - (dimension & (together() - 1)) * (kTileSlots - 1); }
+    int64_t in_key(int64_t dimension) const {
+        return dimension * kTileSlots - (dimension & (together() - 1)) * (kTileSlots - 1);
+    }
     BFloat* key_scale(int64_t head, int64_t slot) const { return reinterpret_cast<BFloat*>(key(head, slots)) + slot; }
     BFloat* value_scale(int64_t head, int64_t slot) const { return reinterpret_cast<BFloat*>(value(head, slots)) + slot; }
 
@@ -115,10 +120,16 @@ struct CacheView {
             const int64_t count = std::min<int64_t>(kLanes, head_dim - i);
             Element lanes[kLanes];
             store(lanes, in_units(load(new_key + i, count), key_unit));
-            for (int lane = 0; !is_latent() && lane < count; ++lane) key_target[in_key(i + lane)] = lanes[lane];
-            store(together() == 1 && count == kLanes ? value_target + i : lanes, in_units(load(new_value + i, count), value_unit));
-            if (together() == 1 && count == kLanes) continue;
-            for (int lane = 0; lane < count; ++lane) value_target[(i + lane) * together()] = lanes[lane];
+            if (together() == 2) {
+                for (int lane = 0; lane < count; lane += 2) {
+                    write(key_target + (i + lane) * kTileSlots, read<int32_t>(lanes + lane));
+                }
+            } else {
+                for (int lane = 0; !is_latent() && lane < count; ++lane) key_target[(i + lane) * kTileSlots] = lanes[lane];
+            }
+            const bool is_one_run = together() == 1 && count == kLanes;
+            store(is_one_run ? value_target + i : lanes, in_units(load(new_value + i, count), value_unit));
+            for (int lane = 0; !is_one_run && lane < count; ++lane) value_target[(i + lane) * together()] = lanes[lane];
         }
     }
 

@@ -39,14 +39,13 @@ XL_INLINE void transpose(Floats (&rows)[kLanes], Floats* columns) {
 }
 
 // Each lane for itself.
-XL_INLINE void hadamard_across(Floats* vectors, int64_t count) {
-    for (int64_t distance = 1; distance < count; distance *= 2) {
-        for (Floats* low = vectors; low < vectors + count; low += 2 * distance) {
-            for (int64_t i = 0; i < distance; ++i) {
-                const Floats a = low[i], b = low[i + distance];
-                low[i] = a + b;
-                low[i + distance] = a - b;
-            }
+XL_INLINE void hadamard_across(Floats* vectors, int count) {
+    _Pragma("GCC unroll 5") for (int distance = 1; distance < count; distance *= 2) {
+        _Pragma("GCC unroll 16") for (int pair = 0; pair < count / 2; ++pair) {
+            Floats* low = vectors + pair + (pair & -distance);
+            const Floats a = low[0], b = low[distance];
+            low[0] = a + b;
+            low[distance] = a - b;
         }
     }
 }

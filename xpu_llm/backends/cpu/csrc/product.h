@@ -86,22 +86,25 @@ void compute_panel(const LinearArgs& args, const Kernel& kernel, const uint8_t* 
 }
 
 template <typename Kernel>
-void compute_strips(const LinearArgs& args, const Kernel& kernel, const uint8_t* matrix, int64_t panel, Slab slab) {
-    kernel.multiply(matrix + panel * kernel.panel_bytes(), slab, [&](int64_t token, int64_t row, const auto& sums) {
-        finish(args, token, panel * kPanelRows + row, sums);
+void compute_rotated(const LinearArgs& args, const Kernel& kernel, const uint8_t* matrix, int64_t panel, Slab slab) {
+    const int64_t first = panel * kPanelRows;
+    kernel.multiply(matrix + panel * kernel.panel_bytes(), first, slab, [&](int64_t token, int64_t row, const auto& sums) {
+        finish(args, token, first + row, sums);
     });
 }
 
 template <typename Codes>
 void compute_panel(const LinearArgs& args, const StripKernel<Codes>& kernel, const uint8_t* matrix, int64_t panel,
                    Slab slab) {
-    compute_strips(args, kernel, matrix, panel, slab);
+    kernel.multiply(matrix + panel * kernel.panel_bytes(), slab, [&](int64_t token, int64_t row, const auto& sums) {
+        finish(args, token, panel * kPanelRows + row, sums);
+    });
 }
 
 template <int CodeBits>
 void compute_panel(const LinearArgs& args, const RotatedKernel<CodeBits>& kernel, const uint8_t* matrix, int64_t panel,
                    Slab slab) {
-    compute_strips(args, kernel, matrix, panel, slab);
+    compute_rotated(args, kernel, matrix, panel, slab);
 }
 
 #if defined(XL_ISA_AMX)
@@ -124,7 +127,7 @@ using RotatedKernelFor = AmxRotatedKernel<CodeBits>;
 template <int CodeBits>
 void compute_panel(const LinearArgs& args, const AmxRotatedKernel<CodeBits>& kernel, const uint8_t* matrix, int64_t panel,
                    Slab slab) {
-    compute_strips(args, kernel, matrix, panel, slab);
+    compute_rotated(args, kernel, matrix, panel, slab);
 }
 #else
 template <typename Codes, typename Base>

@@ -72,7 +72,9 @@ void write_block(const Bits* codes, int bits, int64_t rows, int64_t row_bytes, u
         for (int word = 0; word < width; ++word, out += 4) {
             Bits packed{};
             for (int first = 4 * word, shift = 0; shift < 8; first += 4 * width, shift += width) {
-                XL_UNROLL for (int i = 0; i < 4; ++i) packed |= (codes[first + i] >> done & ((1u << width) - 1)) << (8 * i + shift);
+                XL_UNROLL for (int i = 0; i < 4; ++i) {
+                    packed |= (codes[first + i] >> done & ((1u << width) - 1)) << (8 * i + shift);
+                }
             }
             for (int row = 0; row < rows; ++row) write(out + row * row_bytes, packed[row]);
         }
@@ -81,17 +83,19 @@ void write_block(const Bits* codes, int bits, int64_t rows, int64_t row_bytes, u
 
 template <typename Element>
 void round_rows(const RoundRotatedArgs& args, int64_t first_row) {
-    const int64_t size = args.group_size, rows = std::min<int64_t>(kLanes, args.rows - first_row), count = args.direction_count;
+    const int64_t size = args.group_size, rows = std::min<int64_t>(kLanes, args.rows - first_row);
+    const int64_t count = args.direction_count;
     const int64_t group_bytes = sizeof(Half) + size * args.bits / 8, row_bytes = ceil_div(args.columns, size) * group_bytes;
     const Element* weights = static_cast<const Element*>(args.weights) + first_row * args.columns;
     const Levels levels(args.bits);
+    const float root = std::sqrt(static_cast<float>(size));
     uint8_t* out = args.out + first_row * row_bytes;
     Floats left[kMostDirections] = {};  // the errors so far, in each direction
     for (int64_t first = 0; first < args.columns; first += size, out += group_bytes) {
         Floats values[kMostGroup];
         for (int64_t i = 0; i < size; i += kLanes) {
             const int64_t width = args.columns - first - i;
-            const Floats factors = 1 / (load(args.column_scales + first + i, width, 1.0f) * std::sqrt(static_cast<float>(size)));
+            const Floats factors = 1 / (load(args.column_scales + first + i, width, 1.0f) * root);
             Floats tile[kLanes] = {};
             for (int row = 0; row < rows; ++row) tile[row] = load(weights + row * args.columns + first + i, width) * factors;
             transpose(tile, values + i);
@@ -146,7 +150,8 @@ XL_EXPORT void xl_feedback_gains(Pool*, const FeedbackGainsArgs* args) {
 
 XL_EXPORT void xl_round_rotated(Pool* pool, const RoundRotatedArgs* args) {
     with_float_type(args->encoding, [&](auto element) {
-        pool->run(ceil_div(args->rows, kLanes), [&](int64_t task, int) { round_rows<decltype(element)>(*args, task * kLanes); });
+        pool->run(ceil_div(args->rows, kLanes),
+                  [&](int64_t task, int) { round_rows<decltype(element)>(*args, task * kLanes); });
     });
 }
 

@@ -134,7 +134,8 @@ XL_INLINE Floats exp_nonpositive(Floats x) {
     const Floats biased = fma(x, splat(1.44269504f), splat(kRoundingBias));
     const Floats n = biased - kRoundingBias;
     // ln 2 in two parts, the first so short that its product with n is exact.
-    const Floats r = Coarse ? fma(n, splat(-0.69314718f), x) : fma(n, splat(2.12194440e-4f), fma(n, splat(-0.693359375f), x));
+    const Floats r = Coarse ? fma(n, splat(-0.69314718f), x)
+                            : fma(n, splat(2.12194440e-4f), fma(n, splat(-0.693359375f), x));
     Floats series = splat(1.0f / 24);
     if constexpr (!Coarse) series = fma(fma(splat(1.0f / 720), r, splat(1.0f / 120)), r, series);
     XL_UNROLL for (float coefficient : {1.0f / 6, 0.5f, 1.0f, 1.0f}) series = fma(series, r, splat(coefficient));

@@ -69,7 +69,9 @@ XL_INLINE Ints dot_end(Ints sum, Ints) { return sum; }
 
 constexpr bool kDotTakesBytes = false;
 
-XL_INLINE Ints dot_shorts(Ints sum, Ints a, Ints b) { return (Ints)((Bits)sum + (Bits)_mm256_madd_epi16((__m256i)a, (__m256i)b)); }
+XL_INLINE Ints dot_shorts(Ints sum, Ints a, Ints b) {
+    return (Ints)((Bits)sum + (Bits)_mm256_madd_epi16((__m256i)a, (__m256i)b));
+}
 
 XL_INLINE Ints dot_begin(Ints) { return Ints{}; }
 XL_INLINE Ints dot_add(Ints sum, Bits weights, Ints activations) {

@@ -80,11 +80,11 @@ struct AmxRotatedKernel : RotatedKernel<CodeBits> {
     }
 
     template <typename Finish>
-    void multiply(const uint8_t* panel, Slab slab, const Finish& finish) const {
-        if (!takes(slab)) return Base::multiply(panel, slab, finish);
+    void multiply(const uint8_t* panel, int64_t row, Slab slab, const Finish& finish) const {
+        if (!takes(slab)) return Base::multiply(panel, row, slab, finish);
         const int64_t tokens = slab.end - slab.begin;
         const RotatedTiles tiles(ceil_div(tokens, ceil_div(tokens, kAmxTileTokens)));
-        Base::multiply(panel, slab, finish, kAmxTileTokens, RotatedTiles::add_strip);
+        Base::multiply(panel, row, slab, finish, kAmxTileTokens, RotatedTiles::add_strip);
     }
 };
 
