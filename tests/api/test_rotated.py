@@ -14,6 +14,7 @@ from tests.models.test_rotated import REQUEST
 from tests.support.checkpoints import write_checkpoint
 from tests.support.engines import make_engine, run_requests
 from tests.support.families import write_model
+from tests.support.gguf_files import convert, engine_for
 from tests.support.lowbit import formats, logits, relative_error
 from tests.support.oracle import logprobs
 from xpu_llm import optimize_model
@@ -50,6 +51,16 @@ def test_the_server_opens_what_it_saves(tmp_path, name, arguments):
     assert json.loads((saved / "config.json").read_text())["quantization_config"]["format_version"] == 2
     floats = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
     assert engine_error(saved, model) < 0.6 * engine_error(saved, floats)
+
+
+def test_a_gguf_file_of_floats_is_rotated_by_both(tmp_path):
+    floats = write_checkpoint(tmp_path, "llama")
+    convert(tmp_path, path := tmp_path / "floats.gguf")
+    rot6, sym_int4 = (load(path, load_in_low_bit=name) for name in ("rot6", "sym_int4"))
+    assert rot6.model.layers[1].mlp.down_proj.packed.column_scales.abs().std() > 0
+    assert relative_error(logits(rot6), logits(floats)) < relative_error(logits(sym_int4), logits(floats)) / 2
+    from_file, from_folder = engine_for(path, low_bit="rot6"), make_engine(tmp_path, "rot6")
+    assert run_requests(from_file, [REQUEST]) == run_requests(from_folder, [REQUEST])
 
 
 def test_it_opens_what_the_server_saves(tmp_path):

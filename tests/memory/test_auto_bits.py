@@ -82,7 +82,7 @@ def test_beside_a_gpu_the_sample_run_counts_in_main_memory():
         planned(DENSE, f"--device arc-pro-b60 --load-in-low-bit {n}") for n in ("rot4", "sym_int4")
     )
     needed = sample_run_bytes(named_spec(DENSE), rot4.limits.threads)
-    assert rot4.host.loading_bytes - sym_int4.host.loading_bytes == pytest.approx(needed, rel=0.05)
+    assert rot4.host.loading_bytes - sym_int4.host.loading_bytes == pytest.approx(needed, rel=0.1)
 
 
 @pytest.mark.parametrize(

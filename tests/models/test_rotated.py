@@ -9,10 +9,12 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
-from tests.support.checkpoints import write_checkpoint
+from tests.speculation.test_flag import BODY, streamed
+from tests.support.checkpoints import add_tokenizer, write_checkpoint
 from tests.support.engines import make_engine, run_requests
 from tests.support.families import MODELS, write_model
 from tests.support.oracle import logprobs
+from tests.support.servers import serving
 from tests.support.threaded_ranks import make_split_engine
 from xpu_llm.base.errors import InputError
 from xpu_llm.base.run import ParallelConfig
@@ -185,3 +187,17 @@ def test_a_saved_model_with_wrong_column_scales_is_refused(folder, change, messa
     path.with_suffix(".new").replace(path)
     with pytest.raises(InputError, match=message):
         make_engine(path.parent, None)
+
+
+@pytest.mark.parametrize("format", ["rot4", pytest.param("auto", marks=pytest.mark.slow)])
+def test_a_stream_goes_on_unchanged_through_a_kill_that_takes_the_cache_too(folder, cache, format):
+    write_checkpoint(folder, "llama", max_position_embeddings=4096)
+    body = BODY | {"max_tokens": 3000, "logprobs": 1}
+    with serving(add_tokenizer(folder), "--load-in-low-bit", format, "--max-model-len", 4096) as server:
+
+        def lose_both():
+            shutil.rmtree(cache)
+            server.engine.kill()
+
+        assert streamed(server, body) == streamed(server, body, lose_both)
+        assert "The engine is back" in server.log

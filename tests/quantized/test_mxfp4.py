@@ -50,6 +50,12 @@ def test_it_agrees_with_transformers(tmp_path, model, backend, bound):
     assert typical_error(tmp_path, model, backend) < bound
 
 
+def test_the_rest_can_be_rotated(tmp_path, model):
+    assert (
+        typical_error(tmp_path, model, "cpu", "rot6") < typical_error(tmp_path, model, "cpu", "sym_int4") / 2
+    )
+
+
 def test_the_rest_can_be_quantized(tmp_path, model):
     assert (
         typical_error(tmp_path, model, "reference")

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from xpu_llm.base.run import Limits
-from xpu_llm.base.sizes import MIB
+from xpu_llm.base.sizes import DIRECTIONS, MIB
 from xpu_llm.memory.buffer import Buffer, Kind, Lifetime, Place
 from xpu_llm.platforms.torch_build import torch_build
 from xpu_llm.spec.backends import GRAPHS_RESERVE, BackendTraits
@@ -16,6 +16,7 @@ _DRAFTER_BYTES = 4 * MIB
 _THREAD_BYTES = 256 << 10
 _BLOCK_BYTES = 400
 _QUANTIZER_BYTES_PER_ELEMENT = 48
+_DIRECTION_BYTES = 32  # eight float32 copies, as they are read, padded, transformed and turned into gains
 _EXPERT_TENSOR_BYTES = 1024
 _RAY_WORKER_BYTES = 62 * MIB
 _RAY_CLIENT_BYTES = 40 * MIB
@@ -48,8 +49,9 @@ def _on_host(name: str, size: int, lifetime: Lifetime = Lifetime.RUN) -> Buffer:
     return Buffer(name, Kind.RESERVE, (size,), lifetime=lifetime, place=Place.HOST)
 
 
-def quantizer(slice_elements: int) -> Buffer:
-    return _on_host("quantizer", _QUANTIZER_BYTES_PER_ELEMENT * slice_elements, Lifetime.LOAD)
+def quantizer(slice_elements: int, rotated_columns: int) -> Buffer:
+    size = _QUANTIZER_BYTES_PER_ELEMENT * slice_elements + _DIRECTION_BYTES * DIRECTIONS * rotated_columns
+    return _on_host("quantizer", size, Lifetime.LOAD)
 
 
 def of_experts(tensors: int) -> list[Buffer]:

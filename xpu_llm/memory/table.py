@@ -104,7 +104,7 @@ def _weights(
 ) -> list[Buffer]:
     """The weights, and what it takes to load them."""
     table: list[Buffer] = []
-    slice_elements, expert_tensors = LOAD_SLICE_ELEMENTS, 0
+    slice_elements, expert_tensors, widest_rotated = LOAD_SLICE_ELEMENTS, 0, 0
     for weight, layers in _shard_weights(model, precision, shard):
         slice_elements = max(slice_elements, weight.columns)
         expert_tensors += weight.experts * len(weight.parts) * len(layers)
@@ -128,6 +128,7 @@ def _weights(
                 size = traits.host.matrix_bytes(weight.format, weight.cpu_rows, weight.columns)
                 table.append(entry(weight.cpu_name, shape=(size,), place=place))
         if weight.is_rotated:
+            widest_rotated = max(widest_rotated, weight.columns)
             scales = partial(entry, shape=(weight.column_scale_rows, weight.columns), dtype="float32")
             if weight.experts or not weight.cpu_rows:
                 table.append(scales(weight.column_scales_name(on_cpu=False)))
@@ -140,7 +141,12 @@ def _weights(
     staging = Buffer(
         "load.slice", Kind.ACTIVATIONS, (4 * slice_elements,), lifetime=Lifetime.LOAD, place=Place.HOST
     )
-    return [*table, staging, reserves.quantizer(slice_elements), *reserves.of_experts(expert_tensors)]
+    return [
+        *table,
+        staging,
+        reserves.quantizer(slice_elements, widest_rotated),
+        *reserves.of_experts(expert_tensors),
+    ]
 
 
 def cache_buffers(
