@@ -111,17 +111,17 @@ def cut_off(folder):
 
 def newer_config(folder):
     described = json.loads((folder / "config.json").read_text())["quantization_config"]
-    edit_json(folder / "config.json", quantization_config=described | {"format_version": 2, "format": "new"})
-    return "format version 2.*Upgrade"
+    edit_json(folder / "config.json", quantization_config=described | {"format_version": 3, "format": "new"})
+    return "format version 3.*Upgrade"
 
 
 def newer_weights(folder):
     with safe_open(file := folder / "model.safetensors", "pt") as opened:
         metadata = opened.metadata()
     save_file(
-        {name: t.clone() for name, t in load_file(file).items()}, file, metadata | {"format_version": "2"}
+        {name: t.clone() for name, t in load_file(file).items()}, file, metadata | {"format_version": "3"}
     )
-    return "format version 2.*Upgrade"
+    return "format version 3.*Upgrade"
 
 
 def from_ipex_llm(folder):

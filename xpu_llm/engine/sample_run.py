@@ -112,6 +112,7 @@ class _Observer:
                 del self._tensors[name]
             for held in (self._stacks, self._decoder.slabs, self._streamed):
                 held.clear()
+        del self._decoder  # it refers back to this, and the plan has no room for waiting on the collector
 
     def _load(self, layer: int | None) -> list[str]:
         own = self._cpu.allocate(list(self._run.weight_buffers(layer)))

@@ -5,7 +5,7 @@ import os
 import threading
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import Any, TypeVar
 
 from xpu_llm.base.errors import InputError, RefusedError, UserError
@@ -17,6 +17,18 @@ from xpu_llm.launch.start import CheckedPlan, start_engine
 _Result = TypeVar("_Result")
 _ERRORS = {kind.exit_status: kind for kind in (InputError, RefusedError)}
 _CLOSED = "This LLM has been closed."
+
+
+async def _until(left: Future[None], work: Coroutine[Any, Any, _Result]) -> _Result:
+    loop, task = asyncio.get_running_loop(), asyncio.current_task()
+
+    def cancel(_: object) -> None:
+        with suppress(RuntimeError):  # the loop has been closed
+            if task is not None:
+                loop.call_soon_threadsafe(task.cancel)
+
+    left.add_done_callback(cancel)
+    return await work
 
 
 class EngineThread:
@@ -33,17 +45,18 @@ class EngineThread:
 
     def call(self, work: Coroutine[Any, Any, _Result]) -> _Result:
         """An interrupt cancels the work, and leaves the engine usable."""
-        with self._admission:
-            if self._closing.done() or self._loop is None or os.getpid() != self._owner:
-                work.close()
-                raise UserError(
-                    _CLOSED if os.getpid() == self._owner else "An LLM cannot be used after a fork."
-                )
-            future = asyncio.run_coroutine_threadsafe(work, self._loop)
+        left: Future[None] = Future()  # made first, since an interrupt may come before the other is returned
         try:
+            with self._admission:
+                if self._closing.done() or self._loop is None or os.getpid() != self._owner:
+                    work.close()
+                    raise UserError(
+                        _CLOSED if os.getpid() == self._owner else "An LLM cannot be used after a fork."
+                    )
+                future = asyncio.run_coroutine_threadsafe(_until(left, work), self._loop)
             return future.result()
         finally:
-            future.cancel()
+            left.cancel()
 
     def close(self) -> None:
         if os.getpid() != self._owner:
