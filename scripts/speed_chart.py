@@ -26,7 +26,7 @@ def chart(page: str) -> str:
     ratios = list(map(float, cells))
     unit = LONGEST_BAR / max(ratios)
     shapes = [
-        text(10, 20, f"Speed as a multiple of {rows[1][0]}'s: Emerald Rapids, AMX", ' font-weight="bold"')
+        text(10, 20, f"Speed as a multiple of {rows[1][0]}'s: two Zen 5 cores", ' font-weight="bold"')
     ]
     for index, (row, colour) in enumerate(zip(rows, COLOURS, strict=True)):
         x = LEFT + 120 * index

@@ -1,7 +1,7 @@
 """Gives each matrix the bits that lose least in some memory: for `auto`, and for a calibrated model.
 
 A plan must follow from the config alone, so how much a matrix matters is told by its role and its depth.
-docs/quantizing.md says how those figures were measured.
+docs/rotated.md says how those figures were measured.
 """
 
 from collections.abc import Iterator
