@@ -25,9 +25,7 @@ def chart(page: str) -> str:
     (_, *workloads), *rows, (_, *cells) = speed_table(page)
     ratios = list(map(float, cells))
     unit = LONGEST_BAR / max(ratios)
-    shapes = [
-        text(10, 20, f"Speed as a multiple of {rows[1][0]}'s: two Zen 5 cores", ' font-weight="bold"')
-    ]
+    shapes = [text(10, 20, f"Speed as a multiple of {rows[1][0]}'s: two Zen 5 cores", ' font-weight="bold"')]
     for index, (row, colour) in enumerate(zip(rows, COLOURS, strict=True)):
         x = LEFT + 120 * index
         shapes += [bar(x, 32, BAR_HEIGHT, colour), text(x + 24, 46, row[0])]
