@@ -364,7 +364,7 @@ def test_sequences_begin_as_the_models_prompts_do(tmp_path):
     assert {(tokens[0], len(tokens)) for tokens in texts.python_manual()} == {(256, LENGTH)}
     openings = transformers.AutoTokenizer.from_pretrained(tmp_path).batch_decode(texts.openings())
     assert all(opening.startswith("<s>") for opening in openings)
-    assert openings.count("<s>Q:") >= 16
+    assert openings.count("<s>Q:") == 20
 
 
 @pytest.mark.slow

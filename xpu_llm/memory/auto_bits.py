@@ -51,11 +51,10 @@ def with_chosen_bits(config: RunConfig) -> RunConfig:
         return config
     groups = list(_groups(config.model, replace(config.precision, chosen=())))
     steps = _best_first(config.model, groups)
+    fewest = [_Step(0, 0, group, next(iter(_ERRORS))) for group in groups]
 
     def after(count: int) -> RunConfig:
-        names = {(w.layer or 0, w.name): next(iter(_ERRORS)) for group in groups for w in group}
-        names |= {(w.layer or 0, w.name): step.format for step in steps[:count] for w in step.weights}
-        chosen = tuple(ChosenFormat(*weight, name) for weight, name in names.items())
+        chosen = _formats_after([*fewest, *steps[:count]])
         return replace(config, precision=replace(config.precision, chosen=chosen))
 
     def fits(count: int) -> bool:
@@ -81,9 +80,7 @@ def with_raised_bits(model: ModelSpec, asked: RequestedPrecision) -> RequestedPr
     budget = _RAISED_SHARE * _weights_bytes(model, plain)
 
     def after(vocabulary: str | None, count: int) -> RequestedPrecision:
-        names = {(w.layer or 0, w.name): step.format for step in steps[:count] for w in step.weights}
-        raised = tuple(ChosenFormat(*weight, name) for weight, name in names.items())
-        return replace(asked, raised=raised, vocabulary=vocabulary)
+        return replace(asked, raised=_formats_after(steps[:count]), vocabulary=vocabulary)
 
     def gain_with(vocabulary: str | None) -> tuple[float, RequestedPrecision]:
         count = largest(
@@ -96,6 +93,11 @@ def with_raised_bits(model: ModelSpec, asked: RequestedPrecision) -> RequestedPr
     (usual_gain, usual), (narrow_gain, narrow) = map(gain_with, (None, "fp6"))
     loss = _FP6_HEAD_ERROR * sum(_importance(model, weight) for group in groups for weight in group)
     return narrow if narrow_gain - loss > usual_gain else usual
+
+
+def _formats_after(steps: list[_Step]) -> tuple[ChosenFormat, ...]:
+    names = {(weight.layer or 0, weight.name): step.format for step in steps for weight in step.weights}
+    return tuple(ChosenFormat(*weight, name) for weight, name in names.items())
 
 
 def _weights_bytes(model: ModelSpec, precision: Precision) -> int:

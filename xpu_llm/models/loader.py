@@ -40,6 +40,10 @@ class Part:
     def rows(self) -> int:
         return self.weight.parts[self.name]
 
+    @property
+    def column_scales_row(self) -> int:
+        return self.expert if self.weight.has_own_inputs else 0
+
     def runs(self, source: Source) -> Iterator[tuple[range, int]]:
         """Rows of the source that lie together, each with the weight's row at which they start."""
         row = self.expert * self.weight.expert_stride + rows_before(self.weight.parts, self.name)
@@ -120,7 +124,7 @@ def load_parts(
 def _load_rotated(part: Part, decoder: Decoder, backend: Backend, rotated: RotatedLoader) -> None:
     weight, scales = part.weight, rotated.column_scales(part)
     for name in {weight.column_scales_name(on_cpu) for on_cpu in (False, True)} & decoder.tensors.keys():
-        decoder.tensors[name][part.expert if weight.has_own_inputs else 0].copy_(scales)
+        decoder.tensors[name][part.column_scales_row].copy_(scales)
     for row, encoded in rotated.encoded(part):
         pack_rows(backend, decoder.slabs[weight.buffer_name], row, encoded)
         backend.progress.value += 1

@@ -47,7 +47,7 @@ class RoundedWeights:
             self._file.discard()
         weight = part.weight
         assert weight.format is not None
-        key = weight.buffer_name, part.expert if weight.has_own_inputs else 0
+        key = weight.buffer_name, part.column_scales_row
         if self._rounding is None or self._rounding[0] != key:
             self._rounding = key, RotatedRounding(self._cpu, weight.format, self.inputs(part))
         encoded = self._rounding[1].quantize(part.stored.read(rows))
@@ -79,7 +79,7 @@ class RotatedLoader:
             raise InputError(
                 f"{part.source.name} is not in the format that config.json names. Save it again."
             )
-        key = weight.buffer_name, part.expert if weight.has_own_inputs else 0
+        key = weight.buffer_name, part.column_scales_row
         if self._latest and self._latest[0] == key and not torch.equal(self._latest[1], scales):
             raise InputError(
                 f"{part.source.name} has other column scales than the matrices that share its input. "

@@ -85,7 +85,7 @@ def save_decoder(
 def _column_scales(part: Part, decoder: Decoder) -> Iterator[Tensor]:
     weight = part.weight
     scales = decoder.tensors[weight.column_scales_name(on_cpu=bool(weight.cpu_rows))]
-    yield scales[part.expert if weight.has_own_inputs else 0].to("cpu", copy=True)
+    yield scales[part.column_scales_row].to("cpu", copy=True)
 
 
 def _is_plain(part: Part) -> bool:

@@ -34,7 +34,7 @@ class RotatedRounding:
     def quantize(self, weight: Tensor) -> Tensor:
         """Canonical bytes from [rows, columns] of any float type."""
         rows, columns = weight.shape
-        weight = weight.float() if weight.dtype == torch.float64 else weight.contiguous()
+        weight = weight.float() if weight.dtype == torch.float64 else weight
         out = torch.empty(rows, self._format.row_bytes(columns), dtype=torch.uint8)
         own = {
             "weights": weight.contiguous().view(torch.uint8),
