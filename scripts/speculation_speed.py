@@ -10,6 +10,8 @@ import inspect
 import json
 import time
 from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pydoc_data.topics import topics
 from statistics import median
 
@@ -46,6 +48,8 @@ TASKS = {
         "What are the arguments for and against a four-day working week?",
     ],
 }
+USERS = 16
+CROWD = f"{USERS} users"  # who ask the open questions at once, each in other words
 
 
 def reply(client: httpx.Client, url: str, prompt: str, tokens: int) -> tuple[list[int], float]:
@@ -61,19 +65,30 @@ def reply(client: httpx.Client, url: str, prompt: str, tokens: int) -> tuple[lis
     return token_ids, times[-1] - times[0]
 
 
+def crowd(client: httpx.Client, url: str, tokens: int) -> tuple[list[int], float]:
+    """As `reply`, over the whole time."""
+    questions = TASKS["open chat"]
+    prompts = [f"Question {user}: {questions[user % len(questions)]}" for user in range(USERS)]
+    with ThreadPoolExecutor(USERS) as pool:
+        started = time.perf_counter()
+        replies = list(pool.map(lambda prompt: reply(client, url, prompt, tokens)[0], prompts))
+    return [token for own in replies for token in own], time.perf_counter() - started
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("urls", nargs="+")
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--tokens", type=int, default=200, help="the most in a reply")
-    parser.add_argument("--task", action="append", choices=TASKS, help="default: all")
+    parser.add_argument("--task", action="append", choices=[*TASKS, CROWD], help="default: all")
     options = parser.parse_args()
     with httpx.Client(trust_env=False, timeout=None) as client:
-        for task in options.task or TASKS:
+        for task in options.task or [*TASKS, CROWD]:
             rates, differing = defaultdict(list), defaultdict(int)
             for _ in range(options.runs):
+                asks = [partial(reply, prompt=prompt) for prompt in TASKS.get(task, ())] or [crowd]
                 rounds = [
-                    {url: reply(client, url, p, options.tokens) for url in options.urls} for p in TASKS[task]
+                    {url: ask(client, url, tokens=options.tokens) for url in options.urls} for ask in asks
                 ]
                 for url in options.urls:
                     replies = [each[url] for each in rounds]

@@ -229,7 +229,7 @@ def test_a_matcher_that_is_built_anew_gives_the_same_masks(tokenizer):
     for token in tokenizer.backend.encode('"' + "façade 🐟 " * 100).ids:
         ours.advance([token])
         assert plain.consume_token(token)
-        assert ours.mask == plain.compute_bitmask()[: VOCAB_SIZE // 8]
+        assert ours.masks[0] == plain.compute_bitmask()[: VOCAB_SIZE // 8]
     assert ours._matcher is not first
 
 

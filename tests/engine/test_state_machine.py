@@ -3,6 +3,7 @@
 from collections import deque
 from dataclasses import replace
 
+import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
@@ -16,6 +17,7 @@ from xpu_llm.engine.core import Engine
 from xpu_llm.engine.speculation.draft_model import DraftModel
 from xpu_llm.ipc.messages import Abort, EngineRequest, Failed, Token, WorkerConfig
 from xpu_llm.layers.gated_delta_net import GatedDeltaNet
+from xpu_llm.scheduler import paged_group, state_group
 from xpu_llm.spec.speculation import Speculation
 from xpu_llm.supervisor.open_requests import OpenRequests
 
@@ -49,11 +51,14 @@ class CrashError(Exception):
 
 
 class SimulatedRunner:
-    def __init__(self, limits, mixers, swap_blocks, short_context):
+    may_save, mtp_model = True, None
+
+    def __init__(self, limits, mixers, swap_blocks, short_context, second_tier, slots):
         self.caches = dict.fromkeys((mixer.cache(limits) for mixer in mixers), swap_blocks)
         self.short_context = short_context
         self.newest_request = 0
-        self._cache = SimulatedCaches(limits, self.caches)
+        self._cache = SimulatedCaches(limits, self.caches, second_tier)
+        self.saved = self._cache.saved(slots)
 
     def start(self, plan, chosen, logits_requests):
         self.newest_request = plan.newest_request
@@ -132,19 +137,27 @@ class Server(RuleBasedStateMachine):
         mixers=st.lists(st.sampled_from(MIXERS), min_size=1, max_size=3),
         snapshots=st.sampled_from([0, 1, 4]),
         short_context=st.sampled_from([None, None, 13]),
-        drafter=st.sampled_from([None, "lookup", *MIXERS[:3]]),
+        drafter=st.sampled_from([None, "lookup", *MIXERS[:2], MIXERS[-1]]),
+        draft_states=st.sampled_from([0, 1, 5]),
+        slots=st.sampled_from([0, 2, 7, 60]),
     )
-    def start(
-        self, blocks, budget, running, swap_blocks, overlap, reuse, mixers, snapshots, short_context, drafter
-    ):
-        self.mixers, self.short_context = mixers, short_context
-        self.drafter = None if MIXERS[-1] in mixers else drafter
+    def start(self, blocks, budget, running, swap_blocks, overlap, reuse, snapshots, draft_states, **others):
+        vars(self).update(others, second_tier={})
         self.config = WorkerConfig(
             "",
             None,
             "",
             None,
-            Limits(1, CONTEXT, budget, running, BLOCK, blocks, state_snapshots=snapshots),
+            Limits(
+                1,
+                CONTEXT,
+                budget,
+                running,
+                BLOCK,
+                blocks,
+                state_snapshots=snapshots,
+                draft_states=draft_states,
+            ),
             reuse,
             overlap,
             speculation=self.drafter and Speculation(most_drafts=5),
@@ -208,12 +221,18 @@ class Server(RuleBasedStateMachine):
                 block
                 for h in group._holdings.values()
                 for block in (
-                    h.table[h.first :] if hasattr(h, "table") else (h.block, h.source, *h.pending.values())
+                    h.table[h.first :]
+                    if hasattr(h, "table")
+                    else (h.block, h.source, *h.pending.values(), *h.drafted.values())
                 )
             }
             swapped = [block for blocks in group._swapped.values() for block in blocks]
             assert len(held - {None}) + group.pool.free_count == cache.blocks
             assert len(swapped) == len(set(swapped)) == self.swap_blocks - group.swap_pool.free_count
+            if tier := group.second_tier:
+                slots = {slot for h in group._holdings.values() for slot in getattr(h, "slots", {}).values()}
+                slots |= {slot for slot, _ in (*tier._saves.values(), *tier._loads)}
+                assert len(slots) + tier.pool.free_count == self.slots
 
     def teardown(self):
         if not hasattr(self, "requests"):
@@ -258,13 +277,22 @@ class Server(RuleBasedStateMachine):
     def restart(self, context):
         limits = replace(self.config.limits, max_model_len=context)
         self.to_engine, self.to_server = deque(), deque()
-        self.runner = SimulatedRunner(limits, self.mixers, self.swap_blocks, self.short_context)
+        self.runner = SimulatedRunner(
+            limits, self.mixers, self.swap_blocks, self.short_context, self.second_tier, self.slots
+        )
         drafter = None
         if self.drafter in MIXERS:
             drafter = DraftModel(self.config, SimulatedDraftRunner(limits, [self.drafter]), vocab_size=5)
         self.engine = Engine(self.config, self.runner, drafter)
         make_drafts_cheap(self.engine)
         self.requests.engine_ready(self.to_engine.append, limits)
+
+
+@pytest.fixture(autouse=True)
+def short_texts_are_saved(monkeypatch):
+    for group in (paged_group, state_group):
+        monkeypatch.setattr(group, "_TOKENS_BETWEEN_SAVES", 2 * BLOCK)
+    monkeypatch.setattr(state_group, "_GUESSED_DISTANCES", (4, 12))
 
 
 TestServer = Server.TestCase

@@ -202,7 +202,9 @@ def runs(draw):
 def test_given_settings_stay_and_every_suggestion_fits(run, sizes):
     model, words = run[0], f"{run[1]} {sizes}"
     result = planned(model, words)
-    asked = vars(result.config.limits) | {"max_allocation_bytes": None}  # no flag sets it
+    asked = vars(result.config.limits) | dict.fromkeys(
+        ["max_allocation_bytes", "draft_states"]
+    )  # no flag sets them
     limits = replace(result.limits, parallel=replace(result.limits.parallel, offload=Offload()))
     assert all(asked[name] in (None, value) for name, value in vars(limits).items())
     assert result.fits == smallest_plan(result.config).fits

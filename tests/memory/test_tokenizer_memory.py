@@ -78,7 +78,7 @@ def test_a_large_tokenizer_stays_within_the_plan(tmp_path, size, kind):
     held_bytes, peak_bytes = (1024 * int(word) for word in output.split())
     plan = planned("SmolLM2-1.7B-Instruct", "--memory-limit 8GiB")
     allowed = Counter()
-    for buffer in reserves.of_server(replace(plan.config.model, vocab_size=size), plan.limits):
+    for buffer in reserves.of_server(replace(plan.config.model, vocab_size=size), plan.limits, 0):
         if "tokenizer" in buffer.name or buffer.name == "server process":
             allowed[buffer.lifetime] += buffer.bytes
     assert held_bytes <= allowed[Lifetime.RUN]

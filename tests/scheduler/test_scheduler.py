@@ -9,15 +9,25 @@ from xpu_llm.scheduler.scheduler import Scheduler, make_group
 
 class Simulation:
     def __init__(
-        self, blocks=32, budget=16, running=4, reuse=True, swap_blocks=0, others=(), short_context=None
+        self,
+        blocks=32,
+        budget=16,
+        running=4,
+        reuse=True,
+        swap_blocks=0,
+        others=(),
+        short_context=None,
+        slots=0,
+        second_tier=None,
     ):
         limits, caches = (
             Limits(1, blocks * BLOCK, budget, running, BLOCK, blocks),
             [PagedCache(blocks), *others],
         )
-        groups = [make_group(cache, limits, reuse, swap_blocks) for cache in caches]
+        self._cache = SimulatedCaches(limits, caches, second_tier)
+        pairs = zip(caches, self._cache.saved(slots), strict=True)
+        groups = [make_group(cache, limits, reuse, swap_blocks, saved) for cache, saved in pairs]
         self.group, self.scheduler = groups[0], Scheduler(groups, limits, short_context)
-        self._cache = SimulatedCaches(limits, caches)
         self.requests, self.finished = [], {}
 
     def add(self, prompt, max_tokens, **fields):
@@ -32,8 +42,23 @@ class Simulation:
         self.finished |= self.scheduler.commit(plan, {r.id: [next_token(r.tokens)] for r in sampled})
         return [(row.request_id, row.start, row.end) for row in plan.rows]
 
+    def step_with_drafts(self, request, right, wrong):
+        """The request must run alone."""
+        text = list(request.tokens)
+        for _ in range(right + 1):
+            text.append(next_token(text))
+        chosen = text[len(request.tokens) :]
+        plan = self.scheduler.with_drafts(self.scheduler.schedule(), {request.id: chosen[:-1] + [9] * wrong})
+        self._cache.run(plan, {})
+        self.scheduler.commit(plan, {request.id: chosen[: 1 + plan.rows[0].drafts]})
+
+    def served(self, prompt, max_tokens=1, **fields):
+        request = self.add(prompt, max_tokens, **fields)
+        self.finish()
+        return request
+
     def finish(self):
-        return [row for _ in range(100) if self.scheduler.requests for row in self.step()]
+        return [row for _ in range(1000) if self.scheduler.requests for row in self.step()]
 
 
 def test_running_requests_go_first_and_a_long_prompt_takes_the_rest():
@@ -169,7 +194,80 @@ def test_an_agents_next_turn_starts_from_a_snapshot(kept_of_prompt, kept_of_repl
     assert [turn.reused for turn in turns] == [starts_at] * 2
 
 
-def test_a_shared_system_prompt_gets_a_snapshot_once_it_has_been_seen_twice():
+@pytest.mark.parametrize(("shared", "own"), [(600, 40), (600, 150), (300, 30), (900, 400)])
+@pytest.mark.parametrize(("earlier", "slots"), [(0, 0), (9, 16)], ids=["new", "full, with a second tier"])
+def test_a_second_request_finds_a_snapshot_near_the_end_of_a_shared_prefix(shared, own, earlier, slots):
+    simulation = Simulation(blocks=1024, budget=256, others=[StateCache(12, snapshots=8)], slots=slots)
+    for first in range(3000, 3000 + earlier):
+        simulation.served(range(first, first + 50), 9)
+    simulation.served([*range(shared), *range(1000, 1000 + own)], 40)
+    missed = shared - simulation.served([*range(shared), *range(2000, 2000 + own)]).reused
+    assert 0 <= missed < own * (3 if earlier else 1)
+
+
+def test_a_second_chat_finds_a_snapshot_where_the_system_prompt_ends():
+    simulation, stops = (
+        Simulation(blocks=256, budget=256, others=[StateCache(12, snapshots=8)]),
+        frozenset([90]),
+    )
+    simulation.served([*range(91), *range(1000, 1700)], stop_tokens=stops)
+    assert simulation.served([*range(91), *range(2000, 2700)], stop_tokens=stops).reused == 88
+
+
+def test_guesses_and_drafts_evict_none_of_the_promised_snapshots():
+    simulation = Simulation(blocks=512, budget=256, running=2, others=[StateCache(11, snapshots=6)])
+    earlier = [simulation.served(range(first, first + 30)) for first in (100, 200)]
+    request = simulation.add(range(1000, 1246), 99)
+    for _ in range(9):
+        simulation.step_with_drafts(request, 2, 3)
+    simulation.scheduler.remove(request.id)
+    assert [simulation.served([*other.tokens[:29], 7]).reused for other in earlier] == [28, 28]
+
+
+@pytest.mark.parametrize(
+    ("spare", "right", "wrong", "again"), [(3, 1, 2, 0), (3, 2, 1, 0), (1, 2, 1, 2), (5, 9, 6, 2)]
+)
+def test_a_state_goes_back_to_the_last_that_was_written_before_a_wrong_draft(spare, right, wrong, again):
+    simulation = Simulation(reuse=False, others=[StateCache(1 + spare, snapshots=0)])
+    request = simulation.add(range(16), 30)
+    simulation.step()
+    simulation.step_with_drafts(request, right, wrong)
+    assert simulation.step() == [(0, 17 + right - again, 18 + right)]
+
+
+@pytest.mark.parametrize(
+    "other", [PagedCache(40, window=64), StateCache(3, snapshots=2)], ids=["window", "state"]
+)
+def test_conversations_that_evict_each_other_go_on_from_the_second_tier(other):
+    def reused(slots, salt=b""):
+        simulation = Simulation(blocks=100, budget=64, running=1, others=[other], slots=slots)
+        first, _ = (simulation.served(range(start, start + 300), 50) for start in (1000, 2000))
+        turns = [*first.tokens, 7], [*first.tokens[:298], 7, 7]
+        return [simulation.served(turn, cache_salt=salt).reused for turn in turns]
+
+    assert reused(slots=400)[0] == 348
+    assert reused(slots=400)[1] >= 292
+    assert reused(slots=0)[0] == reused(slots=400, salt=b"other")[0] == 0
+
+
+@pytest.mark.parametrize("others", [[], [PagedCache(40, window=64)], [StateCache(3, snapshots=2)]])
+@pytest.mark.parametrize("steps", [12, 700], ids=["in the prompt", "in the reply"])
+def test_a_new_scheduler_goes_on_from_what_the_last_one_saved(others, steps):
+    settings = {"blocks": 500, "budget": 64, "running": 1, "others": others, "slots": 500, "second_tier": {}}
+    request = (simulation := Simulation(**settings)).add(range(1000), 900)
+    for _ in range(steps):
+        simulation.step()
+    assert Simulation(**settings).served(request.tokens).reused >= request.computed - 256 - 64
+
+
+def test_a_second_tier_that_is_too_small_keeps_the_beginning():
+    simulation = Simulation(blocks=100, budget=64, slots=50, second_tier=(tier := {}))
+    simulation.served(range(390))
+    simulation.served([1])
+    assert Simulation(blocks=100, slots=50, second_tier=tier).served(range(390)).reused == 200
+
+
+def test_a_short_shared_prefix_gets_a_snapshot_once_it_has_been_seen_twice():
     simulation = Simulation(budget=128, others=[StateCache(8, snapshots=4)])
     for own in (100, 200, 300):
         simulation.add([*range(22), *range(own, own + 30)], 1)

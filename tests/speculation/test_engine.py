@@ -1,6 +1,7 @@
 """Drafts change no bit of a reply on the CPU, and save steps."""
 
 import random
+from dataclasses import replace
 
 import pytest
 import torch
@@ -36,7 +37,9 @@ def outcomes(engine, batch):
     return [(result.scored, result.generated, result.finish_reason) for result in run_requests(engine, batch)]
 
 
-@pytest.fixture(scope="module", params=["mixtral", "gemma3", "phi4 with longrope"])
+@pytest.fixture(
+    scope="module", params=["mixtral", "gemma3", "phi4 with longrope", "qwen3_5", "nemotron_h", "lfm2"]
+)
 def model(request, tmp_path_factory):
     write_model(folder := tmp_path_factory.mktemp("family"), request.param, dtype=torch.bfloat16)
     return folder, outcomes(make_engine(folder, "sym_int4"), requests())
@@ -62,10 +65,13 @@ def test_tokens_and_scores_are_the_same(model, drafter, settings):
 
 
 @pytest.mark.parametrize("temperature", [0, 1])
-def test_a_model_that_drafts_for_itself_is_always_right(tmp_path, temperature):
+@pytest.mark.parametrize("family", ["gemma3", "qwen3_5"])
+def test_a_model_that_drafts_for_itself_is_always_right(tmp_path, family, temperature):
     """So the draft model's cache, positions and draws are those of an ordinary run."""
-    write_model(tmp_path, "gemma3")
-    engine = make_engine(tmp_path, speculation=SPECULATION, draft=tmp_path, max_num_batched_tokens=32)
+    write_model(tmp_path, family)
+    engine = make_engine(
+        tmp_path, speculation=replace(SPECULATION, looks_up=False), draft=tmp_path, max_num_batched_tokens=32
+    )
     run_requests(
         engine, [EngineRequest(range(seed, 90), 80, Sampling(temperature, seed=seed)) for seed in range(3)]
     )

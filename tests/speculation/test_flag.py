@@ -5,21 +5,18 @@ import re
 import shlex
 
 import pytest
-import transformers
 
 from tests.support.checkpoints import write_checkpoint
-from tests.support.families import write_model
 from tests.support.plans import SHAPES, planned, spec_of, write_config
 from tests.support.servers import serving
-from xpu_llm import LLM, SamplingParams
 from xpu_llm.cli.main import main
 from xpu_llm.memory.buffer import Kind
 from xpu_llm.memory.suggestions import suggestions
 
 LARGE = "Qwen2.5-7B-Instruct"
 SMALL = SHAPES[LARGE] | {"num_hidden_layers": 3, "vocab_size": 151936}
-HYBRID = transformers.AutoConfig.for_model("qwen3_5_text").to_dict()
 LOOKUP = '{"method": "ngram", "num_speculative_tokens": 5, "prompt_lookup_max": 4}'
+NONE = "--speculative-config", '{"method": "none"}'
 # Random weights then repeat themselves.
 BODY = {"prompt": [5, 6, 7], "max_tokens": 300, "temperature": 0.5, "seed": 3, "ignore_eos": True}
 BODY |= {"logit_bias": {"40": 100, "41": 98.5}, "return_token_ids": True}
@@ -84,17 +81,10 @@ def test_bad_settings_are_named(tmp_path, capsys, config, cause):
     assert re.search(cause, capsys.readouterr().err)
 
 
-@pytest.mark.parametrize(
-    ("draft", "cause"),
-    [
-        (SMALL | {"vocab_size": 32000}, "share a tokenizer"),
-        (HYBRID | {"vocab_size": 152064}, "recurrent state"),
-    ],
-)
-def test_an_unsuitable_draft_model_is_named(tmp_path, capsys, draft, cause):
-    write_config(tmp_path, draft)
+def test_an_unsuitable_draft_model_is_named(tmp_path, capsys):
+    write_config(tmp_path, SMALL | {"vocab_size": 32000})
     assert plan_for(tmp_path, json.dumps({"model": str(tmp_path)})) == 2
-    assert cause in capsys.readouterr().err
+    assert "share a tokenizer" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -139,7 +129,7 @@ def test_streams_are_the_same_chunk_by_chunk_and_through_a_restart(tiny):
         BODY | {"stop": "99"},
         BODY | {"structured_outputs": {"regex": "[89]{40}"}},
     ]
-    with serving(*tiny) as plain, serving(*tiny, "--speculative-config", LOOKUP) as server:
+    with serving(*tiny, *NONE) as plain, serving(*tiny, "--speculative-config", LOOKUP) as server:
         for body in bodies:
             assert streamed(server, body) == streamed(plain, body)
         accepted = counter(server, "accepted_tokens")
@@ -154,18 +144,9 @@ def test_streams_are_the_same_chunk_by_chunk_and_through_a_restart(tiny):
 def test_a_draft_model_serves_through_a_restart(tiny, parallel):
     write_checkpoint(small := tiny[0] / "small", "qwen2", num_hidden_layers=1)
     config, body = json.dumps({"model": str(small)}), BODY | {"max_tokens": 3000}
-    with serving(*tiny, *parallel.split()) as plain:
+    with serving(*tiny, *parallel.split(), *NONE) as plain:
         expected = streamed(plain, body)
     with serving(*tiny, *parallel.split(), "--speculative-config", config) as server:
         assert "The draft model in sym_int4 takes" in server.log
         assert streamed(server, body, server.ranks[0].kill) == expected
         assert "The engine is back" in server.log
-
-
-def test_a_hybrid_model_runs_without_and_says_so(small_model, tmp_path, capsys):
-    write_model(tmp_path, "qwen3_5")
-    settings = {"tokenizer": str(small_model), "device": "cpu", "max_model_len": 64}
-    with LLM(tmp_path, speculative_config={"method": "ngram"}, **settings) as llm:
-        (result,) = llm.generate([[5, 6] * 9], SamplingParams(max_tokens=9, ignore_eos=True))
-    assert len(result.outputs[0].token_ids) == 9
-    assert "speculation is off" in capsys.readouterr().err

@@ -8,10 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.engines import FixedCosts
-from xpu_llm.base.sampling import Sampling
 from xpu_llm.engine.speculation.costs import StepCosts
-from xpu_llm.engine.speculation.drafts import AcceptanceStats, Draft, DraftBudget
-from xpu_llm.engine.speculation.lookup import PromptLookup, longest_match
+from xpu_llm.engine.speculation.drafts import LOOKUP_PRIORS, Acceptance, Draft, DraftBudget
+from xpu_llm.engine.speculation.lookup import add_looked_up, longest_match
+from xpu_llm.ipc.messages import EngineRequest
 from xpu_llm.scheduler.request import Request
 from xpu_llm.spec.speculation import Speculation
 
@@ -20,11 +20,9 @@ LIKE_A_CPU, LIKE_A_GPU = FixedCosts(30, 10), FixedCosts(30, 0.1)
 
 
 def looked_up(tokens, users=1, costs=LIKE_A_CPU, acceptance=None, spare=200):
-    lookup, budget = PromptLookup(Speculation()), DraftBudget(costs, users, users, spare)
-    draft = Draft(
-        Request(0, array("i", tokens), 99), Sampling(), acceptance or AcceptanceStats(lookup.priors), 15
-    )
-    lookup.fill([draft], budget)
+    budget = DraftBudget(costs, users, users, spare)
+    draft = Draft(Request(0, array("i", tokens), 99), EngineRequest((), 99), acceptance or Acceptance(), 15)
+    add_looked_up(draft, Speculation(), budget.least_chance)
     return draft.tokens[: budget.best([draft])[0][0]]
 
 
@@ -58,9 +56,9 @@ def test_drafts_shrink_with_the_load_unless_tokens_are_cheap():
 
 
 def test_drafts_stop_while_they_are_wrong_and_come_back():
-    tokens, acceptance = [*PASSAGE, 0, *PASSAGE[:30]], AcceptanceStats(PromptLookup.priors)
+    tokens, acceptance = [*PASSAGE, 0, *PASSAGE[:30]], Acceptance()
     for _ in range(40):
-        acceptance.add(len(PromptLookup.priors) - 1, was_right=False)
+        acceptance.lookup.add(len(LOOKUP_PRIORS) - 1, was_right=False)
     assert not looked_up(tokens, acceptance=acceptance)
     for _ in range(300):
         acceptance.fade()

@@ -18,7 +18,9 @@ ODD_SHAPE = {
 }
 
 
-def write_checkpoint(folder, family="llama", dtype=torch.float32, shard_size="1GB", beside=None, **config):
+def write_checkpoint(
+    folder, family="llama", dtype=torch.float32, shard_size="1GB", beside=None, deviation=0.15, **config
+):
     """With `beside`, the other keys of its config, the model has a vision tower."""
     torch.manual_seed(0)
     text, kind = ODD_SHAPE | config, transformers.AutoModelForCausalLM
@@ -33,7 +35,7 @@ def write_checkpoint(folder, family="llama", dtype=torch.float32, shard_size="1G
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             # Fresh norms are ones and biases zeros, which would hide mistakes in loading them.
-            parameter.normal_(1 if "norm" in name or name.endswith("scale") else 0, 0.15)
+            parameter.normal_(1 if "norm" in name or name.endswith("scale") else 0, deviation)
             if name.endswith("A_log"):  # or a state would forget everything within a few tokens
                 parameter.uniform_(-5, 1)
         for name, buffer in model.named_buffers():

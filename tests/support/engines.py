@@ -9,13 +9,14 @@ from tests.support.opencl import present_card
 from xpu_llm.base.run import Limits
 from xpu_llm.base.sizes import GIB
 from xpu_llm.checkpoint.description import describe
+from xpu_llm.checkpoint.mtp import find_mtp
 from xpu_llm.checkpoint.save_folder import SaveOrder
 from xpu_llm.checkpoint.source import ModelSource
 from xpu_llm.engine.core import Engine
 from xpu_llm.engine.runner import Runner
 from xpu_llm.engine.speculation.costs import StepCosts
 from xpu_llm.engine.speculation.draft_model import DraftModel
-from xpu_llm.ipc.messages import EngineOutput, Submit, WorkerConfig
+from xpu_llm.ipc.messages import EngineOutput, MtpConfig, Submit, WorkerConfig
 from xpu_llm.ipc.worker_health import WorkerHealth
 from xpu_llm.launch.worker_configs import file_fields
 from xpu_llm.quant.formats import RequestedPrecision
@@ -44,9 +45,11 @@ def make_engine(
     kv_dtype=None,
     speculation=None,
     draft=None,
+    mtp=None,
+    second_tier_file=None,
     **limits,
 ):
-    """`draft` is a small model's folder."""
+    """`draft` is a small model's folder, and `mtp` the folder or file that holds a head."""
     model = describe(source := ModelSource(str(folder))).model
     gpu = present_card() if backend == "opencl" else Gpu("the GPU", backend, 0)
     config = WorkerConfig(
@@ -59,6 +62,8 @@ def make_engine(
         gpu_use=GpuUse(gpu, 4 * GIB, 4 * GIB) if backend in ("xpu", "cuda", "opencl") else None,
         save=save_path and SaveOrder(str(save_path), {}),
         speculation=speculation,
+        mtp=mtp and mtp_config(mtp, model),
+        second_tier_file=second_tier_file,
     )
     threads = torch.get_num_threads()
     drafter = None
@@ -70,6 +75,12 @@ def make_engine(
     make_drafts_cheap(engine)
     torch.set_num_threads(threads)
     return engine
+
+
+def mtp_config(holder, model):
+    found = find_mtp(source := ModelSource(str(holder)), model)
+    files = [*source.gguf_files(), *map(source.require, found.filenames)]
+    return MtpConfig(str(source.config_file()), list(map(str, files)), packed=found.packed)
 
 
 class FixedCosts(StepCosts):
@@ -87,7 +98,9 @@ class FixedCosts(StepCosts):
 def make_drafts_cheap(engine):
     """So that what is drafted does not depend on the clock."""
     if (speculator := engine._speculator) is not None:
-        speculator._costs, speculator._drafter._costs = FixedCosts(1, 0.002), FixedCosts(0.002, 0)
+        speculator._costs = FixedCosts(1, 0.002)
+        if speculator._drafter is not None:
+            speculator._drafter._costs = FixedCosts(0.002, 0)
 
 
 def run_requests(engine, requests):

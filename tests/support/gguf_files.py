@@ -232,7 +232,8 @@ def _rope_tensors(config):
 
 
 def _laid_out(tensors, config, architecture):
-    known = "gemma3" if architecture == "muse-glimmer" else architecture  # the package lacks it
+    # The package lacks these.
+    known = {"muse-glimmer": "gemma3", "gemma4-assistant": "gemma4"}.get(architecture, architecture)
     (member,) = (key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == known)
     names = gguf.get_tensor_name_map(member, 64)
     for name, tensor in _with_parts_apart(_with_stacked_experts(tensors), config, architecture):

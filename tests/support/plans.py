@@ -46,7 +46,9 @@ def parse(words):
 
 
 def run_config_for(model, words="", available=64 * GIB):
-    config = read_run_config(parse(words), named_spec(model) if isinstance(model, str) else model)
+    config = read_run_config(
+        parse(words), named_spec(model) if isinstance(model, str) else model, has_files=False
+    )
     if config.budget.is_host_described:
         return config
     field = "local_bytes" if config.budget.available_bytes is None else "available_bytes"

@@ -10,9 +10,18 @@ def next_token(context):
 
 
 class SimulatedCaches:
-    def __init__(self, limits, caches):
-        self._limits = limits
-        self._caches = [(_Paged if isinstance(cache, PagedCache) else _States)(cache) for cache in caches]
+    def __init__(self, limits, caches, second_tier=None):
+        """`second_tier` outlives it, and has each slot's digest and content by the cache's name."""
+        self._limits, second_tier = limits, {} if second_tier is None else second_tier
+        self._caches = [
+            (_Paged if isinstance(cache, PagedCache) else _States)(
+                cache, second_tier.setdefault(cache.name, {})
+            )
+            for cache in caches
+        ]
+
+    def saved(self, slots):
+        return [[cache.tier.get(slot, [None])[0] for slot in range(slots)] for cache in self._caches]
 
     def run(self, plan, chosen):
         """The context of each of the step's tokens, itself included, on which all caches must agree."""
@@ -31,16 +40,16 @@ class SimulatedCaches:
 class _Cache:
     """An entry is whether it was computed as a long request's, and its context."""
 
-    def __init__(self, spec):
-        self.spec, self.blocks, self._swap = spec, {}, {}
+    def __init__(self, spec, tier):
+        self.spec, self.blocks, self._swap, self.tier = spec, {}, {}, tier
 
     def run(self, swaps, rows):
-        for pairs, source, target in (
-            (swaps.out, self.blocks, self._swap),
-            (swaps.back, self._swap, self.blocks),
-        ):
-            assert len({written for _, written in pairs}) == len(pairs), "two writers for one block"
-            target.update({written: dict(source.get(read, {})) for read, written in pairs})
+        for copies in (swaps.out, swaps.saves, swaps.back + swaps.loads):
+            assert len({copy[1] for copy in copies}) == len(copies), "two writers for one block"
+        self._swap |= {written: dict(self.blocks.get(read, {})) for read, written in swaps.out}
+        self.tier |= {slot: (digest, dict(self.blocks[block])) for block, slot, digest in swaps.saves}
+        self.blocks |= {written: dict(self._swap[read]) for read, written in swaps.back}
+        self.blocks |= {block: dict(self.tier[slot][1]) for slot, block in swaps.loads}
         self._writers = {}
         return self.run_rows(rows)
 
@@ -76,6 +85,9 @@ class _States(_Cache):
             is_long, context = (row.is_long, ()) if blocks.source is None else self.blocks[blocks.source][0]
             assert (is_long, len(context)) == (row.is_long, row.start)
             entries += [(is_long, (*context, *tokens[:count])) for count in range(1, len(tokens) + 1)]
+            assert len(dict(blocks.snapshots)) == len(blocks.snapshots), "a token has one snapshot at most"
+            written = [blocks.target, *(block for _, block in blocks.snapshots)]
+            assert len(set(written)) == len(written)
             for length, block in (*blocks.snapshots, (row.end, blocks.target)):
                 assert row.start < length <= row.end
                 self.write(row, block, 0, entries[length - row.end - 1])

@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 import torch.distributed as dist
 
-from tests.support.engines import LIMITS
+from tests.support.engines import LIMITS, make_drafts_cheap, mtp_config
 from xpu_llm.checkpoint.model_config import read_model_spec
 from xpu_llm.checkpoint.source import ModelSource
 from xpu_llm.distributed.communicator import Communicator
@@ -36,28 +36,47 @@ class ThreadedRanks:
         self.runners = [future.result() for future in loading]
         self.short_context = self.runners[0].short_context
         self.caches = {cache: min(r.caches[cache] for r in self.runners) for cache in self.runners[0].caches}
+        self.saved, self.mtp_model, self.may_save = self.runners[0].saved, self.runners[0].mtp_model, True
 
     def start(self, plan, chosen, logits_requests):
-        def run(runner):
-            return runner.start(plan, chosen, logits_requests)()
+        return self._on_all(lambda runner: runner.start(plan, chosen, logits_requests)())
 
+    def follow(self, next_tokens):
+        self._on_all(lambda runner: runner.follow(next_tokens))()
+
+    def draft(self, *arguments):
+        return self._on_all(lambda runner: runner.draft(*arguments))()
+
+    def _on_all(self, run):
         steps = [
             thread.submit(run, runner) for thread, runner in zip(self._threads, self.runners, strict=True)
         ]
         return lambda: [step.result(120) for step in steps][self._split.sampling_rank]
 
 
-def make_split_engine(folder, parallel, format="float32", backend="cpu", dtype=None, **limits):
+def make_split_engine(
+    folder, parallel, format="float32", backend="cpu", dtype=None, speculation=None, mtp=None, **limits
+):
     source = ModelSource(str(folder))
     model = read_model_spec(config := source.config_file())
     files = [str(path) for path in ([config] if folder.is_file() else source.weight_files())]
     precision = RequestedPrecision(format, dtype).resolve(model.dtype, model.stored)
     limits = replace(LIMITS, threads=1, parallel=parallel, **limits)
     configs = [
-        WorkerConfig(str(config), files, backend, precision, limits, rank=rank)
+        WorkerConfig(
+            str(config),
+            files,
+            backend,
+            precision,
+            limits,
+            rank=rank,
+            speculation=speculation,
+            mtp=mtp and mtp_config(mtp, model),
+        )
         for rank in range(parallel.ranks)
     ]
     threads = torch.get_num_threads()
     engine = Engine(configs[0], ThreadedRanks(configs))
+    make_drafts_cheap(engine)
     torch.set_num_threads(threads)
     return engine

@@ -9,9 +9,10 @@ from torch import Tensor
 
 from xpu_llm.backends.host_memory import allocate_on_host
 from xpu_llm.backends.ops import BlockCopies
-from xpu_llm.backends.plain_cache import copy_plain_blocks
+from xpu_llm.backends.plain_cache import by_blocks
 from xpu_llm.backends.torch_ops import TorchOps
 from xpu_llm.base.errors import InputError
+from xpu_llm.base.sizes import MIB
 from xpu_llm.memory.buffer import Buffer
 from xpu_llm.quant.codecs import codec
 from xpu_llm.quant.formats import WeightFormat
@@ -28,6 +29,7 @@ class Backend(TorchOps):
 
     traits: BackendTraits
     description = "plain torch"
+    _most_copied_bytes = 8 * MIB  # at a time, which stays within the ops' temporaries
 
     def __init__(self, threads: int, progress: c_int64) -> None:
         self.progress = progress
@@ -53,7 +55,20 @@ class Backend(TorchOps):
 
     def copy_blocks(self, copies: BlockCopies, block_size: int, source: Tensor, target: Tensor) -> None:
         """Between two caches that differ only in their slots, and perhaps in which memory holds them."""
-        copy_plain_blocks(copies, block_size, source, target, self.progress)
+        count = int(copies.count)
+        sources, targets = (
+            blocks[:count].tolist() for blocks in (copies.source_blocks, copies.target_blocks)
+        )
+        for origin, copy in zip(by_blocks(source, block_size), by_blocks(target, block_size), strict=True):
+            step = max(1, self._most_copied_bytes * origin.shape[2] // origin.nbytes)
+            for first in range(0, count, step):
+                self._copy_blocks(origin, sources[first : first + step], copy, targets[first : first + step])
+                self.progress.value += 1
+
+    def _copy_blocks(self, source: Tensor, read: list[int], target: Tensor, written: list[int]) -> None:
+        """In one transfer. Both are `by_blocks`."""
+        blocks = source.index_select(2, torch.tensor(read, device=source.device)).to(target.device)
+        target.index_copy_(2, torch.tensor(written, device=target.device), blocks)
 
     def peak_bytes(self) -> int | None:
         """The most that a GPU's allocator has held since the last recording."""

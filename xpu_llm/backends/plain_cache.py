@@ -3,12 +3,9 @@
 With integers, a head has all its codes as [slot, dimension], and then each slot's bfloat16 scale.
 """
 
-from ctypes import c_int64
-
 import torch
 from torch import Tensor
 
-from xpu_llm.backends.ops import BlockCopies
 from xpu_llm.layers.caches import scale_elements
 
 _LEAST_SCALE = 1e-30
@@ -54,12 +51,7 @@ def read(cache: Tensor, kind: int, head: int, slots: Tensor, dtype: torch.dtype)
     return vectors.mul_(scales[0]) if scales else vectors
 
 
-def copy_plain_blocks(
-    copies: BlockCopies, block_size: int, source: Tensor, target: Tensor, progress: c_int64
-) -> None:
-    pairs = list(zip(planes(source), planes(target), strict=True))
-    for pair in range(int(copies.count)):
-        first, written = (int(b[pair]) * block_size for b in (copies.source_blocks, copies.target_blocks))
-        for origin, copy in pairs:
-            copy[:, :, written : written + block_size] = origin[:, :, first : first + block_size]
-        progress.value += 1
+def by_blocks(cache: Tensor, block_size: int) -> list[Tensor]:
+    """Its `planes` as [planes, KV heads, blocks, elements]."""
+    blocks = cache.shape[2] // block_size
+    return [plane[:, :, : blocks * block_size].view(*plane.shape[:2], blocks, -1) for plane in planes(cache)]

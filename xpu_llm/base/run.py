@@ -68,6 +68,8 @@ class RequestedLimits:
     offload_bytes: int | None = None  # of each rank's weights
     cpu_moe_layers: int | None = None  # the first so many have all their experts on the CPU
     may_stream: bool = True
+    second_tier_bytes: int | None = 0
+    takes_drafts: bool = False
 
 
 @dataclass(frozen=True)
@@ -84,6 +86,8 @@ class Limits:
     max_queued_requests: int = DEFAULT_QUEUED_REQUESTS  # open ones beyond max_num_seqs
     state_snapshots: int = 0  # recurrent states kept for prefix reuse
     max_allocation_bytes: int | None = None  # a larger matrix is held in slabs
+    second_tier_bytes: int = 0  # of the prefix cache, over all ranks
+    draft_states: int = 0  # recurrent states beyond the requests', so that one of them can take drafts back
 
     @property
     def blocks_per_request(self) -> int:

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +15,13 @@ from xpu_llm.checkpoint.saved_model import reject_ipex_llm_model
 from xpu_llm.checkpoint.stored_layout import as_configured
 from xpu_llm.layers.attention import Attention
 from xpu_llm.layers.kind import Activation
+from xpu_llm.layers.layer import Layer
 from xpu_llm.layers.rope import YarnScaling
 from xpu_llm.quant.formats import FLOAT_DTYPES
 from xpu_llm.spec.families import FAMILIES
+from xpu_llm.spec.families.family import Family
 from xpu_llm.spec.model import ModelSpec
+from xpu_llm.spec.mtp import as_mtp_layer
 from xpu_llm.spec.rope_config import read_rope
 from xpu_llm.spec.support import LACKING, SERVED
 
@@ -34,6 +38,7 @@ _OFF_IF_NULL = {
     "attention_chunk_size",
     "block_ffn_dim_multiplier",
 }
+MTP_KEYS = ("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_layers")
 _TIED = "tie_word_embeddings"
 
 
@@ -104,8 +109,18 @@ def float_model_spec(outer: Fields) -> ModelSpec:
         logit_cap=config.optional_number("final_logit_softcapping"),
         head_may_be_embedding=len(ties) == 2,
         unsupported=tuple(_unsupported(config, name)),
+        named_mtp=_named_mtp(config, family, attention),
     )
     return family.amend(config, model)
+
+
+def _named_mtp(config: Fields, family: Family, attention: Attention) -> tuple[Layer, ...]:
+    """Of several, only the first is used, for every draft token. A faulty one leaves the model whole."""
+    with suppress(InputError):
+        if family.mtp_keys is not None and any(config.count(key, 0, least=0) for key in MTP_KEYS):
+            layer = family.layer(Fields(config.values | dict(family.mtp_keys), config.origin), 0, attention)
+            return (as_mtp_layer(layer, config.count("hidden_size")),)
+    return ()
 
 
 def _activation_name(config: Fields, family: str) -> tuple[str, str]:

@@ -7,7 +7,7 @@ from xpu_llm.layers.latent_attention import LatentAttention
 from xpu_llm.layers.weight import Weight, rows_before
 from xpu_llm.spec.families import FAMILIES
 from xpu_llm.spec.model import ModelSpec
-from xpu_llm.spec.modules import HEAD, Prefix, modules_of
+from xpu_llm.spec.modules import HEAD, Prefix, home_of, modules_of
 
 _BARE_PARAMETERS = (
     "log_rate",
@@ -45,8 +45,8 @@ def sources(model: ModelSpec, weight: Weight, part: str, expert: int, prefix: Pr
             module = prefix.head + HEAD if stored == "head" else prefix.body + modules[stored]
             yield Source(f"{module}.weight", (weight.rows, *columns))
         return
-    layer, module = f"{prefix.body}layers.{weight.layer}.", modules[part.removesuffix("_bias")]
-    if isinstance(mixer := model.layers[weight.layer].mixer, LatentAttention) and weight.heads:
+    layer, module = home_of(model, weight.layer, part, prefix), modules[part.removesuffix("_bias")]
+    if isinstance(mixer := model.all_layers[weight.layer].mixer, LatentAttention) and weight.heads:
         rows = mixer.key_dim + mixer.value_dim  # of each head: the keys', and then the values'
         first = expert * rows + (part == "value_up") * mixer.key_dim
         yield Source(f"{layer}{module}.weight", (mixer.heads * rows, mixer.latent_dim), first)
@@ -60,6 +60,8 @@ def sources(model: ModelSpec, weight: Weight, part: str, expert: int, prefix: Pr
     first = rows_before(fused, part) // heads
     for spelled in _spellings(model.family, module):
         yield Source(layer + spelled.format(expert) + suffix, shape, first, heads, total // heads)
+    if part == "mtp_vocabulary":  # it is tied to a table that nothing else reads
+        yield Source(f"{Prefix().body}{modules['embedding']}.weight", shape)
     if weight.experts:
         yield from _among_all_experts(model.family, layer, weight, part, expert)
 

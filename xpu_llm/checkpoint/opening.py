@@ -29,3 +29,17 @@ def open_checkpoint(
         return SafetensorsCheckpoint(weight_paths)
     config = read_config(config_path, overrides)
     return QuantizedCheckpoint(weight_paths, read_quantization(quantization_config(config)))
+
+
+def open_mtp(
+    model: ModelSpec, config_path: Path, weight_paths: Sequence[Path] | None, overrides: Mapping[str, Any]
+) -> Checkpoint:
+    """The files that hold the model's MTP head."""
+    if weight_paths is None:
+        return RandomCheckpoint()
+    if is_gguf(config_path):
+        return GgufCheckpoint(config_path, mtp_of=model)
+    if not any(layer.schemes for layer in model.mtp_layers):
+        return SafetensorsCheckpoint(weight_paths)
+    config = read_config(config_path, overrides)
+    return QuantizedCheckpoint(weight_paths, read_quantization(quantization_config(config)))

@@ -8,6 +8,7 @@ import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import Enum, auto
+from typing import Any
 
 from xpu_llm.base.sizes import MIB
 from xpu_llm.checkpoint.source import ModelSource
@@ -57,22 +58,29 @@ def _module(name: str) -> str:
     return name.partition(".weight")[0] if ".weight" in name else name.rpartition(".")[0]
 
 
-def _header(source: ModelSource, filename: str) -> dict[str, _Tensor]:
-    """Empty for a damaged file, which the loader names."""
+def read_header(source: ModelSource, filename: str) -> tuple[dict[str, Any], int]:
+    """With the place where the data starts. Empty for a damaged file, which the loader names."""
     length = int.from_bytes(source.read(filename, 0, _LENGTH_BYTES) or b"", "little")
     if not 0 < length <= _MOST_HEADER_BYTES:
-        return {}
+        return {}, 0
     data = _LENGTH_BYTES + length
-    text = (source.read(filename, 0, data) or b"")[_LENGTH_BYTES:]
+    try:
+        return dict(json.loads((source.read(filename, 0, data) or b"")[_LENGTH_BYTES:])), data
+    except (ValueError, TypeError, RecursionError):
+        return {}, 0
+
+
+def _header(source: ModelSource, filename: str) -> dict[str, _Tensor]:
+    entries, data = read_header(source, filename)
     try:
         return {
             name: _Tensor(filename, data + start, end - start, (entry["dtype"], tuple(entry["shape"])))
-            for name, entry in json.loads(text).items()
+            for name, entry in entries.items()
             if _module(name) in _HEADS | _EMBEDDINGS
             for start, end in [map(int, entry["data_offsets"])]
             if start >= 0
         }
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+    except (ValueError, KeyError, TypeError, AttributeError):
         return {}
 
 

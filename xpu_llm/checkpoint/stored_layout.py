@@ -37,7 +37,9 @@ def as_configured(model: ModelSpec, quantization: Quantization) -> ModelSpec:
 
 def with_schemes(model: ModelSpec, method: str, scheme_of: SchemeOf) -> ModelSpec:
     hidden = model.hidden_size
-    layers = tuple(_layer(layer, index, hidden, scheme_of) for index, layer in enumerate(model.layers))
+    layers = tuple(
+        layer_with_schemes(layer, index, hidden, scheme_of) for index, layer in enumerate(model.layers)
+    )
     embedding = _in_one_piece([scheme_of(None, "embedding")], hidden)
     head = None if model.tied_head else _in_one_piece([scheme_of(None, "head")], hidden)
     counts = Counter(scheme.format for layer in layers for _, scheme in layer.schemes or ())
@@ -62,7 +64,7 @@ def conversions(model: ModelSpec, layers: Iterable[Layer]) -> list[str]:
     return sorted({*beside, *(scheme.conversion() for scheme in schemes if scheme.is_converted)})
 
 
-def _layer(layer: Layer, index: int, hidden: int, scheme_of: SchemeOf) -> Layer:
+def layer_with_schemes(layer: Layer, index: int, hidden: int, scheme_of: SchemeOf) -> Layer:
     held: dict[str, Scheme | None] = {}
     for weight in layer.weights(hidden, FORMATS["float32"], FORMATS["float32"]):
         if weight.format is None or weight.stays_float:

@@ -65,7 +65,9 @@ def _read(args: EngineArgs) -> tuple[str, RunConfig]:
     is_config = path.is_file() and not (is_gguf(path) or path.suffix.lower() in (".safetensors", ".bin"))
     if is_config and not args.low_bit_model_path:
         model = read_model_spec(path, args.hf_overrides)
-        return str(path.parent) if path.name == "config.json" else name, read_run_config(args, model)
+        return str(path.parent) if path.name == "config.json" else name, read_run_config(
+            args, model, has_files=False
+        )
     try:
         model = describe(source := args.weights_source()).model
     except HubError as error:
@@ -73,7 +75,7 @@ def _read(args: EngineArgs) -> tuple[str, RunConfig]:
         if known is None or args.revision or args.low_bit_model_path:
             raise
         print(f"{error} Planning from the shapes that xpu-llm knows for it.", file=sys.stderr)
-        return name, read_run_config(replace(args, model=None), known)
+        return name, read_run_config(replace(args, model=None), known, has_files=False)
     source.reject_adapter()
     return name, read_run_config(args, model)
 
@@ -89,7 +91,10 @@ def _find_models(parser: Parser, options: Namespace) -> bool:
             model.fewest_heads >= args.parallel.tensor and len(model.layers) >= args.parallel.pipeline
         )
         suits = is_long_enough and has_layers and (any(model.experts) or not args.n_cpu_moe)
-        if suits and (planned := sizing.in_best_format(read_run_config(args, model, placement))):
+        suits &= bool(model.named_mtp) or not speculation.asks_for_mtp(args)
+        if suits and (
+            planned := sizing.in_best_format(read_run_config(args, model, placement, has_files=False))
+        ):
             found[name] = planned
     given = list(parser.words_for(options, leave_out={*_OWN_OPTIONS, "load_in_low_bit"}))
     flags = {
@@ -122,7 +127,7 @@ def _judge(parser: Parser, options: Namespace, config: RunConfig, name: str) -> 
     planned = plan(config)
     found = [] if planned.fits else suggestions(planned)
     details = _details(planned, found, _serve_command(parser, options, planned, name))
-    if idle := list(speculation.without_effect(args_of(ServerArgs, options), config.model)):
+    if idle := list(speculation.without_effect(args_of(ServerArgs, options))):
         details += ["", f"Without effect: {', '.join(idle)}."]
     _write_page(options, planned, name, details)
     if options.json:

@@ -24,6 +24,7 @@ _MARKS = {
     Kind.STATE: ("~", "30;45"),
     Kind.ACTIVATIONS: ("+", "30;43"),
     Kind.SWAP: ("s", "30;46"),
+    Kind.SECOND_TIER: ("2", "30;41"),
     Kind.RESERVE: (":", "30;47"),
 }
 _FREE = (".", "2")

@@ -30,9 +30,7 @@ class BatchWriter:
         """`chosen` has the tokens of the step before."""
         decoder = self._decoder
         token_ids = [token for row in rows for token in row.token_ids or chosen[row.request_id]]
-        if decoder.shard.parallel.tensor > 1:
-            own = decoder.shard.vocabulary
-            token_ids = [token - own.start if token in own else len(own) for token in token_ids]
+        self.write_tokens(token_ids)
         lengths = [row.end - row.start for row in rows]
         query_starts = [0, *accumulate(lengths)]
         sequences, positions = numpy.arange(len(rows)), numpy.array([row.start for row in rows])  # by token
@@ -41,7 +39,6 @@ class BatchWriter:
             positions = numpy.arange(len(token_ids)) + (positions - query_starts[:-1])[sequences]
         values: dict[str, Any] = {
             "token_count": [len(token_ids)],
-            "token_ids": token_ids,
             "positions": positions,
             "sequence_count": [len(rows)],
             "query_starts": query_starts,
@@ -55,6 +52,12 @@ class BatchWriter:
                 self._write_tables(batch, rows, group, sequences, positions)
             else:
                 _write_states(batch, rows, group)
+
+    def write_tokens(self, token_ids: Sequence[int]) -> None:
+        if (shard := self._decoder.shard).parallel.tensor > 1:
+            own = shard.vocabulary
+            token_ids = [token - own.start if token in own else len(own) for token in token_ids]
+        self._array(self._decoder.tensors["batch.token_ids"])[: len(token_ids)] = token_ids
 
     def _write_tables(
         self, batch: Batch, rows: Sequence[Row], group: int, sequences: NDArray[Any], positions: NDArray[Any]

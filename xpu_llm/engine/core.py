@@ -3,19 +3,19 @@
 import time
 from array import array
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Protocol
+from collections.abc import Callable, Mapping, Sequence
 
 from msgspec.structs import replace
 
 from xpu_llm.backends.ops import NO_TOKEN
+from xpu_llm.engine.adjustments import adjustments_after
 from xpu_llm.engine.open_grammars import OpenGrammars
-from xpu_llm.engine.sampler import LogitsAdjustments, LogitsRequest
-from xpu_llm.engine.speculation.drafts import Drafter
-from xpu_llm.engine.speculation.lookup import PromptLookup
+from xpu_llm.engine.sampler import LogitsRequest
+from xpu_llm.engine.speculation.model_drafter import ModelDrafter
+from xpu_llm.engine.speculation.mtp import MtpDrafter
 from xpu_llm.engine.speculation.speculator import Speculator
+from xpu_llm.engine.step_runner import StepRunner
 from xpu_llm.ipc.messages import Counts, EngineOutput, EngineRequest, Stats, Submit, Token, WorkerConfig
-from xpu_llm.layers.caches import Cache
 from xpu_llm.scheduler.request import FinishReason, Request
 from xpu_llm.scheduler.scheduler import Scheduler, make_group
 from xpu_llm.scheduler.step_plan import Row, StepPlan
@@ -26,33 +26,24 @@ _NOT_FINITE = (
 )
 
 
-class StepRunner(Protocol):
-    """A `Runner`, or the `DistributedRunner` of several."""
-
-    caches: dict[Cache, int]  # each with its blocks in the swap space
-    short_context: int | None
-
-    def start(
-        self, plan: StepPlan, chosen: Mapping[int, Sequence[int]], logits_requests: Sequence[LogitsRequest]
-    ) -> Callable[[], list[Token]]: ...
-
-
 class Engine:
     """A step is `launch`, then `collect`. Requests come and go between the two calls too, in a pipeline."""
 
-    def __init__(self, config: WorkerConfig, runner: StepRunner, drafter: Drafter | None = None) -> None:
-        """With speculation and no `drafter`, drafts are looked up."""
+    def __init__(self, config: WorkerConfig, runner: StepRunner, drafter: ModelDrafter | None = None) -> None:
+        """`drafter` is a draft model."""
         groups = [
-            make_group(cache, config.limits, config.reuse_prefixes, swap_blocks)
-            for cache, swap_blocks in runner.caches.items()
+            make_group(cache, config.limits, config.reuse_prefixes, swap_blocks, saved)
+            for (cache, swap_blocks), saved in zip(runner.caches.items(), runner.saved, strict=True)
         ]
         self.scheduler = Scheduler(groups, config.limits, runner.short_context)
         self.grammars = OpenGrammars(config.limits)
         self._runner = runner
         self._stages = config.limits.parallel.pipeline
         self._speculator: Speculator | None = None
-        if (wanted := config.speculation) is not None:
-            self._speculator = Speculator(self.scheduler, drafter or PromptLookup(wanted), wanted.most_drafts)
+        if runner.mtp_model is not None:
+            drafter = MtpDrafter(self.scheduler, runner, runner.mtp_model)
+        if config.speculation is not None:
+            self._speculator = Speculator(self.scheduler, config.speculation, drafter)
         # A pipeline overlaps its steps anyway, and drafts must wait for the tokens that they follow.
         self._overlap = config.overlap and self._stages == 1 and self._speculator is None
         self._requests: dict[int, EngineRequest] = {}
@@ -128,7 +119,7 @@ class Engine:
             for request_id in self._submitted_at.keys() & {row.request_id for row in plan.rows}:
                 self._queued_seconds[request_id] = time.monotonic() - self._submitted_at.pop(request_id)
         if self._speculator:
-            plan = self._speculator.with_drafts(plan, self._requests)
+            plan = self._speculator.with_drafts(plan, self._requests, self.grammars.compiled)
         started = time.perf_counter()
         self._in_flight.append(
             (plan, self._runner.start(plan, self._chosen, self._logits_requests(plan)), started)
@@ -146,6 +137,7 @@ class Engine:
             self._ahead = self.scheduler.plan_ahead(plan)
         sampled = wait()
         seconds = time.perf_counter() - started
+        self.scheduler.allow_saves(self._runner.may_save)
         outputs = self._commit(plan, sampled)
         if self._speculator:
             self._speculator.learn(plan, self._chosen, seconds)
@@ -216,7 +208,7 @@ class Engine:
     def _follow_grammar(self, output: EngineOutput) -> None:
         if output.finish_reason == "stop" or not (output.generated or output.finish_reason):
             return
-        grammar = self.grammars.advance(output.request_id, [token.id for token in output.generated])
+        grammar = self.grammars.advance(output.request_id, self._chosen.get(output.request_id, ()))
         if grammar.is_complete:
             output.finish_reason = "stop"
         elif output.finish_reason is None:
@@ -237,7 +229,12 @@ class Engine:
             if not row.samples:
                 continue
             if row.drafts or row.request_id in self._steered:
-                for at, adjustments in self._adjustments(row, request):
+                drafts, grammar = (
+                    row.token_ids[row.length - row.drafts :],
+                    self.grammars.compiled.get(row.request_id),
+                )
+                each = adjustments_after(self.scheduler.requests[row.request_id], request, drafts, grammar)
+                for at, adjustments in enumerate(each, row.end - row.drafts):
                     logits_requests.append(
                         LogitsRequest(
                             offset + at - 1, request.top_logprobs, None, request.sampling, at, adjustments
@@ -248,25 +245,6 @@ class Engine:
                     LogitsRequest(step_tokens - 1, request.top_logprobs, None, request.sampling, row.end)
                 )
         return logits_requests
-
-    def _adjustments(
-        self, row: Row, engine_request: EngineRequest
-    ) -> Iterator[tuple[int, LogitsAdjustments]]:
-        """For each position at which the row chooses a token."""
-        request = self.scheduler.requests[row.request_id]
-        history: Sequence[int] = request.tokens if engine_request.sampling.has_penalty else ()
-        if history and row.drafts:
-            history = array("i", history) + array("i", row.token_ids[-row.drafts :])
-        grammar = self.grammars.compiled.get(request.id)
-        mask = grammar.mask if grammar else b""
-        for position in range(row.end - row.drafts, row.end + 1):
-            # Without a mask, a grammar still waits for the token after which it binds.
-            goes_on = not mask and (grammar or position - request.prompt_length < engine_request.min_tokens)
-            barred = engine_request.stop_tokens if goes_on else frozenset[int]()
-            yield (
-                position,
-                LogitsAdjustments(history, request.prompt_length, engine_request.logit_bias, mask, barred),
-            )
 
 
 def _outputs(row: Row, sampled: list[Token], request: Request) -> list[EngineOutput]:

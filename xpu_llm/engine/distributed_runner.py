@@ -12,17 +12,28 @@ from xpu_llm.engine.sampler import LogitsRequest
 from xpu_llm.ipc.channel import Channel
 from xpu_llm.ipc.messages import Message, Ping, Token, WorkerConfig, frame
 from xpu_llm.ipc.worker_health import WorkerHealth
-from xpu_llm.scheduler.step_plan import StepPlan
+from xpu_llm.scheduler.step_plan import Row, StepPlan
 
 
 class Loaded(Message):
     rank: int
     swap_blocks: list[int]  # by cache
+    saved: list[list[bytes | None]]
 
 
 class RunStep(Message):
     plan: StepPlan
     chosen: dict[int, list[int]]
+    logits_requests: list[LogitsRequest]
+
+
+class Follow(Message):
+    next_tokens: list[int]
+
+
+class RunDraft(Message):
+    rows: list[Row]
+    hidden_rows: list[int]
     logits_requests: list[LogitsRequest]
 
 
@@ -36,6 +47,7 @@ class DistributedRunner:
     ) -> None:
         """Waits until every rank has loaded."""
         self.caches, self.short_context = dict(runner.caches), runner.short_context
+        self.saved, self.mtp_model = runner.saved, runner.mtp_model
         self._runner, self._health, self._split = runner, health, config.limits.parallel
         self._followers: dict[int, Channel] = {}
         with health.waiting():
@@ -46,6 +58,11 @@ class DistributedRunner:
                 self._followers[loaded.rank] = channel
                 for cache, blocks in zip(runner.caches, loaded.swap_blocks, strict=True):
                     self.caches[cache] = min(self.caches[cache], blocks)
+                # A crash may have come when only some ranks had saved their part of a block.
+                self.saved = [
+                    [own if own == other else None for own, other in zip(*slots, strict=True)]
+                    for slots in zip(self.saved, loaded.saved, strict=True)
+                ]
         # Or the last stage, unable to send many scores, would block the stage before it and so this rank.
         self._reader = ThreadPoolExecutor(1, "tokens")
         self._newest_requests: deque[int] = deque(maxlen=self._split.pipeline)
@@ -64,6 +81,20 @@ class DistributedRunner:
         sampled = self._reader.submit(self._followers[self._split.sampling_rank].receive)
         wait()
         return partial(self._tokens, sampled)
+
+    @property
+    def may_save(self) -> bool:
+        return self._runner.may_save
+
+    def follow(self, next_tokens: Sequence[int]) -> None:
+        self._tell(Follow(list(next_tokens)))
+        self._runner.follow(next_tokens)
+
+    def draft(
+        self, rows: Sequence[Row], hidden_rows: Sequence[int], logits_requests: Sequence[LogitsRequest]
+    ) -> list[Token]:
+        self._tell(RunDraft(list(rows), list(hidden_rows), list(logits_requests)))
+        return self._runner.draft(rows, hidden_rows, logits_requests)
 
     def call_the_roll(self) -> None:
         """While no step runs. It returns only if every rank is alive."""
@@ -87,14 +118,19 @@ class DistributedRunner:
 
 def follow(config: WorkerConfig, runner: Runner, health: WorkerHealth, rendezvous: Rendezvous) -> NoReturn:
     with health.waiting():
-        leader = Channel(rendezvous.leader(), RunStep | Ping)
-        leader.send(Loaded(config.rank, list(runner.caches.values())))
+        leader = Channel(rendezvous.leader(), RunStep | Follow | RunDraft | Ping)
+        leader.send(Loaded(config.rank, list(runner.caches.values()), runner.saved))
     while True:
         with health.waiting():
             message = leader.receive()
-        if not isinstance(message, RunStep):
-            leader.send(message)
-            continue
-        tokens = runner.start(message.plan, message.chosen, message.logits_requests)()
-        if config.rank == config.limits.parallel.sampling_rank:
-            leader.send(Sampled(tokens))
+        match message:
+            case RunStep():
+                tokens = runner.start(message.plan, message.chosen, message.logits_requests)()
+                if config.rank == config.limits.parallel.sampling_rank:
+                    leader.send(Sampled(tokens))
+            case Follow():
+                runner.follow(message.next_tokens)
+            case RunDraft():
+                runner.draft(message.rows, message.hidden_rows, message.logits_requests)
+            case _:
+                leader.send(message)

@@ -55,9 +55,8 @@ class OpenGrammars:
         """A matcher grows with its reply, by much only if the grammar is large or ambiguous."""
         grammar, before = self.compiled[request_id], own_memory_bytes()
         grammar.advance(tokens)
-        if (
-            growth := own_memory_bytes() - before
-        ) > 0 and not self.compiling:  # or it may be the other thread's
+        growth, grammar.grown_bytes = own_memory_bytes() - before + grammar.grown_bytes, 0
+        if growth > 0 and not self.compiling:  # or it may be the other thread's
             self._sizes[request_id] += growth
             is_large = self._sizes[request_id] > SPARE_GRAMMAR_BYTES
             if is_large and sum(self._sizes.values()) > self._allowance_bytes:

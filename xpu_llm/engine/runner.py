@@ -20,19 +20,24 @@ from xpu_llm.checkpoint.save_folder import SaveOrder
 from xpu_llm.checkpoint.stamps import unchanged
 from xpu_llm.distributed.communicator import Communicator
 from xpu_llm.engine.batch_writer import BatchWriter
+from xpu_llm.engine.host_blocks import HostBlocks
+from xpu_llm.engine.mtp_loading import with_mtp
 from xpu_llm.engine.profile_run import largest_step
 from xpu_llm.engine.sample_run import rounded_weights
-from xpu_llm.engine.sampler import LogitsRequest, Sampler
+from xpu_llm.engine.sampler import LogitsRequest, Sampler, fill
+from xpu_llm.engine.second_tier import SecondTierMemory, trim
 from xpu_llm.engine.swap_space import SwapSpace
 from xpu_llm.ipc.messages import Token, WorkerConfig
 from xpu_llm.ipc.worker_health import WorkerHealth
 from xpu_llm.memory.buffer import Kind, Lifetime
+from xpu_llm.memory.second_tier import SecondTierSizes
 from xpu_llm.memory.table import buffers
 from xpu_llm.models.decoder import Decoder
 from xpu_llm.models.loader import Part, load_parts, shard_parts
+from xpu_llm.models.mtp import MtpHead
 from xpu_llm.models.offload.sharing import share_with_cpu
 from xpu_llm.models.saver import save_decoder
-from xpu_llm.scheduler.step_plan import StepPlan
+from xpu_llm.scheduler.step_plan import Row, StepPlan, Swaps
 from xpu_llm.spec.backends import backend_traits
 from xpu_llm.spec.shards import ModelShard, shape_of
 
@@ -45,6 +50,11 @@ def save_model(
             json.loads(Path(worker_config.config_path).read_bytes()), json.loads(worker_config.overrides)
         )
     save_decoder(order, worker_config.precision, parts, decoder, backend, config, worker_config.stamps)
+
+
+def _layout(config: WorkerConfig, shard: ModelShard) -> object:
+    """What a restart may change of a block's bytes. The files and the formats stay as they were."""
+    return config.limits.parallel, len(shard.layers)
 
 
 class _Shares:
@@ -78,19 +88,24 @@ class Runner:
             # Before anything is allocated, so that a wrong checkpoint fails at once.
             shard = ModelShard(model, config.precision, config.limits.parallel, config.rank)
             parts = list(shard_parts(shard, checkpoint))
+            shard, mtp_parts = with_mtp(shard, config.mtp)
 
             traits = backend_traits(config.backend)
+            entries = buffers(shard.model, config.precision, shape_of(shard), config.limits, traits)
+            second_tier_bytes = sum(entry.bytes for entry in entries if entry.kind is Kind.SECOND_TIER)
+            trim(config.second_tier_file, second_tier_bytes)
             torch.set_num_threads(config.limits.threads)
             shares = _Shares(on_loading)
             rounded = rounded_weights(config, shard, checkpoint, health.progress, shares.of_sample_run)
             backend = create_backend(traits, config.limits.threads, health.progress, config.gpu_use)
-            entries = buffers(model, config.precision, shape_of(shard), config.limits, traits)
-            table = [buffer for entry in entries if entry.kind is not Kind.RESERVE for buffer in entry.each()]
+            table = [buffer for entry in entries if entry.is_engines for buffer in entry.each()]
             tensors = backend.allocate([buffer for buffer in table if buffer.lifetime is Lifetime.RUN])
             staging = backend.allocate([buffer for buffer in table if buffer.lifetime is Lifetime.LOAD])
             communicator = connect(tensors) if connect else None
             decoder = Decoder(shard, config.limits, backend, tensors, communicator)
-            load_parts(parts, decoder, backend, staging["load.slice"], shares.of_loading, rounded)
+            load_parts(
+                [*parts, *mtp_parts], decoder, backend, staging["load.slice"], shares.of_loading, rounded
+            )
             del rounded  # and its threads
         if config.save is not None:
             save_model(config, config.save, parts, decoder, backend)
@@ -113,7 +128,25 @@ class Runner:
         self._run_step = backend.record(self._step_ops)
         if shard.last:
             self._run_sampler = backend.record(self.sampler.run_ops)
-        self._swap_space = SwapSpace(decoder, backend, cpu) if config.limits.swaps else None
+        self.mtp_model = shard.model if mtp_parts else None
+        if self.mtp_model:
+            head = MtpHead(decoder)
+            self._run_draft = backend.record(partial(self._draft_ops, head))
+            self._run_follow = backend.record(head.follow_ops)
+        host_blocks = partial(HostBlocks, decoder, backend, cpu)
+        self._swap_space = SwapSpace(decoder, host_blocks) if config.limits.swaps else None
+        self._second_tier: SecondTierMemory | None = None
+        if second_tier_bytes:
+            blocks = SecondTierSizes(shard.model, config.precision, config.limits, traits).blocks
+            self._second_tier = SecondTierMemory(
+                config.second_tier_file,
+                second_tier_bytes,
+                blocks,
+                host_blocks,
+                _layout(config, shard),
+                health.progress,
+            )
+        self.saved = self._second_tier.digests() if self._second_tier else [[] for _ in decoder.batches]
         # Each cache, with its blocks in the swap space.
         self.caches = self._swap_space.blocks if self._swap_space else dict.fromkeys(decoder.batches, 0)
         self.short_context = model.short_context_within(config.limits)
@@ -131,8 +164,8 @@ class Runner:
         `chosen` has the tokens of the step before. A `step_row` counts through the plan's rows.
         """
         self._health.newest_request.value = plan.newest_request
-        if self._swap_space is not None:
-            self._swap_space.copy(plan.swaps)
+        if any(plan.swaps):
+            self._copy(plan.swaps)
         if experts := self.decoder.context.cpu_experts:
             experts.placement.between_steps()
         self._batch_writer.write(plan.rows, chosen)
@@ -143,6 +176,36 @@ class Runner:
         if (wait := self.backend.start(self._run_step)) is None:
             wait = self._thread.submit(self._run_step).result if self._thread else self._run_step
         return partial(self._read_tokens, wait, first, slices)
+
+    @property
+    def may_save(self) -> bool:
+        return self._second_tier is not None and self._second_tier.may_save
+
+    def follow(self, next_tokens: Sequence[int]) -> None:
+        self._batch_writer.write_tokens(next_tokens)
+        self._run_follow()
+
+    def draft(
+        self, rows: Sequence[Row], hidden_rows: Sequence[int], logits_requests: Sequence[LogitsRequest]
+    ) -> list[Token]:
+        self._batch_writer.write(rows, {})
+        fill(self.decoder.tensors["mtp.rows"], hidden_rows)
+        fill(self.decoder.tensors["mtp.rope_rows"], [row.end for row in rows])
+        self.sampler.write(logits_requests)
+        self._run_draft()
+        return self.sampler.read(logits_requests)
+
+    def _copy(self, swaps: Sequence[Swaps]) -> None:
+        """All that goes out comes first, since what comes in may take its blocks."""
+        places = [place for place in (self._swap_space, self._second_tier) if place is not None]
+        for place in places:
+            place.copy_out(swaps)
+        for place in places:
+            place.copy_in(swaps)
+
+    def _draft_ops(self, head: MtpHead) -> None:
+        head.draft_ops()
+        self.sampler.run_ops(head.logits_ops)
 
     def _step_ops(self) -> None:
         self.decoder.run_layers()

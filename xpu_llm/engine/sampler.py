@@ -1,6 +1,6 @@
 """Turns rows of the latest step into tokens and logprobs, a slice of logits at a time."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from hashlib import blake2b
 from operator import attrgetter, is_
@@ -81,8 +81,9 @@ class Sampler:
         self._settings: list[Sampling] = []  # as last written
         self._samples = decoder.shard.place == 0  # the others only compute their share of the logits
 
-    def run_ops(self) -> None:
-        self._decoder.run_head(self._count, self._step_rows, self.logits)
+    def run_ops(self, head: Callable[[Tensor, Tensor, Tensor], None] | None = None) -> None:
+        """`head` takes the place of the decoder's `run_head`."""
+        (head or self._decoder.run_head)(self._count, self._step_rows, self.logits)
         if not self._samples:
             return
         self._ops.sample(self._count, self.logits, self._rows, self._decoder.tensors["scratch"], self._tokens)

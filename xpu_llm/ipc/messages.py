@@ -32,6 +32,16 @@ class Mishap(msgspec.Struct, array_like=True, frozen=True):
     is_hang: bool
 
 
+class MtpConfig(msgspec.Struct, array_like=True, frozen=True):
+    """Where the MTP head is, as a `WorkerConfig` says that of the model."""
+
+    config_path: str
+    weight_paths: list[str] | None
+    overrides: str = "{}"
+    packed: tuple[str, ...] = ()  # its modules that are quantized
+    is_optional: bool = False  # then the model runs without one that proves faulty
+
+
 class WorkerConfig(Message):
     """The first message. From it the engine derives the same buffer table as the planner did."""
 
@@ -53,7 +63,9 @@ class WorkerConfig(Message):
     collectives: str = "auto"  # the library between GPUs; gloo goes through the host
     mishap: Mishap | None = None  # of this rank's last process, to be recorded on its machine
     speculation: Speculation | None = None
-    draft: "WorkerConfig | None" = None  # of the model that drafts; without one, drafts are looked up
+    draft: "WorkerConfig | None" = None  # of the model that drafts
+    mtp: MtpConfig | None = None
+    second_tier_file: int | None = None  # a descriptor, if the second tier outlives this process
 
 
 class Vocabulary(Message):

@@ -129,6 +129,11 @@ class MemoryArgs:
     state_snapshots: int | None = flag(
         "recurrent states kept for prefix reuse (default: twice --max-num-seqs, at least 4)", whole_number(0)
     )
+    kv_offloading_size: float | None = flag(
+        "main memory for the prefix cache's second tier (default: up to 2; up to 8 beside a GPU)",
+        number(0, 1e6, True),
+        "GIB",
+    )
     allow_overcommit: bool = flag("start even if the plan does not fit", default=False)
 
 
@@ -139,7 +144,9 @@ class SchedulingArgs:
     enable_prefix_caching: bool = flag("default: on", default=True, can_be_negated=True)
     async_scheduling: bool = flag("plan a step while the last one runs", default=False, can_be_negated=True)
     speculative_config: SpeculativeConfig | None = flag(
-        'the same text sooner: {"method": "ngram"}, or {"model": "A_SMALL_ONE"}', speculative_config, "JSON"
+        '{"method": "mtp"}, "ngram" or "none"; or {"model": "A_SMALL_ONE"} (default: mtp and ngram)',
+        speculative_config,
+        "JSON",
     )
     step_timeout: float = flag("restart an engine that stalls (default: 30)", number(0, 1e9), "SECONDS", 30)
     max_queued_requests: int = flag(
@@ -183,6 +190,7 @@ class IdleArgs:
     use_v2_block_manager: bool = flag("", default=False)
     num_scheduler_steps: str | None = flag("")
     max_seq_len_to_capture: str | None = flag("")
+    kv_offloading_backend: str | None = flag("")
     tokenizer_mode: str | None = flag("")
 
 
@@ -250,6 +258,8 @@ class EngineArgs(FileArgs, ModelArgs, DeviceArgs, MemoryArgs, SchedulingArgs, Ch
         for name, known in _PARSERS.items():
             if getattr(self, name) and not self.known_parser(name):
                 yield f"{spelled(name)} {getattr(self, name)} (supported: {', '.join(known)})"
+        if self.kv_offloading_size and not self.enable_prefix_caching:
+            yield "--kv-offloading-size (without prefix caching)"
         if self.swap_space is not None and self.preemption_mode != "swap":
             yield "--swap-space (without --preemption-mode swap)"
 

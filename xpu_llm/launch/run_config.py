@@ -8,7 +8,7 @@ from xpu_llm.base.sizes import GIB
 from xpu_llm.launch.args import EngineArgs
 from xpu_llm.launch.device import chosen_traits
 from xpu_llm.launch.placement import Placement, PlannedPlacement
-from xpu_llm.launch.speculation import read_draft
+from xpu_llm.launch.speculation import with_speculation
 from xpu_llm.memory.auto_bits import with_chosen_bits
 from xpu_llm.memory.plain_tokenizer import plain_file_bytes
 from xpu_llm.memory.plan import RunConfig
@@ -19,7 +19,10 @@ from xpu_llm.spec.families import FAMILIES
 from xpu_llm.spec.model import ModelSpec
 
 
-def read_run_config(args: EngineArgs, model: ModelSpec, placement: Placement | None = None) -> RunConfig:
+def read_run_config(
+    args: EngineArgs, model: ModelSpec, placement: Placement | None = None, has_files: bool = True
+) -> RunConfig:
+    """Without `has_files`, the model is only a shape."""
     if args.low_bit_model_path and not (model.stored and model.stored.is_ours):
         raise InputError(
             f"--low-bit-model-path {args.low_bit_model_path} is not a saved low-bit model. "
@@ -32,8 +35,6 @@ def read_run_config(args: EngineArgs, model: ModelSpec, placement: Placement | N
             "--n-cpu-moe needs a mixture of experts, and this model is dense. "
             "--cpu-offload-gb keeps whole layers on the CPU."
         )
-    if args.cpu_offload_gb and not (any(model.experts) or model.passes_only_hidden):
-        raise InputError("--cpu-offload-gb cannot part layers that share a KV cache or per-layer embeddings.")
     if args.n_cpu_moe is not None and args.cpu_offload_gb is not None:
         raise InputError("--n-cpu-moe and --cpu-offload-gb both say how much to offload. Give one of them.")
     placement = placement or PlannedPlacement(args)
@@ -54,15 +55,24 @@ def read_run_config(args: EngineArgs, model: ModelSpec, placement: Placement | N
         offload_bytes=None if args.cpu_offload_gb is None else int(args.cpu_offload_gb * GIB),
         cpu_moe_layers=args.n_cpu_moe if any(model.experts) else None,
         may_stream=args.op_offload,
+        second_tier_bytes=_second_tier_bytes(args),
     )
     precision, traits = requested_precision(args, model), chosen_traits(args, budget.gpu)
     if args.kv_cache_dtype == "int16" and not traits.has_int16_cache:
         raise InputError("--kv-cache-dtype int16 is only for the CPU's own kernels. Use float16 here.")
     if traits.on_gpu and FAMILIES[model.family].overflows_float16:
         precision = replace(precision, low_bit_dtype="bfloat16")
-    draft = read_draft(args, model, precision)
-    config = RunConfig(model, precision, limits, traits, budget, draft, plain_tokenizer_bytes(args))
+    config = RunConfig(model, precision, limits, traits, budget, None, plain_tokenizer_bytes(args))
+    config = with_speculation(config, args, has_files)
+    if args.cpu_offload_gb and not (any(model.experts) or config.model.passes_only_hidden):
+        raise InputError("--cpu-offload-gb cannot part layers that share a KV cache or per-layer embeddings.")
     return with_chosen_bits(with_stages(config))
+
+
+def _second_tier_bytes(args: EngineArgs) -> int | None:
+    if not args.enable_prefix_caching:
+        return 0
+    return None if args.kv_offloading_size is None else int(args.kv_offloading_size * GIB)
 
 
 def plain_tokenizer_bytes(args: EngineArgs) -> int:

@@ -9,8 +9,8 @@ from xpu_llm.base.errors import InputError
 from xpu_llm.launch.checks import json_object, whole_number
 from xpu_llm.spec.speculation import Speculation
 
-LOOKUP, DRAFT_MODEL = "ngram", "draft_model"
-DRAFT_METHODS = {LOOKUP: LOOKUP, "[ngram]": LOOKUP, "ngram_gpu": LOOKUP, DRAFT_MODEL: DRAFT_MODEL}
+METHODS = LOOKUP, MTP, DRAFT_MODEL, NONE = "ngram", "mtp", "draft_model", "none"
+_LOOKUP_NAMES = (LOOKUP, "[ngram]", "ngram_gpu")
 NUMBER_KEYS = ("num_speculative_tokens", "prompt_lookup_min", "prompt_lookup_max")
 TEXT_KEYS = ("method", "model", "revision", "quantization")
 
@@ -35,11 +35,13 @@ def speculative_config(text: str) -> SpeculativeConfig:
     values = {key: value for key, value in json_object(text).items() if value is not None}
     method, model, revision, quantization = (_checked(values, key, str, str) for key in TEXT_KEYS)
     most_drafts, least, most = (_checked(values, key, int, whole_number(1)) for key in NUMBER_KEYS)
-    if model in DRAFT_METHODS and method in (None, LOOKUP):
+    if model in _LOOKUP_NAMES and method in (None, LOOKUP):
         method, model = values.pop("model"), None
     if not (method or model):
-        raise InputError('It needs "method": "ngram", or a "model" to draft with.')
-    method = DRAFT_METHODS.get(name := (method or DRAFT_MODEL).lower(), name)
+        raise InputError('It needs "method": "mtp", "ngram" or "none", or a "model" to draft with.')
+    method = (method or DRAFT_MODEL).lower()
+    # vLLM also has a name for each family's head.
+    method = LOOKUP if method in _LOOKUP_NAMES else MTP if method.endswith(f"_{MTP}") else method
     if method == DRAFT_MODEL and not model:
         raise InputError('The method draft_model needs a "model".')
     if least and most and least > most:
@@ -47,11 +49,13 @@ def speculative_config(text: str) -> SpeculativeConfig:
     usual = Speculation()
     speculation = Speculation(
         most_drafts or usual.most_drafts,
+        method == LOOKUP,
         least or usual.least_match,
         most or max(least or 0, usual.most_match),
     )
-    model = model if method == DRAFT_MODEL else None
-    used = {"method", "num_speculative_tokens", *(TEXT_KEYS if model else NUMBER_KEYS)}
+    model = model if method in (DRAFT_MODEL, MTP) else None
+    own_keys = {LOOKUP: NUMBER_KEYS, DRAFT_MODEL: TEXT_KEYS, MTP: ("model", "revision")}.get(method, ())
+    used = {"method", "num_speculative_tokens", *own_keys}
     others = tuple(key for key in values if key not in used)
     return SpeculativeConfig(text, method, speculation, model, revision, quantization, others)
 

@@ -1,7 +1,7 @@
 """From flags to a loading engine. `serve` and `LLM` start alike because both come here."""
 
+import dataclasses
 import sys
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -25,7 +25,7 @@ from xpu_llm.memory.suggestions import suggestions
 from xpu_llm.supervisor.supervisor import Supervisor
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class CheckedPlan:
     plan: Plan
     placement: Placement
@@ -44,13 +44,13 @@ def checked_plan(args: EngineArgs) -> CheckedPlan:
     planned = plan(read_run_config(args, model, placement))
     if idle := [
         *args.without_effect(planned.config.traits.runtime),
-        *speculation.without_effect(args, model),
+        *speculation.without_effect(args),
     ]:
         print(f"These flags have no effect here: {', '.join(idle)}.", file=sys.stderr)
     _check(args, planned)
     side_files(source, args.tokenizer_source())
-    config = planned.config
-    if (draft := speculation.draft_source(args, model)) and args.load_format != "dummy":
+    config = planned.config.plain
+    if (draft := speculation.draft_source(args)) and args.load_format != "dummy":
         draft.reject_adapter()
         if not describe(draft).is_final:
             draft.weight_files()
@@ -58,8 +58,8 @@ def checked_plan(args: EngineArgs) -> CheckedPlan:
         source.weight_files()
         model = describe(source).model
     # The files that have arrived may show more than the config did.
-    found = model, speculation.read_draft(args, model, config.precision), plain_tokenizer_bytes(args)
-    if found != (config.model, config.draft, config.plain_tokenizer_bytes):
+    again = speculation.with_speculation(dataclasses.replace(config, model=model), args, has_files=True)
+    if again != config or plain_tokenizer_bytes(args) != config.plain_tokenizer_bytes:
         _check(args, planned := plan(read_run_config(args, model, placement)))
     if args.low_bit_save_path is not None:
         check_target(_save_order(args), planned.precision, source.folder)

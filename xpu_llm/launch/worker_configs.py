@@ -11,15 +11,17 @@ from msgspec.structs import replace
 
 from xpu_llm.base.errors import InputError, RefusedError
 from xpu_llm.checkpoint.description import overrides_for
+from xpu_llm.checkpoint.mtp import find_mtp
 from xpu_llm.checkpoint.source import ModelSource
+from xpu_llm.checkpoint.stamps import Stamp
 from xpu_llm.frontend.tokenizer import Tokenizer
-from xpu_llm.ipc.messages import WorkerConfig
+from xpu_llm.ipc.messages import MtpConfig, WorkerConfig
 from xpu_llm.launch.args import EngineArgs
 from xpu_llm.launch.device import backend_name
 from xpu_llm.launch.first_files import FirstFiles
 from xpu_llm.launch.placement import Placement
 from xpu_llm.launch.sample_tokens import sample_tokens
-from xpu_llm.launch.speculation import draft_source, in_effect
+from xpu_llm.launch.speculation import draft_source, in_effect, mtp_source
 from xpu_llm.memory import report
 from xpu_llm.memory.plan import Plan
 from xpu_llm.memory.replanning import plan_restart
@@ -39,7 +41,9 @@ def first_configs(args: EngineArgs, planned: Plan, placement: Placement) -> list
             f"{_COLLECTIVES_VARIABLE} must be one of {', '.join(_COLLECTIVES)}, not {collectives!r}."
         )
     model, is_dummy = planned.config.model, args.load_format == "dummy"
-    files, speculative = file_fields(args.weights_source(), model, is_dummy), in_effect(args, model)
+    files, speculative = file_fields(args.weights_source(), model, is_dummy), in_effect(args)
+    mtp, mtp_stamps = _mtp_config(args, planned)
+    files["stamps"] |= mtp_stamps
     drafted = planned.config.draft
     rounds_rotated = planned.precision.has_rotated and model.takes_low_bit
     tokens: list[int] = []
@@ -49,6 +53,7 @@ def first_configs(args: EngineArgs, planned: Plan, placement: Placement) -> list
     first, *others = (
         WorkerConfig(
             **files,
+            mtp=mtp,
             sample_tokens=tokens,
             backend=backend_name(args, planned.config.budget.gpu),
             precision=planned.precision,
@@ -69,10 +74,10 @@ def first_configs(args: EngineArgs, planned: Plan, placement: Placement) -> list
         for rank in range(planned.limits.parallel.ranks)
     )
     if speculative:
-        if (source := draft_source(args, model)) and (draft := planned.config.draft):
+        if (source := draft_source(args)) and (draft := planned.config.draft):
             files, limits = file_fields(source, draft.model, is_dummy), draft.limits(planned.limits)
             first.draft = replace(first, **files, precision=draft.precision, limits=limits)
-        first.speculation = speculative.speculation
+        first.speculation = speculative
     return [first, *others]
 
 
@@ -86,8 +91,15 @@ def restart_configs(
     if planned.limits != first.limits:
         lines = report.verdict(planned, name), report.capacity(planned)
         _log.warning("Less memory is free now, so the run is planned again. %s %s", *lines)
+    mtp = configs[0].mtp if planned.config.model.mtp_layers else None
     again = [
-        replace(config, stamps=stamps, limits=planned.limits, gpu_use=_gpu_use(args, planned, config.rank))
+        replace(
+            config,
+            stamps=stamps,
+            limits=planned.limits,
+            gpu_use=_gpu_use(args, planned, config.rank),
+            mtp=mtp,
+        )
         for config in configs
     ]
     if (small := again[0].draft) and (draft := planned.config.draft):
@@ -107,6 +119,20 @@ def file_fields(source: ModelSource, model: ModelSpec, is_dummy: bool = False) -
         "overrides": json.dumps(overrides_for(source, model)),
         "stamps": {path: source.stamps[path] for path in paths},
     }
+
+
+def _mtp_config(args: EngineArgs, planned: Plan) -> tuple[MtpConfig | None, dict[str, Stamp]]:
+    if not (model := planned.config.model).mtp_layers:
+        return None, {}
+    found = find_mtp(source := mtp_source(args), model.without_mtp)
+    if found is None or (found.filenames is None and args.load_format != "dummy"):
+        raise source.lacks("weights of an MTP head")
+    files = [*source.gguf_files(), *map(source.require, found.filenames or ())]
+    files = [] if args.load_format == "dummy" else files
+    config_path, *weight_paths = paths = [str(path.absolute()) for path in (source.config_file(), *files)]
+    overrides, is_optional = json.dumps(dict(source.overrides)), planned.config.may_draft
+    config = MtpConfig(config_path, weight_paths or None, overrides, found.packed, is_optional)
+    return config, {path: source.stamps[path] for path in paths}
 
 
 def _gpu_use(args: EngineArgs, planned: Plan, rank: int) -> GpuUse | None:

@@ -38,6 +38,7 @@ class Attention(LayerKind):
     value_norm: bool = False  # a plain one
     values_from_keys: bool = False  # before those are normed and turned
     shared_layer: int | None = None  # whose keys and values it reads, having none of its own
+    lags: bool = False  # its queries come a position after the last key, so its window is that much shorter
     is_latent: bool = False  # the cached keys serve as values, and the end of a head turns
 
     ops = ("linear", "norm", "rope_store", "attention", "gated_activation")
@@ -142,14 +143,14 @@ class Attention(LayerKind):
         return replace(self, query_heads=len(query_heads), kv_heads=len(kv_heads)), rows, {"output": queries}
 
     def cache(self, limits: Limits) -> PagedCache:
-        if self.window is None or self.window >= limits.max_model_len:
+        if self.window is None or (tokens := self.window + self.lags) >= limits.max_model_len:
             return PagedCache(limits.kv_blocks)
-        window = ceil_div(self.window, limits.block_size) + 1  # it need not start where a block does
+        window = ceil_div(tokens, limits.block_size) + 1  # it need not start where a block does
         # Blocks beyond one full-length request's may serve short requests, which fill both kinds alike.
         beyond = max(0, limits.kv_blocks - limits.blocks_per_request)
         held = min(limits.max_num_seqs * window, _LEAST_WINDOWS * window + beyond)
         step = ceil_div(limits.max_num_batched_tokens, limits.block_size)
-        return PagedCache(min(limits.kv_blocks, held + step), self.window)
+        return PagedCache(min(limits.kv_blocks, held + step), tokens)
 
     def cache_buffers(self, limits: Limits, kv_dtype: str, dtype: str, traits: Traits) -> list[CacheBuffer]:
         slots = traits.cache_slots(self.cache(limits).blocks * limits.block_size)
@@ -168,6 +169,14 @@ class Attention(LayerKind):
 
     def forward(self, context: Context, post_norm: str | None) -> None:
         qkv, mixed = context.buffers(self)
+        self.store(context)
+        self.attend(context, qkv, mixed)
+        if self.output_gate:
+            context.ops.gated_activation(context.count, qkv[:, -self.query_width :], mixed, "sigmoid", mixed)
+        context.add("output", mixed, post_norm, is_whole=self.qk_norm == "whole")
+
+    def store(self, context: Context) -> None:
+        qkv = context.buffers(self)[0]
         queries, keys = qkv[:, : self.query_width], qkv[:, self.query_width :][:, : self.kv_width]
         context.linear("qkv", context.normed, qkv)
         if self.value_norm and self.stores:
@@ -177,16 +186,14 @@ class Attention(LayerKind):
             context.norm("query_norm", queries, queries)
         if self.qk_norm and self.stores:
             context.norm("key_norm", keys, keys)
-        self.attend(context, qkv, mixed)
-        if self.output_gate:
-            context.ops.gated_activation(context.count, qkv[:, -self.query_width :], mixed, "sigmoid", mixed)
-        context.add("output", mixed, post_norm, is_whole=self.qk_norm == "whole")
+        self.turn_and_store(context, qkv)
+
+    def turn_and_store(self, context: Context, qkv: TokenRows) -> None:
+        cache, (cos_sin, rows) = context.tensor("kv_cache", self.shared_layer), context.rope_table(self.rope)
+        batch = replace(context.batch(self.cache(context.limits)), positions=rows)
+        context.ops.rope_store(batch, self, cos_sin, qkv, cache)
 
     def attend(self, context: Context, qkv: TokenRows, out: TokenRows) -> None:
-        cache, batch = (
-            context.tensor("kv_cache", self.shared_layer),
-            context.batch(self.cache(context.limits)),
-        )
-        (cos_sin, rows), sinks = context.rope_table(self.rope), context.optional_tensor("sinks")
-        context.ops.rope_store(replace(batch, positions=rows), self, cos_sin, qkv, cache)
+        cache, sinks = context.tensor("kv_cache", self.shared_layer), context.optional_tensor("sinks")
+        batch = context.batch(self.cache(context.limits))
         context.ops.attention(batch, self, context.limits.block_size, qkv, cache, context.scratch, out, sinks)

@@ -17,7 +17,7 @@ class PagedCache:
 
 @dataclass(frozen=True)
 class StateCache:
-    """Recurrent states: a block for each running request, and others for snapshots."""
+    """Recurrent states: a block for each running request, and others for snapshots and drafts."""
 
     blocks: int
     snapshots: int

@@ -38,7 +38,6 @@ class LayerKind(ABC):
     """A frozen dataclass that imports no torch."""
 
     ops: ClassVar[tuple[str, ...]]  # that `forward` calls
-    can_trim_cache: ClassVar[bool] = True  # as speculation must
 
     @abstractmethod
     def weights(self, hidden: int, format: WeightFormat, floats: WeightFormat) -> Iterator[Weight]:
@@ -53,6 +52,10 @@ class LayerKind(ABC):
     @abstractmethod
     def forward(self, context: Context, post_norm: str | None) -> None:
         """Reads `context.normed`, and adds its result to the hidden states."""
+
+    def store(self, context: Context) -> None:
+        """Only the part of `forward` that fills its cache. The mixer of an MTP head has it."""
+        raise NotImplementedError
 
     def cache(self, limits: Limits) -> Cache | None:
         return None

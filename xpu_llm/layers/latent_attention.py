@@ -13,7 +13,7 @@ from xpu_llm.base.run import Limits
 from xpu_llm.layers.attention import Attention
 from xpu_llm.layers.caches import PagedCache
 from xpu_llm.layers.cuts import ColumnCuts, RowCuts, scaled, share
-from xpu_llm.layers.kind import CacheBuffer, Context, LayerKind, StepBuffer, Traits
+from xpu_llm.layers.kind import CacheBuffer, Context, LayerKind, StepBuffer, TokenRows, Traits
 from xpu_llm.layers.rope import Rope
 from xpu_llm.layers.weight import Weight, linear_weights, vector_weight
 from xpu_llm.quant.formats import WeightFormat
@@ -115,12 +115,21 @@ class LatentAttention(LayerKind):
             context.linear("query_down", context.normed, query_latent)
             context.norm("query_latent_norm", query_latent, query_latent, epsilon=_EPSILON)
         context.linear("query_up", query_latent if self.query_rank else context.normed, queries)
-        context.norm(
-            "latent_norm", latent[:, : self.latent_dim], latent[:, : self.latent_dim], epsilon=_EPSILON
-        )
+        self._norm_latent(context, latent)
         (keys_up,), (values_up,) = context.slabs("key_up"), context.slabs("value_up")
         multiply, count, scratch = context.ops.multiply_heads, context.count, context.scratch
         multiply(count, queries, keys_up.matrix, self.heads, self.latent_dim, scratch, own_queries)
+        self._attention.turn_and_store(context, qkv)
         self._attention.attend(context, qkv, mixed)
         multiply(count, mixed, values_up.matrix, self.heads, self.value_dim, scratch, values)
         context.add("output", values, post_norm)
+
+    def store(self, context: Context) -> None:
+        qkv = context.buffers(self)[0]
+        context.linear("latent", context.normed, latent := qkv[:, self._attention.query_width :])
+        self._norm_latent(context, latent)
+        self._attention.turn_and_store(context, qkv)
+
+    def _norm_latent(self, context: Context, latent: TokenRows) -> None:
+        own = latent[:, : self.latent_dim]
+        context.norm("latent_norm", own, own, epsilon=_EPSILON)

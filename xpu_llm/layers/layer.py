@@ -46,10 +46,14 @@ class Layer:
     # When a GPU offloads it whole, or the last so many of its experts.
     is_on_cpu: bool = False
     cpu_experts: int = 0
+    # In an MTP head: what comes before or after it, and its hidden size if that is not the model's.
+    is_mtp: bool = False
+    mtp_ends: tuple[LayerKind, ...] = ()
+    width: int | None = None
 
     @property
     def kinds(self) -> list[LayerKind]:
-        return [*self._blocks.values(), *filter(None, [self.per_layer_input])]
+        return [*self._blocks.values(), *filter(None, [self.per_layer_input]), *self.mtp_ends]
 
     @property
     def _blocks(self) -> dict[str, LayerKind]:
@@ -57,6 +61,7 @@ class Layer:
         return {place: kind for place, kind in blocks.items() if not isinstance(kind, Absent)}
 
     def weights(self, hidden: int, format: WeightFormat, floats: WeightFormat) -> Iterator[Weight]:
+        hidden = self.width or hidden
         for place in self._blocks:
             yield vector_weight(f"{place}_norm", hidden)
             if self.post_norms:

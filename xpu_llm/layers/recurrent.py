@@ -12,7 +12,6 @@ from xpu_llm.quant.formats import FORMATS
 
 class Recurrent(LayerKind):
     convolution_width: int
-    can_trim_cache = False
 
     @property
     @abstractmethod
@@ -28,7 +27,8 @@ class Recurrent(LayerKind):
         return *("state",) * bool(self.state_shape), "convolution_tail"
 
     def cache(self, limits: Limits) -> StateCache:
-        return StateCache(limits.sequences_per_step + limits.state_snapshots, limits.state_snapshots)
+        blocks = limits.sequences_per_step + limits.draft_states + limits.state_snapshots
+        return StateCache(blocks, limits.state_snapshots)
 
     def cache_buffers(self, limits: Limits, kv_dtype: str, dtype: str, traits: Traits) -> list[CacheBuffer]:
         blocks = self.cache(limits).blocks

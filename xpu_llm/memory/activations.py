@@ -70,6 +70,8 @@ def step_buffers(model: ModelSpec, shard: ShardShape, limits: Limits, dtype: str
         )
     if short_rows := model.short_context_within(limits) or 0:
         yield from _named("batch", "int32", Flow.IN, rope_rows=(tokens,))
+    if model.mtp_layers:
+        yield from _named("mtp", "int32", Flow.IN, rows=(tokens,), rope_rows=(tokens,))
     for index, rope in enumerate(model.ropes):
         rows = short_rows + limits.max_model_len
         yield Buffer(f"rope.{index}", Kind.ACTIVATIONS, (rows, rope.table_width), "float32")
@@ -105,7 +107,7 @@ def head_buffers(model: ModelSpec, shard: ShardShape, limits: Limits, dtype: str
 
 
 def copy_buffers(limits: Limits) -> Iterator[Buffer]:
-    """Which blocks are swapped out or in."""
+    """Which blocks go to or come from main memory."""
     blocks = (limits.blocks_per_request,)
     lists = _named("copies", "int32", count=(1,), source_blocks=blocks, target_blocks=blocks)
     return (replace(buffer, place=Place.HOST) for buffer in lists)

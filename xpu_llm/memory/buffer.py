@@ -15,6 +15,7 @@ class Kind(StrEnum):
     STATE = "recurrent state"
     ACTIVATIONS = "activations"
     SWAP = "swap space"
+    SECOND_TIER = "second tier"  # of the prefix cache; the server holds it, so that it outlives an engine
     RESERVE = "reserve"  # counted, but allocated by someone else
 
 
@@ -50,6 +51,11 @@ class Buffer:
     @property
     def bytes(self) -> int:
         return math.prod(self.shape) * DTYPE_BYTES[self.dtype]
+
+    @property
+    def is_engines(self) -> bool:
+        """To allocate."""
+        return self.kind not in (Kind.SECOND_TIER, Kind.RESERVE)
 
     def each(self) -> Iterator["Buffer"]:
         """The single buffers that this entry stands for."""

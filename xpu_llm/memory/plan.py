@@ -5,9 +5,12 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from xpu_llm.base.run import Limits, RequestedLimits
+from xpu_llm.layers.caches import Cache
+from xpu_llm.layers.layer import Layer
 from xpu_llm.memory import plain_tokenizer, reserves
 from xpu_llm.memory.budget import Budget
 from xpu_llm.memory.buffer import Buffer, Kind, Place
+from xpu_llm.memory.second_tier import SecondTierSizes
 from xpu_llm.memory.table import buffers, draft_buffers, kv_bytes_per_token
 from xpu_llm.memory.usage import Usage, usage
 from xpu_llm.quant.formats import Precision, RequestedPrecision
@@ -28,6 +31,16 @@ class RunConfig:
     budget: Budget
     draft: DraftSpec | None = None
     plain_tokenizer_bytes: int = 0  # of its files, if transformers loads it alone
+    # What speculation takes only if there is room: states to take drafts back, and an MTP head.
+    may_draft: bool = False
+    optional_mtp: tuple[Layer, ...] = ()
+
+    @property
+    def plain(self) -> "RunConfig":
+        """Without what is optional."""
+        if not self.may_draft:
+            return self
+        return replace(self, model=self.model.without_mtp, limits=replace(self.limits, takes_drafts=False))
 
     def resolved_precision(self) -> Precision:
         asked = self.precision
@@ -109,6 +122,21 @@ class Plan:
             if buffer.kind is Kind.WEIGHTS and buffer.place is Place.HOST
         )
 
+    @cached_property
+    def second_tier(self) -> SecondTierSizes:
+        return SecondTierSizes(self.config.model, self.precision, self.limits, self.config.traits)
+
+    @property
+    def second_tier_blocks(self) -> dict[Cache, int]:
+        return self.second_tier.blocks if self.limits.second_tier_bytes else {}
+
+    @property
+    def second_tier_bytes(self) -> int:
+        """Over all ranks."""
+        if not self.limits.second_tier_bytes:
+            return 0
+        return sum(self.second_tier.buffer(shard).bytes * len(shard.ranks) for shard in self.tables)
+
     @property
     def full_length_requests(self) -> int:
         return min(self.limits.max_num_seqs, self.limits.kv_blocks // self.limits.blocks_per_request)
@@ -172,7 +200,8 @@ class Plan:
     @property
     def server_buffers(self) -> list[Buffer]:
         tokenizer = plain_tokenizer.buffers(self.config.plain_tokenizer_bytes)
-        return [*reserves.of_server(self.config.model, self.limits), *tokenizer]
+        blocks = sum(self.second_tier_blocks.values())
+        return [*reserves.of_server(self.config.model, self.limits, blocks), *tokenizer]
 
     def _on_host(self, ranks: Collection[int], has_server: bool) -> Iterator[tuple[Buffer, int]]:
         budget = self.config.budget

@@ -9,12 +9,12 @@ from typing import NamedTuple
 from xpu_llm.base.errors import InputError
 from xpu_llm.base.run import Limits, Offload
 from xpu_llm.base.search import largest
-from xpu_llm.base.sizes import GIB, ceil_div
+from xpu_llm.base.sizes import GIB, MIB, ceil_div
 from xpu_llm.memory.buffer import Kind
+from xpu_llm.memory.caches import cache_buffers
 from xpu_llm.memory.offloaded import LEAST_STREAMED_TOKENS
 from xpu_llm.memory.plan import Plan, RunConfig
 from xpu_llm.memory.splits import Splits
-from xpu_llm.memory.table import cache_buffers
 from xpu_llm.spec.shards import shard_shapes
 
 
@@ -52,12 +52,65 @@ _OFFLOADING_SEQUENCES, _OFFLOADING_SHARE_FOR_STATES = 16, 1 / 32
 # A request leaves one near the end of its prompt, and one near the end of its reply.
 _SNAPSHOTS_PER_REQUEST = 2
 _LEAST_SNAPSHOTS = 4
+_STATES_FOR_DRAFTS = 4  # one request's, and those before each of three draft tokens
+# An open second tier takes at most so much, and this share of the main memory that the run leaves.
+_MOST_SECOND_TIER_BYTES, _MODEST_SECOND_TIER_BYTES = 8 * GIB, 2 * GIB
+_SHARE_FOR_SECOND_TIER = 1 / 3
 
 _Test = Callable[[Plan], bool]
 
 
 def plan(config: RunConfig) -> Plan:
     """The roomiest plan that fits, or else the smallest one."""
+    if not (plain := _plan(config.plain)).fits:
+        return plain
+    drafting = (other for other in map(_plan, _drafting(plain)) if _has_room(other, plain))
+    return _with_second_tier(next(drafting, plain))
+
+
+def _drafting(plain: Plan) -> Iterator[RunConfig]:
+    """With what is optional, the most first."""
+    config = replace(plain.config, limits=replace(plain.config.limits, takes_drafts=True))
+    if config.optional_mtp:
+        yield replace(config, model=replace(config.model, mtp_layers=config.optional_mtp))
+    # Prompt lookup makes do with the states of idle slots, if there can be any.
+    if config.may_draft and plain.limits.sequences_per_step == 1 and _cache_bytes(plain, Kind.STATE):
+        yield config
+
+
+def _has_room(drafting: Plan, plain: Plan) -> bool:
+    """Speed is worth the far end of a context that was left open, and nothing else."""
+    before, after = plain.limits, drafting.limits
+    return (
+        drafting.fits
+        and drafting.needs_cutting <= plain.needs_cutting
+        and after.parallel == before.parallel
+        and after.max_model_len >= min(before.max_model_len, _LONG_CONTEXT)
+        and after.max_num_batched_tokens >= min(before.max_num_batched_tokens, LEAN_STEP_TOKENS)
+    )
+
+
+def _with_second_tier(planned: Plan) -> Plan:
+    """Left open, it takes only main memory that nothing else wants."""
+    config, limits = planned.config, planned.limits
+    if config.limits.second_tier_bytes is not None:
+        return planned
+    if _cache_bytes(planned, Kind.STATE) and not limits.state_snapshots:
+        return planned
+    is_one_memory, budget = config.budget.is_one_memory, planned.budget
+    most = _MODEST_SECOND_TIER_BYTES if is_one_memory else _MOST_SECOND_TIER_BYTES
+    most = min(most, planned.second_tier.usual_bytes(beside_cache=not is_one_memory))
+    if (offered := replace(budget, limit_bytes=None).host_bytes) is not None:
+        most = min(most, max(0, int(_SHARE_FOR_SECOND_TIER * (offered - planned.host.peak_bytes))))
+    size = MIB * largest(
+        0, ceil_div(most, MIB), lambda n: planned.with_limits(second_tier_bytes=n * MIB).fits
+    )
+    tiered = planned.with_limits(second_tier_bytes=size)
+    least_tokens = min(limits.max_model_len, _SHORTEST_CONTEXT)
+    return tiered if tiered.second_tier.tokens >= least_tokens else planned
+
+
+def _plan(config: RunConfig) -> Plan:
     if not (smallest := smallest_plan(config)).fits:
         return smallest
 
@@ -166,6 +219,8 @@ def _least(config: RunConfig, context: int, batch: _Batch, offload: Offload, str
         max_queued_requests=asked.max_queued_requests,
         state_snapshots=snapshots,
         max_allocation_bytes=cap and cap - cap % config.traits.page_bytes,
+        second_tier_bytes=asked.second_tier_bytes or 0,
+        draft_states=max(0, _STATES_FOR_DRAFTS - min(sequences, tokens)) * asked.takes_drafts,
     )
     return Plan(config, config.resolved_precision(), limits)
 
@@ -196,7 +251,7 @@ def _cache_bytes(plan: Plan, kind: Kind = Kind.KV_CACHE) -> int:
     return sum(
         buffer.bytes * len(buffer.layers) * len(shard.ranks)
         for shard in shard_shapes(plan.config.model, plan.precision, plan.limits.parallel)
-        for buffer in cache_buffers(plan.precision, shard, plan.limits, plan.config.traits)
+        for _, buffer in cache_buffers(plan.precision, shard, plan.limits, plan.config.traits)
         if buffer.kind is kind
     )
 

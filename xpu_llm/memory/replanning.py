@@ -21,11 +21,14 @@ def plan_restart(first: Plan, now: Budget) -> Plan:
     if now.uses_ray and not now.resources:
         server.append(reserves.of_ray(first.limits.parallel.ranks, has_server=True, owns_cluster=True))
     held_bytes = sum(buffer.bytes for buffer in server if buffer.lifetime is Lifetime.RUN)
+    held_bytes += 0 if now.uses_ray else first.second_tier_bytes  # Ray's ranks start anew, with their hosts
     resources = (
         replace(s, available_bytes=s.available_bytes + held_bytes * s.has_server) for s in now.resources
     )
     now = replace(now, available_bytes=(now.available_bytes or 0) + held_bytes, resources=tuple(resources))
-    config = replace(first.config, budget=now)
+    # An MTP head that the first plan left out has no files in the workers' configs.
+    optional_mtp = first.config.model.mtp_layers if first.config.may_draft else ()
+    config = replace(first.config, budget=now, optional_mtp=optional_mtp)
     again = replace(first, config=config)
     fits_gpu = now.is_one_memory or again.fits_device
     if fits_gpu and again.host.peak_bytes <= _MOST_SHARE_KEPT * (again.budget.available_bytes or 0):

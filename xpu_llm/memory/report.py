@@ -23,7 +23,6 @@ _JSON_KEYS = {
     Kind.STATE: "recurrent_state_bytes",
     Kind.ACTIVATIONS: "activations_bytes",
     Kind.SWAP: "swap_bytes",
-    Kind.RESERVE: "reserve_bytes",
 }
 
 
@@ -97,6 +96,13 @@ def choices(plan: Plan) -> list[str]:
         lines.append(
             f"The draft model in {draft.precision.name} takes {format_bytes(size)}, with its KV cache."
         )
+    lines += _mtp(plan)
+    if size := plan.second_tier_bytes:
+        states = f" and {count} recurrent states" if (count := plan.second_tier.states) else ""
+        lines.append(
+            f"The prefix cache's second tier holds {plan.second_tier.tokens} tokens{states} "
+            f"in {format_bytes(size)} of main memory."
+        )
     if converted := conversions(
         plan.config.model, (layer for shard in plan.tables for layer in shard.layers)
     ):
@@ -104,6 +110,25 @@ def choices(plan: Plan) -> list[str]:
             f"No kernel takes some weights as stored, so they are held wider: {'; '.join(converted)}."
         )
     return lines
+
+
+def _mtp(plan: Plan) -> list[str]:
+    if plan.config.model.mtp_layers:
+        return [f"The MTP head drafts tokens, and takes {format_bytes(_mtp_bytes(plan))} with its KV cache."]
+    if plan.config.optional_mtp:
+        return ["""There is no room for the MTP head. --speculative-config '{"method": "mtp"}' makes some."""]
+    return []
+
+
+def _mtp_bytes(plan: Plan) -> int:
+    """Over all ranks."""
+    own = len(plan.config.model.layers)
+    return sum(
+        buffer.bytes * len(shard.ranks) * sum(layer >= own for layer in buffer.layers)
+        for shard, table in plan.tables.items()
+        for buffer in table
+        if not buffer.name.startswith(DRAFT_PREFIX)
+    )
 
 
 def _chosen_bits(plan: Plan) -> list[str]:
@@ -222,6 +247,12 @@ def as_json(plan: Plan, found: Sequence[Suggestion]) -> dict[str, Any]:
         "kv_bytes_per_token": plan.kv_bytes_per_token,
         "kv_tokens": limits.kv_tokens,
         "state_snapshots": _snapshots(plan),
+        "second_tier": {
+            "bytes": plan.second_tier_bytes,
+            "tokens": plan.second_tier.tokens,
+            "states": plan.second_tier.states,
+        },
+        "mtp_bytes": _mtp_bytes(plan),
         "full_length_requests": plan.full_length_requests,
         "max_model_len": limits.max_model_len,
         "max_num_seqs": limits.max_num_seqs,
@@ -248,11 +279,14 @@ def largest_allocation(usage: Usage, cap: int | None) -> int:
 
 
 def _usage_json(usage: Usage, cap: int | None) -> dict[str, Any]:
-    return {_JSON_KEYS[kind]: size for kind, size in usage.by_kind.items()} | {
+    """The second tier is among the reserves here, since programs add these keys up."""
+    tier = {Kind.SECOND_TIER.value: size} if (size := usage.by_kind[Kind.SECOND_TIER]) else {}
+    return {key: usage.by_kind[kind] for kind, key in _JSON_KEYS.items()} | {
+        "reserve_bytes": usage.by_kind[Kind.RESERVE] + size,
         "peak_bytes": usage.peak_bytes,
         "loading_peak_bytes": usage.loading_bytes,
         "largest_allocation_bytes": largest_allocation(usage, cap),
-        "reserves": usage.reserves,
+        "reserves": usage.reserves | tier,
     }
 
 

@@ -79,6 +79,11 @@ def of_draft(model: ModelSpec, limits: Limits, traits: BackendTraits) -> Iterato
         yield Buffer("drafting", Kind.RESERVE, (graph_bytes + 3 * traits.page_bytes,))
 
 
+def of_mtp(limits: Limits, traits: BackendTraits) -> Iterator[Buffer]:
+    if graph_bytes := traits.device_reserves(limits).get(GRAPHS_RESERVE):
+        yield Buffer("drafting", Kind.RESERVE, (graph_bytes,))
+
+
 def _tokenizer_loading_bytes(vocab_size: int) -> int:
     """It follows the merges, which config.json does not count. Large vocabularies have up to 2.3 a token."""
     if vocab_size <= _SMALL_VOCABULARY:
@@ -110,8 +115,9 @@ def replies_bytes(limits: Limits) -> int:
     return _REPLIES_BYTES + _REPLY_BYTES_PER_TOKEN * max(limits.kv_tokens, limits.max_model_len)
 
 
-def of_server(model: ModelSpec, limits: Limits) -> list[Buffer]:
+def of_server(model: ModelSpec, limits: Limits, second_tier_blocks: int) -> list[Buffer]:
     """What a run holds once, however many ranks it has."""
+    blocks = second_tier_blocks + sum(cache.blocks for cache in model.caches(limits))
     per_request = _REQUEST_BYTES + _REQUEST_BYTES_PER_TOKEN * limits.max_model_len
     queue = _QUEUED_BYTES * limits.max_queued_requests + _QUEUED_BYTES_PER_TOKEN * limits.queued_tokens
     preparing = PREPARING_BYTES + _PREPARING_BYTES_PER_TOKEN * limits.max_model_len
@@ -121,7 +127,7 @@ def of_server(model: ModelSpec, limits: Limits) -> list[Buffer]:
         _on_host("loading the tokenizer", _tokenizer_loading_bytes(model.vocab_size), Lifetime.LOAD),
         _on_host("vocabulary for grammars", _GRAMMAR_VOCABULARY_BYTES_PER_TOKEN * model.vocab_size),
         _on_host("grammars", grammar_allowance_bytes(limits), Lifetime.SERVE),
-        _on_host("block bookkeeping", _BLOCK_BYTES * sum(cache.blocks for cache in model.caches(limits))),
+        _on_host("block bookkeeping", _BLOCK_BYTES * blocks),
         _on_host("open requests", limits.max_num_seqs * per_request, Lifetime.SERVE),
         _on_host("queued requests", queue, Lifetime.SERVE),
         _on_host("spare connections", _CONNECTION_BYTES * SPARE_CONNECTIONS, Lifetime.SERVE),

@@ -44,6 +44,11 @@ class Change:
         return replace(config, **{self.part: replace(getattr(config, self.part), **{self.field: self.value})})
 
 
+class _LookingUp(Change):
+    def apply(self, config: RunConfig) -> RunConfig:
+        return replace(super().apply(config), may_draft=True).plain
+
+
 Ladder = Sequence[Change]
 
 
@@ -53,6 +58,7 @@ def on_same_hardware(refused: Plan, shortest: int) -> list[Ladder]:
         _higher_limit,
         _higher_utilization,
         _smaller_swap,
+        _smaller_second_tier,
         _no_draft_model,
         _other_cache,
         _fewer_snapshots,
@@ -112,6 +118,14 @@ def _smaller_swap(refused: Plan) -> Iterator[Change]:
             yield Change("--swap-space", size, "more recomputation", "limits", "swap_bytes", size * GIB)
 
 
+def _smaller_second_tier(refused: Plan) -> Iterator[Change]:
+    if given := refused.config.limits.second_tier_bytes:
+        for size in (*_round_values_below(ceil_div(given, GIB), 1), 0):
+            yield Change(
+                "--kv-offloading-size", size, "less prefix reuse", "limits", "second_tier_bytes", size * GIB
+            )
+
+
 def _fewer_snapshots(refused: Plan) -> Iterator[Change]:
     if refused.device.by_kind[Kind.STATE] and (snapshots := refused.limits.state_snapshots):
         for count in (*_round_values_below(snapshots, 1), 0):
@@ -119,10 +133,9 @@ def _fewer_snapshots(refused: Plan) -> Iterator[Change]:
 
 
 def _no_draft_model(refused: Plan) -> Iterator[Change]:
-    if refused.config.draft is not None:
-        yield Change(
-            "--speculative-config", '{"method":"ngram"}', "no draft model (slower)", None, "draft", None
-        )
+    if refused.config.draft or refused.config.model.mtp_layers:
+        cost = f"no {'draft model' if refused.config.draft else 'MTP head'} (slower)"
+        yield _LookingUp("--speculative-config", '{"method":"ngram"}', cost, None, "draft", None)
 
 
 def _other_cache(refused: Plan) -> Iterator[Change]:

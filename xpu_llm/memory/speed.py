@@ -82,6 +82,7 @@ def _rank_seconds(plan: Plan, shard: ShardShape, gpu: Gpu | None, tokens: int) -
     return device.seconds(_work(list(ends), 1)) + sum(
         _layer_seconds(plan, layer, cpu if layer.is_on_cpu else device, cpu, tokens) * len(indices)
         for layer, indices in shard.layers.items()
+        if not layer.is_mtp
     )
 
 

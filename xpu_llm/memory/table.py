@@ -6,11 +6,12 @@ from functools import lru_cache, partial
 
 from xpu_llm.base.run import Limits, ParallelConfig
 from xpu_llm.base.sizes import GIB, LOAD_SLICE_ELEMENTS
-from xpu_llm.layers.caches import PagedCache
 from xpu_llm.layers.weight import Weight
 from xpu_llm.memory import activations, offloaded, reserves
 from xpu_llm.memory.buffer import Buffer, Kind, Lifetime, Place
+from xpu_llm.memory.caches import cache_buffers
 from xpu_llm.memory.sample_run import sample_run_bytes
+from xpu_llm.memory.second_tier import SecondTierSizes
 from xpu_llm.quant.formats import Precision
 from xpu_llm.spec.backends import BackendTraits
 from xpu_llm.spec.model import ModelSpec
@@ -29,13 +30,14 @@ def buffers(
     dtype = traits.activation_dtype(precision)
     table = [
         *_weights(model, precision, shard, traits, limits.max_allocation_bytes),
-        *cache_buffers(precision, shard, limits, traits),
+        *(buffer for _, buffer in cache_buffers(precision, shard, limits, traits)),
         *activations.step_buffers(model, shard, limits, dtype),
         *activations.reordering_buffers(model, precision, shard, limits, dtype),
         *(activations.head_buffers(model, shard, limits, dtype) if shard.last else ()),
         *activations.op_buffers(model, precision, shard, limits, traits),
         *offloaded.buffers(model, precision, shard, limits, traits),
         *reserves.of_rank(limits, traits),
+        *(reserves.of_mtp(limits, traits) if model.mtp_layers else ()),
     ]
     if precision.has_rotated and model.takes_low_bit:
         table.append(_sample_run(model, limits, traits, table))
@@ -43,6 +45,9 @@ def buffers(
         cache_bytes = sum(b.bytes * len(b.layers) for b in table if b.kind in (Kind.KV_CACHE, Kind.STATE))
         size = min(cache_bytes, _MOST_DEFAULT_SWAP_BYTES) if limits.swap_bytes is None else limits.swap_bytes
         table.append(Buffer("swap", Kind.SWAP, (size,), place=Place.HOST))
+    if limits.second_tier_bytes:
+        table.append(SecondTierSizes(model, precision, limits, traits).buffer(shard))
+    if limits.swaps or limits.second_tier_bytes:
         table += activations.copy_buffers(limits)
     return table
 
@@ -52,7 +57,7 @@ def _sample_run(model: ModelSpec, limits: Limits, traits: BackendTraits, table: 
     later = sum(
         buffer.bytes * (len(buffer.layers) or 1)
         for buffer in table
-        if buffer.kind is not Kind.RESERVE and (buffer.place is Place.HOST or not traits.on_gpu)
+        if buffer.is_engines and (buffer.place is Place.HOST or not traits.on_gpu)
     )
     size = max(0, sample_run_bytes(model, limits.threads) - later)
     return Buffer("sample run", Kind.RESERVE, (size,), lifetime=Lifetime.LOAD, place=Place.HOST)
@@ -147,15 +152,3 @@ def _weights(
         reserves.quantizer(slice_elements, widest_rotated),
         *reserves.of_experts(expert_tensors),
     ]
-
-
-def cache_buffers(
-    precision: Precision, shard: ShardShape, limits: Limits, traits: BackendTraits
-) -> Iterator[Buffer]:
-    for layer, indices in shard.layers.items():
-        mixer = layer.mixer
-        kind = Kind.KV_CACHE if isinstance(mixer.cache(limits), PagedCache) else Kind.STATE
-        own, place = (traits.host, Place.HOST) if layer.is_on_cpu and traits.host else (traits, Place.DEVICE)
-        held = mixer.cache_buffers(limits, precision.kv_dtype, own.activation_dtype(precision), own)
-        for name, (shape, dtype) in zip(mixer.cache_names, held, strict=True):
-            yield Buffer(name, kind, shape, dtype, place=place, layers=indices)

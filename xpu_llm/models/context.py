@@ -111,6 +111,9 @@ class ForwardContext:
         self.ops.between(lambda: collective(self.communicator, *operands))
 
     def _view(self, name: str, width: int) -> Tensor:
-        """The front of a buffer as contiguous rows of a smaller width."""
-        buffer = self.tensors[f"step.{name}"]
-        return buffer.view(-1)[: len(buffer) * width].view(len(buffer), width)
+        return front(self.tensors[f"step.{name}"], width)
+
+
+def front(buffer: Tensor, width: int) -> Tensor:
+    """The front of a buffer as contiguous rows of a smaller width."""
+    return buffer.view(-1)[: len(buffer) * width].view(len(buffer), width)

@@ -94,7 +94,7 @@ class Decoder:
         if self.run_cpu_layers is not None:
             context.ops.between(self.run_cpu_layers)
         for index, layer in self.shard.layers.items():
-            if not layer.is_on_cpu:
+            if not (layer.is_on_cpu or layer.is_mtp):
                 self.run_layer(index)
         for rows in () if self.shard.last else carried:
             context.communicate(Communicator.send, context.count, rows)
@@ -107,6 +107,11 @@ class Decoder:
         context, ops, hidden = self.context, self.context.ops, self.tensors["head.hidden"]
         ops.gather_rows(count, rows, context.hidden, hidden)
         ops.norm(count, hidden, self.tensors["final_norm"], self.model.norm_epsilon, hidden)
+        self.project(count, hidden, logits)
+
+    def project(self, count: Tensor, hidden: Tensor, logits: Tensor) -> None:
+        """From final hidden states to their logits."""
+        context, ops = self.context, self.context.ops
         own = self.tensors.get("head.own_logits", logits)
         for tokens, matrix, *_ in self.slabs.get("head") or self.slabs["embedding"]:
             ops.linear(count, hidden, matrix, None, context.scratch, own[:, tokens.start : tokens.stop])

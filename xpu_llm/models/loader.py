@@ -56,24 +56,27 @@ class Part:
                 row += len(within)
 
 
-def shard_parts(shard: ModelShard, checkpoint: Checkpoint) -> Iterator[Part]:
+def shard_parts(shard: ModelShard, checkpoint: Checkpoint, of_mtp: bool = False) -> Iterator[Part]:
+    """Those of the model itself, or those of its MTP head."""
     model = shard.model
     prefix = next((p for p in PREFIXES if checkpoint.has_prefix(f"{p.body}layers.")), PREFIXES[0])
     wholes = {(w.layer, name): w for w in model_weights(model, shard.precision) for name in w.parts}
     for weight in shard_weights(shard):
-        if weight.constant is not None:
+        if weight.constant is not None or of_mtp != ((weight.layer or 0) >= len(model.layers)):
             continue
         for (place, expert), name in product(enumerate(_copies(shard, weight)), weight.parts):
             whole = wholes.get((weight.layer, name)) or wholes[None, "embedding"]  # a tied head's copy
             places = list(sources(model, whole, name if name in whole.parts else "embedding", expert, prefix))
             source = next((found for found in places if found.name in checkpoint), places[0])
-            stored = checkpoint.find(source.name, source.shape, either_way=weight.stays_float)
+            stored = checkpoint.find(source.name, source.shape, either_way=weight.stays_float or of_mtp)
             stored = as_held(stored, source, is_vector=weight.format is None)
             if name not in whole.parts:
                 whole = replace(whole, parts={name: whole.rows})
             held, columns = _cut(shard, weight, name)
             if columns is not None:
-                has_codes = model.stored and not (whole.is_permuted or isinstance(stored, FileTensor))
+                has_codes = (model.stored or of_mtp) and not (
+                    whole.is_permuted or isinstance(stored, FileTensor)
+                )
                 stored = ColumnSlice(stored, columns, whole.format if has_codes else None)
             held = held or (range(whole.parts[name]),)
             yield Part(name, place, weight, source, stored, whole, held, columns, expert)

@@ -1,20 +1,38 @@
 """Cache blocks with reference counts. A free block keeps its content, and can be found by it."""
 
 from collections import OrderedDict
+from enum import Enum, auto
+
+
+class Worth(Enum):
+    """Of a free block that can be found. It decides which goes first."""
+
+    OUTDATED = auto()  # its request has moved on, and will hardly be back
+    GUESSED = auto()  # some other request may want it
+    KEPT = auto()
 
 
 class BlockPool:
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, promised: int = 0) -> None:
+        """The latest `promised` kept blocks outlast the guessed ones."""
+        self._promised = promised
         self._references = [0] * size
-        # The next to go comes first, and all that are spare go before any that is kept.
+        self._worths = [Worth.KEPT] * size
+        # In each, the next to go comes first.
         self._spare: OrderedDict[int, None] = OrderedDict.fromkeys(range(size))
+        self._guessed: OrderedDict[int, None] = OrderedDict()
         self._kept: OrderedDict[int, None] = OrderedDict()
         self._block_of: dict[bytes, int] = {}
         self._digest_of: dict[int, bytes] = {}
 
     @property
     def free_count(self) -> int:
-        return len(self._spare) + len(self._kept)
+        return len(self._spare) + len(self._guessed) + len(self._kept)
+
+    @property
+    def spare_count(self) -> int:
+        """So many can be taken before a promised one goes."""
+        return self.free_count - min(len(self._kept), self._promised)
 
     @property
     def held_share(self) -> float:
@@ -27,15 +45,18 @@ class BlockPool:
         return self._block_of.get(digest)
 
     def take(self) -> int:
-        block = next(iter(self._spare or self._kept))
+        has_surplus = len(self._kept) > self._promised
+        block = next(iter(self._spare or (self._kept if has_surplus else self._guessed) or self._kept))
         if (digest := self._digest_of.pop(block, None)) is not None:
             del self._block_of[digest]
         self.share(block)
         return block
 
     def share(self, block: int) -> None:
-        self._spare.pop(block, None)
-        self._kept.pop(block, None)
+        """That shows it to be worth keeping."""
+        self._worths[block] = Worth.KEPT
+        for free in (self._spare, self._guessed, self._kept):
+            free.pop(block, None)
         self._references[block] += 1
 
     def publish(self, block: int, digest: bytes) -> None:
@@ -43,11 +64,18 @@ class BlockPool:
             self._block_of[digest] = block
             self._digest_of[block] = digest
 
-    def release(self, block: int, is_outdated: bool = False) -> None:
-        """An outdated block can still be found, but its request has moved on and will hardly be back."""
+    def release(self, block: int, worth: Worth | None = Worth.KEPT) -> None:
+        """None: as it was last judged."""
         self._references[block] -= 1
+        self._worths[block] = worth = worth or self._worths[block]
         if self._references[block] == 0:
             is_findable = block in self._digest_of
-            free = self._kept if is_findable and not is_outdated else self._spare
+            free = self._guessed if worth is Worth.GUESSED else self._kept
+            free = free if is_findable and worth is not Worth.OUTDATED else self._spare
             free[block] = None
             free.move_to_end(block, last=is_findable)
+
+    def outdate(self, digest: bytes) -> None:
+        if (block := self.find(digest)) is not None:
+            self.share(block)
+            self.release(block, Worth.OUTDATED)

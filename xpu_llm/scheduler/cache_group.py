@@ -5,12 +5,17 @@ from collections.abc import Sequence
 
 from xpu_llm.scheduler.block_pool import BlockPool
 from xpu_llm.scheduler.request import Request
+from xpu_llm.scheduler.second_tier import SecondTier
 from xpu_llm.scheduler.step_plan import Blocks, Swaps
+
+# A chat template ends a prompt with tokens, such as the start of a thought, that the next turn leaves out.
+TEMPLATE_TOKENS = 8
 
 
 class CacheGroup(ABC):
-    def __init__(self, blocks: int, block_size: int, reuse_prefixes: bool, swap_blocks: int) -> None:
-        self.pool = BlockPool(blocks)
+    def __init__(self, pool: BlockPool, block_size: int, reuse_prefixes: bool, swap_blocks: int) -> None:
+        self.pool = pool
+        self.second_tier: SecondTier | None = None
         self.swap_pool = BlockPool(swap_blocks)
         self._block_size = block_size
         self._reuse_prefixes = reuse_prefixes
@@ -38,6 +43,26 @@ class CacheGroup(ABC):
     def plan_row(self, request: Request, start: int, end: int) -> Blocks:
         """The blocks of a row for which `grow` has made room."""
 
+    def takes_drafts(self, request: Request) -> bool:
+        """Whether it could take them back now."""
+        return True
+
+    @abstractmethod
+    def plan_drafts(self, request: Request, row: Blocks, start: int, end: int, rows_left: int) -> Blocks:
+        """The blocks of a planned row once it goes on with drafts. So many rows share what is spare."""
+
+    def plan_draft_step(self, request: Request, position: int) -> Blocks:
+        """The blocks of a row that is one draft token."""
+        return self.plan_row(request, position, position + 1)
+
+    @abstractmethod
+    def blocks_for_mtp(self, request: Request) -> Blocks:
+        """As they are now. It changes nothing."""
+
+    def kept_tokens(self, request: Request, accepted: int) -> int:
+        """From how many it can go on, if so many of its tokens are left after drafts."""
+        return accepted
+
     @abstractmethod
     def commit(self, request: Request) -> None:
         """After a row has run and `request.computed` has moved."""
@@ -61,7 +86,8 @@ class CacheGroup(ABC):
 
     def take_swaps(self) -> Swaps:
         """The copies that have become due since the last call."""
-        swaps = Swaps(tuple(self._out), tuple(self._back))
+        saves, loads = self.second_tier.take_copies() if self.second_tier else ((), ())
+        swaps = Swaps(tuple(self._out), saves, tuple(self._back), loads)
         self._out, self._back = [], []
         return swaps
 
@@ -79,3 +105,21 @@ class CacheGroup(ABC):
     def _find(self, request: Request, index: int) -> int | None:
         """The block that was published for the tokens up to the end of the request's block `index`."""
         return self.pool.find(request.digest(index, self._block_size)) if self._reuse_prefixes else None
+
+    def _is_cached(self, request: Request, index: int) -> bool:
+        """In either tier."""
+        if not self._reuse_prefixes:
+            return False
+        digest, tier = request.digest(index, self._block_size), self.second_tier
+        return self.pool.find(digest) is not None or (tier is not None and tier.pool.find(digest) is not None)
+
+    def _load(self, digest: bytes, block: int) -> None:
+        assert self.second_tier is not None
+        self.second_tier.load(digest, block)
+
+    def _next_turn(self, request: Request) -> int:
+        """From where that goes on, if its template rewrites this reply."""
+        return self._aligned(request.prompt_length - TEMPLATE_TOKENS)
+
+    def _aligned(self, tokens: int) -> int:
+        return tokens // self._block_size * self._block_size

@@ -21,16 +21,33 @@ from xpu_llm.layers.caches import Cache, PagedCache
 from xpu_llm.scheduler.cache_group import CacheGroup
 from xpu_llm.scheduler.paged_group import PagedGroup
 from xpu_llm.scheduler.request import FinishReason, Request
+from xpu_llm.scheduler.second_tier import SecondTier
 from xpu_llm.scheduler.state_group import StateGroup
-from xpu_llm.scheduler.step_plan import Blocks, Row, StepPlan
+from xpu_llm.scheduler.step_plan import Blocks, Row, StepPlan, Swaps
 
 _NOTHING = range(0)
 
 
-def make_group(cache: Cache, limits: Limits, reuse_prefixes: bool, swap_blocks: int = 0) -> CacheGroup:
-    if isinstance(cache, PagedCache):
-        return PagedGroup(cache, limits, reuse_prefixes, swap_blocks)
-    return StateGroup(cache, limits, reuse_prefixes, swap_blocks)
+def make_group(
+    cache: Cache,
+    limits: Limits,
+    reuse_prefixes: bool,
+    swap_blocks: int = 0,
+    saved: Sequence[bytes | None] = (),
+) -> CacheGroup:
+    """`saved` has the digest of each slot of the second tier."""
+    group = (
+        PagedGroup(cache, limits, reuse_prefixes, swap_blocks)
+        if isinstance(cache, PagedCache)
+        else StateGroup(cache, limits, reuse_prefixes, swap_blocks)
+    )
+    group.second_tier = SecondTier(saved) if saved and reuse_prefixes else None
+    return group
+
+
+def kept_tokens(groups: Sequence[CacheGroup], request: Request, accepted: int) -> int:
+    """A model has one group at most that cannot be cut back to any length."""
+    return min([group.kept_tokens(request, accepted) for group in groups], default=accepted)
 
 
 def shared_prefix(groups: Sequence[CacheGroup], request: Request) -> tuple[int, int]:
@@ -49,6 +66,7 @@ class Scheduler:
     ) -> None:
         """A request that grows beyond `short_context` is computed anew, as longrope asks."""
         self.groups = groups
+        self._second_tiers = [group.second_tier for group in groups if group.second_tier is not None]
         self._max_step_tokens = limits.max_num_batched_tokens
         self._max_running = limits.sequences_per_step
         self._stages = limits.parallel.pipeline
@@ -140,32 +158,43 @@ class Scheduler:
                 break
             else:
                 self._preempt_newest()
-        return StepPlan(tuple(rows), tuple(group.take_swaps() for group in self.groups) if rows else ())
+        return StepPlan(tuple(rows), self._take_swaps() if rows else ())
 
     def spare_tokens(self, plan: StepPlan) -> int:
         return self._max_step_tokens - plan.tokens
 
     def most_drafts(self, request: Request) -> int:
         """So many draft tokens may follow its known tokens. The token after the last comes with them."""
-        most = request.tokens_left - 1
+        most = request.tokens_left - 1 if self._takes_drafts(request) else 0
         if self._short_context and not request.is_long:
             return min(most, self._short_context - len(request.tokens))
         return most
 
     def with_drafts(self, plan: StepPlan, drafts: Mapping[int, Sequence[int]]) -> StepPlan:
-        """Appends draft tokens to the sampling rows of a new plan, where there are blocks for them.
-
-        No group may hold a recurrent state, since that cannot be cut back to the last good draft token.
-        """
-        rows = list(plan.rows)
+        """Appends draft tokens to the sampling rows of a new plan, where there are blocks for them."""
+        rows, left = list(plan.rows), len(drafts)
         for place, row in enumerate(rows):
-            request = self.requests[row.request_id]
-            if (draft_tokens := drafts.get(request.id)) and self._grow(
-                request, end := row.end + len(draft_tokens)
-            ):
-                tokens, blocks = (*row.token_ids, *draft_tokens), self._blocks(request, row.start, end)
-                rows[place] = replace(row, end=end, token_ids=tokens, blocks=blocks, drafts=len(draft_tokens))
+            if not (tokens := drafts.get(row.request_id)):
+                continue
+            request, end = self.requests[row.request_id], row.end + len(tokens)
+            if self._takes_drafts(request) and self._grow(request, end):
+                pairs = zip(self.groups, row.blocks, strict=True)
+                blocks = tuple([group.plan_drafts(request, own, row.end, end, left) for group, own in pairs])
+                token_ids, request.settled = (*row.token_ids, *tokens), 0
+                rows[place] = replace(row, end=end, token_ids=token_ids, blocks=blocks, drafts=len(tokens))
+            left -= 1
         return StepPlan(tuple(rows), plan.swaps)
+
+    def row_for_mtp(self, request: Request, position: int, token: int) -> Row | None:
+        """For a step of the MTP head, which keeps its keys in the request's blocks."""
+        if not self._grow(request, position + 1):
+            return None
+        blocks = tuple([group.blocks_for_mtp(request) for group in self.groups])
+        return Row(request.id, position, position + 1, (token,), blocks, _NOTHING, True, request.is_long)
+
+    def allow_saves(self, is_allowed: bool) -> None:
+        for tier in self._second_tiers:
+            tier.takes_more = is_allowed
 
     def commit(self, plan: StepPlan, tokens: Mapping[int, Sequence[int]]) -> dict[int, FinishReason]:
         """Records a step and the tokens that it chose. Returns the requests that this ended.
@@ -179,7 +208,9 @@ class Scheduler:
             reason: FinishReason | None = None
             for token in tokens.get(row.request_id, ()):
                 reason = request.extend(token)
-            request.computed = len(request.tokens) - 1 if row.drafts else row.end
+            request.computed = (
+                kept_tokens(self.groups, request, len(request.tokens) - 1) if row.drafts else row.end
+            )
             if reason or request.computed >= request.settled:
                 for group in self.groups:
                     group.commit(request)
@@ -193,6 +224,13 @@ class Scheduler:
             elif self._short_context:
                 self._restart_if_long(request)
         return finished
+
+    def _take_swaps(self) -> tuple[Swaps, ...]:
+        """A prefix needs every cache, so they save together."""
+        if any(tier.is_due for tier in self._second_tiers):
+            for tier in self._second_tiers:
+                tier.is_due = True
+        return tuple([group.take_swaps() for group in self.groups])
 
     def _add_decoding_rows(self, rows: list[Row], most_rows: int) -> None:
         """What `schedule` would do for the leading requests that only decode. Most rows are such."""
@@ -275,6 +313,9 @@ class Scheduler:
         request.computed, request.swapped = 0, request.computed if swaps else 0
         self._queue_of(request).appendleft(request)
         self.preemptions += 1
+
+    def _takes_drafts(self, request: Request) -> bool:
+        return all(group.takes_drafts(request) for group in self.groups)
 
     def _grow(self, request: Request, tokens: int) -> bool:
         return all(group.grow(request, tokens) for group in self.groups)

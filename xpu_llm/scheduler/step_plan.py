@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import msgspec
 
 Copies = tuple[tuple[int, int], ...]  # from which block to which
+Saves = tuple[tuple[int, int, bytes], ...]  # likewise, each with its digest
 
 
 @dataclass(frozen=True)
@@ -40,10 +41,15 @@ class Row(msgspec.Struct, frozen=True, array_like=True, gc=False):
 
 @dataclass(frozen=True)
 class Swaps:
-    """One cache group's copies. They come before the step's rows, and `out` before `back`."""
+    """One cache group's copies. They come before the step's rows, and in this order."""
 
-    out: Copies = ()
+    out: Copies = ()  # to the swap space
+    saves: Saves = ()  # to the second tier
     back: Copies = ()
+    loads: Copies = ()
+
+    def __bool__(self) -> bool:
+        return bool(self.out or self.saves or self.back or self.loads)
 
 
 @dataclass(frozen=True)

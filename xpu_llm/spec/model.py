@@ -1,6 +1,6 @@
 """A model's shape, layer by layer, whichever family it comes from."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from xpu_llm.base.run import Limits
@@ -31,10 +31,25 @@ class ModelSpec:
     logit_cap: float | None = None
     head_may_be_embedding: bool = False  # if the checkpoint has no other
     unsupported: tuple[str, ...] = ()  # settings that can be planned but not computed
+    named_mtp: tuple[Layer, ...] = ()  # the MTP head that its config names, whether or not its files hold it
+    mtp_layers: tuple[Layer, ...] = ()  # the one that a run holds. Their indices follow the model's own
 
     def __hash__(self) -> int:
         # The planner's caches hash a spec thousands of times, and all the layers would take too long.
         return hash((self.family, self.hidden_size, len(self.layers)))
+
+    @cached_property
+    def all_layers(self) -> tuple[Layer, ...]:
+        return (*self.layers, *self.mtp_layers)
+
+    @property
+    def without_mtp(self) -> "ModelSpec":
+        return replace(self, mtp_layers=()) if self.mtp_layers else self
+
+    @property
+    def mtp_lags(self) -> bool:
+        """Then the head has no keys of its own, and drafts every token from one position."""
+        return any(layer.mixer.cache_layer is not None for layer in self.mtp_layers)
 
     @property
     def passes_only_hidden(self) -> bool:
@@ -84,7 +99,7 @@ class ModelSpec:
     @cached_property
     def mixers(self) -> list[LayerKind]:
         """The distinct ones, in order of first use."""
-        return list(dict.fromkeys(layer.mixer for layer in self.layers))
+        return list(dict.fromkeys(layer.mixer for layer in self.all_layers))
 
     def caches(self, limits: Limits) -> list[Cache]:
         """Layers that keep the same part of a request's past share one, and its tables."""

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import cache
 
 from xpu_llm.spec.families import FAMILIES
+from xpu_llm.spec.model import ModelSpec
 
 _BESIDE_LAYERS = {
     "embedding": "embed_tokens",
@@ -78,6 +79,14 @@ PREFIXES = (
 def modules_of(family: str) -> dict[str, str]:
     """By part. An expert's number goes into the braces."""
     return _BESIDE_LAYERS | IN_LAYERS | FAMILIES[family].modules
+
+
+def home_of(model: ModelSpec, layer: int, part: str, prefix: Prefix) -> str:
+    """What comes before the module of a layer's part."""
+    if (names := FAMILIES[model.family].mtp) is None or layer < len(model.layers):
+        return f"{prefix.body}layers.{layer}."
+    home = names.ends if part.startswith("mtp_") else names.layer
+    return home.format(body=prefix.body, index=layer, own=layer - len(model.layers))
 
 
 EMBEDDINGS = tuple(

@@ -11,6 +11,7 @@ from xpu_llm.layers.kind import LayerKind
 from xpu_llm.layers.layer import Layer, LayerCut, cut_layer
 from xpu_llm.quant.formats import Precision
 from xpu_llm.spec.model import ModelSpec
+from xpu_llm.spec.mtp import in_drafting_formats
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ class ModelShard:
     @cached_property
     def cuts(self) -> dict[int, LayerCut]:
         """By the layer's index in the model."""
-        indices = self.parallel.layers_of(self.stage, len(self.model.layers))
+        indices = _indices(self.model, self.parallel, self.stage)
         layers = {
             index: _as_held(self.model, self.precision, index, self.parallel.offload) for index in indices
         }
@@ -94,7 +95,7 @@ def shard_shapes(model: ModelSpec, precision: Precision, parallel: ParallelConfi
     found = []
     for stage in range(parallel.pipeline):
         kinds: dict[Layer, list[int]] = defaultdict(list)
-        for index in parallel.layers_of(stage, len(model.layers)):
+        for index in _indices(model, parallel, stage):
             kinds[_as_held(model, precision, index, parallel.offload)].append(index)
         alike: dict[tuple[int, tuple[Layer, ...]], list[int]] = defaultdict(list)
         for place in range(parallel.tensor):
@@ -115,8 +116,15 @@ def shard_shapes(model: ModelSpec, precision: Precision, parallel: ParallelConfi
     return tuple(found)
 
 
+def _indices(model: ModelSpec, parallel: ParallelConfig, stage: int) -> range:
+    """Only a run of one stage has an MTP head."""
+    own = parallel.layers_of(stage, len(model.layers))
+    return range(own.start, own.stop + len(model.mtp_layers))
+
+
 def _as_held(model: ModelSpec, precision: Precision, index: int, offload: Offload) -> Layer:
-    layer = model.layers[index]
+    if (layer := model.all_layers[index]).is_mtp:
+        return in_drafting_formats(layer, model.hidden_size, precision)
     if formats := precision.chosen_by_layer.get(index):
         layer = replace(layer, formats=formats)
     if index in offload.layers:

@@ -10,6 +10,7 @@ from xpu_llm.spec.model import ModelSpec
 @dataclass(frozen=True)
 class Speculation:
     most_drafts: int = 15  # for one request in one step; with its own token they fill a tile and a graph
+    looks_up: bool = True
     # For prompt lookup: the shortest match that counts, and the length beyond which a match is no better.
     least_match: int = 1
     most_match: int = 16
@@ -24,4 +25,6 @@ class DraftSpec:
 
     def limits(self, run: Limits) -> Limits:
         context = min(run.max_model_len, self.model.short_context or self.model.context_length)
-        return replace(run, max_model_len=context, parallel=ParallelConfig(), swaps=False)
+        return replace(
+            run, max_model_len=context, parallel=ParallelConfig(), swaps=False, second_tier_bytes=0
+        )

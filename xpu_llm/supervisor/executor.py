@@ -58,5 +58,6 @@ class Executor(ABC):
     def start(self, config: WorkerConfig) -> Rank:
         """Call it on a thread that lasts: the process may be killed when that thread ends."""
 
-    def close(self) -> None:  # noqa: B027 (local processes leave nothing)
+    @abstractmethod
+    def close(self) -> None:
         """After the last rank is killed."""

@@ -10,6 +10,8 @@ import sys
 import time
 from collections import deque
 
+from msgspec.structs import replace
+
 from xpu_llm.backends.selfcheck.autotune_cache import ACTIVITY_VARIABLE, Activity, record_mishap
 from xpu_llm.ipc.messages import FRAME_HEADER, WorkerConfig, frame
 from xpu_llm.ipc.worker_health import WorkerHealth, create_health_file
@@ -22,8 +24,18 @@ _KILL_MEMORY_SECONDS = 10  # a process takes a while to die
 
 
 class LocalExecutor(Executor):
+    def __init__(self) -> None:
+        # By rank. They are held here, so that a new engine finds what the last one saved.
+        self._second_tiers: dict[int, int] = {}
+
     def start(self, config: WorkerConfig) -> Rank:
-        return LocalRank(config)
+        if config.rank not in self._second_tiers:
+            self._second_tiers[config.rank] = os.memfd_create("xpu-llm-second-tier")
+        return LocalRank(replace(config, second_tier_file=self._second_tiers[config.rank]))
+
+    def close(self) -> None:
+        while self._second_tiers:
+            os.close(self._second_tiers.popitem()[1])
 
 
 class LocalRank(Rank):
@@ -42,11 +54,12 @@ class LocalRank(Rank):
             self._activity = Activity.in_file(activity_file)
             self._socket, their_socket = socket.socketpair()
             files = [theirs.enter_context(their_socket).fileno(), health_file]
+            shared = [] if config.second_tier_file is None else [config.second_tier_file]
             # A new interpreter, not a fork or multiprocessing: it must not rerun the user's script.
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "xpu_llm.engine.worker", *map(str, (os.getpid(), *files))],
                 stdin=subprocess.DEVNULL,
-                pass_fds=[*files, activity_file],
+                pass_fds=[*files, activity_file, *shared],
                 env=engine_environment(config)
                 | {"PYTHONPATH": os.pathsep.join(sys.path), ACTIVITY_VARIABLE: str(activity_file)},
             )

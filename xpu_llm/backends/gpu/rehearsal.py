@@ -73,12 +73,15 @@ class Rehearsal:
 
     def _write_batch(self, batch: Batch) -> None:
         """The prompt has the blocks from the first on, and the other sequence the next one."""
-        size = next(call.operands["block_size"] for call in self._calls if call.op == "attention")
+        size = next((call.operands["block_size"] for call in self._calls if call.op == "attention"), None)
         self._write_sequences(batch)
         token, block = 0, 0
         for sequence, length in enumerate(self._lengths):
             positions = torch.arange(length)
             batch.positions[token : token + length] = positions
+            if size is None:  # it only stores
+                batch.slots[token : token + length], token = token + positions, token + length
+                continue
             batch.slots[token : token + length] = block * size + positions
             blocks = block + positions[::size] // size
             batch.block_tables[sequence, : len(blocks)] = blocks

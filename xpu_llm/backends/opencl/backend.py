@@ -11,6 +11,7 @@ from torch import Tensor
 
 from xpu_llm.backends.calls import Call, Recorder
 from xpu_llm.backends.offloading import Action, OffloadingBackend
+from xpu_llm.backends.opencl.block_copies import StagedBlocks
 from xpu_llm.backends.opencl.candidates import FUSED, LAST_RESORT, OpenClCandidate, candidates, variants_of
 from xpu_llm.backends.opencl.chain_trial import ChainTrial
 from xpu_llm.backends.opencl.commands import Commands, Kind, When
@@ -58,7 +59,11 @@ class OpenClBackend(Recorder, PanelLayout, OffloadingBackend):
         self._tried_size = SIZES[0]
 
     def allocate(self, buffers: Sequence[Buffer]) -> dict[str, Tensor]:
-        return self._memory.allocate(buffers)
+        tensors = self._memory.allocate(buffers)
+        if "step.projected" in tensors:  # every layer with a cache has it
+            self._staged = StagedBlocks(tensors["step.projected"])
+            self._most_copied_bytes = min(self._most_copied_bytes, self._staged.most_bytes)
+        return tensors
 
     def finish_loading(self) -> None:
         torch.set_num_threads(1)  # its threads would spin against the driver's after each small copy
@@ -104,6 +109,15 @@ class OpenClBackend(Recorder, PanelLayout, OffloadingBackend):
                 self._add(call, commands)
         self._memory.download(commands)
         return partial(_run_all, segments)
+
+    def _copy_blocks(self, source: Tensor, read: list[int], target: Tensor, written: list[int]) -> None:
+        """In the order of the device's blocks, so that neighbours go together."""
+        if isinstance(source, DeviceTensor):
+            own, others = zip(*sorted(zip(read, written, strict=True)), strict=True)
+            target.index_copy_(2, torch.tensor(others), self._staged.read(source, own))
+        else:
+            own, others = zip(*sorted(zip(written, read, strict=True)), strict=True)
+            self._staged.write(target, own, source.index_select(2, torch.tensor(others)))
 
     def _add(self, call: Call, commands: Commands) -> None:
         """With the launches for every size. A step skips those of the others."""

@@ -95,6 +95,14 @@ class Allocation:
     def write(self, rectangle: Rectangle, host: Tensor) -> None:
         self._copy(self.buffer, host.numpy(), rectangle, "dst_offset")
 
+    def copy_to(self, own: Rectangle, target: "Allocation", other: Rectangle) -> None:
+        """It does not wait, since the queue keeps the order."""
+        where: dict[str, Any] = {"region": (own.width, own.height)}
+        for side, (offset, _, _, pitch) in (("src", own), ("dst", other)):
+            where |= {f"{side}_origin": (offset % pitch, offset // pitch), f"{side}_pitches": (pitch,)}
+        with doing("copying"):
+            cl.enqueue_copy(self._queue, target.buffer, self.buffer, **where)
+
     def clear(self, offset: int, size: int) -> None:
         zero = numpy.zeros(1 if (offset | size) % 4 else 4, numpy.uint8)
         with doing("clearing memory"):

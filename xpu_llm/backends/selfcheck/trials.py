@@ -92,11 +92,14 @@ def distinct_trials(backend: Backend, calls: Sequence[Call]) -> Iterator["Trial"
 
 
 def _on_cache(call: Call, calls: Sequence[Call]) -> dict[str, Call]:
-    """The store and the attention to try a call with. A layer that shares a cache needs its owner's store."""
+    """The store and the attention to try a call with. A layer that shares a cache must store for once."""
     cache = call.operands.get("cache")
     if cache is None or (call.op == "rope_store" and not call.operands["spec"].stores):
         return {}
-    return {c.op: c for c in reversed(calls) if c.operands.get("cache") is cache} | {call.op: call}
+    found = {c.op: c for c in reversed(calls) if c.operands.get("cache") is cache} | {call.op: call}
+    if not (store := found["rope_store"].operands)["spec"].stores:  # its owner is in another recording
+        found["rope_store"] = Call("rope_store", store | {"spec": replace(store["spec"], shared_layer=None)})
+    return found
 
 
 def seconds_per_run(run: Callable[[int], None]) -> float:

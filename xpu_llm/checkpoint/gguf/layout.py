@@ -1,7 +1,7 @@
 """Where in a GGUF file's tensors the rows of each part of a weight lie."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,7 +13,7 @@ from xpu_llm.checkpoint.gguf.tensor_names import STATE_INPUTS, UNUSED, holders_o
 from xpu_llm.layers.gated_delta_net import GatedDeltaNet
 from xpu_llm.layers.mamba2 import Mamba2
 from xpu_llm.layers.weight import Weight, rows_before
-from xpu_llm.quant.formats import RequestedPrecision
+from xpu_llm.quant.formats import FORMATS, RequestedPrecision
 from xpu_llm.quant.schemes import Scheme
 from xpu_llm.spec.model import ModelSpec
 from xpu_llm.spec.weights import end_weights
@@ -66,12 +66,28 @@ Places = dict[tuple[int | None, str], Place]
 
 def find_places(file: GgufFile, model: ModelSpec) -> Places:
     """Every tensor must have the shape that the settings imply, and none may be left over."""
+    floats = RequestedPrecision().resolve("float32")
+    ends = [(None, weight) for weight in end_weights(model, floats, model.vocab_size, True, True)]
+    places = _places(file, model, [*ends, *_layer_weights(model, range(len(model.layers)))], 0)
+    _reject_unused(file, len(model.layers), places)
+    return places
+
+
+def mtp_places(file: GgufFile, model: ModelSpec, first_block: int) -> Places:
+    layers = range(len(model.layers), len(model.all_layers))
+    return _places(file, model, _layer_weights(model, layers), first_block - layers.start)
+
+
+def _places(
+    file: GgufFile, model: ModelSpec, weights: Iterable[tuple[int | None, Weight]], block_offset: int
+) -> Places:
     architecture, places = architecture_of(file), Places()
-    for layer, weight in _weights(model):
-        mixer = None if layer is None else model.layers[layer].mixer
+    for layer, weight in ((layer, weight) for layer, weight in weights if weight.constant is None):
+        mixer = None if layer is None else model.all_layers[layer].mixer
+        block = None if layer is None else layer + block_offset
         for part in weight.parts:
             bare, holders = part.removesuffix("_bias"), holders_of(architecture, part)
-            names = {holder: tensor_name(layer, holder, part) for holder in holders}
+            names = {holder: tensor_name(block, holder, part) for holder in holders}
             holder = next((holder for holder, name in names.items() if name in file), next(iter(names)))
             if holder == "attn_kv_b":
                 places[layer, part] = _in_kv_b(file, names[holder], weight, mixer)
@@ -88,18 +104,16 @@ def find_places(file: GgufFile, model: ModelSpec) -> Places:
             places[layer, part] = Place(
                 weight, tensor, *rows, total, _row_swap(file, mixer, bare), column_swap
             )
-    _reject_unused(file, len(model.layers), places)
     return places
 
 
-def _weights(model: ModelSpec) -> Iterator[tuple[int | None, Weight]]:
-    floats, hidden = RequestedPrecision().resolve("float32"), model.hidden_size
-    weights = [(None, weight) for weight in end_weights(model, floats, model.vocab_size, True, True)]
-    layers = enumerate(model.layers)
-    own = (
-        (i, weight) for i, layer in layers for weight in layer.weights(hidden, floats.layers, floats.layers)
+def _layer_weights(model: ModelSpec, layers: range) -> Iterator[tuple[int, Weight]]:
+    floats = FORMATS["float32"]
+    return (
+        (i, weight)
+        for i in layers
+        for weight in model.all_layers[i].weights(model.hidden_size, floats, floats)
     )
-    return ((layer, weight) for layer, weight in (*weights, *own) if weight.constant is None)
 
 
 def _in_kv_b(file: GgufFile, name: str, weight: Weight, mixer: Any) -> Place:

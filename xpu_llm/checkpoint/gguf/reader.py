@@ -14,6 +14,7 @@ from xpu_llm.base.errors import InputError
 from xpu_llm.base.sizes import ceil_div
 from xpu_llm.checkpoint.gguf.config import read_gguf_layout
 from xpu_llm.checkpoint.gguf.layout import Place, Swap
+from xpu_llm.checkpoint.gguf.mtp import read_gguf_mtp
 from xpu_llm.checkpoint.names import Source, sources
 from xpu_llm.checkpoint.reader import StoredTensor
 from xpu_llm.quant.formats import WeightFormat
@@ -21,6 +22,7 @@ from xpu_llm.quant.gguf.blocks import block_values, blocks_as, has_finite_scales
 from xpu_llm.quant.gguf.types import TensorType
 from xpu_llm.quant.schemes import Scheme
 from xpu_llm.spec.families import FAMILIES
+from xpu_llm.spec.model import ModelSpec
 from xpu_llm.spec.modules import Prefix
 
 _Indices = NDArray[np.int64]
@@ -171,10 +173,11 @@ def _restorer(family: str, part: str) -> _Restore | None:
 class GgufCheckpoint:
     """Experts have a tensor each, as in the published checkpoints."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, mtp_of: ModelSpec | None = None) -> None:
+        """With `mtp_of`, it has only the MTP head of that model."""
         self._path = path
         self._tensors: dict[str, tuple[tuple[int, ...], StoredTensor]] = {}
-        model, places = read_gguf_layout(path)
+        model, places = (mtp_of, read_gguf_mtp(path, mtp_of)[1]) if mtp_of else read_gguf_layout(path)
         pieces: dict[str, tuple[_Piece, ...]] = {}
         for (layer, part), place in places.items():
             weight, restore = replace(place.weight, layer=layer), _restorer(model.family, part)

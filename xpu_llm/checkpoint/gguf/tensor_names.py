@@ -54,6 +54,12 @@ _HOLDERS: _Holders = {
     "per_layer_token_embd": ("per_layer_embedding",),
     "per_layer_model_proj": ("per_layer_projection",),
     "per_layer_proj_norm": ("per_layer_norm",),
+    "nextn.enorm": ("mtp_embedding_norm",),
+    "nextn.hnorm": ("mtp_hidden_norm",),
+    "nextn.eh_proj": ("mtp_input",),
+    "nextn.shared_head_norm": ("mtp_norm",),
+    "nextn.post_projection": ("mtp_output",),
+    "nextn.shared_head_head": ("mtp_vocabulary",),
     "ffn_gate_inp_shexp": ("shared_router",),
     **{
         f"ffn_{part}{ending}": (f"{kind}{part}",)

@@ -3,18 +3,22 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
-from typing import Protocol
 
-from xpu_llm.base.sampling import Sampling
+from xpu_llm.engine.grammar import Grammar
 from xpu_llm.engine.speculation.costs import StepCosts
+from xpu_llm.ipc.messages import EngineRequest
 from xpu_llm.scheduler.request import Request
 
 _PRIOR_DRAFTS = 8
 _MEMORY = 0.99  # per step, so that a drafter that has been given up on gets another try
+# By grade: the chance that a draft token is right, for a new request.
+LOOKUP_PRIORS = (0.2, 0.42, 0.58, 0.75, 0.9, 0.97)  # matches of 1, 2, up to 4, 8 and 16, and more tokens
+MODEL_PRIORS = (0.25, 0.4, 0.55, 0.7, 0.85, 0.95)  # by the probability that the drafter gives it
+FORCED_PRIORS = (0.5, 0.92, 1.0)  # the end of a forced text, the rest of it, and the only token allowed
 
 
 class AcceptanceStats:
-    """How often one request's draft tokens were right, by the grade that the drafter gave them."""
+    """How often one drafter's tokens were right for one request, by the grade that it gave them."""
 
     __slots__ = ("_priors", "_right", "_tried")
 
@@ -35,32 +39,55 @@ class AcceptanceStats:
         return (sum(self._right) + _PRIOR_DRAFTS * prior) / (sum(self._tried) + _PRIOR_DRAFTS)
 
     def fade(self) -> None:
-        self._right = [_MEMORY * count for count in self._right]
-        self._tried = [_MEMORY * count for count in self._tried]
+        if any(self._tried):
+            self._right = [_MEMORY * count for count in self._right]
+            self._tried = [_MEMORY * count for count in self._tried]
 
     def add(self, grade: int, was_right: bool) -> None:
         self._right[grade] += was_right
         self._tried[grade] += 1
 
 
+class Acceptance:
+    """One request's, for each drafter."""
+
+    def __init__(self) -> None:
+        self.lookup, self.model, self.forced = map(
+            AcceptanceStats, (LOOKUP_PRIORS, MODEL_PRIORS, FORCED_PRIORS)
+        )
+
+    def fade(self) -> None:
+        for stats in (self.lookup, self.model, self.forced):
+            stats.fade()
+
+
 @dataclass(slots=True)
 class Draft:
     request: Request
-    sampling: Sampling
-    acceptance: AcceptanceStats
+    settings: EngineRequest
+    acceptance: Acceptance
     most: int
+    grammar: Grammar | None = None
     tokens: list[int] = field(default_factory=list)
-    grades: list[int] = field(default_factory=list)
+    grades: list[tuple[AcceptanceStats, int]] = field(default_factory=list)
     chances: list[float] = field(default_factory=list)  # that a token and all before it are right
 
     @property
     def chance(self) -> float:
         return self.chances[-1] if self.chances else 1.0
 
-    def add(self, token: int, grade: int) -> None:
-        self.chances.append(self.chance * self.acceptance.chance(grade))
+    @property
+    def has_room(self) -> bool:
+        return len(self.tokens) < self.most
+
+    def add(self, token: int, stats: AcceptanceStats, grade: int) -> bool:
+        """Unless the grammar rules it out."""
+        if self.grammar is not None and not self.grammar.look_ahead(token):
+            return False
+        self.chances.append(self.chance * stats.chance(grade))
         self.tokens.append(token)
-        self.grades.append(grade)
+        self.grades.append((stats, grade))
+        return True
 
 
 @dataclass
@@ -91,12 +118,3 @@ class DraftBudget:
         for _, index in draft_tokens[: rates.index(rate := max(rates))]:
             counts[index] += 1
         return counts, rate
-
-
-class Drafter(Protocol):
-    priors: Sequence[float]  # by grade: the chance that a draft token is right, for a new request
-
-    def fill(self, drafts: Sequence[Draft], budget: DraftBudget) -> None:
-        """Adds draft tokens to empty drafts, while they may pay."""
-
-    def drop(self, request_id: int) -> None: ...

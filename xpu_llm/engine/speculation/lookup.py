@@ -2,34 +2,35 @@
 
 from array import array
 from collections.abc import Sequence
+from itertools import cycle
 
-from xpu_llm.engine.speculation.drafts import Draft, DraftBudget
+from xpu_llm.engine.speculation.drafts import LOOKUP_PRIORS, Draft
 from xpu_llm.spec.speculation import Speculation
 
 _TOKEN_BYTES = array("i").itemsize
 _LONG_MATCH = 17  # it has the best grade
 
 
-class PromptLookup:
-    # A grade is for matches of 1, 2, up to 4, up to 8, up to 16, and more tokens.
-    priors: Sequence[float] = (0.2, 0.42, 0.58, 0.75, 0.9, 0.97)
+def add_looked_up(draft: Draft, settings: Speculation, least_chance: float, least_first: float = 0) -> None:
+    """It stops after the first token below `least_chance`, which is judged at no cost."""
+    if not (draft.has_room and draft.chance > least_chance):
+        return
+    tokens, stats = draft.request.tokens, draft.acceptance.lookup
+    if draft.tokens:
+        tokens = array("i", tokens) + array("i", draft.tokens)
+    after, length = longest_match(tokens, settings.least_match, settings.most_match)
+    if not length or (not draft.tokens and stats.chance(_grade(length)) <= least_first):
+        return
+    # A match may overlap the end, as in a list that repeats itself.
+    for longer, at in enumerate(cycle(range(after, len(tokens))), length):
+        if not (
+            draft.has_room and draft.chance > least_chance and draft.add(tokens[at], stats, _grade(longer))
+        ):
+            return
 
-    def __init__(self, settings: Speculation) -> None:
-        self._settings = settings
 
-    def fill(self, drafts: Sequence[Draft], budget: DraftBudget) -> None:
-        least_chance, best_grade = budget.least_chance, len(self.priors) - 1
-        for draft in drafts:
-            tokens = draft.request.tokens
-            after, length = longest_match(tokens, self._settings.least_match, self._settings.most_match)
-            while length and len(draft.tokens) < draft.most and draft.chance > least_chance:
-                # A match may overlap the end, as in a list that repeats itself.
-                token = tokens[after + len(draft.tokens) % (len(tokens) - after)]
-                draft.add(token, min((length - 1).bit_length(), best_grade))
-                length += 1
-
-    def drop(self, request_id: int) -> None:
-        pass
+def _grade(length: int) -> int:
+    return min((length - 1).bit_length(), len(LOOKUP_PRIORS) - 1)
 
 
 def longest_match(tokens: Sequence[int], least: int, most: int) -> tuple[int, int]:

@@ -11,7 +11,7 @@ from xpu_llm.layers.layer import Layer
 from xpu_llm.layers.mlp import MLP
 from xpu_llm.layers.moe import MoE
 from xpu_llm.layers.rope import YarnScaling
-from xpu_llm.spec.families.family import Family, networks
+from xpu_llm.spec.families.family import Family, MtpNames, networks
 from xpu_llm.spec.families.reading import dense, layer_type, sigmoid_experts
 from xpu_llm.spec.rope_config import rope_settings
 
@@ -59,6 +59,12 @@ def _glm4_moe(config: Fields, index: int, attention: Attention) -> Layer:
 
 
 _LATENT = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": 128, "v_head_dim": 128}
+_MTP_MODULES = {
+    "mtp_embedding_norm": "enorm",
+    "mtp_hidden_norm": "hnorm",
+    "mtp_input": "eh_proj",
+    "mtp_norm": "shared_head.norm",
+}
 _DEEPSEEK = Family(
     "DeepseekV3",
     _deepseek_v3,
@@ -70,10 +76,12 @@ _DEEPSEEK = Family(
         "topk_group": 4,
         "routed_scaling_factor": 2.5,
     },
-    networks(shared="mlp.shared_experts"),
+    networks(shared="mlp.shared_experts") | _MTP_MODULES,
     overflows_float16=True,
     translate=_turning_head,
     implemented={"scoring_func": ["sigmoid"], "topk_method": ["noaux_tc"], "moe_layer_freq": [1]},
+    mtp=MtpNames(),
+    mtp_keys={"mlp_layer_types": ["sparse"]},
 )
 _GLM = {"partial_rotary_factor": 0.5, "rms_norm_eps": 1e-5, "first_k_dense_replace": 1}
 _GLM_LITE = {"q_lora_rank": 768, "qk_nope_head_dim": 192, "v_head_dim": 256, "routed_scaling_factor": 1.8}

@@ -2,12 +2,19 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from xpu_llm.base.config_file import Fields
 from xpu_llm.layers.attention import Attention
 from xpu_llm.layers.layer import Layer
 from xpu_llm.spec.model import ModelSpec
+
+
+class MtpNames(NamedTuple):
+    """Where a checkpoint has an MTP head: `index` goes on from the model's layers, and `own` starts at 0."""
+
+    layer: str = "{body}layers.{index}."
+    ends: str = layer  # what it has before and after its layers
 
 
 @dataclass(frozen=True)
@@ -30,6 +37,9 @@ class Family:
     # Keys that would change the arithmetic, each with the values that are implemented.
     implemented: Mapping[str, Sequence[object]] = field(default_factory=dict)
     amend: Callable[[Fields, ModelSpec], ModelSpec] = lambda config, model: model
+    mtp: MtpNames | None = None
+    # With these keys, layer 0 is of the head's kind. None: the head is a checkpoint of its own.
+    mtp_keys: Mapping[str, Any] | None = None
 
 
 def networks(names: Sequence[str] = ("gate_proj", "up_proj", "down_proj"), **homes: str) -> dict[str, str]:

@@ -12,7 +12,7 @@ from xpu_llm.layers.moe import Routing
 from xpu_llm.layers.parallel_moe import ParallelMoE
 from xpu_llm.layers.per_layer_input import PerLayerInput
 from xpu_llm.layers.rope import NO_ROPE
-from xpu_llm.spec.families.family import Family, networks
+from xpu_llm.spec.families.family import Family, MtpNames, networks
 from xpu_llm.spec.families.llama import LLAMA
 from xpu_llm.spec.families.reading import dense, entry, is_kind, windowed
 from xpu_llm.spec.model import ModelSpec
@@ -157,6 +157,10 @@ _GEMMA4_MODULES = {
     "shared_post_norm": "post_feedforward_layernorm_1",
     "experts_post_norm": "post_feedforward_layernorm_2",
     **networks(shared="mlp", expert="experts.{}"),
+    "mtp_input": "pre_projection",
+    "mtp_norm": "model.norm",
+    "mtp_output": "post_projection",
+    "mtp_vocabulary": "lm_head",
 }
 _MUSE = {"hidden_activation": "silu", "head_dim": 128, "rms_norm_eps": 1e-5, "sliding_window": 2048}
 
@@ -171,6 +175,7 @@ FAMILIES = {
         defaults=_GEMMA3 | {"vocab_size": 262144, "sliding_window": 512, "rope_parameters": _GEMMA4_ROPES},
         modules=_GEMMA2.modules | _GEMMA4_MODULES,
         norms_from_zero=False,
+        mtp=MtpNames("model.layers.{own}.", ""),
     ),
     "muse_glimmer": Family(
         "MuseGlimmer",

@@ -8,7 +8,7 @@ from xpu_llm.layers.gated_delta_net import GatedDeltaNet
 from xpu_llm.layers.layer import Layer
 from xpu_llm.layers.mlp import MLP
 from xpu_llm.layers.moe import MoE
-from xpu_llm.spec.families.family import Family
+from xpu_llm.spec.families.family import Family, MtpNames
 from xpu_llm.spec.families.reading import dense, experts, is_kind, listed, qwen_windowed
 
 
@@ -73,7 +73,22 @@ def _qwen3_5_moe(config: Fields, index: int, attention: Attention) -> Layer:
 _QWEN = {"max_position_embeddings": 32768, "sliding_window": 4096}
 _QWEN3_VL = {"head_dim": 128, "rope_theta": 500_000, "norm_topk_prob": True}
 _HYBRID = {"head_dim": 256, "partial_rotary_factor": 0.25, "norm_topk_prob": True}
-_GATED = {"attn_output_gate": [True]}
+_MTP_MODULES = {
+    "mtp_embedding_norm": "pre_fc_norm_embedding",
+    "mtp_hidden_norm": "pre_fc_norm_hidden",
+    "mtp_input": "fc",
+    "mtp_norm": "norm",
+}
+_QWEN3_5 = Family(
+    "Qwen3_5",
+    _qwen3_5,
+    _HYBRID,
+    _MTP_MODULES,
+    norms_from_zero=True,
+    implemented={"attn_output_gate": [True]},
+    mtp=MtpNames("mtp.layers.{own}.", "mtp."),
+    mtp_keys={"layer_types": ["full_attention"], "mlp_only_layers": [], "decoder_sparse_step": 1},
+)
 _QWEN3_NEXT_MODULES = {
     **dict.fromkeys(("state_query", "state_key", "state_value", "state_gate"), "linear_attn.in_proj_qkvz"),
     **dict.fromkeys(("write", "decay"), "linear_attn.in_proj_ba"),
@@ -88,7 +103,14 @@ FAMILIES = {
     "qwen3_moe": Family("Qwen3Moe", _qwen3_moe, _QWEN),
     "qwen3_vl": Family("Qwen3VL", _qwen3, _QWEN3_VL),
     "qwen3_vl_moe": Family("Qwen3VLMoe", _qwen3_moe, _QWEN3_VL | {"head_dim": None}),
-    "qwen3_next": Family("Qwen3Next", _qwen3_next, _HYBRID, _QWEN3_NEXT_MODULES, norms_from_zero=True),
-    "qwen3_5": Family("Qwen3_5", _qwen3_5, _HYBRID, norms_from_zero=True, implemented=_GATED),
-    "qwen3_5_moe": Family("Qwen3_5Moe", _qwen3_5_moe, _HYBRID, norms_from_zero=True, implemented=_GATED),
+    "qwen3_next": replace(
+        _QWEN3_5,
+        architecture="Qwen3Next",
+        layer=_qwen3_next,
+        defaults=_HYBRID | {"num_nextn_predict_layers": 1},  # its config names none, and its files have one
+        modules=_MTP_MODULES | _QWEN3_NEXT_MODULES,
+        implemented={},
+    ),
+    "qwen3_5": _QWEN3_5,
+    "qwen3_5_moe": replace(_QWEN3_5, architecture="Qwen3_5Moe", layer=_qwen3_5_moe),
 }
