@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.engines import FixedCosts
+from xpu_llm.engine.speculation.alignment import Alignment
 from xpu_llm.engine.speculation.costs import StepCosts
 from xpu_llm.engine.speculation.drafts import LOOKUP_PRIORS, Acceptance, Draft, DraftBudget
 from xpu_llm.engine.speculation.lookup import add_looked_up, longest_match
@@ -19,9 +20,10 @@ PASSAGE = list(range(100, 160))
 LIKE_A_CPU, LIKE_A_GPU = FixedCosts(30, 10), FixedCosts(30, 0.1)
 
 
-def looked_up(tokens, users=1, costs=LIKE_A_CPU, acceptance=None, spare=200):
+def looked_up(tokens, users=1, costs=LIKE_A_CPU, acceptance=None, spare=200, alignment=None):
     budget = DraftBudget(costs, users, users, spare)
     draft = Draft(Request(0, array("i", tokens), 99), EngineRequest((), 99), acceptance or Acceptance(), 15)
+    draft.alignment = alignment or draft.alignment
     add_looked_up(draft, Speculation(), budget.least_chance)
     return draft.tokens[: budget.best([draft])[0][0]]
 
@@ -39,6 +41,31 @@ def test_the_match_is_the_latest_of_the_longest(tokens, least, most):
 
 def test_a_match_that_reaches_the_end_goes_round():
     assert looked_up([7, 8, 9] * 9, costs=LIKE_A_GPU) == [7, 8, 9] * 5
+
+
+def copied(source, reply):
+    """What is drafted after the reply, which has been watched token by token."""
+    alignment = Alignment()
+    for length in range(len(reply) + 1):
+        drafted = looked_up([*source, 0, *reply[:length]], costs=LIKE_A_GPU, alignment=alignment)
+    return drafted
+
+
+@pytest.mark.parametrize("edit", [[], [1], [1, 2, 3], [*PASSAGE[20:22], 1]], ids=str)
+def test_a_copy_goes_on_where_it_was_after_an_edit(edit):
+    """Though the token after the edit occurs again later."""
+    assert copied([*PASSAGE, PASSAGE[22], 9], [*PASSAGE[:20], *edit, PASSAGE[22]]) == PASSAGE[23:38]
+
+
+def test_a_name_that_was_replaced_is_drafted_as_its_replacement():
+    source = [*PASSAGE[:10], 1, 2, *PASSAGE[10:20], 1, 2, *PASSAGE[20:24], 1, 7, *PASSAGE[24:]]
+    expected = [*PASSAGE[15:20], 3, *PASSAGE[20:24], 1, 7, *PASSAGE[24:27]]
+    assert copied(source, [*PASSAGE[:10], 3, *PASSAGE[10:15]]) == expected
+
+
+@given(st.lists(st.integers(0, 3), max_size=60), st.lists(st.integers(0, 3), max_size=60))
+def test_any_text_can_be_followed(source, reply):
+    assert set(copied(source, reply)) <= {0, 1, 2, 3}
 
 
 def test_longer_matches_give_longer_drafts():

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 
 from xpu_llm.engine.grammar import Grammar
+from xpu_llm.engine.speculation.alignment import Alignment
 from xpu_llm.engine.speculation.costs import StepCosts
 from xpu_llm.ipc.messages import EngineRequest
 from xpu_llm.scheduler.request import Request
@@ -12,7 +13,7 @@ from xpu_llm.scheduler.request import Request
 _PRIOR_DRAFTS = 8
 _MEMORY = 0.99  # per step, so that a drafter that has been given up on gets another try
 # By grade: the chance that a draft token is right, for a new request.
-LOOKUP_PRIORS = (0.2, 0.42, 0.58, 0.75, 0.9, 0.97)  # matches of 1, 2, up to 4, 8 and 16, and more tokens
+LOOKUP_PRIORS = (0.2, 0.42, 0.62, 0.77, 0.9, 0.98)  # matches of 1, 2, up to 4, 8 and 16, and more tokens
 MODEL_PRIORS = (0.25, 0.4, 0.55, 0.7, 0.85, 0.95)  # by the probability that the drafter gives it
 FORCED_PRIORS = (0.5, 0.92, 1.0)  # the end of a forced text, the rest of it, and the only token allowed
 
@@ -68,6 +69,7 @@ class Draft:
     acceptance: Acceptance
     most: int
     grammar: Grammar | None = None
+    alignment: Alignment = field(default_factory=Alignment)
     tokens: list[int] = field(default_factory=list)
     grades: list[tuple[AcceptanceStats, int]] = field(default_factory=list)
     chances: list[float] = field(default_factory=list)  # that a token and all before it are right

@@ -1,32 +1,44 @@
 """Drafts that a reply goes on as it did where its last tokens occurred before."""
 
 from array import array
-from collections.abc import Sequence
-from itertools import cycle
+from collections.abc import Iterator, Sequence
 
 from xpu_llm.engine.speculation.drafts import LOOKUP_PRIORS, Draft
 from xpu_llm.spec.speculation import Speculation
 
 _TOKEN_BYTES = array("i").itemsize
 _LONG_MATCH = 17  # it has the best grade
+_LEAST_ALIGNED = 4  # a shorter match does not show that the reply copies
+_EDITED_GRADE = 3
 
 
 def add_looked_up(draft: Draft, settings: Speculation, least_chance: float, least_first: float = 0) -> None:
     """It stops after the first token below `least_chance`, which is judged at no cost."""
     if not (draft.has_room and draft.chance > least_chance):
         return
-    tokens, stats = draft.request.tokens, draft.acceptance.lookup
-    if draft.tokens:
-        tokens = array("i", tokens) + array("i", draft.tokens)
-    after, length = longest_match(tokens, settings.least_match, settings.most_match)
+    stats, (length, following) = draft.acceptance.lookup, _best_match(draft, settings)
     if not length or (not draft.tokens and stats.chance(_grade(length)) <= least_first):
         return
-    # A match may overlap the end, as in a list that repeats itself.
-    for longer, at in enumerate(cycle(range(after, len(tokens))), length):
-        if not (
-            draft.has_room and draft.chance > least_chance and draft.add(tokens[at], stats, _grade(longer))
-        ):
+    for longer, (token, is_edited) in enumerate(following, length):
+        grade = min(_grade(longer), _EDITED_GRADE) if is_edited else _grade(longer)
+        if not (draft.has_room and draft.chance > least_chance and draft.add(token, stats, grade)):
             return
+
+
+def _best_match(draft: Draft, settings: Speculation) -> tuple[int, Iterator[tuple[int, bool]]]:
+    """Its length, and what follows it."""
+    tokens, alignment = draft.request.tokens, draft.alignment
+    if draft.tokens:
+        tokens = array("i", tokens) + array("i", draft.tokens)
+    run = alignment.run if not draft.tokens and alignment.catch_up(tokens) else 0
+    if run >= max(_LONG_MATCH, settings.most_match):
+        return run, alignment.following(tokens)
+    after, length = longest_match(tokens, settings.least_match, settings.most_match)
+    if run >= max(length, settings.least_match):
+        return run, alignment.following(tokens)
+    if length >= _LEAST_ALIGNED and not draft.tokens:
+        alignment.start(after, len(tokens), length)
+    return length, alignment.following(tokens, after)
 
 
 def _grade(length: int) -> int:

@@ -4,6 +4,7 @@ import time
 from collections.abc import Mapping, Sequence
 
 from xpu_llm.engine.grammar import Grammar
+from xpu_llm.engine.speculation.alignment import Alignment
 from xpu_llm.engine.speculation.costs import StepCosts
 from xpu_llm.engine.speculation.drafts import Acceptance, Draft, DraftBudget
 from xpu_llm.engine.speculation.forced import add_forced
@@ -26,7 +27,7 @@ class Speculator:
         self._scheduler, self._settings, self._drafter = scheduler, settings, drafter
         self._costs = StepCosts()
         self._credit_steps: float = _MOST_CREDIT_STEPS
-        self._acceptance: dict[int, Acceptance] = {}
+        self._learned: dict[int, tuple[Acceptance, Alignment]] = {}  # by request
         self._open: dict[int, Draft] = {}  # until their steps end
 
     def with_drafts(
@@ -79,7 +80,7 @@ class Speculator:
             self._drafter.follow(plan, chosen)
 
     def drop(self, request_id: int) -> None:
-        self._acceptance.pop(request_id, None)
+        self._learned.pop(request_id, None)
         self._open.pop(request_id, None)
         if self._drafter is not None:
             self._drafter.drop(request_id)
@@ -95,10 +96,11 @@ class Speculator:
         most = min(self._settings.most_drafts, budget.spare_tokens, self._scheduler.most_drafts(request))
         if most <= 0 or row.end == request.prompt_length:  # the first token should not wait for drafts
             return None
-        if (acceptance := self._acceptance.get(request.id)) is None:
-            acceptance = self._acceptance[request.id] = Acceptance()
+        if request.id not in self._learned:
+            self._learned[request.id] = Acceptance(), Alignment()
+        acceptance, alignment = self._learned[request.id]
         acceptance.fade()
-        return Draft(request, requests[request.id], acceptance, most, grammars.get(request.id))
+        return Draft(request, requests[request.id], acceptance, most, grammars.get(request.id), alignment)
 
     def _extend(self, draft: Draft, budget: DraftBudget, least_first: float = 0) -> None:
         """By forced and looked-up tokens in turn. An empty draft starts only above `least_first`."""

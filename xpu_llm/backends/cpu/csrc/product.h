@@ -14,6 +14,7 @@
 namespace xl {
 
 constexpr int kLeastTasksPerThread = 8;  // so that little time is lost when one thread ends before another
+constexpr int kMostStreamedTokens = 4;  // the sums of more would not fit in the registers twice
 
 template <int Tokens, int Vectors>
 XL_INLINE void finish(const LinearArgs& args, int64_t token, int64_t row, const Floats (&sums)[Tokens][Vectors]) {
@@ -169,8 +170,10 @@ struct Product {
                 return;
             }
             with_constant<kSweptTokens>(slab.end - slab.begin, [&](auto few) {
-                if (first + (kStreams - 1) * stride < panels) {
-                    return sweep<Kernel, few(), kStreams>(args, kernel, matrix, first, stride, slab.begin);
+                if constexpr (few() <= kMostStreamedTokens) {
+                    if (first + (kStreams - 1) * stride < panels) {
+                        return sweep<Kernel, few(), kStreams>(args, kernel, matrix, first, stride, slab.begin);
+                    }
                 }
                 for (int64_t panel = first; panel < panels; panel += stride) {
                     sweep<Kernel, few(), 1>(args, kernel, matrix, panel, 0, slab.begin);
