@@ -50,6 +50,15 @@ class ParallelConfig:
 
 
 @dataclass(frozen=True)
+class ImageLimits:
+    per_prompt: int
+    most_pixels: int  # of one image, once it is resized
+    # Of the largest tile that those admit.
+    tile_patches: int
+    tile_tokens: int  # the prompt's positions from its first image token to its last
+
+
+@dataclass(frozen=True)
 class RequestedLimits:
     """What the user asked for; None is left to the planner."""
 
@@ -70,6 +79,7 @@ class RequestedLimits:
     may_stream: bool = True
     second_tier_bytes: int | None = 0
     takes_drafts: bool = False
+    images: ImageLimits | None = None
 
 
 @dataclass(frozen=True)
@@ -88,6 +98,7 @@ class Limits:
     max_allocation_bytes: int | None = None  # a larger matrix is held in slabs
     second_tier_bytes: int = 0  # of the prefix cache, over all ranks
     draft_states: int = 0  # recurrent states beyond the requests', so that one of them can take drafts back
+    images: ImageLimits | None = None
 
     @property
     def blocks_per_request(self) -> int:

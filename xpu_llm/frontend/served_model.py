@@ -2,7 +2,7 @@
 
 import sys
 from array import array
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from hashlib import sha256
 from random import Random
@@ -48,15 +48,25 @@ class ServedModel:
     defaults: GenerationDefaults
     engine: Supervisor
     seeds: Random  # for requests that bring none
+    adapters: Sequence[str | None] = ()  # as `AdapterSpec` names them
 
     @property
     def context(self) -> int:
         """A restart with less memory may shorten it."""
         return self.engine.requests.limits.max_model_len
 
+    @property
+    def all_names(self) -> list[str]:
+        return [*self.names, *filter(None, self.adapters)]
+
+    def adapter_for(self, name: str | None) -> int | None:
+        wanted = name if name in self.adapters else None
+        return self.adapters.index(wanted) if wanted in self.adapters else None
+
     def check_name(self, name: str | None) -> None:
-        if name and name not in self.names:
-            message = f"The model {name!r} does not exist. This server has {self.names[0]!r}."
+        if name and name not in self.all_names:
+            served = ", ".join(map(repr, [self.names[0], *filter(None, self.adapters)]))
+            message = f"The model {name!r} does not exist. This server has {served}."
             raise ApiError(message, status=404, param="model", code="model_not_found")
 
     def completion(self, request: CompletionRequest) -> Generation:
@@ -178,6 +188,7 @@ class ServedModel:
             grammar=reading.constraint.grammar,
             grammar_after=reading.grammar_after,
             cache_salt=sha256(salt.encode(errors="surrogatepass")).digest() if salt else b"",
+            adapter=self.adapter_for(request.model),
         )
         return [structs.replace(engine_request, sampling=sampling) for sampling in samplings]
 

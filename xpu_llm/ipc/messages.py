@@ -4,6 +4,7 @@ import struct
 from array import array
 from collections.abc import Sequence
 from operator import add
+from typing import Literal
 
 import msgspec
 from msgspec.structs import astuple
@@ -75,6 +76,17 @@ class Vocabulary(Message):
     special_tokens: list[int]  # they are no text, and only `<[id]>` matches them
 
 
+class ImageTile(msgspec.Struct, array_like=True, frozen=True):
+    """One pass through the vision tower. Its rows go, in order, to the image tokens from `start` to `end`."""
+
+    start: int
+    end: int  # after the last of them
+    width: int
+    height: int
+    pixels: bytes  # RGB, row by row
+    digest: bytes  # of those three
+
+
 class EngineRequest(msgspec.Struct, array_like=True):
     """One reply to generate. The sender has checked that it fits the context and the vocabulary."""
 
@@ -90,6 +102,11 @@ class EngineRequest(msgspec.Struct, array_like=True):
     grammar_after: int | None = None  # the grammar binds only after this token; until then nothing stops it
     cache_salt: bytes = b""  # requests share a prefix only if theirs are equal
     parent: int | None = None  # the same for the choices of one request, which then make way for others
+    images: tuple[ImageTile, ...] = ()  # in the prompt's order
+    adapter: int | None = None  # its place among the run's
+    # With `max_tokens` 0, the output has the prompt's final hidden states, pooled in this way.
+    pooling: Literal["first", "mean", "last"] | None = None
+    second_text: int | None = None  # for an encoder: the position from which tokens have type 1
 
 
 class Submit(Message):
@@ -151,6 +168,7 @@ class EngineOutput(msgspec.Struct, array_like=True, gc=False):
     finish_reason: FinishReason | None = None
     error: str | None = None
     queued_seconds: float = 0.0  # from its submission to its first step
+    pooled: bytes = b""  # float32, with the last output
 
 
 class Counts(msgspec.Struct, array_like=True, frozen=True):

@@ -24,6 +24,7 @@ from xpu_llm.spec.devices import GPU_KINDS, Runtime
 
 _COUNT, _RANKS = whole_number(1), whole_number(1, 1024)
 _QUANTIZATIONS = {name: name for name in (*METHODS, "gguf", *LOW_BIT_NAMES)} | METHOD_ALIASES
+_RUNNERS = ("auto", "generate", "pooling")
 _PARSERS = {"tool_call_parser": tuple(TOOL_FORMATS), "reasoning_parser": (*REASONING_FORMATS, NO_PARSER)}
 _TOOLS, _REASONING = (f"{', '.join(names)} (default: the template's)" for names in _PARSERS.values())
 
@@ -77,8 +78,25 @@ class ModelArgs:
         "int8 or fp8 halve it (default: --dtype, or float16 with low-bit weights)",
         one_of({"auto": None, **FLOAT_NAMES, **NARROW_CACHE_NAMES}),
     )
-    language_model_only: bool = flag("no model here takes images yet", default=False, can_be_negated=True)
-    limit_mm_per_prompt: dict[str, Any] | None = flag('likewise; as {"image": 2}', media_limits, "JSON")
+    runner: str | None = flag(
+        "pooling: embeddings or scores (default: by the model's files)", among(*_RUNNERS)
+    )
+    enable_lora: bool = flag("serve the adapters of --lora-modules", default=False, can_be_negated=True)
+    lora_modules: list[str] | None = flag("PEFT adapters", str, "NAME=PATH", takes_several=True)
+    max_lora_rank: int | None = flag("refuse an adapter above it (default: any)", _COUNT, "RANK")
+
+
+@dataclass(frozen=True, init=False, eq=False, repr=False)
+class ImageArgs:
+    """images"""
+
+    language_model_only: bool = flag("leave the vision tower out", default=False, can_be_negated=True)
+    limit_mm_per_prompt: dict[str, Any] | None = flag('as {"image": 2}', media_limits, "JSON")
+    mm_processor_kwargs: dict[str, Any] | None = flag('as {"max_pixels": 500000}', json_object, "JSON")
+    mmproj: str | None = flag("a GGUF model's vision file (default: the one beside it)", metavar="FILE")
+    allowed_media_domains: list[str] | None = flag(
+        "from which images' URLs are fetched (default: none)", str.lower, "NAME", takes_several=True
+    )
 
 
 @dataclass(frozen=True, init=False, eq=False, repr=False)
@@ -190,6 +208,8 @@ class IdleArgs:
     use_v2_block_manager: bool = flag("", default=False)
     num_scheduler_steps: str | None = flag("")
     max_seq_len_to_capture: str | None = flag("")
+    max_loras: str | None = flag("")  # every adapter is held, and any may share a step
+    max_cpu_loras: str | None = flag("")
     kv_offloading_backend: str | None = flag("")
     tokenizer_mode: str | None = flag("")
 
@@ -204,7 +224,9 @@ class PlanArgs:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class EngineArgs(FileArgs, ModelArgs, DeviceArgs, MemoryArgs, SchedulingArgs, ChatArgs, IdleArgs, PlanArgs):
+class EngineArgs(
+    FileArgs, ModelArgs, ImageArgs, DeviceArgs, MemoryArgs, SchedulingArgs, ChatArgs, IdleArgs, PlanArgs
+):
     @property
     def model_name(self) -> str:
         if not (name := self.model or self.low_bit_model_path):

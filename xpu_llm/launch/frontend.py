@@ -48,6 +48,7 @@ def served_model(args: EngineArgs, planned: Plan, engine: Supervisor) -> ServedM
         ),
         engine=engine,
         seeds=Random(None if args.seed == -1 else args.seed),
+        adapters=[adapter.name for adapter in planned.config.adapters],
     )
 
 

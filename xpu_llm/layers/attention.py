@@ -38,6 +38,7 @@ class Attention(LayerKind):
     value_norm: bool = False  # a plain one
     values_from_keys: bool = False  # before those are normed and turned
     shared_layer: int | None = None  # whose keys and values it reads, having none of its own
+    has_spans: bool = False  # a token also sees all of its span, as an image's or an encoder's tokens do
     lags: bool = False  # its queries come a position after the last key, so its window is that much shorter
     is_latent: bool = False  # the cached keys serve as values, and the end of a head turns
 
@@ -94,6 +95,7 @@ class Attention(LayerKind):
         traits = {
             f"{'chunks' if self.is_chunked else 'window'} {self.window}": self.window,
             "sinks": self.has_sinks,
+            "spans": self.has_spans,
             "latent": self.is_latent,
             "shared": not self.stores,
             "interleaved": self.rope.is_interleaved,

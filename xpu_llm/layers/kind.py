@@ -23,7 +23,7 @@ Context: TypeAlias = "ForwardContext"
 Traits: TypeAlias = "BackendTraits"
 TokenRows: TypeAlias = "Tensor"
 
-Activation = Literal["silu", "gelu_tanh", "sigmoid", "relu", "identity"]
+Activation = Literal["silu", "gelu_tanh", "sigmoid", "relu", "identity", "gelu"]
 CacheBuffer = tuple[tuple[int, ...], str]  # its shape and dtype
 
 

@@ -14,6 +14,7 @@ from xpu_llm.memory.second_tier import SecondTierSizes
 from xpu_llm.memory.table import buffers, draft_buffers, kv_bytes_per_token
 from xpu_llm.memory.usage import Usage, usage
 from xpu_llm.quant.formats import Precision, RequestedPrecision
+from xpu_llm.spec.adapters import AdapterSpec
 from xpu_llm.spec.backends import DRIVER_RESERVE, BackendTraits
 from xpu_llm.spec.model import ModelSpec
 from xpu_llm.spec.shards import ShardShape, shard_shapes
@@ -34,6 +35,7 @@ class RunConfig:
     # What speculation takes only if there is room: states to take drafts back, and an MTP head.
     may_draft: bool = False
     optional_mtp: tuple[Layer, ...] = ()
+    adapters: tuple[AdapterSpec, ...] = ()
 
     @property
     def plain(self) -> "RunConfig":
