@@ -64,7 +64,7 @@ class Call:
     def with_tensors(self, convert: Callable[[Tensor], Tensor]) -> "Call":
         def converted(value: Any) -> Any:
             if isinstance(value, BufferSet):
-                return replace(value, **{name: convert(tensor) for name, tensor in vars(value).items()})
+                return replace(value, **{name: converted(tensor) for name, tensor in vars(value).items()})
             if isinstance(value, Matrix):
                 return replace(
                     value, storage=convert(value.storage), column_scales=converted(value.column_scales)

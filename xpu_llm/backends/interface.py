@@ -49,6 +49,10 @@ class Backend(TorchOps):
         """Returns a function that has the effect of calling `ops`, which does nothing but call ops."""
         return ops
 
+    def record_large(self, ops: Callable[[], None]) -> Callable[[], None]:
+        """As `record`, for work that is too long to gain from a graph."""
+        return self.record(ops)
+
     def start(self, recording: Callable[[], None]) -> Callable[[], None] | None:
         """If the device can run it alone now, sets it going and returns a function that waits for it."""
         return None

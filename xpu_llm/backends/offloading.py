@@ -28,7 +28,3 @@ class OffloadingBackend(Backend):
     @abstractmethod
     def repacker(self, *pairs: tuple[Matrix, Matrix]) -> Action:
         """Converts matrices on the GPU from the CPU's layout to this backend's, and waits."""
-
-    def record_large(self, ops: Action) -> Action:
-        """As `record`, for work that is too long to gain from a graph."""
-        return self.record(ops)

@@ -59,6 +59,9 @@ class Batch(BufferSet):
     sequence_count: Tensor
     query_starts: Tensor
     block_tables: Tensor  # the entries before a window may name any block
+    # int32 [token, 2]: the first and the last position of its span, which only attention with `has_spans`
+    # reads. Neither falls within a sequence, and all keys of a span are in the cache by then.
+    spans: Tensor | None = None
 
 
 NO_BLOCK = -1
@@ -144,7 +147,17 @@ class Ops(ABC):
         """The table has the tokens from `first` on. For a token that it lacks, `out` is left alone."""
 
     @abstractmethod
-    def gather_rows(self, count: Tensor, indices: Tensor, x: Tensor, out: Tensor) -> None: ...
+    def gather_rows(
+        self, count: Tensor, indices: Tensor, x: Tensor, out: Tensor, accumulate: bool = False
+    ) -> None:
+        """x[indices], written to `out` or added to it. A negative index leaves its row of `out` alone.
+
+        `x` has any number of rows, may be columns, and may be float32 whatever `out` is.
+        """
+
+    @abstractmethod
+    def pool_rows(self, count: Tensor, starts: Tensor, ends: Tensor, x: Tensor, out: Tensor) -> None:
+        """out[r] is the mean of x[starts[r] : ends[r]], or zero if that is empty. `out` may be float32."""
 
     @abstractmethod
     def gather_columns(self, count: Tensor, indices: Tensor, x: Tensor, out: Tensor) -> None: ...
@@ -154,6 +167,12 @@ class Ops(ABC):
         self, count: Tensor, x: Tensor, weight: Tensor, epsilon: float, out: Tensor, accumulate: bool = False
     ) -> None:
         """RMS norm of each stretch of a row as long as `weight`. `out` may be `x`; both may be columns."""
+
+    @abstractmethod
+    def layer_norm(
+        self, count: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, epsilon: float, out: Tensor
+    ) -> None:
+        """Of whole rows, with a float32 weight and bias. `out` may be `x`."""
 
     @abstractmethod
     def linear(
@@ -171,6 +190,32 @@ class Ops(ABC):
         Integer formats may round x to 8 bits. A rotated one does so after x has gone through its column
         scales, and each group through the Hadamard transform.
         """
+
+    @abstractmethod
+    def add_low_rank(
+        self,
+        count: Tensor,
+        adapters: Tensor,
+        x: Tensor,
+        ranks: Tensor,
+        down: Tensor,
+        up: Tensor,
+        scratch: Tensor,
+        out: Tensor,
+    ) -> None:
+        """LoRA: out[t] += x[t] @ down[a, :r].T @ up[a, :r], with a = adapters[t] and r = ranks[a].
+
+        A token whose adapter is negative has none. `down` and `up` are plain contiguous tensors of one float
+        type, which need not be that of `x`. `out` may be columns.
+        """
+
+    @abstractmethod
+    def activate(self, count: Tensor, x: Tensor, activation: Activation, out: Tensor) -> None:
+        """`out` may be `x`."""
+
+    @abstractmethod
+    def clamp(self, count: Tensor, x: Tensor, bounds: Tensor, out: Tensor) -> None:
+        """`bounds` is float32: the least and the largest value. `out` may be `x`; both may be columns."""
 
     @abstractmethod
     def gated_activation(
@@ -258,7 +303,11 @@ class Ops(ABC):
         out: Tensor,
         sinks: Tensor | None = None,
     ) -> None:
-        """Causal attention of the queries in `qkv` over their sequences' cached keys and values."""
+        """Causal attention of the queries in `qkv` over their sequences' cached keys and values.
+
+        With `has_spans`, a token sees from the start of its span or its window, whichever comes first, to the
+        end of its span.
+        """
 
     @abstractmethod
     def convolve(

@@ -31,6 +31,7 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "sigmoid": torch.sigmoid,
     "relu": torch.relu,
     "identity": lambda x: x,
+    "gelu": torch.nn.functional.gelu,
 }
 
 
@@ -48,6 +49,15 @@ def first_visible(spec: Attention, position: Any) -> Any:
     if spec.window is None:
         return position * 0
     return position - (position % spec.window if spec.is_chunked else spec.window - 1)
+
+
+def visible_range(spec: Attention, positions: Tensor, spans: Tensor | None) -> tuple[Tensor, Tensor]:
+    """The oldest and the newest key that each query sees."""
+    firsts = first_visible(spec, positions).clamp(min=0)
+    if not spec.has_spans:
+        return firsts, positions
+    assert spans is not None
+    return firsts.minimum(spans[:, 0]), spans[:, 1]
 
 
 def _best(keys: Tensor, count: int) -> Tensor:
@@ -108,9 +118,21 @@ class TorchOps(Ops, WeightLayout):
             values = self.expand(table, held).float().mul_(scale)
             out[rows] = torch.where((held == wanted).unsqueeze(1), values.to(out.dtype), out[rows])
 
-    def gather_rows(self, count: Tensor, indices: Tensor, x: Tensor, out: Tensor) -> None:
-        for rows in slices(self.view.bound(count), x.shape[1]):
-            out[rows] = x.index_select(0, indices[rows])
+    def gather_rows(
+        self, count: Tensor, indices: Tensor, x: Tensor, out: Tensor, accumulate: bool = False
+    ) -> None:
+        for rows in slices(self.view.bound(count), 2 * x.shape[1]):
+            values = x.index_select(0, indices[rows].clamp(min=0))
+            values = values + out[rows] if accumulate else values
+            out[rows] = torch.where(indices[rows, None] >= 0, values.to(out.dtype), out[rows])
+
+    def pool_rows(self, count: Tensor, starts: Tensor, ends: Tensor, x: Tensor, out: Tensor) -> None:
+        firsts, lasts = (self.view.of(bounds)[: self.view.bound(count)].tolist() for bounds in (starts, ends))
+        for row, (start, end) in enumerate(zip(firsts, lasts, strict=True)):
+            total = torch.zeros_like(out[row], dtype=torch.float32)
+            for rows in slices(end - start, x.shape[1]):
+                total += x[start:end][rows].float().sum(0)
+            out[row] = total / max(end - start, 1)
 
     def gather_columns(self, count: Tensor, indices: Tensor, x: Tensor, out: Tensor) -> None:
         for rows in slices(self.view.bound(count), x.shape[1]):
@@ -123,6 +145,12 @@ class TorchOps(Ops, WeightLayout):
             values = x[rows].float().unflatten(1, (-1, len(weight)))
             normed = (values * (values.square().mean(2, keepdim=True) + epsilon).rsqrt()).mul_(weight)
             finish_matmul(normed.flatten(1), None, out[rows], accumulate)
+
+    def layer_norm(
+        self, count: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, epsilon: float, out: Tensor
+    ) -> None:
+        for rows in slices(self.view.bound(count), x.shape[1]):
+            out[rows] = torch.nn.functional.layer_norm(x[rows].float(), weight.shape, weight, bias, epsilon)
 
     def linear(
         self,
@@ -140,6 +168,39 @@ class TorchOps(Ops, WeightLayout):
                 product = x[tokens] @ expanded.T
                 finish_matmul(product, None if bias is None else bias[strip], out[tokens, strip], accumulate)
                 self.progress.value += 1
+
+    def add_low_rank(
+        self,
+        count: Tensor,
+        adapters: Tensor,
+        x: Tensor,
+        ranks: Tensor,
+        down: Tensor,
+        up: Tensor,
+        scratch: Tensor,
+        out: Tensor,
+    ) -> None:
+        """Only the device knows the ranks, so what lies beyond them is masked."""
+        known, width = self.view.of(adapters), 2 * max(x.shape[1], out.shape[1])
+        for rows in slices(self.view.bound(count), width):
+            for adapter in sorted({own for own in known[rows].tolist() if own >= 0}):
+                is_held = torch.arange(down.shape[1], device=x.device).unsqueeze(1) < ranks[adapter]
+                inputs, total = x[rows].float(), out[rows].to(torch.float32, copy=True)
+                for part in slices(down.shape[1], width):
+                    first, second = (
+                        torch.where(is_held[part], m[adapter, part], 0).float() for m in (down, up)
+                    )
+                    total.addmm_(inputs @ first.T, second)
+                out[rows] = torch.where(adapters[rows, None] == adapter, total.to(out.dtype), out[rows])
+                self.progress.value += 1
+
+    def activate(self, count: Tensor, x: Tensor, activation: Activation, out: Tensor) -> None:
+        for rows in slices(self.view.bound(count), x.shape[1]):
+            out[rows] = ACTIVATIONS[activation](x[rows].float())
+
+    def clamp(self, count: Tensor, x: Tensor, bounds: Tensor, out: Tensor) -> None:
+        for rows in slices(self.view.bound(count), x.shape[1]):
+            out[rows] = x[rows].float().clamp(bounds[:1], bounds[1:])
 
     def gated_activation(
         self, count: Tensor, gate: Tensor, up: Tensor, activation: Activation, out: Tensor
@@ -288,9 +349,13 @@ class TorchOps(Ops, WeightLayout):
     ) -> None:
         """Gathers the blocks of one KV head at a time."""
         length, group = tokens.stop - tokens.start, spec.query_heads // spec.kv_heads
-        past = int(self.view.of(batch.positions)[tokens.start])
-        oldest = max(0, first_visible(spec, past))
-        context = torch.arange(oldest, past + length, dtype=torch.int32, device=qkv.device)
+        positions, spans = batch.positions, batch.spans if spec.has_spans else None
+        firsts, lasts = visible_range(spec, positions[tokens], None if spans is None else spans[tokens])
+        known_firsts, known_lasts = visible_range(
+            spec, self.view.of(positions)[tokens], None if spans is None else self.view.of(spans)[tokens]
+        )
+        oldest = int(known_firsts[0])
+        context = torch.arange(oldest, int(known_lasts[-1]) + 1, dtype=torch.int32, device=qkv.device)
         slots = (
             batch.block_tables[sequence].index_select(0, context // block_size) * block_size
             + context % block_size
@@ -302,9 +367,8 @@ class TorchOps(Ops, WeightLayout):
             keys, values = (plain_cache.read(cache, kind, head, slots, qkv.dtype) for kind in (0, -1))
             own_sinks = None if sinks is None else sinks.view(spec.kv_heads, group, 1, 1)[head]
             for rows in slices(length, group * max(len(context), 4 * spec.head_dim), self.attention_elements):
-                seen = slice(past - oldest + rows.stop)
-                own = context[past - oldest + rows.start : seen.stop, None]
-                visible = (context[seen] <= own) & (context[seen] >= first_visible(spec, own))
+                seen = slice(int(known_firsts[rows][0]) - oldest, int(known_lasts[rows][-1]) + 1 - oldest)
+                visible = (context[seen] <= lasts[rows, None]) & (context[seen] >= firsts[rows, None])
                 mixed = self.attend(
                     spec, queries[rows, head].transpose(0, 1), keys[seen], values[seen], visible, own_sinks
                 )

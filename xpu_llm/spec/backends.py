@@ -21,6 +21,7 @@ BASIC_OPS = frozenset(
         *("embed", "gather_rows", "gather_columns", "norm", "linear", "gated_activation", "soft_cap"),
         *("experts", "rope_store", "attention", "convolve", "delta_rule", "sample", "log_probabilities"),
         *("add", "scale", "route", "multiply_heads", "selective_scan"),
+        *("layer_norm", "activate", "pool_rows", "clamp", "add_low_rank"),
     )
 )
 DRIVER_RESERVE = "driver and kernels"  # the part of a GPU that is taken outside the engine's own allocations
@@ -78,6 +79,10 @@ class BackendTraits:
 
     def heads_scratch_bytes(self, tokens: int, heads: int, width: int) -> int:
         """For `multiply_heads`. `width` is a head's columns and rows together."""
+        return 0
+
+    def low_rank_scratch_bytes(self, tokens: int, rank: int) -> int:
+        """For `add_low_rank`, with adapters of up to that rank."""
         return 0
 
     def sample_scratch_bytes(self, vocab_size: int, limits: Limits) -> int:

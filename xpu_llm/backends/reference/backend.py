@@ -12,7 +12,7 @@ from xpu_llm.backends.ops import Batch, Matrix, SamplingRows, StateBatch
 from xpu_llm.backends.reference.recurrent import delta_step, scan, selective_step
 from xpu_llm.backends.reference.sampling import sample_row
 from xpu_llm.backends.reference.traits import REFERENCE
-from xpu_llm.backends.torch_ops import ACTIVATIONS, activate_expert, first_visible
+from xpu_llm.backends.torch_ops import ACTIVATIONS, activate_expert, first_visible, slices
 from xpu_llm.layers.attention import Attention
 from xpu_llm.layers.gated_delta_net import GatedDeltaNet
 from xpu_llm.layers.kind import Activation
@@ -52,6 +52,25 @@ class ReferenceBackend(Backend):
             if bias is not None:
                 product += bias[rows]
             out[:count, rows] = out[:count, rows] + product if accumulate else product
+
+    def add_low_rank(
+        self,
+        count: Tensor,
+        adapters: Tensor,
+        x: Tensor,
+        ranks: Tensor,
+        down: Tensor,
+        up: Tensor,
+        scratch: Tensor,
+        out: Tensor,
+    ) -> None:
+        for adapter, rank in enumerate(ranks.tolist()):
+            tokens = (adapters[:count] == adapter).nonzero().flatten()
+            for part in slices(
+                rank if len(tokens) else 0, max(x.shape[1], out.shape[1]), REFERENCE.slice_elements
+            ):
+                out[tokens] += x[tokens] @ down[adapter, part].float().T @ up[adapter, part].float()
+                self.progress.value += 1
 
     def _matmuls(self, x: Tensor, weight: Matrix, rows: range) -> Iterator[tuple[slice, Tensor]]:
         step = max(1, REFERENCE.slice_elements // max(weight.columns, len(x)))
@@ -108,11 +127,14 @@ class ReferenceBackend(Backend):
     ) -> None:
         for sequence in range(int(batch.sequence_count)):
             tokens = slice(*batch.query_starts[sequence : sequence + 2].tolist())
-            first, last = batch.positions[tokens][[0, -1]].tolist()
-            context = torch.arange(max(0, first_visible(spec, first)), last + 1)
+            lasts = batch.positions[tokens, None]
+            firsts = first_visible(spec, lasts)
+            if spec.has_spans:
+                assert batch.spans is not None
+                firsts, lasts = firsts.minimum(batch.spans[tokens, :1]), batch.spans[tokens, 1:]
+            context = torch.arange(max(0, int(firsts[0])), int(lasts[-1]) + 1)
             slots = batch.block_tables[sequence, context // block_size] * block_size + context % block_size
-            positions = batch.positions[tokens, None]
-            hidden = (context > positions) | (context < first_visible(spec, positions))
+            hidden = (context > lasts) | (context < firsts)
             for head in range(spec.query_heads):
                 kv_head = head // (spec.query_heads // spec.kv_heads)
                 keys, values = (

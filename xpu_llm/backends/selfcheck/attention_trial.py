@@ -54,9 +54,8 @@ class CachedText:
         queries.add_(own_keys, alpha=4 * spec.head_dim**-0.5)
         tail = tail.to(qkv.dtype)
 
-        batch = Batch(
-            **{name: tensor.clone() for name, tensor in vars(self._attend.operands["batch"]).items()}
-        )
+        batch = self._attend.with_tensors(lambda t: t).operands["batch"]
+        batch = Batch(**{name: t.clone() for name, t in vars(batch).items() if t is not None})
         host_cache = torch.zeros(
             *cache.shape[:2], len(self._blocks) * self._size, cache.shape[3], dtype=cache.dtype
         )
