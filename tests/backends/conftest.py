@@ -100,3 +100,17 @@ def backend(request):
 def cpu(request):
     torch.manual_seed(0)
     return backend_named(request.param)
+
+
+@pytest.fixture(params=[*OPENCL_VARIANTS, *CPU_VARIANTS])
+def repeatable(request):
+    """Those whose sums have one order."""
+    torch.manual_seed(0)
+    return backend_named(request.param)
+
+
+@pytest.fixture(params=[*(name for name in OTHERS if name == "triton"), *CANDIDATES, *OPENCL_VARIANTS])
+def narrow(request):
+    """Those that take activations in 16 bits."""
+    torch.manual_seed(0)
+    return backend_named(request.param)

@@ -100,8 +100,13 @@ def poisoned_cache(spec, slots, dtype):
 class PagedSequences:
     """Random sequences in shuffled blocks, in a cache that is full of NaN to begin with."""
 
-    def __init__(self, backend, spec, lengths, block_size=16, dtype=torch.float32):
+    def __init__(self, backend, spec, lengths, block_size=16, dtype=torch.float32, spans=None):
+        """`spans` has some ranges of positions for each sequence."""
         generator = torch.Generator().manual_seed(0)
+        self.spans = [torch.arange(length).int().unsqueeze(1).repeat(1, 2) for length in lengths]
+        for table, own in zip(self.spans, spans or (), strict=False):
+            for span in own:
+                table[span] = ints(span[0], span[-1])
         self.backend, self.spec, self.block_size = backend, spec, block_size
         self.qkv = [torch.randn(length, spec.qkv_width, generator=generator) for length in lengths]
         angles = 6 * torch.rand(max(lengths), spec.rope.width // 2, generator=generator)
@@ -127,9 +132,11 @@ class PagedSequences:
             sequence_count=ints(len(pieces)),
             query_starts=ints(0, *(end - start for _, start, end in pieces)).cumsum(0).int(),
             block_tables=self.tables[[sequence for sequence, _, _ in pieces]],
+            spans=torch.cat([self.spans[sequence][start:end] for sequence, start, end in pieces]),
         )
-        for table, (_, start, _) in zip(batch.block_tables, pieces, strict=True):
-            table[: max(0, start + 1 - (self.spec.window or start + 1)) // size] = self.unused_block
+        for table, (sequence, start, _) in zip(batch.block_tables, pieces, strict=True):
+            oldest = min(max(0, start + 1 - (self.spec.window or start + 1)), self.spans[sequence][start, 0])
+            table[: oldest // size] = self.unused_block
         qkv = torch.cat([self.qkv[sequence][start:end] for sequence, start, end in pieces])
         out = output(len(rows), self.spec.query_width).to(qkv.dtype)
         space = scratch(self.backend.traits.attention_scratch_bytes(self.spec, self.limits))

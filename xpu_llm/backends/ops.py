@@ -63,6 +63,11 @@ class Batch(BufferSet):
     # reads. Neither falls within a sequence, and all keys of a span are in the cache by then.
     spans: Tensor | None = None
 
+    def spans_for(self, spec: Attention) -> Tensor | None:
+        if spec.has_spans and self.spans is None:
+            raise ValueError("this attention has spans, but its batch has none")
+        return self.spans if spec.has_spans else None
+
 
 NO_BLOCK = -1
 

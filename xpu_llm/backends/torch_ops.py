@@ -54,10 +54,7 @@ def first_visible(spec: Attention, position: Any) -> Any:
 def visible_range(spec: Attention, positions: Tensor, spans: Tensor | None) -> tuple[Tensor, Tensor]:
     """The oldest and the newest key that each query sees."""
     firsts = first_visible(spec, positions).clamp(min=0)
-    if not spec.has_spans:
-        return firsts, positions
-    assert spans is not None
-    return firsts.minimum(spans[:, 0]), spans[:, 1]
+    return (firsts, positions) if spans is None else (firsts.minimum(spans[:, 0]), spans[:, 1])
 
 
 def _best(keys: Tensor, count: int) -> Tensor:
@@ -349,7 +346,7 @@ class TorchOps(Ops, WeightLayout):
     ) -> None:
         """Gathers the blocks of one KV head at a time."""
         length, group = tokens.stop - tokens.start, spec.query_heads // spec.kv_heads
-        positions, spans = batch.positions, batch.spans if spec.has_spans else None
+        positions, spans = batch.positions, batch.spans_for(spec)
         firsts, lasts = visible_range(spec, positions[tokens], None if spans is None else spans[tokens])
         known_firsts, known_lasts = visible_range(
             spec, self.view.of(positions)[tokens], None if spans is None else self.view.of(spans)[tokens]

@@ -54,7 +54,7 @@ Matrix, Cache, Rows, StateBatch, Call = itemgetter("Matrix", "Cache", "Rows", "S
 
 @cache
 def arguments_of(op: str) -> Any:
-    return _STRUCTURES["GatherArgs" if op.startswith("gather") else f"{op.title().replace('_', '')}Args"]
+    return _STRUCTURES[f"{op.title().replace('_', '')}Args"]
 
 
 # The other exported functions: result type, then argument types.
@@ -69,5 +69,6 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "xl_attention_scratch_bytes": (_INT, _INT, _INT, _INT),
     "xl_experts_scratch_bytes": (_INT, _INT, _INT, _INT, _INT),
     "xl_multiply_heads_scratch_bytes": (_INT, _INT, _INT, _INT),
+    "xl_low_rank_scratch_bytes": (_INT, _INT, _INT),
     "xl_sample_scratch_bytes": (_INT, _INT, _INT),
 }

@@ -26,6 +26,15 @@ def _linear(x: Tensor, weight: Matrix, out: Tensor, **_: Any) -> Members:
     return {"out": out[:1], "out_stride": out.stride(0), "needs": needs}  # its rows may lie in wider ones
 
 
+def _add_low_rank(x: Tensor, down: Tensor, up: Tensor, **_: Any) -> Members:
+    if down.dtype != up.dtype:
+        raise ValueError(f"an adapter's matrices need one type, not {down.dtype} and {up.dtype}")
+    own: Members = {"most_rank": down.shape[1], "columns": down.shape[2], "rows": up.shape[2]}
+    own |= {"encoding": abi.ENCODINGS[str(down.dtype).removeprefix("torch.")]}
+    own |= {"down": down.view(torch.uint8), "up": up.view(torch.uint8)}
+    return own | {"needs": ("low_rank", len(x), down.shape[1])}
+
+
 def _experts(x: Tensor, spec: MoE, **_: Any) -> Members:
     needs = "experts", len(x) * spec.active, spec.count, x.shape[1], spec.width
     alpha, limit = spec.swiglu or (0, 0)
@@ -47,7 +56,8 @@ def _rope_store(batch: Batch, spec: Attention, **_: Any) -> Members:
 
 def _attention(batch: Batch, spec: Attention, threads: int, **_: Any) -> Members:
     sequences, blocks = batch.block_tables.shape
-    scores = {"window": spec.window or 0, "scale": spec.score_scale, "cap": spec.score_cap or 0}
+    scores: Members = {"window": spec.window or 0, "scale": spec.score_scale, "cap": spec.score_cap or 0}
+    scores["spans"] = batch.spans_for(spec)
     return scores | {"blocks_per_table": blocks, "needs": ("attention", threads, spec.head_dim, sequences)}
 
 
@@ -69,9 +79,13 @@ KERNELS: dict[str, Callable[..., Members]] = {
         ("embed", "convolve", "delta_rule", "selective_scan", "copy_blocks", "quantize"), lambda **_: {}
     ),
     **dict.fromkeys(("feedback_gains", "round_rotated"), lambda **_: {}),
-    **dict.fromkeys(("gather_rows", "gather_columns"), lambda x, **_: {"width": x.shape[1]}),
+    **dict.fromkeys(
+        ("gather_rows", "gather_columns", "pool_rows", "layer_norm", "activate", "clamp"),
+        lambda x, **_: {"width": x.shape[1]},
+    ),
     "norm": lambda x, weight, **_: {"width": len(weight), "stretches": x.shape[1] // len(weight)},
     "linear": _linear,
+    "add_low_rank": _add_low_rank,
     "gated_activation": lambda gate, out, **_: {"has_one_gate": gate.shape[1] == 1, "width": out.shape[1]},
     "soft_cap": lambda logits, **_: {"width": logits.shape[1]},
     "experts": _experts,

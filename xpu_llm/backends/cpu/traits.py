@@ -43,6 +43,10 @@ class CpuTraits(BackendTraits):
     def heads_scratch_bytes(self, tokens: int, heads: int, width: int) -> int:
         return tokens * heads * (4 * width + 12)
 
+    def low_rank_scratch_bytes(self, tokens: int, rank: int) -> int:
+        # Per token its place among its adapter's, the start of a group, and its first product.
+        return 4 * (tokens * (rank + 2) + 1)
+
     def sample_scratch_bytes(self, vocab_size: int, limits: Limits) -> int:
         # Per thread a weight and a count for each token.
         return limits.threads * round_up(vocab_size, 16) * 8

@@ -129,9 +129,8 @@ class ReferenceBackend(Backend):
             tokens = slice(*batch.query_starts[sequence : sequence + 2].tolist())
             lasts = batch.positions[tokens, None]
             firsts = first_visible(spec, lasts)
-            if spec.has_spans:
-                assert batch.spans is not None
-                firsts, lasts = firsts.minimum(batch.spans[tokens, :1]), batch.spans[tokens, 1:]
+            if (spans := batch.spans_for(spec)) is not None:
+                firsts, lasts = firsts.minimum(spans[tokens, :1]), spans[tokens, 1:]
             context = torch.arange(max(0, int(firsts[0])), int(lasts[-1]) + 1)
             slots = batch.block_tables[sequence, context // block_size] * block_size + context % block_size
             hidden = (context > lasts) | (context < firsts)

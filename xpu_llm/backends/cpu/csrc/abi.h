@@ -19,7 +19,7 @@ enum class Encoding : int64_t {
     kQ2_K, kQ3_K, kQ4_K, kQ5_K, kQ6_K, kIQ1_S, kIQ1_M, kIQ2_XXS, kIQ2_XS, kIQ2_S, kIQ3_XXS, kIQ3_S, kIQ4_XS, kIQ4_NL, kNvfp4,
 };
 
-enum class Activation : int64_t { kSilu, kGeluTanh, kSigmoid, kRelu, kIdentity };
+enum class Activation : int64_t { kSilu, kGeluTanh, kSigmoid, kRelu, kIdentity, kGelu };
 
 // Rows that may lie within wider ones.
 struct Rows {
@@ -63,7 +63,25 @@ struct EmbedArgs {
     int64_t first;
 };
 
-struct GatherArgs {  // of rows, or of columns
+struct GatherRowsArgs {
+    const int32_t* count;
+    const int32_t* indices;
+    Rows x;
+    int64_t width;
+    int64_t accumulate;
+    float* out;
+};
+
+struct PoolRowsArgs {
+    const int32_t* count;
+    const int32_t* starts;
+    const int32_t* ends;
+    Rows x;
+    int64_t width;
+    float* out;
+};
+
+struct GatherColumnsArgs {
     const int32_t* count;
     const int32_t* indices;
     const float* x;
@@ -82,6 +100,16 @@ struct NormArgs {
     Rows out;
 };
 
+struct LayerNormArgs {
+    const int32_t* count;
+    Rows x;
+    const float* weight;
+    const float* bias;  // may be null
+    int64_t width;
+    double epsilon;
+    Rows out;
+};
+
 struct LinearArgs {
     const int32_t* count;
     const float* x;
@@ -91,6 +119,37 @@ struct LinearArgs {
     uint8_t* scratch;
     float* out;
     int64_t out_stride;
+};
+
+struct AddLowRankArgs {
+    const int32_t* count;
+    const int32_t* adapters;
+    Rows x;
+    const int32_t* ranks;
+    const void* down;  // [adapter][most_rank][columns]
+    const void* up;    // [adapter][most_rank][rows]
+    Encoding encoding;
+    int64_t most_rank;
+    int64_t columns;
+    int64_t rows;
+    uint8_t* scratch;
+    Rows out;
+};
+
+struct ActivateArgs {
+    const int32_t* count;
+    Rows x;
+    Activation activation;
+    int64_t width;
+    Rows out;
+};
+
+struct ClampArgs {
+    const int32_t* count;
+    Rows x;
+    const float* bounds;
+    int64_t width;
+    Rows out;
 };
 
 struct GatedActivationArgs {
@@ -237,6 +296,7 @@ struct AttentionArgs {
     const int32_t* sequence_count;
     const int32_t* query_starts;
     const int32_t* positions;
+    const int32_t* spans;  // may be null
     const int32_t* block_tables;
     int64_t blocks_per_table;
     int64_t block_size;

@@ -14,11 +14,23 @@ XL_INLINE Floats sigmoid(Floats x) {
     return (x < 0.0f ? decay : splat(1.0f)) / (decay + 1.0f);
 }
 
+// The normal distribution's share below x, to 1e-7 (Abramowitz and Stegun, 26.2.17).
+XL_INLINE Floats normal_share(Floats x) {
+    const Floats t = 1.0f / fma(minus_magnitude(x), splat(-0.2316419f), splat(1.0f));
+    Floats series = splat(0.5307027145f);
+    XL_UNROLL for (float coefficient : {-0.7265760135f, 0.7107068705f, -0.142248368f, 0.127414796f}) {
+        series = fma(series, t, splat(coefficient));
+    }
+    const Floats tail = series * t * exp_nonpositive(x * x * -0.5f);
+    return x < 0.0f ? tail : 1.0f - tail;
+}
+
 XL_INLINE Floats activate(Activation activation, Floats x) {
     if (activation == Activation::kSilu) return x * sigmoid(x);
     if (activation == Activation::kSigmoid) return sigmoid(x);
     if (activation == Activation::kRelu) return x < 0.0f ? Floats{} : x;
     if (activation == Activation::kIdentity) return x;
+    if (activation == Activation::kGelu) return x * normal_share(x);
     return x * sigmoid(x * fma(x * x, splat(0.0713548163f), splat(1.59576912f)));  // (1 + tanh y) / 2 = sigmoid 2y
 }
 

@@ -94,8 +94,10 @@ private:
             const int32_t position = args_.positions[token];
             int32_t first = args_.window ? std::max<int64_t>(0, position - args_.window + 1) : 0;
             if (args_.is_chunked) first = position - position % args_.window;
+            if (args_.spans) first = std::min(first, args_.spans[2 * token]);
+            const int32_t last = args_.spans ? args_.spans[2 * token + 1] : position;
             // Finite, so that a span which is wholly hidden does not compute inf - inf.
-            queries_[q] = {Floats{}, -1e30f, first, position, args_.out + (token * heads + head) * dim_, unit * scale};
+            queries_[q] = {Floats{}, -1e30f, first, last, args_.out + (token * heads + head) * dim_, unit * scale};
             if (args_.sinks) queries_[q].total[0] = 1, queries_[q].largest = args_.sinks[head];
         }
     }
@@ -171,7 +173,7 @@ private:
     __attribute__((noinline)) void attend(int64_t first, int64_t span) {
         constexpr int kVectors = tile_vectors(Queries);
         const int64_t keys = std::min<int64_t>(kSpan, queries_[first + Queries - 1].last_position + 1 - span);
-        if (keys <= 0) return;
+        if (keys <= 0 || queries_[first].first_position >= span + kSpan) return;
         if (cache_.is_latent()) {
             for (int64_t key = 0; key < keys; key += kLatentKeys) score_latent<Queries>(first, key);
         } else {
@@ -181,7 +183,11 @@ private:
         int64_t d = 0;
         for (; d + kVectors * kLanes <= dim_; d += kVectors * kLanes) mix<Queries, kVectors>(first, keys, d, kLanes);
         for (; d + 2 * kLanes <= dim_; d += 2 * kLanes) mix<Queries, 2>(first, keys, d, kLanes);
-        for (; d < dim_; d += kLanes) mix<Queries, 1>(first, keys, d, dim_ - d);
+        for (; d + kLanes <= dim_; d += kLanes) mix<Queries, 1>(first, keys, d, kLanes);
+        if (d == dim_) return;
+        // Loading part of a vector is slow, so the last one overlaps those before it where it can.
+        if (d == 0) return mix<Queries, 1>(first, keys, 0, dim_);
+        mix<Queries, 1>(first, keys, dim_ - kLanes, kLanes, d + kLanes - dim_);
     }
 
     static constexpr bool starts_line(int vector) { return vector * kLanes * kTogether * sizeof(Element) % kCacheLine == 0; }
@@ -304,7 +310,7 @@ private:
 
     // Weights times values. Meanwhile the next span's keys are fetched.
     template <int Queries, int Vectors>
-    XL_INLINE void mix(int64_t first, int64_t keys, int64_t first_dim, int64_t lanes) {
+    XL_INLINE void mix(int64_t first, int64_t keys, int64_t first_dim, int64_t lanes, int32_t done_lanes = 0) {
         float* outputs = outputs_ + first * stride_ + first_dim;
         Vector sums[Queries][Vectors] = {};
         XL_UNROLL for (int q = 0; !Pairs && q < Queries; ++q) {
@@ -331,7 +337,8 @@ private:
             XL_UNROLL for (int v = 0; v < Vectors; ++v) {
                 float* output = outputs + q * stride_ + v * kLanes;
                 const Floats sum = __builtin_convertvector(sums[q][v], Floats);
-                store(output, Pairs ? fma(sum, splat(weight_units_[q]), load(output)) : sum);
+                const Floats mixed = Pairs ? fma(sum, splat(weight_units_[q]), load(output)) : sum;
+                store(output, done_lanes == 0 ? mixed : lane_indices() < done_lanes ? load(output) : mixed);
             }
         }
     }

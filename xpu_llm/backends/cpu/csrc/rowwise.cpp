@@ -1,4 +1,4 @@
-// The ops that treat each token alone: embed, gather, norm, gated activation, scale, soft cap, rope and store.
+// The ops that treat each token alone: embed, gather, pool, the norms, the elementwise ones, rope and store.
 #include <cmath>
 
 #include "activations.h"
@@ -63,6 +63,36 @@ void norm_stretch(const NormArgs& args, const float* x, float* out) {
     }
 }
 
+void add_row(const float* x, int64_t width, float* out) {
+    for (int64_t i = 0; i < width; i += kLanes) store(out + i, load(out + i, width - i) + load(x + i, width - i), width - i);
+}
+
+void layer_norm_row(const LayerNormArgs& args, const float* x, float* out) {
+    const int64_t width = args.width;
+    Floats sums{}, squares{};
+    for (int64_t i = 0; i < width; i += kLanes) sums += load(x + i, width - i);
+    const float mean = sum_lanes(sums) / static_cast<float>(width);
+    for (int64_t i = 0; i < width; i += kLanes) {
+        const Floats centred = load(x + i, width - i, mean) - mean;
+        squares = fma(centred, centred, squares);
+    }
+    const float variance = sum_lanes(squares) / static_cast<float>(width);
+    const float scale = 1.0f / std::sqrt(variance + static_cast<float>(args.epsilon));
+    for (int64_t i = 0; i < width; i += kLanes) {
+        const Floats normed = (load(x + i, width - i) - mean) * scale * load(args.weight + i, width - i);
+        store(out + i, args.bias ? normed + load(args.bias + i, width - i) : normed, width - i);
+    }
+}
+
+template <typename Args, typename Function>
+void map_elements(Pool* pool, const Args& args, const Function& function) {
+    pool->run(*args.count, [&](int64_t token, int) {
+        const float* x = args.x[token];
+        float* out = args.out[token];
+        for (int64_t i = 0, width = args.width; i < width; i += kLanes) store(out + i, function(load(x + i, width - i)), width - i);
+    });
+}
+
 void rotate(float* head, const float* cos_sin, int64_t half) {
     for (int64_t i = 0; i < half; i += kLanes) {
         const int64_t count = half - i;
@@ -118,13 +148,27 @@ XL_EXPORT void xl_embed(Pool* pool, const EmbedArgs* args) {
     });
 }
 
-XL_EXPORT void xl_gather_rows(Pool*, const GatherArgs* args) {
-    for (int64_t row = 0; row < *args->count; ++row) {
-        std::copy_n(args->x + args->indices[row] * args->width, args->width, args->out + row * args->width);
-    }
+XL_EXPORT void xl_gather_rows(Pool* pool, const GatherRowsArgs* args) {
+    pool->run(*args->count, [&](int64_t row, int) {
+        if (args->indices[row] < 0) return;
+        const float* x = args->x[args->indices[row]];
+        float* out = args->out + row * args->width;
+        if (args->accumulate) return add_row(x, args->width, out);
+        std::copy_n(x, args->width, out);
+    });
 }
 
-XL_EXPORT void xl_gather_columns(Pool* pool, const GatherArgs* args) {
+XL_EXPORT void xl_pool_rows(Pool* pool, const PoolRowsArgs* args) {
+    pool->run(*args->count, [&](int64_t row, int) {
+        const int32_t start = args->starts[row], end = args->ends[row];
+        float* out = args->out + row * args->width;
+        std::fill_n(out, args->width, 0.0f);
+        for (int32_t token = start; token < end; ++token) add_row(args->x[token], args->width, out);
+        scale_row(out, 1.0f / static_cast<float>(std::max(end - start, 1)), args->width, out);
+    });
+}
+
+XL_EXPORT void xl_gather_columns(Pool* pool, const GatherColumnsArgs* args) {
     pool->run(*args->count, [&](int64_t row, int) {
         const float* x = args->x + row * args->width;
         float* out = args->out + row * args->width;
@@ -138,6 +182,19 @@ XL_EXPORT void xl_norm(Pool* pool, const NormArgs* args) {
             norm_stretch(*args, args->x[token] + first, args->out[token] + first);
         }
     });
+}
+
+XL_EXPORT void xl_layer_norm(Pool* pool, const LayerNormArgs* args) {
+    pool->run(*args->count, [&](int64_t token, int) { layer_norm_row(*args, args->x[token], args->out[token]); });
+}
+
+XL_EXPORT void xl_activate(Pool* pool, const ActivateArgs* args) {
+    map_elements(pool, *args, [activation = args->activation](Floats x) { return activate(activation, x); });
+}
+
+XL_EXPORT void xl_clamp(Pool* pool, const ClampArgs* args) {
+    const Floats least = splat(args->bounds[0]), most = splat(args->bounds[1]);
+    map_elements(pool, *args, [&](Floats x) { return x < least ? least : x > most ? most : x; });
 }
 
 XL_EXPORT void xl_gated_activation(Pool* pool, const GatedActivationArgs* args) {
