@@ -18,6 +18,7 @@ from xpu_llm.engine.speculation.draft_model import DraftModel
 from xpu_llm.ipc.messages import Abort, EngineRequest, Failed, Token, WorkerConfig
 from xpu_llm.layers.gated_delta_net import GatedDeltaNet
 from xpu_llm.scheduler import paged_group, state_group
+from xpu_llm.spec.model import ModelSpec
 from xpu_llm.spec.speculation import Speculation
 from xpu_llm.supervisor.open_requests import OpenRequests
 
@@ -51,7 +52,7 @@ class CrashError(Exception):
 
 
 class SimulatedRunner:
-    may_save, mtp_model = True, None
+    may_save, model = True, ModelSpec("llama", 10, 2, (), 1, False, CONTEXT, "float32")
 
     def __init__(self, limits, mixers, swap_blocks, short_context, second_tier, slots):
         self.caches = dict.fromkeys((mixer.cache(limits) for mixer in mixers), swap_blocks)
@@ -60,7 +61,7 @@ class SimulatedRunner:
         self._cache = SimulatedCaches(limits, self.caches, second_tier)
         self.saved = self._cache.saved(slots)
 
-    def start(self, plan, chosen, logits_requests):
+    def start(self, plan, chosen, logits_requests, inputs):
         self.newest_request = plan.newest_request
         contexts = self._cache.run(plan, chosen)
         if any(POISON in context for context in contexts):

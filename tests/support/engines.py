@@ -8,6 +8,7 @@ from msgspec import structs
 from tests.support.opencl import present_card
 from xpu_llm.base.run import Limits
 from xpu_llm.base.sizes import GIB
+from xpu_llm.checkpoint.adapter import ADAPTER_WEIGHTS_FILE, read_adapter
 from xpu_llm.checkpoint.description import describe
 from xpu_llm.checkpoint.mtp import find_mtp
 from xpu_llm.checkpoint.save_folder import SaveOrder
@@ -47,6 +48,7 @@ def make_engine(
     draft=None,
     mtp=None,
     second_tier_file=None,
+    adapters=(),
     **limits,
 ):
     """`draft` is a small model's folder, and `mtp` the folder or file that holds a head."""
@@ -57,13 +59,14 @@ def make_engine(
         backend=backend,
         precision=RequestedPrecision(format, dtype, kv_dtype).resolve(model.dtype, model.stored),
         limits=replace(LIMITS, **limits),
-        reuse_prefixes=reuse_prefixes,
+        reuse_prefixes=reuse_prefixes and not model.encoder,
         overlap=overlap,
         gpu_use=GpuUse(gpu, 4 * GIB, 4 * GIB) if backend in ("xpu", "cuda", "opencl") else None,
         save=save_path and SaveOrder(str(save_path), {}),
         speculation=speculation,
         mtp=mtp and mtp_config(mtp, model),
         second_tier_file=second_tier_file,
+        adapters=adapter_configs(adapters, model),
     )
     threads = torch.get_num_threads()
     drafter = None
@@ -75,6 +78,13 @@ def make_engine(
     make_drafts_cheap(engine)
     torch.set_num_threads(threads)
     return engine
+
+
+def adapter_configs(folders, model):
+    return tuple(
+        (read_adapter(ModelSource(str(folder)), "name", model, False), str(folder / ADAPTER_WEIGHTS_FILE))
+        for folder in folders
+    )
 
 
 def mtp_config(holder, model):

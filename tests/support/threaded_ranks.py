@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 import torch.distributed as dist
 
-from tests.support.engines import LIMITS, make_drafts_cheap, mtp_config
+from tests.support.engines import LIMITS, adapter_configs, make_drafts_cheap, mtp_config
 from xpu_llm.checkpoint.model_config import read_model_spec
 from xpu_llm.checkpoint.source import ModelSource
 from xpu_llm.distributed.communicator import Communicator
@@ -36,10 +36,10 @@ class ThreadedRanks:
         self.runners = [future.result() for future in loading]
         self.short_context = self.runners[0].short_context
         self.caches = {cache: min(r.caches[cache] for r in self.runners) for cache in self.runners[0].caches}
-        self.saved, self.mtp_model, self.may_save = self.runners[0].saved, self.runners[0].mtp_model, True
+        self.saved, self.model, self.may_save = self.runners[0].saved, self.runners[0].model, True
 
-    def start(self, plan, chosen, logits_requests):
-        return self._on_all(lambda runner: runner.start(plan, chosen, logits_requests)())
+    def start(self, *arguments):
+        return self._on_all(lambda runner: runner.start(*arguments)())
 
     def follow(self, next_tokens):
         self._on_all(lambda runner: runner.follow(next_tokens))()
@@ -55,7 +55,15 @@ class ThreadedRanks:
 
 
 def make_split_engine(
-    folder, parallel, format="float32", backend="cpu", dtype=None, speculation=None, mtp=None, **limits
+    folder,
+    parallel,
+    format="float32",
+    backend="cpu",
+    dtype=None,
+    speculation=None,
+    mtp=None,
+    adapters=(),
+    **limits,
 ):
     source = ModelSource(str(folder))
     model = read_model_spec(config := source.config_file())
@@ -72,6 +80,7 @@ def make_split_engine(
             rank=rank,
             speculation=speculation,
             mtp=mtp and mtp_config(mtp, model),
+            adapters=adapter_configs(adapters, model),
         )
         for rank in range(parallel.ranks)
     ]

@@ -29,6 +29,7 @@ _MOST_LAYERS = 4096  # far above any model; a mistyped count would otherwise tak
 _ACTIVATIONS: dict[str, Activation] = {
     **dict.fromkeys(("silu", "swish"), "silu"),
     **dict.fromkeys(("gelu_pytorch_tanh", "gelu_new", "gelu_fast"), "gelu_tanh"),
+    "gelu": "gelu",
 }
 _OFF_IF_NULL = {
     "sliding_window",
@@ -39,6 +40,7 @@ _OFF_IF_NULL = {
     "block_ffn_dim_multiplier",
 }
 MTP_KEYS = ("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_layers")
+_POOLING_KINDS = ("Model", "ForSequenceClassification", "ForMaskedLM")
 _TIED = "tie_word_embeddings"
 
 
@@ -109,6 +111,7 @@ def float_model_spec(outer: Fields) -> ModelSpec:
         logit_cap=config.optional_number("final_logit_softcapping"),
         head_may_be_embedding=len(ties) == 2,
         unsupported=tuple(_unsupported(config, name)),
+        pools=_architecture(outer).endswith(_POOLING_KINDS),
         named_mtp=_named_mtp(config, family, attention),
     )
     return family.amend(config, model)
@@ -148,17 +151,21 @@ def _unsupported(config: Fields, family: str) -> Iterator[str]:
             yield f"{key} {json.dumps(config.values[key])} (supported: {supported})"
 
 
-def _family_name(config: Fields) -> str:
-    architectures = config.values.get("architectures") or []
-    if not isinstance(architectures, list):
+def _architecture(config: Fields) -> str:
+    if not isinstance(architectures := config.values.get("architectures") or [""], list):
         raise config.invalid("architectures", "a list")
-    # The architecture decides where there is one: a classifier has its family's model_type too.
-    found = architectures[0] if architectures else config.text("model_type").removesuffix("_text")
+    return str(architectures[0])
+
+
+def _family_name(config: Fields) -> str:
+    # The architecture decides where there is one: a model for another task has its family's model_type too.
+    found = _architecture(config) or config.text("model_type").removesuffix("_text")
     for name, family in FAMILIES.items():
         if found in (
             name,
             f"{family.architecture}ForCausalLM",
             f"{family.architecture}ForConditionalGeneration",
+            *(family.architecture + kind for kind in _POOLING_KINDS if family.may_pool),
         ):
             return name
     lacking = LACKING.get(str(config.values.get("model_type")))

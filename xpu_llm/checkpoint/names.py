@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import product
 
 from xpu_llm.layers.latent_attention import LatentAttention
 from xpu_llm.layers.weight import Weight, rows_before
@@ -42,8 +43,14 @@ def sources(model: ModelSpec, weight: Weight, part: str, expert: int, prefix: Pr
     modules = modules_of(model.family)
     if weight.layer is None:
         for stored in _stand_ins(model, part):
-            module = prefix.head + HEAD if stored == "head" else prefix.body + modules[stored]
-            yield Source(f"{module}.weight", (weight.rows, *columns))
+            module = (
+                prefix.head + HEAD
+                if stored == "head"
+                else prefix.body + modules[stored.removesuffix("_bias")]
+            )
+            yield from (
+                Source(module + suffix, (weight.rows, *columns)) for suffix in _suffixes(module, part)
+            )
         return
     layer, module = home_of(model, weight.layer, part, prefix), modules[part.removesuffix("_bias")]
     if isinstance(mixer := model.all_layers[weight.layer].mixer, LatentAttention) and weight.heads:
@@ -55,15 +62,19 @@ def sources(model: ModelSpec, weight: Weight, part: str, expert: int, prefix: Pr
     total, heads = sum(fused.values()), 1
     if module in _FUSED_BY_HEAD and len(fused) > 1:
         heads = mixer.fused_heads
-    suffix = "" if part in _BARE_PARAMETERS else ".bias" if part.endswith("_bias") else ".weight"
     shape = (total, 1, *columns) if part == "convolution" else (total, *columns)
     first = rows_before(fused, part) // heads
-    for spelled in _spellings(model.family, module):
+    for spelled, suffix in product(_spellings(model.family, module), _suffixes(module, part)):
         yield Source(layer + spelled.format(expert) + suffix, shape, first, heads, total // heads)
     if part == "mtp_vocabulary":  # it is tied to a table that nothing else reads
         yield Source(f"{Prefix().body}{modules['embedding']}.weight", shape)
     if weight.experts:
         yield from _among_all_experts(model.family, layer, weight, part, expert)
+
+
+def _suffixes(module: str, part: str) -> tuple[str, ...]:
+    usual, older = (".bias", ".beta") if part.endswith("_bias") else (".weight", ".gamma")
+    return ("",) if part in _BARE_PARAMETERS else (usual, older) if module.endswith("LayerNorm") else (usual,)
 
 
 def _spellings(family: str, module: str) -> list[str]:

@@ -40,6 +40,7 @@ class ModelSource:
     revision: str | None = None
     load_format: str | None = None
     overrides: Mapping[str, Any] = field(default_factory=dict)  # of its config
+    is_adapters_base: bool = False  # so an adapter among its files is applied
     hub: Hub = field(default_factory=Hub, kw_only=True)
     stamps: dict[str, Stamp] = field(default_factory=dict, init=False)  # by absolute path
 
@@ -156,9 +157,13 @@ class ModelSource:
             except InputError as error:
                 raise type(error)(str(error).replace(folder, str(Path(home.name, names[0]).parent))) from None
 
-    def reject_adapter(self) -> None:
+    @property
+    def holds_adapter(self) -> bool:
         is_one_file = not Path(self.name).expanduser().is_dir() and self.is_gguf
-        if not is_one_file and self._has(ADAPTER_CONFIG_FILE):
+        return not is_one_file and self._has(ADAPTER_CONFIG_FILE)
+
+    def reject_adapter(self) -> None:
+        if not self.is_adapters_base and self.holds_adapter:
             raise adapter_error(self.name)
 
     def config(self) -> Fields:
@@ -278,7 +283,7 @@ class ModelSource:
 
 def adapter_error(name: object) -> InputError:
     return InputError(
-        f"{name} holds {ADAPTER_CONFIG_FILE}, and adapters are not applied yet, so the base model would "
+        f"{name} holds {ADAPTER_CONFIG_FILE}, and an adapter is not applied here, so the base model would "
         "answer. Merge the adapter into it with PEFT's merge_and_unload, or use a folder without that file."
     )
 

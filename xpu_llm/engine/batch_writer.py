@@ -1,6 +1,6 @@
 """Writes a step's plan into the buffers that the ops read."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
 from itertools import accumulate
 from typing import Any
@@ -10,23 +10,32 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from xpu_llm.backends.ops import NO_BLOCK, Batch, StateBatch
+from xpu_llm.engine.row_inputs import NO_INPUTS, RowInputs
 from xpu_llm.engine.sampler import fill
 from xpu_llm.layers.caches import PagedCache
 from xpu_llm.models.decoder import Decoder
 from xpu_llm.scheduler.step_plan import Blocks, Row, StateBlocks
+
+_PLAIN = RowInputs()
 
 
 class BatchWriter:
     def __init__(self, decoder: Decoder) -> None:
         self._decoder = decoder
         self._short_context = decoder.model.short_context_within(decoder.limits)
+        self._has_more = bool(decoder.model.adapters or decoder.model.vision or decoder.model.encoder)
         self._array = cache(Tensor.numpy)  # a GPU idles while a step is written
         # By group and row. Most tables are the very same from step to step, and need not be written.
         self._written: list[list[Blocks]] = [
             [()] * decoder.limits.sequences_per_step for _ in decoder.batches
         ]
 
-    def write(self, rows: Sequence[Row], chosen: Mapping[int, Sequence[int]]) -> None:
+    def write(
+        self,
+        rows: Sequence[Row],
+        chosen: Mapping[int, Sequence[int]],
+        inputs: Mapping[int, RowInputs] = NO_INPUTS,
+    ) -> None:
         """`chosen` has the tokens of the step before."""
         decoder = self._decoder
         token_ids = [token for row in rows for token in row.token_ids or chosen[row.request_id]]
@@ -45,6 +54,10 @@ class BatchWriter:
         }
         if short := self._short_context:
             values["rope_rows"] = positions + numpy.repeat([short * row.is_long for row in rows], lengths)
+        if self._has_more:
+            values |= self._more_values(
+                [inputs.get(row.request_id, _PLAIN) for row in rows], rows, sequences, positions
+            )
         for name, content in values.items():
             self._array(decoder.tensors[f"batch.{name}"])[: len(content)] = content
         for group, batch in enumerate(decoder.batches.values()):
@@ -54,10 +67,39 @@ class BatchWriter:
                 _write_states(batch, rows, group)
 
     def write_tokens(self, token_ids: Sequence[int]) -> None:
-        if (shard := self._decoder.shard).parallel.tensor > 1:
-            own = shard.vocabulary
-            token_ids = [token - own.start if token in own else len(own) for token in token_ids]
-        self._array(self._decoder.tensors["batch.token_ids"])[: len(token_ids)] = token_ids
+        self._array(self._decoder.tensors["batch.token_ids"])[: len(token_ids)] = self._decoder.own_tokens(
+            token_ids
+        )
+
+    def _more_values(
+        self,
+        inputs: Sequence[RowInputs],
+        rows: Sequence[Row],
+        sequences: NDArray[Any],
+        positions: NDArray[Any],
+    ) -> dict[str, Any]:
+        """Of a run with adapters or images, or of an encoder. An `ImageWriter` amends them."""
+
+        def by_token(values: Iterable[int | None], otherwise: int) -> NDArray[Any]:
+            return numpy.array([otherwise if value is None else value for value in values]).take(sequences)
+
+        model, values = self._decoder.model, dict[str, Any]()
+        if model.adapters:
+            values["adapters"] = by_token((own.adapter for own in inputs), -1)
+        if model.vision:
+            values |= {"image_rows": numpy.full(len(positions), -1), "rope_rows": positions}
+            values["spans"] = positions[:, None]
+        if model.encoder:
+            values |= {
+                "rows": range(len(positions)),
+                "position_rows": positions + model.encoder.first_position,
+            }
+            is_second = positions >= by_token(
+                (own.second_text for own in inputs), self._decoder.limits.max_model_len
+            )
+            values["token_types"] = is_second * (model.encoder.token_types > 1)
+            values["spans"] = numpy.array([(row.start, row.end - 1) for row in rows])[sequences]
+        return {name: content for name, content in values.items() if f"batch.{name}" in self._decoder.tensors}
 
     def _write_tables(
         self, batch: Batch, rows: Sequence[Row], group: int, sequences: NDArray[Any], positions: NDArray[Any]

@@ -4,12 +4,15 @@ import time
 from array import array
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from xpu_llm.backends.ops import NO_TOKEN
 from xpu_llm.engine.adjustments import adjustments_after
 from xpu_llm.engine.open_grammars import OpenGrammars
+from xpu_llm.engine.pooling import PooledSums
+from xpu_llm.engine.row_inputs import RequestInputs, RowInputs, describe_inputs
 from xpu_llm.engine.sampler import LogitsRequest
 from xpu_llm.engine.speculation.model_drafter import ModelDrafter
 from xpu_llm.engine.speculation.mtp import MtpDrafter
@@ -26,6 +29,13 @@ _NOT_FINITE = (
 )
 
 
+class _Step(NamedTuple):
+    plan: StepPlan
+    inputs: Mapping[int, RowInputs]
+    started: float
+    wait: Callable[[], list[Token]]
+
+
 class Engine:
     """A step is `launch`, then `collect`. Requests come and go between the two calls too, in a pipeline."""
 
@@ -40,17 +50,19 @@ class Engine:
         self._runner = runner
         self._stages = config.limits.parallel.pipeline
         self._speculator: Speculator | None = None
-        if runner.mtp_model is not None:
-            drafter = MtpDrafter(self.scheduler, runner, runner.mtp_model)
+        if runner.model.mtp_layers:
+            drafter = MtpDrafter(self.scheduler, runner, runner.model)
         if config.speculation is not None:
             self._speculator = Speculator(self.scheduler, config.speculation, drafter)
         # A pipeline overlaps its steps anyway, and drafts must wait for the tokens that they follow.
         self._overlap = config.overlap and self._stages == 1 and self._speculator is None
         self._requests: dict[int, EngineRequest] = {}
         self._steered: set[int] = set()  # the requests that need more than their sampling settings
+        self._inputs: dict[int, RequestInputs] = {}  # of the requests that bring more than tokens
+        self._pooled = PooledSums() if runner.model.pools else None
         self._submitted_at: dict[int, float] = {}  # until a request's first step
         self._queued_seconds: dict[int, float] = {}  # from then to its first output
-        self._in_flight: deque[tuple[StepPlan, Callable[[], list[Token]], float]] = deque()
+        self._in_flight: deque[_Step] = deque()
         self._has_launched = False
         self._ahead: list[Row] = []
         self._chosen: dict[int, Sequence[int]] = {}  # by the latest step
@@ -85,6 +97,9 @@ class Engine:
         )
         request.is_held = engine_request.grammar is not None
         request.cache_salt, request.parent = engine_request.cache_salt, engine_request.parent
+        if RequestInputs.are_needed(engine_request):
+            self._inputs[request.id] = RequestInputs(self._runner.model, engine_request)
+            describe_inputs(request, engine_request, self._runner.model)
         request.resume(message.reply, message.scored)
         self.scheduler.add(request)
         self._requests[request.id] = replace(engine_request, prompt=())
@@ -98,19 +113,21 @@ class Engine:
         self._submitted_at[request.id] = time.monotonic()
 
     def abort(self, request_id: int) -> None:
-        for by_request in (self._requests, self._submitted_at, self._queued_seconds):
+        for by_request in (self._requests, self._inputs, self._submitted_at, self._queued_seconds):
             by_request.pop(request_id, None)
         self._steered.discard(request_id)
         self.scheduler.remove(request_id)
         self.grammars.drop(request_id)
         if self._speculator:
             self._speculator.drop(request_id)
+        if self._pooled:
+            self._pooled.drop(request_id)
 
     def launch(self) -> None:
         """Starts a step, if there is work."""
         self._prepare_grammars()
         ahead, self._ahead = self._ahead, []
-        in_flight = {row.request_id for plan, _, _ in self._in_flight for row in plan.rows}
+        in_flight = {row.request_id for step in self._in_flight for row in step.plan.rows}
         plan = self.scheduler.schedule(ahead, in_flight)
         self._has_launched = bool(plan.rows)
         if not plan.rows:
@@ -120,10 +137,14 @@ class Engine:
                 self._queued_seconds[request_id] = time.monotonic() - self._submitted_at.pop(request_id)
         if self._speculator:
             plan = self._speculator.with_drafts(plan, self._requests, self.grammars.compiled)
-        started = time.perf_counter()
-        self._in_flight.append(
-            (plan, self._runner.start(plan, self._chosen, self._logits_requests(plan)), started)
-        )
+        started, requests = time.perf_counter(), self.scheduler.requests
+        inputs = {
+            row.request_id: own.of_row(row, requests[row.request_id].tokens)
+            for row in (plan.rows if self._inputs else ())
+            if (own := self._inputs.get(row.request_id))
+        }
+        wait = self._runner.start(plan, self._chosen, self._logits_requests(plan), inputs)
+        self._in_flight.append(_Step(plan, inputs, started, wait))
 
     def collect(self) -> list[EngineOutput]:
         """Waits for the oldest step, unless another could start first."""
@@ -132,15 +153,20 @@ class Engine:
             self.grammars.wait_briefly()
         if not self._in_flight or (self._has_launched and len(self._in_flight) < self._stages):
             return ended
-        plan, wait, started = self._in_flight.popleft()
+        plan, inputs, started, wait = self._in_flight.popleft()
         if self._overlap:
             self._ahead = self.scheduler.plan_ahead(plan)
         sampled = wait()
         seconds = time.perf_counter() - started
         self.scheduler.allow_saves(self._runner.may_save)
+        if self._pooled:
+            return ended + self._record(
+                plan, self._pooled.outputs(plan.rows, inputs, sampled, self.scheduler.requests)
+            )
         outputs = self._commit(plan, sampled)
         if self._speculator:
-            self._speculator.learn(plan, self._chosen, seconds)
+            is_usual = not (any(plan.swaps) or any(own.tiles for own in inputs.values()))
+            self._speculator.learn(plan, self._chosen, seconds if is_usual else None)
         return ended + outputs
 
     def _prepare_grammars(self) -> None:
@@ -182,10 +208,13 @@ class Engine:
                 chosen[request_id] = [token.id for output in own for token in output.generated]
                 if own and own[-1].error:
                     self.abort(request_id)
+        self._chosen = chosen
+        return self._record(plan, outputs)
+
+    def _record(self, plan: StepPlan, outputs: list[EngineOutput]) -> list[EngineOutput]:
         if self._queued_seconds:
             self._note_first_outputs(outputs)
-        self._chosen = chosen
-        finished = self.scheduler.commit(plan, chosen)
+        finished = self.scheduler.commit(plan, self._chosen)
         if finished or self.grammars.compiled:
             self._note_ends(outputs, finished)
         return outputs
@@ -200,6 +229,8 @@ class Engine:
         last = {output.request_id: output for output in outputs}
         for request_id in last.keys() & {*finished, *self.grammars.compiled}:
             (output := last[request_id]).finish_reason = finished.get(request_id)
+            if output.error:
+                output.finish_reason = None
             if request_id in self.grammars.compiled:
                 self._follow_grammar(output)
             if output.finish_reason or output.error:

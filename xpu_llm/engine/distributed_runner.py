@@ -7,6 +7,7 @@ from functools import partial
 from typing import NoReturn
 
 from xpu_llm.distributed.rendezvous import Rendezvous
+from xpu_llm.engine.row_inputs import NO_INPUTS, RowInputs
 from xpu_llm.engine.runner import Runner
 from xpu_llm.engine.sampler import LogitsRequest
 from xpu_llm.ipc.channel import Channel
@@ -25,6 +26,7 @@ class RunStep(Message):
     plan: StepPlan
     chosen: dict[int, list[int]]
     logits_requests: list[LogitsRequest]
+    inputs: dict[int, RowInputs]
 
 
 class Follow(Message):
@@ -47,7 +49,7 @@ class DistributedRunner:
     ) -> None:
         """Waits until every rank has loaded."""
         self.caches, self.short_context = dict(runner.caches), runner.short_context
-        self.saved, self.mtp_model = runner.saved, runner.mtp_model
+        self.saved, self.model = runner.saved, runner.model
         self._runner, self._health, self._split = runner, health, config.limits.parallel
         self._followers: dict[int, Channel] = {}
         with health.waiting():
@@ -68,12 +70,16 @@ class DistributedRunner:
         self._newest_requests: deque[int] = deque(maxlen=self._split.pipeline)
 
     def start(
-        self, plan: StepPlan, chosen: Mapping[int, Sequence[int]], logits_requests: Sequence[LogitsRequest]
+        self,
+        plan: StepPlan,
+        chosen: Mapping[int, Sequence[int]],
+        logits_requests: Sequence[LogitsRequest],
+        inputs: Mapping[int, RowInputs] = NO_INPUTS,
     ) -> Callable[[], list[Token]]:
         """In a pipeline it runs this rank's stage at once, and the function waits for the last stage."""
         needed = {row.request_id: list(chosen[row.request_id]) for row in plan.rows if not row.token_ids}
-        self._tell(RunStep(plan, needed, list(logits_requests)))
-        wait = self._runner.start(plan, chosen, logits_requests)
+        self._tell(RunStep(plan, needed, list(logits_requests), dict(inputs)))
+        wait = self._runner.start(plan, chosen, logits_requests, inputs)
         self._newest_requests.append(plan.newest_request)
         self._health.newest_request.value = max(self._newest_requests)
         if self._split.pipeline == 1:
@@ -125,7 +131,7 @@ def follow(config: WorkerConfig, runner: Runner, health: WorkerHealth, rendezvou
             message = leader.receive()
         match message:
             case RunStep():
-                tokens = runner.start(message.plan, message.chosen, message.logits_requests)()
+                tokens = runner.start(message.plan, message.chosen, message.logits_requests, message.inputs)()
                 if config.rank == config.limits.parallel.sampling_rank:
                     leader.send(Sampled(tokens))
             case Follow():

@@ -5,6 +5,7 @@ import logging
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -21,8 +22,11 @@ from xpu_llm.checkpoint.stamps import unchanged
 from xpu_llm.distributed.communicator import Communicator
 from xpu_llm.engine.batch_writer import BatchWriter
 from xpu_llm.engine.host_blocks import HostBlocks
+from xpu_llm.engine.image_writer import ImageWriter
 from xpu_llm.engine.mtp_loading import with_mtp
+from xpu_llm.engine.pooling import Pooler
 from xpu_llm.engine.profile_run import largest_step
+from xpu_llm.engine.row_inputs import NO_INPUTS, RowInputs
 from xpu_llm.engine.sample_run import rounded_weights
 from xpu_llm.engine.sampler import LogitsRequest, Sampler, fill
 from xpu_llm.engine.second_tier import SecondTierMemory, trim
@@ -32,6 +36,7 @@ from xpu_llm.ipc.worker_health import WorkerHealth
 from xpu_llm.memory.buffer import Kind, Lifetime
 from xpu_llm.memory.second_tier import SecondTierSizes
 from xpu_llm.memory.table import buffers
+from xpu_llm.models.adapters import load_adapters
 from xpu_llm.models.decoder import Decoder
 from xpu_llm.models.loader import Part, load_parts, shard_parts
 from xpu_llm.models.mtp import MtpHead
@@ -83,6 +88,8 @@ class Runner:
         with unchanged(config.stamps):
             config_path, overrides = Path(config.config_path), json.loads(config.overrides)
             model = read_model_spec(config_path, overrides)
+            adapters = tuple(adapter for adapter, _ in config.adapters)
+            model = replace(model, pools=model.pools or config.pools, adapters=adapters)
             files = None if config.weight_paths is None else [Path(path) for path in config.weight_paths]
             checkpoint = open_checkpoint(model, config_path, files, overrides)
             # Before anything is allocated, so that a wrong checkpoint fails at once.
@@ -106,6 +113,7 @@ class Runner:
             load_parts(
                 [*parts, *mtp_parts], decoder, backend, staging["load.slice"], shares.of_loading, rounded
             )
+            load_adapters([Path(path) for _, path in config.adapters], parts, decoder)
             del rounded  # and its threads
         if config.save is not None:
             save_model(config, config.save, parts, decoder, backend)
@@ -123,13 +131,16 @@ class Runner:
             )
         self.backend, self.decoder = backend, decoder
         self._batch_writer = BatchWriter(decoder)
-        if shard.last:
+        self.model, self._samples = shard.model, shard.last and not model.pools
+        self._pooler = Pooler(decoder) if shard.last and model.pools else None
+        self._image_writer: ImageWriter | None = None
+        self._inputs = NO_INPUTS  # of the latest step
+        if self._samples:
             self.sampler = Sampler(decoder, backend)
         self._run_step = backend.record(self._step_ops)
-        if shard.last:
+        if self._samples:
             self._run_sampler = backend.record(self.sampler.run_ops)
-        self.mtp_model = shard.model if mtp_parts else None
-        if self.mtp_model:
+        if mtp_parts:
             head = MtpHead(decoder)
             self._run_draft = backend.record(partial(self._draft_ops, head))
             self._run_follow = backend.record(head.follow_ops)
@@ -157,7 +168,11 @@ class Runner:
             self._profile_run(config.limits, config.gpu_use.planned_bytes)
 
     def start(
-        self, plan: StepPlan, chosen: Mapping[int, Sequence[int]], logits_requests: Sequence[LogitsRequest]
+        self,
+        plan: StepPlan,
+        chosen: Mapping[int, Sequence[int]],
+        logits_requests: Sequence[LogitsRequest],
+        inputs: Mapping[int, RowInputs] = NO_INPUTS,
     ) -> Callable[[], list[Token]]:
         """Returns a function that waits for the sampled tokens. The step may not run until then.
 
@@ -168,8 +183,11 @@ class Runner:
             self._copy(plan.swaps)
         if experts := self.decoder.context.cpu_experts:
             experts.placement.between_steps()
-        self._batch_writer.write(plan.rows, chosen)
-        if not self.decoder.shard.last:
+        self._inputs = inputs
+        self._write(plan.rows, chosen, inputs)
+        if self._pooler:
+            self._pooler.write(plan.rows, inputs)
+        if not self._samples:
             return self._run_stage
         slices = self.sampler.slices(logits_requests)
         self.sampler.write(first := next(slices, ()))
@@ -188,12 +206,20 @@ class Runner:
     def draft(
         self, rows: Sequence[Row], hidden_rows: Sequence[int], logits_requests: Sequence[LogitsRequest]
     ) -> list[Token]:
-        self._batch_writer.write(rows, {})
+        shifts = {id: RowInputs(rope_shift=own.rope_shift) for id, own in self._inputs.items()}
+        self._write(rows, {}, shifts)
         fill(self.decoder.tensors["mtp.rows"], hidden_rows)
         fill(self.decoder.tensors["mtp.rope_rows"], [row.end for row in rows])
         self.sampler.write(logits_requests)
         self._run_draft()
         return self.sampler.read(logits_requests)
+
+    def _write(
+        self, rows: Sequence[Row], chosen: Mapping[int, Sequence[int]], inputs: Mapping[int, RowInputs]
+    ) -> None:
+        self._batch_writer.write(rows, chosen, inputs)
+        if self._image_writer:
+            self._image_writer.write(rows, inputs)
 
     def _copy(self, swaps: Sequence[Swaps]) -> None:
         """All that goes out comes first, since what comes in may take its blocks."""
@@ -209,12 +235,14 @@ class Runner:
 
     def _step_ops(self) -> None:
         self.decoder.run_layers()
-        if self.decoder.shard.last:
+        if self._samples:
             self.sampler.run_ops()
+        elif self._pooler:
+            self._pooler.run_ops()
 
     def _run_stage(self) -> list[Token]:
         self._run_step()
-        return []
+        return self._pooler.read() if self._pooler else []
 
     def _profile_run(self, limits: Limits, planned_bytes: int) -> None:
         plan, logits_requests = largest_step(limits, list(self.caches))

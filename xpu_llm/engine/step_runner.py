@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol
 
+from xpu_llm.engine.row_inputs import NO_INPUTS, RowInputs
 from xpu_llm.engine.sampler import LogitsRequest
 from xpu_llm.ipc.messages import Token
 from xpu_llm.layers.caches import Cache
@@ -14,14 +15,18 @@ class StepRunner(Protocol):
     caches: dict[Cache, int]  # each with its blocks in the swap space
     saved: list[list[bytes | None]]  # by cache: what each slot of the second tier held at the start
     short_context: int | None
-    mtp_model: ModelSpec | None  # the model, if it runs with an MTP head
+    model: ModelSpec
 
     @property
     def may_save(self) -> bool:
         """Whether there is time for more copies to the second tier."""
 
     def start(
-        self, plan: StepPlan, chosen: Mapping[int, Sequence[int]], logits_requests: Sequence[LogitsRequest]
+        self,
+        plan: StepPlan,
+        chosen: Mapping[int, Sequence[int]],
+        logits_requests: Sequence[LogitsRequest],
+        inputs: Mapping[int, RowInputs] = NO_INPUTS,
     ) -> Callable[[], list[Token]]: ...
 
     def follow(self, next_tokens: Sequence[int]) -> None:

@@ -89,7 +89,8 @@ def _serve(server: Channel, health: WorkerHealth) -> None:
     )
     engine = Engine(config, distributed or runner, drafter)
     # A backend that cannot compute must fail the start, or each request would be blamed in turn.
-    engine.submit(Submit(_TRIAL_ID, EngineRequest([0], max_tokens=1)))
+    trial = EngineRequest([0], 0, pooling="last") if runner.model.pools else EngineRequest([0], max_tokens=1)
+    engine.submit(Submit(_TRIAL_ID, trial))
     while engine.busy:
         engine.launch()
         engine.collect()

@@ -15,6 +15,7 @@ from xpu_llm.checkpoint.save_folder import SaveOrder
 from xpu_llm.checkpoint.stamps import Stamp
 from xpu_llm.quant.formats import Precision
 from xpu_llm.scheduler.request import FinishReason
+from xpu_llm.spec.adapters import AdapterSpec
 from xpu_llm.spec.devices import GpuUse
 from xpu_llm.spec.findings import Finding
 from xpu_llm.spec.speculation import Speculation
@@ -66,6 +67,8 @@ class WorkerConfig(Message):
     speculation: Speculation | None = None
     draft: "WorkerConfig | None" = None  # of the model that drafts
     mtp: MtpConfig | None = None
+    pools: bool = False
+    adapters: tuple[tuple[AdapterSpec, str], ...] = ()  # each with its file
     second_tier_file: int | None = None  # a descriptor, if the second tier outlives this process
 
 
@@ -152,10 +155,11 @@ class Failed(Message):
     is_consequence: bool = False  # it lost its link to another rank
 
 
-class Token(msgspec.Struct, array_like=True, gc=False):
+class Token(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
     id: int
     logprob: float | None = None
     top_logprobs: Sequence[tuple[int, float]] = ()
+    pooled: bytes = b""  # in its place, from a model that does not generate
 
 
 class EngineOutput(msgspec.Struct, array_like=True, gc=False):

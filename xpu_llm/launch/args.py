@@ -5,12 +5,14 @@ They generate few methods: `plan` would wait for more, and a repr would show the
 
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 from xpu_llm.base.errors import InputError
 from xpu_llm.base.run import DEFAULT_QUEUED_REQUESTS, ParallelConfig
+from xpu_llm.checkpoint.adapter import ADAPTER_WEIGHTS_FILE, base_of
+from xpu_llm.checkpoint.file_names import CONFIG_FILE
 from xpu_llm.checkpoint.hub import Hub
 from xpu_llm.checkpoint.quantized.config import METHOD_ALIASES, METHODS
 from xpu_llm.checkpoint.source import ModelSource
@@ -25,6 +27,7 @@ from xpu_llm.spec.devices import GPU_KINDS, Runtime
 _COUNT, _RANKS = whole_number(1), whole_number(1, 1024)
 _QUANTIZATIONS = {name: name for name in (*METHODS, "gguf", *LOW_BIT_NAMES)} | METHOD_ALIASES
 _RUNNERS = ("auto", "generate", "pooling")
+_POOLING_TASKS = ("embed", "embedding", "score", "classify")
 _PARSERS = {"tool_call_parser": tuple(TOOL_FORMATS), "reasoning_parser": (*REASONING_FORMATS, NO_PARSER)}
 _TOOLS, _REASONING = (f"{', '.join(names)} (default: the template's)" for names in _PARSERS.values())
 
@@ -81,6 +84,8 @@ class ModelArgs:
     runner: str | None = flag(
         "pooling: embeddings or scores (default: by the model's files)", among(*_RUNNERS)
     )
+    task: str | None = flag("", among("auto", "generate", *_POOLING_TASKS))
+    convert: str | None = flag("", among("auto", "none", *_POOLING_TASKS))
     enable_lora: bool = flag("serve the adapters of --lora-modules", default=False, can_be_negated=True)
     lora_modules: list[str] | None = flag("PEFT adapters", str, "NAME=PATH", takes_several=True)
     max_lora_rank: int | None = flag("refuse an adapter above it (default: any)", _COUNT, "RANK")
@@ -257,24 +262,46 @@ class EngineArgs(
     def wants_ray(self) -> bool:
         return (self.distributed_executor_backend or ("ray" if self.worker_use_ray else "mp")) == "ray"
 
+    @property
+    def asked_runner(self) -> str | None:
+        """vLLM has three flags for it."""
+        pools = self.convert in _POOLING_TASKS or self.task in _POOLING_TASKS
+        return "pooling" if pools else self.runner or ("generate" if self.task == "generate" else None)
+
+    @cached_property
+    def adapter_as_model(self) -> ModelSource | None:
+        source = self.source(self.model, self.revision, is_model=True) if self.model else None
+        return source if source and source.holds_adapter else None
+
     def weights_source(self) -> ModelSource:
         if self.low_bit_model_path:
             return self.source(self.low_bit_model_path, is_model=True)
-        return self.source(self.model_name, self.revision, is_model=True)
+        return self._model_source
+
+    @cached_property
+    def _model_source(self) -> ModelSource:
+        """For an adapter, that of its base. As in transformers, a model beside the adapter comes first."""
+        if (adapter := self.adapter_as_model) is None:
+            return self.source(self.model_name, self.revision, is_model=True)
+        if adapter.find(CONFIG_FILE) and set(adapter.weight_names()) - {ADAPTER_WEIGHTS_FILE}:
+            return replace(adapter, is_adapters_base=True)
+        return self.source(*base_of(adapter), is_model=True)
 
     def tokenizer_source(self) -> ModelSource:
         if named := self.named_tokenizer():
             return named
         if self.low_bit_model_path and (saved := self.weights_source()).find("tokenizer.json"):
             return saved
-        return self.source(self.model_name, self.revision, is_model=True)
+        if (adapter := self.adapter_as_model) and adapter.find("tokenizer.json"):
+            return adapter
+        return self._model_source
 
     def without_effect(self, runtime: Runtime | None = None) -> Iterator[str]:
         idle = [*flags_of(IdleArgs), *(() if runtime == "torch" else ["enforce_eager"])]
         idle += () if runtime else ["gpu_memory_utilization", "cpu_offload_gb", "n_cpu_moe"]
         yield from (spelled(name) for name in idle if getattr(self, name))
-        if self.limit_mm_per_prompt:
-            yield "--limit-mm-per-prompt (only text is served)"
+        if self.enable_lora and not self.lora_modules:
+            yield "--enable-lora (without --lora-modules)"
         if self.overwrite and self.low_bit_save_path is None:
             yield "--overwrite (without --low-bit-save-path)"
         for name, known in _PARSERS.items():

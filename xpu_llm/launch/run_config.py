@@ -5,6 +5,8 @@ from dataclasses import replace
 from xpu_llm.base.errors import InputError
 from xpu_llm.base.run import RequestedLimits
 from xpu_llm.base.sizes import GIB
+from xpu_llm.checkpoint.pooling import read_pooling
+from xpu_llm.launch.adapters import read_adapters
 from xpu_llm.launch.args import EngineArgs
 from xpu_llm.launch.device import chosen_traits
 from xpu_llm.launch.placement import Placement, PlannedPlacement
@@ -17,6 +19,7 @@ from xpu_llm.quant.format_names import LOW_BIT_NAMES
 from xpu_llm.quant.formats import RequestedPrecision
 from xpu_llm.spec.families import FAMILIES
 from xpu_llm.spec.model import ModelSpec
+from xpu_llm.spec.pooling import PoolingSpec
 
 
 def read_run_config(
@@ -37,6 +40,8 @@ def read_run_config(
         )
     if args.n_cpu_moe is not None and args.cpu_offload_gb is not None:
         raise InputError("--n-cpu-moe and --cpu-offload-gb both say how much to offload. Give one of them.")
+    pooling = read_pooling(args.weights_source(), args.asked_runner) if has_files else None
+    model = _as_pooling(model, pooling, args) if pooling else model
     placement = placement or PlannedPlacement(args)
     budget = placement.budget()
     limits = RequestedLimits(
@@ -48,14 +53,14 @@ def read_run_config(
         kv_blocks=args.num_gpu_blocks_override,
         users=args.users,
         parallel=args.parallel,
-        swaps=args.preemption_mode == "swap",
+        swaps=args.preemption_mode == "swap" and not model.encoder,
         swap_bytes=None if args.swap_space is None else int(args.swap_space * GIB),
         max_queued_requests=args.max_queued_requests,
         state_snapshots=args.state_snapshots if args.enable_prefix_caching else 0,
         offload_bytes=None if args.cpu_offload_gb is None else int(args.cpu_offload_gb * GIB),
         cpu_moe_layers=args.n_cpu_moe if any(model.experts) else None,
         may_stream=args.op_offload,
-        second_tier_bytes=_second_tier_bytes(args),
+        second_tier_bytes=0 if model.pools else _second_tier_bytes(args),
     )
     precision, traits = requested_precision(args, model), chosen_traits(args, budget.gpu)
     if args.kv_cache_dtype == "int16" and not traits.has_int16_cache:
@@ -63,10 +68,25 @@ def read_run_config(
     if traits.on_gpu and FAMILIES[model.family].overflows_float16:
         precision = replace(precision, low_bit_dtype="bfloat16")
     config = RunConfig(model, precision, limits, traits, budget, None, plain_tokenizer_bytes(args))
+    config = replace(config, pooling=pooling)
     config = with_speculation(config, args, has_files)
+    adapters = read_adapters(args, model, has_files, takes_images=False)
+    config = replace(config, model=replace(config.model, adapters=adapters))
     if args.cpu_offload_gb and not (any(model.experts) or config.model.passes_only_hidden):
         raise InputError("--cpu-offload-gb cannot part layers that share a KV cache or per-layer embeddings.")
     return with_chosen_bits(with_stages(config))
+
+
+def _as_pooling(model: ModelSpec, pooling: PoolingSpec, args: EngineArgs) -> ModelSpec:
+    """An encoder reads a text in one step, which therefore bounds the context."""
+    step = args.max_num_batched_tokens if model.encoder else None
+    if step and step < (args.max_model_len or 0):
+        raise InputError(
+            f"An encoder reads a text in one step, so --max-num-batched-tokens {step} "
+            f"cannot be less than --max-model-len {args.max_model_len}."
+        )
+    bounds = () if args.max_model_len else (pooling.max_tokens, step)
+    return replace(model, pools=True, context_length=min(filter(None, (model.context_length, *bounds))))
 
 
 def _second_tier_bytes(args: EngineArgs) -> int | None:

@@ -58,7 +58,7 @@ def without_effect(args: EngineArgs) -> Iterator[str]:
 
 def with_speculation(config: RunConfig, args: EngineArgs, has_files: bool) -> RunConfig:
     """What a flag asks for must fit. The default takes only what there is room for."""
-    if in_effect(args) is None:
+    if in_effect(args) is None or config.model.pools:
         return config
     model = config.model
     draft, layers = _read_draft(args, model, config.precision), _mtp_layers(args, model, has_files)

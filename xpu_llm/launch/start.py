@@ -1,7 +1,7 @@
 """From flags to a loading engine. `serve` and `LLM` start alike because both come here."""
 
-import dataclasses
 import sys
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -25,7 +25,7 @@ from xpu_llm.memory.suggestions import suggestions
 from xpu_llm.supervisor.supervisor import Supervisor
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class CheckedPlan:
     plan: Plan
     placement: Placement
@@ -49,7 +49,7 @@ def checked_plan(args: EngineArgs) -> CheckedPlan:
         print(f"These flags have no effect here: {', '.join(idle)}.", file=sys.stderr)
     _check(args, planned)
     side_files(source, args.tokenizer_source())
-    config = planned.config.plain
+    config = planned.config
     if (draft := speculation.draft_source(args)) and args.load_format != "dummy":
         draft.reject_adapter()
         if not describe(draft).is_final:
@@ -58,8 +58,7 @@ def checked_plan(args: EngineArgs) -> CheckedPlan:
         source.weight_files()
         model = describe(source).model
     # The files that have arrived may show more than the config did.
-    again = speculation.with_speculation(dataclasses.replace(config, model=model), args, has_files=True)
-    if again != config or plain_tokenizer_bytes(args) != config.plain_tokenizer_bytes:
+    if not described.is_final or draft or plain_tokenizer_bytes(args) != config.plain_tokenizer_bytes:
         _check(args, planned := plan(read_run_config(args, model, placement)))
     if args.low_bit_save_path is not None:
         check_target(_save_order(args), planned.precision, source.folder)
@@ -102,6 +101,12 @@ def _save_order(args: EngineArgs) -> SaveOrder:
 
 
 def _check_saving(args: EngineArgs, planned: Plan) -> None:
+    if planned.config.model.pools:
+        raise InputError("--low-bit-save-path saves only models that generate.")
+    if args.adapter_as_model:
+        raise InputError(
+            "--low-bit-save-path would save the base model without its adapter. Merge that first."
+        )
     if planned.config.model.stored is not None:
         raise InputError("--low-bit-save-path needs a float model, and this one is low-bit already.")
     if args.weights_source().is_gguf:

@@ -10,12 +10,14 @@ from typing import Any
 from msgspec.structs import replace
 
 from xpu_llm.base.errors import InputError, RefusedError
+from xpu_llm.checkpoint.adapter import ADAPTER_WEIGHTS_FILE
 from xpu_llm.checkpoint.description import overrides_for
 from xpu_llm.checkpoint.mtp import find_mtp
 from xpu_llm.checkpoint.source import ModelSource
 from xpu_llm.checkpoint.stamps import Stamp
 from xpu_llm.frontend.tokenizer import Tokenizer
 from xpu_llm.ipc.messages import MtpConfig, WorkerConfig
+from xpu_llm.launch.adapters import adapter_sources
 from xpu_llm.launch.args import EngineArgs
 from xpu_llm.launch.device import backend_name
 from xpu_llm.launch.first_files import FirstFiles
@@ -41,9 +43,16 @@ def first_configs(args: EngineArgs, planned: Plan, placement: Placement) -> list
             f"{_COLLECTIVES_VARIABLE} must be one of {', '.join(_COLLECTIVES)}, not {collectives!r}."
         )
     model, is_dummy = planned.config.model, args.load_format == "dummy"
-    files, speculative = file_fields(args.weights_source(), model, is_dummy), in_effect(args)
+    files, speculative = (
+        file_fields(args.weights_source(), model, is_dummy),
+        None if model.pools else in_effect(args),
+    )
     mtp, mtp_stamps = _mtp_config(args, planned)
     files["stamps"] |= mtp_stamps
+    adapters = []
+    for adapter, (_, source) in zip(model.adapters, adapter_sources(args), strict=True):
+        adapters.append((adapter, path := str(source.require(ADAPTER_WEIGHTS_FILE).absolute())))
+        files["stamps"][path] = source.stamps[path]
     drafted = planned.config.draft
     rounds_rotated = planned.precision.has_rotated and model.takes_low_bit
     tokens: list[int] = []
@@ -54,11 +63,13 @@ def first_configs(args: EngineArgs, planned: Plan, placement: Placement) -> list
         WorkerConfig(
             **files,
             mtp=mtp,
+            pools=model.pools,
+            adapters=tuple(adapters),
             sample_tokens=tokens,
             backend=backend_name(args, planned.config.budget.gpu),
             precision=planned.precision,
             limits=planned.limits,
-            reuse_prefixes=args.enable_prefix_caching,
+            reuse_prefixes=args.enable_prefix_caching and not model.encoder,
             overlap=args.async_scheduling
             and rank == 0
             and planned.limits.parallel.pipeline == 1
@@ -74,9 +85,9 @@ def first_configs(args: EngineArgs, planned: Plan, placement: Placement) -> list
         for rank in range(planned.limits.parallel.ranks)
     )
     if speculative:
-        if (source := draft_source(args)) and (draft := planned.config.draft):
-            files, limits = file_fields(source, draft.model, is_dummy), draft.limits(planned.limits)
-            first.draft = replace(first, **files, precision=draft.precision, limits=limits)
+        if (small := draft_source(args)) and (draft := planned.config.draft):
+            files, limits = file_fields(small, draft.model, is_dummy), draft.limits(planned.limits)
+            first.draft = replace(first, **files, precision=draft.precision, limits=limits, adapters=())
         first.speculation = speculative
     return [first, *others]
 

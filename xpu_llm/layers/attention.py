@@ -39,6 +39,7 @@ class Attention(LayerKind):
     values_from_keys: bool = False  # before those are normed and turned
     shared_layer: int | None = None  # whose keys and values it reads, having none of its own
     has_spans: bool = False  # a token also sees all of its span, as an image's or an encoder's tokens do
+    keeps_no_past: bool = False  # a request takes one step, so all such layers take turns with one cache
     lags: bool = False  # its queries come a position after the last key, so its window is that much shorter
     is_latent: bool = False  # the cached keys serve as values, and the end of a head turns
 
@@ -145,6 +146,9 @@ class Attention(LayerKind):
         return replace(self, query_heads=len(query_heads), kv_heads=len(kv_heads)), rows, {"output": queries}
 
     def cache(self, limits: Limits) -> PagedCache:
+        if self.keeps_no_past:
+            step = ceil_div(limits.max_num_batched_tokens, limits.block_size) + limits.sequences_per_step
+            return PagedCache(min(limits.kv_blocks, step))
         if self.window is None or (tokens := self.window + self.lags) >= limits.max_model_len:
             return PagedCache(limits.kv_blocks)
         window = ceil_div(tokens, limits.block_size) + 1  # it need not start where a block does
@@ -161,7 +165,8 @@ class Attention(LayerKind):
         ] * self.stores
 
     def kv_bytes_per_token(self, kv_dtype: str) -> int:
-        return self.stored_heads * (self.head_dim + scale_elements(kv_dtype)) * DTYPE_BYTES[kv_dtype]
+        heads = 0 if self.keeps_no_past else self.stored_heads
+        return heads * (self.head_dim + scale_elements(kv_dtype)) * DTYPE_BYTES[kv_dtype]
 
     def buffers(self) -> dict[str, StepBuffer]:
         return {"projected": StepBuffer(self.qkv_width), "mixed": StepBuffer(self.query_width)}
@@ -191,11 +196,16 @@ class Attention(LayerKind):
         self.turn_and_store(context, qkv)
 
     def turn_and_store(self, context: Context, qkv: TokenRows) -> None:
-        cache, (cos_sin, rows) = context.tensor("kv_cache", self.shared_layer), context.rope_table(self.rope)
+        cache, (cos_sin, rows) = self._cache_tensor(context), context.rope_table(self.rope)
         batch = replace(context.batch(self.cache(context.limits)), positions=rows)
         context.ops.rope_store(batch, self, cos_sin, qkv, cache)
 
     def attend(self, context: Context, qkv: TokenRows, out: TokenRows) -> None:
-        cache, sinks = context.tensor("kv_cache", self.shared_layer), context.optional_tensor("sinks")
+        cache, sinks = self._cache_tensor(context), context.optional_tensor("sinks")
         batch = context.batch(self.cache(context.limits))
         context.ops.attention(batch, self, context.limits.block_size, qkv, cache, context.scratch, out, sinks)
+
+    def _cache_tensor(self, context: Context) -> TokenRows:
+        return context.tensor(
+            "kv_cache", min(context.shard.layers) if self.keeps_no_past else self.shared_layer
+        )

@@ -39,10 +39,12 @@ class Layer:
     feed_forward: LayerKind
     post_norms: bool = False
     per_layer_input: PerLayerInput | None = None
+    has_layer_norms: bool = False  # after each block, in place of the RMS norm before it
     is_scaled: bool = False  # at its end, by a stored number
     # In a quantized checkpoint, how each part of a matrix is stored. Those without an entry are floats.
     schemes: frozenset[tuple[str, Scheme]] | None = None
     formats: tuple[tuple[str, WeightFormat], ...] = ()  # by weight, where `auto` has chosen
+    low_ranks: tuple[tuple[str, int], ...] = ()  # by part, where adapters add to it
     # When a GPU offloads it whole, or the last so many of its experts.
     is_on_cpu: bool = False
     cpu_experts: int = 0
@@ -64,6 +66,8 @@ class Layer:
         hidden = self.width or hidden
         for place in self._blocks:
             yield vector_weight(f"{place}_norm", hidden)
+            if self.has_layer_norms:
+                yield vector_weight(f"{place}_norm_bias", hidden)
             if self.post_norms:
                 yield vector_weight(f"{place}_post_norm", hidden)
         for kind in self.kinds:
@@ -73,6 +77,10 @@ class Layer:
 
     def forward(self, context: Context) -> None:
         for place, kind in self._blocks.items():
+            if self.has_layer_norms:
+                kind.forward(replace(context, normed=context.hidden), None)
+                context.layer_norm(context.tensor(f"{place}_norm"), context.tensor(f"{place}_norm_bias"))
+                continue
             context.norm(f"{place}_norm", context.hidden, context.normed)
             kind.forward(context, f"{place}_post_norm" if self.post_norms else None)
         if self.per_layer_input:

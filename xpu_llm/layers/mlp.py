@@ -15,7 +15,8 @@ class MLP(LayerKind):
     width: int  # 0 on a rank that got none, since there are more ranks than groups
     bias: bool = False
     prefix: str = ""  # of its weights' parts
-    is_gated: bool = True  # if not, the activation multiplies its own input, as in a squared ReLU
+    is_gated: bool = True
+    squares: bool = True  # without a gate, the activation multiplies its own input, as in a squared ReLU
 
     ops = ("linear", "gated_activation")
 
@@ -40,5 +41,8 @@ class MLP(LayerKind):
         gate_up, mixed = context.buffers(self)
         context.linear("gate_up", context.normed, gate_up)
         gate, up = gate_up[:, : self.width], gate_up[:, -self.width :]
-        context.ops.gated_activation(context.count, gate, up, context.activation, mixed)
+        if self.is_gated or self.squares:
+            context.ops.gated_activation(context.count, gate, up, context.activation, mixed)
+        else:
+            context.ops.activate(context.count, up, context.activation, mixed)
         return mixed

@@ -68,12 +68,20 @@ def step_buffers(model: ModelSpec, shard: ShardShape, limits: Limits, dtype: str
         yield Buffer(
             "exchange", Kind.ACTIVATIONS, (limits.parallel.tensor, _EXCHANGED_BYTES), place=Place.HOST
         )
-    if short_rows := model.short_context_within(limits) or 0:
+    short_rows = model.short_context_within(limits) or 0
+    image_rows = tokens if model.vision and model.vision.mrope else 0
+    if short_rows or image_rows:
         yield from _named("batch", "int32", Flow.IN, rope_rows=(tokens,))
+    if model.has_spans:
+        yield from _named("batch", "int32", Flow.IN, spans=(tokens, 2))
+    if model.encoder:
+        yield from _named(
+            "batch", "int32", Flow.IN, **dict.fromkeys(("rows", "position_rows", "token_types"), (tokens,))
+        )
     if model.mtp_layers:
         yield from _named("mtp", "int32", Flow.IN, rows=(tokens,), rope_rows=(tokens,))
     for index, rope in enumerate(model.ropes):
-        rows = short_rows + limits.max_model_len
+        rows = short_rows + limits.max_model_len + image_rows
         yield Buffer(f"rope.{index}", Kind.ACTIVATIONS, (rows, rope.table_width), "float32")
 
 
@@ -106,6 +114,19 @@ def head_buffers(model: ModelSpec, shard: ShardShape, limits: Limits, dtype: str
     yield from _named("logprobs", "float32", Flow.OUT, chosen=each, top_values=top)
 
 
+def pooling_buffers(model: ModelSpec, limits: Limits) -> Iterator[Buffer]:
+    rows = limits.sequences_per_step
+    yield from _named("pooling", "int32", Flow.IN, count=(1,), starts=(rows,), ends=(rows,))
+    yield from _named("pooling", "float32", Flow.OUT, means=(rows, model.hidden_size))
+
+
+def image_buffers(model: ModelSpec, outputs: int, limits: Limits, dtype: str) -> Iterator[Buffer]:
+    """A step may hold nothing but image tokens."""
+    tokens = limits.max_num_batched_tokens
+    yield from _named("batch", "int32", Flow.IN, image_rows=(tokens,))
+    yield from _named("step", dtype, images=(tokens, outputs * model.hidden_size))
+
+
 def copy_buffers(limits: Limits) -> Iterator[Buffer]:
     """Which blocks go to or come from main memory."""
     blocks = (limits.blocks_per_request,)
@@ -125,14 +146,16 @@ def op_buffers(
     sizes += (traits.linear_scratch_bytes(p.format, 1 if p.by_expert else tokens, p.columns) for p in matmuls)
     if model.per_layer_input:
         sizes.append(traits.linear_scratch_bytes(FORMATS[precision.dtype], tokens, hidden))
-    if shard.last:
+    ranks = (rank for layer in shard.layers for _, rank in layer.low_ranks)
+    sizes += (traits.low_rank_scratch_bytes(tokens, rank) for rank in ranks)
+    if has_head := shard.last and not model.pools:
         sizes.append(traits.sample_scratch_bytes(model.vocab_size, limits))
         sizes.append(
             traits.linear_scratch_bytes(precision.head or precision.vocabulary, limits.logit_rows, hidden)
         )
     yield Buffer("scratch", Kind.ACTIVATIONS, (max(sizes),))
     needs = [traits.zero_point_bytes(p.format, p.rows, p.columns) for p in matmuls if not p.by_expert]
-    if shard.last:
+    if has_head:
         needs.append(
             traits.zero_point_bytes(precision.head or precision.vocabulary, shard.vocab_rows, hidden)
         )

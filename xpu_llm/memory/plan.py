@@ -10,13 +10,17 @@ from xpu_llm.layers.layer import Layer
 from xpu_llm.memory import plain_tokenizer, reserves
 from xpu_llm.memory.budget import Budget
 from xpu_llm.memory.buffer import Buffer, Kind, Place
+from xpu_llm.memory.images import image_reserves
+from xpu_llm.memory.pooling import pooling_reserves
 from xpu_llm.memory.second_tier import SecondTierSizes
 from xpu_llm.memory.table import buffers, draft_buffers, kv_bytes_per_token
 from xpu_llm.memory.usage import Usage, usage
 from xpu_llm.quant.formats import Precision, RequestedPrecision
 from xpu_llm.spec.adapters import AdapterSpec
 from xpu_llm.spec.backends import DRIVER_RESERVE, BackendTraits
+from xpu_llm.spec.images import ImageProcessing
 from xpu_llm.spec.model import ModelSpec
+from xpu_llm.spec.pooling import PoolingSpec
 from xpu_llm.spec.shards import ShardShape, shard_shapes
 from xpu_llm.spec.speculation import DraftSpec
 
@@ -35,7 +39,13 @@ class RunConfig:
     # What speculation takes only if there is room: states to take drafts back, and an MTP head.
     may_draft: bool = False
     optional_mtp: tuple[Layer, ...] = ()
-    adapters: tuple[AdapterSpec, ...] = ()
+    pooling: PoolingSpec | None = None
+    images: ImageProcessing | None = None
+    why_no_images: str | None = None  # if the model has a tower
+
+    @property
+    def adapters(self) -> tuple[AdapterSpec, ...]:
+        return self.model.adapters
 
     @property
     def plain(self) -> "RunConfig":
@@ -203,7 +213,10 @@ class Plan:
     def server_buffers(self) -> list[Buffer]:
         tokenizer = plain_tokenizer.buffers(self.config.plain_tokenizer_bytes)
         blocks = sum(self.second_tier_blocks.values())
-        return [*reserves.of_server(self.config.model, self.limits, blocks), *tokenizer]
+        table = [*reserves.of_server(self.config.model, self.limits, blocks), *tokenizer]
+        if pooling := self.config.pooling:
+            table += pooling_reserves(pooling, self.config.model.hidden_size, self.limits)
+        return table + (image_reserves(self.limits) if self.limits.images else [])
 
     def _on_host(self, ranks: Collection[int], has_server: bool) -> Iterator[tuple[Buffer, int]]:
         budget = self.config.budget

@@ -52,6 +52,7 @@ _OFFLOADING_SEQUENCES, _OFFLOADING_SHARE_FOR_STATES = 16, 1 / 32
 # A request leaves one near the end of its prompt, and one near the end of its reply.
 _SNAPSHOTS_PER_REQUEST = 2
 _LEAST_SNAPSHOTS = 4
+_ENCODER_STEP_FACTOR = 4
 _STATES_FOR_DRAFTS = 4  # one request's, and those before each of three draft tokens
 # An open second tier takes at most so much, and this share of the main memory that the run leaves.
 _MOST_SECOND_TIER_BYTES, _MODEST_SECOND_TIER_BYTES = 8 * GIB, 2 * GIB
@@ -201,7 +202,9 @@ def _offloading(splits: Splits, shortest: int) -> Iterator[Plan]:
 def _least(config: RunConfig, context: int, batch: _Batch, offload: Offload, streams: bool = False) -> Plan:
     asked, users = config.limits, config.limits.users or 1
     sequences = asked.max_num_seqs or asked.users or batch.sequences
-    tokens = asked.max_num_batched_tokens or max(batch.tokens, users)
+    tokens = asked.max_num_batched_tokens or max(
+        batch.tokens, users, _least_step(config, context, batch, sequences)
+    )
     if (snapshots := asked.state_snapshots) is None:
         snapshots = max(_SNAPSHOTS_PER_REQUEST * sequences, _LEAST_SNAPSHOTS)
     streams = streams and asked.may_stream and any(offload.experts) and tokens >= LEAST_STREAMED_TOKENS
@@ -220,9 +223,18 @@ def _least(config: RunConfig, context: int, batch: _Batch, offload: Offload, str
         state_snapshots=snapshots,
         max_allocation_bytes=cap and cap - cap % config.traits.page_bytes,
         second_tier_bytes=asked.second_tier_bytes or 0,
+        images=asked.images,
         draft_states=max(0, _STATES_FOR_DRAFTS - min(sequences, tokens)) * asked.takes_drafts,
     )
     return Plan(config, config.resolved_precision(), limits)
+
+
+def _least_step(config: RunConfig, context: int, batch: _Batch, sequences: int) -> int:
+    """Tokens that see each other need one step. An encoder's texts are short, and pack best in long steps."""
+    if config.model.encoder:
+        return max(context, _ENCODER_STEP_FACTOR * batch.tokens)
+    images = config.limits.images
+    return images.tile_tokens + sequences if images and config.model.has_spans else 0
 
 
 def _stays_modest(config: RunConfig) -> bool:

@@ -53,6 +53,9 @@ def breakdown(usage: Usage) -> str:
 
 def capacity(plan: Plan) -> str:
     limits, requests = plan.limits, plan.full_length_requests
+    if plan.config.model.encoder:
+        step = limits.max_num_batched_tokens
+        return f"A step reads {step} tokens, of up to {limits.max_model_len} in each text."
     more = f", or up to {limits.max_num_seqs} shorter ones" if requests < limits.max_num_seqs else ""
     snapshots = f" {count} state snapshots serve prefix reuse." if (count := _snapshots(plan)) else ""
     return (

@@ -35,7 +35,7 @@ class SampleRun:
     """It is the same for every format, device and split, so they all get the same statistics."""
 
     def __init__(self, model: ModelSpec, threads: int, tokens: int = SAMPLE_TOKENS) -> None:
-        model = model.without_mtp
+        model = model.bare
         self._model, self._cpu = model, backend_traits("cpu")
         precision = RequestedPrecision("rot4", "float32").resolve(model.dtype, model.stored)
         self.shard = ModelShard(model, precision)

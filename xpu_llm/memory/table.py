@@ -8,6 +8,7 @@ from xpu_llm.base.run import Limits, ParallelConfig
 from xpu_llm.base.sizes import GIB, LOAD_SLICE_ELEMENTS
 from xpu_llm.layers.weight import Weight
 from xpu_llm.memory import activations, offloaded, reserves
+from xpu_llm.memory.adapters import adapter_buffers
 from xpu_llm.memory.buffer import Buffer, Kind, Lifetime, Place
 from xpu_llm.memory.caches import cache_buffers
 from xpu_llm.memory.sample_run import sample_run_bytes
@@ -33,7 +34,9 @@ def buffers(
         *(buffer for _, buffer in cache_buffers(precision, shard, limits, traits)),
         *activations.step_buffers(model, shard, limits, dtype),
         *activations.reordering_buffers(model, precision, shard, limits, dtype),
-        *(activations.head_buffers(model, shard, limits, dtype) if shard.last else ()),
+        *(activations.head_buffers(model, shard, limits, dtype) if shard.last and not model.pools else ()),
+        *(activations.pooling_buffers(model, limits) if shard.last and model.pools else ()),
+        *adapter_buffers(model, precision, shard, limits),
         *activations.op_buffers(model, precision, shard, limits, traits),
         *offloaded.buffers(model, precision, shard, limits, traits),
         *reserves.of_rank(limits, traits),

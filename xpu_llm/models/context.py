@@ -1,7 +1,7 @@
 """What a layer's forward pass works with: the ops, the step's buffers, and that layer's weights."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from torch import Tensor
@@ -33,6 +33,8 @@ class ForwardContext:
     normed: Tensor
     scratch: Tensor
     layer: int = 0
+    # By matrix: each part that has adapters, with its rows.
+    adapted: Mapping[str, list[tuple[str, slice]]] = field(default_factory=dict)
     cpu_experts: "CpuExperts | None" = None
 
     @property
@@ -74,6 +76,10 @@ class ForwardContext:
             self.count, x, self.tensor(name), epsilon or self.shard.model.norm_epsilon, out, accumulate
         )
 
+    def layer_norm(self, weight: Tensor, bias: Tensor) -> None:
+        """Of the hidden states, in place."""
+        self.ops.layer_norm(self.count, self.hidden, weight, bias, self.shard.model.norm_epsilon, self.hidden)
+
     def linear(
         self, name: str, x: Tensor, out: Tensor, accumulate: bool = False, biased: bool = True
     ) -> None:
@@ -84,6 +90,10 @@ class ForwardContext:
                 self.ops.gather_columns(self.count, order, x, own_x := self._view("reordered", len(order)))
             own_bias = None if bias is None else bias[rows]
             self.ops.linear(self.count, own_x, matrix, own_bias, self.scratch, out[:, rows], accumulate)
+        for part, rows in self.adapted.get(layer_buffer_name(self.layer, name), ()):
+            ranks, down, up = (self.tensor(f"lora.{part}.{own}") for own in ("ranks", "down", "up"))
+            adapters = self.tensors["batch.adapters"]
+            self.ops.add_low_rank(self.count, adapters, x, ranks, down, up, self.scratch, out[:, rows])
 
     def add(self, name: str, x: Tensor | None, post_norm: str | None, is_whole: bool = False) -> None:
         """Projects a block's result onto the hidden states.

@@ -1,6 +1,6 @@
 """One decoder for every family, as a sequence of ops over the table's buffers."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from copy import copy
 from dataclasses import replace
 
@@ -13,7 +13,7 @@ from xpu_llm.distributed.communicator import Communicator
 from xpu_llm.layers.caches import Cache, PagedCache
 from xpu_llm.layers.cuts import scaled
 from xpu_llm.layers.per_layer_input import PerLayerInput
-from xpu_llm.layers.weight import Weight, layer_buffer_name
+from xpu_llm.layers.weight import Weight, layer_buffer_name, rows_before
 from xpu_llm.models.context import ForwardContext
 from xpu_llm.models.rope import fill_rope_table
 from xpu_llm.models.slabs import Slab, bind_slabs
@@ -48,7 +48,9 @@ class Decoder:
         if stacks is None:
             stacks = self._bind()
             self.fill_constants(shard_weights(shard))
-        self.context = ForwardContext(shard, limits, ops, tensors, stacks, communicator, *step)
+        self.context = ForwardContext(
+            shard, limits, ops, tensors, stacks, communicator, *step, adapted=_adapted(shard)
+        )
         for index, rope in enumerate(self.model.ropes):
             fill_rope_table(rope, tensors[f"rope.{index}"])
 
@@ -73,6 +75,13 @@ class Decoder:
             for name in layer.mixer.cache_names
         ]
 
+    def own_tokens(self, token_ids: Sequence[int]) -> Sequence[int]:
+        """As rows of this rank's part of the embedding."""
+        if self.shard.parallel.tensor == 1:
+            return token_ids
+        own = self.shard.vocabulary
+        return [token - own.start if token in own else len(own) for token in token_ids]
+
     def embed(self, count: Tensor, token_ids: Tensor, out: Tensor) -> None:
         self._look_up("embedding", self.model.embedding_scale, count, token_ids, out)
         if self.model.norms_embedding:
@@ -80,6 +89,9 @@ class Decoder:
 
     def embed_batch(self) -> None:
         self.embed(self.context.count, self.tensors["batch.token_ids"], self.context.hidden)
+        self._place_images(0)
+        if self.model.encoder:
+            self._add_encoder_inputs()
         if per_layer := self.model.per_layer_input:
             self._embed_per_layer(per_layer)
 
@@ -96,11 +108,17 @@ class Decoder:
         for index, layer in self.shard.layers.items():
             if not (layer.is_on_cpu or layer.is_mtp):
                 self.run_layer(index)
+                self._place_images(index + 1)
         for rows in () if self.shard.last else carried:
             context.communicate(Communicator.send, context.count, rows)
 
     def run_layer(self, index: int) -> None:
         self.shard.layers[index].forward(replace(self.context, layer=index))
+
+    def norm_all(self) -> None:
+        """Turns the latest batch's hidden states into final ones, in place."""
+        context, weight = self.context, self.tensors["final_norm"]
+        context.ops.norm(context.count, context.hidden, weight, self.model.norm_epsilon, context.hidden)
 
     def run_head(self, count: Tensor, rows: Tensor, logits: Tensor) -> None:
         """The logits of some rows of the latest batch. Of several ranks, the one that samples gets them."""
@@ -119,6 +137,26 @@ class Decoder:
             ops.soft_cap(count, own, self.model.logit_cap)
         if own is not logits:
             context.communicate(Communicator.gather, count, own, logits)
+
+    def _place_images(self, depth: int) -> None:
+        """A tower's first output replaces embeddings. Any others are added after the first layers."""
+        if self.model.vision and depth <= self.model.vision.deepstack:
+            context, rows = (
+                self.context,
+                self.tensors["step.images"].split(self.model.hidden_size, dim=1)[depth],
+            )
+            context.ops.gather_rows(
+                context.count, self.tensors["batch.image_rows"], rows, context.hidden, depth > 0
+            )
+
+    def _add_encoder_inputs(self) -> None:
+        context, ops, tensors = self.context, self.context.ops, self.tensors
+        for table, rows in (("positions", "batch.position_rows"), ("token_types", "batch.token_types")):
+            ops.embed(context.count, tensors[rows], self.slabs[table][0].matrix, context.normed)
+            ops.gather_rows(
+                context.count, tensors["batch.rows"], context.normed, context.hidden, accumulate=True
+            )
+        context.layer_norm(tensors["embedding_norm"], tensors["embedding_norm_bias"])
 
     def _embed_per_layer(self, kind: PerLayerInput) -> None:
         """A second table's rows, plus a projection of the first's."""
@@ -143,3 +181,13 @@ class Decoder:
             stack = stacks.setdefault(weight.stack_name, [])
             stack += (slab._replace(rows=scaled(slab.rows, 1, weight.first_row)) for slab in own)
         return stacks
+
+
+def _adapted(shard: ModelShard) -> dict[str, list[tuple[str, slice]]]:
+    found: dict[str, list[tuple[str, slice]]] = {}
+    for weight in shard_weights(shard) if shard.model.adapters else ():
+        ranks = {} if weight.layer is None else dict(shard.layers[weight.layer].low_ranks)
+        for part in (part for part in weight.parts if part in ranks):
+            first = rows_before(weight.stack.parts, part)
+            found.setdefault(weight.stack_name, []).append((part, slice(first, first + weight.parts[part])))
+    return found

@@ -17,7 +17,7 @@ from xpu_llm.models.decoder import Decoder
 from xpu_llm.models.rotated_loader import RotatedLoader, RoundedWeights
 from xpu_llm.models.slabs import pack_rows
 from xpu_llm.spec.families import FAMILIES
-from xpu_llm.spec.modules import PREFIXES
+from xpu_llm.spec.modules import POOLING_PREFIXES, PREFIXES
 from xpu_llm.spec.shards import ModelShard
 from xpu_llm.spec.weights import model_weights, shard_weights
 
@@ -59,7 +59,8 @@ class Part:
 def shard_parts(shard: ModelShard, checkpoint: Checkpoint, of_mtp: bool = False) -> Iterator[Part]:
     """Those of the model itself, or those of its MTP head."""
     model = shard.model
-    prefix = next((p for p in PREFIXES if checkpoint.has_prefix(f"{p.body}layers.")), PREFIXES[0])
+    prefixes, home = (*PREFIXES, *POOLING_PREFIXES), FAMILIES[model.family].layers_home
+    prefix = next((p for p in prefixes if checkpoint.has_prefix(f"{p.body}{home}.")), PREFIXES[0])
     wholes = {(w.layer, name): w for w in model_weights(model, shard.precision) for name in w.parts}
     for weight in shard_weights(shard):
         if weight.constant is not None or of_mtp != ((weight.layer or 0) >= len(model.layers)):

@@ -33,8 +33,7 @@ class MtpHead:
     def follow_ops(self) -> None:
         """After a step, once the batch has each position's next token. It only stores the head's keys."""
         model, context = self._decoder.model, self._decoder.context
-        final_norm = self._decoder.tensors["final_norm"]
-        context.ops.norm(context.count, context.hidden, final_norm, model.norm_epsilon, context.hidden)
+        self._decoder.norm_all()
         if model.mtp_lags:
             return
         self._input.take(self._first, context.hidden, is_embedding=False)

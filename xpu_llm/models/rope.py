@@ -1,6 +1,7 @@
 """The table of rotary cosines and sines, in float32 arithmetic as the models were trained."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -20,14 +21,33 @@ _POSITIONS_AT_A_TIME = 1024
 
 def fill_rope_table(rope: Rope, table: Tensor) -> None:
     """With longrope, the short context's positions come first, and any further rows count from 0 again."""
-    base: Tensor = 1 / rope.theta ** (torch.arange(0, rope.width, 2).float() / rope.width)
+    base = _base(rope)
     if isinstance(scaling := rope.scaling, LongScaling):
         short = scaling.original_context
         _fill(table[:short], base / torch.tensor(scaling.short_factors), scaling.amplitude)
         _fill(table[short:], base / torch.tensor(scaling.long_factors), scaling.amplitude)
     else:
-        amplitude = scaling.amplitude if isinstance(scaling, YarnScaling) else 1.0
-        _fill(table, _scaled(rope, base), amplitude, rope.query_scaling)
+        _fill(table, _scaled(rope, base), _amplitude(rope), rope.query_scaling)
+
+
+def mrope_rows(rope: Rope, sections: Sequence[int], is_interleaved: bool, positions: Tensor) -> Tensor:
+    """Qwen's, from [3, tokens]. Each pair of dimensions turns with the time, the height or the width."""
+    pairs = torch.arange(rope.width // 2)
+    if is_interleaved:
+        axes = pairs % 3 * (pairs // 3 < torch.tensor(sections[:3])[pairs % 3])
+    else:
+        axes = torch.bucketize(pairs, torch.tensor(sections[:2]).cumsum(0), right=True)
+    angles = positions[axes].T.float() * _scaled(rope, _base(rope))
+    return torch.cat([angles.cos(), angles.sin()], dim=1) * _amplitude(rope)
+
+
+def _base(rope: Rope) -> Tensor:
+    base: Tensor = 1 / rope.theta ** (torch.arange(0, rope.width, 2).float() / rope.width)
+    return base
+
+
+def _amplitude(rope: Rope) -> float:
+    return rope.scaling.amplitude if isinstance(rope.scaling, YarnScaling) else 1.0
 
 
 def _fill(table: Tensor, frequencies: Tensor, amplitude: float, queries: QueryScaling | None = None) -> None:

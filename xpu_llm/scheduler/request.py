@@ -21,6 +21,9 @@ class Request:
     is_held: bool = False  # not ready to run; it keeps its place, and others may pass it meanwhile
     cache_salt: bytes = b""  # requests share a prefix only if theirs are equal
     parent: int | None = None  # the same for all choices of one client's request
+    images: Sequence[tuple[int, bytes]] = ()  # where each begins, and what the tokens do not say of it
+    spans: Sequence[range] = ()  # whose tokens see each other, and so must be computed in one step
+    reads_all: bool = False  # it needs the hidden state at every position
 
     is_low_priority: bool = field(default=False, init=False)  # while an older choice of its parent is open
     prompt_length: int = field(init=False)
@@ -55,13 +58,18 @@ class Request:
     @property
     def reusable(self) -> int:
         """So many leading tokens need no logits, and may therefore come from the cache."""
-        return self.scored if self.unscored else len(self.tokens) - 1
+        return self.scored if self.unscored or self.reads_all else len(self.tokens) - 1
+
+    def outside_spans(self, tokens: int) -> int:
+        """The most tokens, up to so many, at which a step may end."""
+        return next((span.start for span in self.spans if span.start < tokens < span.stop), tokens)
 
     def digest(self, block: int, block_size: int) -> bytes:
         """Of all tokens up to that block's end."""
         while len(self._digests) <= block:
             start = len(self._digests) * block_size
             content = array("i", self.tokens[start : start + block_size]).tobytes()
+            content += b"".join(mark for at, mark in self.images if start <= at < start + block_size)
             before = self._digests[-1] if self._digests else bytes([self.is_long]) + self.cache_salt
             # Cryptographic, since a collision would hand one user another's context.
             self._digests.append(blake2b(before + content, digest_size=32).digest())

@@ -55,7 +55,7 @@ def shared_prefix(groups: Sequence[CacheGroup], request: Request) -> tuple[int, 
     offers = [group.cached_tokens(request, request.reusable) for group in groups]
     shared = max(offers)
     # A snapshot or a window serves only certain lengths, so go down to one that suits every group.
-    while (cached := min(offers)) < max(offers):
+    while (cached := request.outside_spans(min(offers))) < max(offers):
         offers = [group.cached_tokens(request, cached) for group in groups]
     return cached, shared
 
@@ -151,7 +151,11 @@ class Scheduler:
             request = self._running[place]
             if request.id in in_flight:
                 place += 1
-            elif self._grow(request, end := min(len(request.tokens), request.computed + budget)):
+            elif (
+                end := request.outside_spans(min(len(request.tokens), request.computed + budget))
+            ) == request.computed:
+                break
+            elif self._grow(request, end):
                 rows.append(self._row(request, end))
                 budget, place = budget - rows[-1].length, place + 1
             elif in_flight:

@@ -2,14 +2,28 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import TYPE_CHECKING, NamedTuple
 
 from xpu_llm.base.run import Limits
+from xpu_llm.layers.attention import Attention
 from xpu_llm.layers.caches import Cache
 from xpu_llm.layers.kind import Activation, LayerKind
 from xpu_llm.layers.layer import Layer
 from xpu_llm.layers.per_layer_input import PerLayerInput
 from xpu_llm.layers.rope import LongScaling, Rope
 from xpu_llm.quant.formats import StoredFormats
+from xpu_llm.spec.adapters import AdapterSpec, highest_ranks
+
+if TYPE_CHECKING:
+    from xpu_llm.spec.vision import VisionSpec
+
+
+class EncoderInputs(NamedTuple):
+    """The tables that an encoder adds to its tokens' embeddings."""
+
+    positions: int
+    first_position: int
+    token_types: int
 
 
 @dataclass(frozen=True)
@@ -33,6 +47,10 @@ class ModelSpec:
     unsupported: tuple[str, ...] = ()  # settings that can be planned but not computed
     named_mtp: tuple[Layer, ...] = ()  # the MTP head that its config names, whether or not its files hold it
     mtp_layers: tuple[Layer, ...] = ()  # the one that a run holds. Their indices follow the model's own
+    pools: bool = False  # it has no head, and gives averages of its final hidden states
+    encoder: EncoderInputs | None = None
+    vision: "VisionSpec | None" = None  # the tower that a run holds
+    adapters: tuple[AdapterSpec, ...] = ()
 
     def __hash__(self) -> int:
         # The planner's caches hash a spec thousands of times, and all the layers would take too long.
@@ -40,7 +58,27 @@ class ModelSpec:
 
     @cached_property
     def all_layers(self) -> tuple[Layer, ...]:
-        return (*self.layers, *self.mtp_layers)
+        """As a run has them, with its adapters and its images."""
+        ranks, layers = highest_ranks(self.adapters), list(self.layers)
+        for index, layer in enumerate(layers):
+            if index in ranks:
+                layers[index] = layer = replace(layer, low_ranks=ranks[index])
+            if self._sees_whole_images(mixer := layer.mixer) and isinstance(mixer, Attention):
+                layers[index] = replace(layer, mixer=replace(mixer, has_spans=True))
+        return (*layers, *self.mtp_layers)
+
+    def _sees_whole_images(self, mixer: LayerKind) -> bool:
+        spans = self.vision and self.vision.spans
+        return spans == "whole" or (spans is not None and isinstance(mixer, Attention) and bool(mixer.window))
+
+    @property
+    def bare(self) -> "ModelSpec":
+        """Without what a run adds."""
+        return replace(self, mtp_layers=(), vision=None, adapters=())
+
+    @property
+    def has_spans(self) -> bool:
+        return bool(self.encoder or (self.vision and self.vision.spans))
 
     @property
     def without_mtp(self) -> "ModelSpec":
@@ -54,7 +92,7 @@ class ModelSpec:
     @property
     def passes_only_hidden(self) -> bool:
         """Whether a layer takes nothing from the earlier ones but the hidden states."""
-        return self.per_layer_input is None and self.first_shared_cache is None
+        return not (self.per_layer_input or self.encoder) and self.first_shared_cache is None
 
     @cached_property
     def fewest_heads(self) -> int:

@@ -73,6 +73,7 @@ PREFIXES = (
     Prefix("model.text_model."),
     Prefix("backbone."),  # Nemotron's
 )
+POOLING_PREFIXES = (Prefix(""), Prefix("bert."), Prefix("roberta."))
 
 
 @cache
@@ -84,7 +85,7 @@ def modules_of(family: str) -> dict[str, str]:
 def home_of(model: ModelSpec, layer: int, part: str, prefix: Prefix) -> str:
     """What comes before the module of a layer's part."""
     if (names := FAMILIES[model.family].mtp) is None or layer < len(model.layers):
-        return f"{prefix.body}layers.{layer}."
+        return f"{prefix.body}{FAMILIES[model.family].layers_home}.{layer}."
     home = names.ends if part.startswith("mtp_") else names.layer
     return home.format(body=prefix.body, index=layer, own=layer - len(model.layers))
 

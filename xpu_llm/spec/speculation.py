@@ -25,6 +25,5 @@ class DraftSpec:
 
     def limits(self, run: Limits) -> Limits:
         context = min(run.max_model_len, self.model.short_context or self.model.context_length)
-        return replace(
-            run, max_model_len=context, parallel=ParallelConfig(), swaps=False, second_tier_bytes=0
-        )
+        alone = replace(run, max_model_len=context, parallel=ParallelConfig())
+        return replace(alone, swaps=False, second_tier_bytes=0, images=None)

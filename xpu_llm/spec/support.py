@@ -10,6 +10,8 @@ _ROPE_TYPES = "default, dynamic, linear, llama3, longrope, proportional, yarn"
 SERVED = ", ".join(
     family.architecture
     + ("ForConditionalGeneration" if "_vl" in name or name == "muse_glimmer" else "ForCausalLM")
+    if family.generates
+    else f"{family.architecture}Model"
     for name, family in FAMILIES.items()
 )
 _SPARSE_ATTENTION = "DeepSeek's sparse attention, which picks keys with an indexer (index_topk)"

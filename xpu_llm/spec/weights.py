@@ -28,11 +28,16 @@ def end_weights(
     model: ModelSpec, precision: Precision, vocab_rows: int, first: bool, last: bool
 ) -> Iterator[Weight]:
     """What comes before and after the layers. Across a pipeline, a tied head is a second copy."""
-    hidden, is_head = model.hidden_size, last and model.tied_head and precision.head is None
+    hidden, has_head = model.hidden_size, last and not model.pools
+    is_head = has_head and model.tied_head and precision.head is None
     if first:
         yield Weight("embedding", {"embedding": vocab_rows}, hidden, precision.vocabulary, share_read=is_head)
     if first and model.norms_embedding:
         yield constant_weight("embedding_norm", hidden)
+    if first and (encoder := model.encoder):
+        for name, rows in (("positions", encoder.positions), ("token_types", encoder.token_types)):
+            yield Weight(name, {name: rows}, hidden, FORMATS["float32"], share_read=0, stays_float=True)
+        yield from (vector_weight(name, hidden) for name in ("embedding_norm", "embedding_norm_bias"))
     if first and (own := model.per_layer_input):
         rows = own.vocab_size if vocab_rows == model.vocab_size else vocab_rows
         table, projection = {"per_layer_embedding": rows}, {"per_layer_projection": own.all_width}
@@ -40,10 +45,10 @@ def end_weights(
         yield Weight("per_layer_embedding", table, own.all_width, format, share_read=0)
         yield Weight("per_layer_projection", projection, hidden, FORMATS[precision.dtype], stays_float=True)
         yield vector_weight("per_layer_norm", own.width)
-    if last:
+    if last and not model.encoder:
         yield vector_weight("final_norm", hidden)
-        if not (first and is_head):
-            yield Weight("head", {"head": vocab_rows}, hidden, precision.head or precision.vocabulary)
+    if has_head and not (first and is_head):
+        yield Weight("head", {"head": vocab_rows}, hidden, precision.head or precision.vocabulary)
 
 
 def layer_weights(layer: Layer, hidden: int, precision: Precision) -> Iterator[Weight]:

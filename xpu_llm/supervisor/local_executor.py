@@ -70,7 +70,7 @@ class LocalRank(Rank):
 
     def send(self, frame: bytes) -> None:
         if self._writer is not None and not self._writer.is_closing():
-            self._writer.write(frame)
+            self._writer.write(memoryview(frame))  # or asyncio copies what it cannot send yet
 
     @property
     def has_unsent(self) -> bool:

@@ -65,6 +65,10 @@ class RankGroup:
     def send(self, message: ToEngine) -> None:
         self._ranks[0].send(frame(message))
 
+    @property
+    def has_unsent(self) -> bool:
+        return self._ranks[0].has_unsent
+
     def kill(self) -> None:
         for rank in self._ranks:
             rank.kill()
@@ -119,7 +123,7 @@ class RankGroup:
                 continue
             # Intervals are counted, not the clock: time in which both processes slept is no hang.
             silence += interval
-            if self.is_ready and not self._ranks[0].has_unsent:
+            if self.is_ready and not self.has_unsent:
                 self.send(Ping())
             if silence >= patience / 2:
                 self.trouble = f"The engine has made no progress for {silence:.1f} seconds."

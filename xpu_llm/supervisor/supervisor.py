@@ -58,6 +58,11 @@ class Supervisor:
         counts = self._earlier_counts + self._reported.counts
         return replace(self._reported, running=running, waiting=len(self.requests) - running, counts=counts)
 
+    @property
+    def has_unsent(self) -> bool:
+        """Whether messages still wait for the engine to read them."""
+        return self._group.has_unsent
+
     def measured_bytes(self) -> int:
         """Of the host's memory, as the plan counts it. It takes some milliseconds, so call it on a thread."""
         return held_bytes(os.getpid())

@@ -60,8 +60,9 @@ class Speculator:
         self._credit_steps = max(-1, self._credit_steps - spent_steps)
         return plan
 
-    def learn(self, plan: StepPlan, chosen: Mapping[int, Sequence[int]], seconds: float) -> None:
-        if not any(plan.swaps):
+    def learn(self, plan: StepPlan, chosen: Mapping[int, Sequence[int]], seconds: float | None) -> None:
+        """A step that also copied blocks or encoded images has no `seconds`."""
+        if seconds is not None:
             self._costs.add(plan.tokens, seconds)
         saved_steps = 0.0
         for row in plan.rows:

@@ -37,6 +37,9 @@ class Family:
     # Keys that would change the arithmetic, each with the values that are implemented.
     implemented: Mapping[str, Sequence[object]] = field(default_factory=dict)
     amend: Callable[[Fields, ModelSpec], ModelSpec] = lambda config, model: model
+    layers_home: str = "layers"
+    generates: bool = True
+    may_pool: bool = False  # it is also published without a head, for embeddings and scores
     mtp: MtpNames | None = None
     # With these keys, layer 0 is of the head's kind. None: the head is a checkpoint of its own.
     mtp_keys: Mapping[str, Any] | None = None

@@ -99,7 +99,7 @@ FAMILIES = {
     "qwen2_moe": Family("Qwen2Moe", _qwen2_moe, _QWEN),
     "qwen2_vl": Family("Qwen2VL", _qwen2, _QWEN | {"rope_theta": 1e6}),
     "qwen2_5_vl": Family("Qwen2_5_VL", _qwen2, _QWEN | {"rope_theta": 1e6}),
-    "qwen3": Family("Qwen3", _qwen3, _QWEN | {"head_dim": 128}),
+    "qwen3": Family("Qwen3", _qwen3, _QWEN | {"head_dim": 128}, may_pool=True),
     "qwen3_moe": Family("Qwen3Moe", _qwen3_moe, _QWEN),
     "qwen3_vl": Family("Qwen3VL", _qwen3, _QWEN3_VL),
     "qwen3_vl_moe": Family("Qwen3VLMoe", _qwen3_moe, _QWEN3_VL | {"head_dim": None}),
