@@ -55,11 +55,26 @@ class Call:
         words += [_name(operands["cache"])] if "cache" in operands else []
         if self.op in ("norm", "scale") and len(operands["weight"]) < data.shape[1]:
             words.append(f"by {len(operands['weight'])}")
+        if self.op == "add_low_rank":
+            words += "by", "x".join(map(str, operands["up"].shape[1:])), _name(operands["up"])
+        if self.op in ("gather_rows", "pool_rows") and operands["out"].dtype != data.dtype:
+            words.append(f"to {_name(operands['out'])}")
         words += [f"from {operands['first']}"] if operands.get("first") else []
         words += ["by one"] if "gate" in operands and operands["gate"].shape[1] == 1 else []
         words += ["into columns"] if self.op == "linear" and not operands["out"].is_contiguous() else []
         words += ["bias"] if operands.get("bias") is not None else []
         return " ".join([*words, "added"] if operands.get("accumulate") else words)
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        found: list[Tensor] = []
+
+        def note(tensor: Tensor) -> Tensor:
+            found.append(tensor)
+            return tensor
+
+        self.with_tensors(note)
+        return found
 
     def with_tensors(self, convert: Callable[[Tensor], Tensor]) -> "Call":
         def converted(value: Any) -> Any:

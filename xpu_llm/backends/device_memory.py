@@ -33,6 +33,18 @@ def allocations(buffers: Sequence[Buffer], traits: BackendTraits) -> Iterator[tu
         yield shared, round_up(earlier_bytes + shared_bytes, traits.page_bytes) - earlier_bytes
 
 
+def is_towers(buffer: Buffer) -> bool:
+    """A vision tower's inputs lie apart from the decoder's, so that neither's step uploads the other's."""
+    return buffer.name.startswith("vision.")
+
+
+def bytes_around(tensors: Sequence[Tensor]) -> slice:
+    """From the first to the last of some tensors that were carved from one allocation."""
+    starts = [int(tensor.storage_offset()) * tensor.itemsize for tensor in tensors]
+    ends = [start + tensor.nbytes for start, tensor in zip(starts, tensors, strict=True)]
+    return slice(min(starts, default=0), max(ends, default=0))
+
+
 def carve(memory: Tensor, group: Sequence[Buffer], traits: BackendTraits) -> dict[str, Tensor]:
     tensors, offset = {}, 0
     for buffer in group:

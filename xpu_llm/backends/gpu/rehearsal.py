@@ -8,6 +8,7 @@ from torch import Tensor
 
 from xpu_llm.backends.calls import Call
 from xpu_llm.backends.ops import NO_BLOCK, Batch, StateBatch
+from xpu_llm.backends.selfcheck.trials import restored
 
 # Relative to a row's length. Both run the same kernels, but a library's sums need not have one order.
 _TOLERANCE = 0.02
@@ -20,10 +21,13 @@ class Rehearsal:
         self._calls = calls
         self._lengths = _lengths(calls, rows)
         self._tokens = sum(self._lengths)
+        # The hidden states, which a step changes and which may come from another rank.
+        self._input = calls[0].operands["x" if "x" in calls[0].operands else "out"][: self._tokens]
 
     def fault(self, run: Callable[[], None], run_trusted: Callable[[], None]) -> str | None:
         """`run` goes first, or it could leave out an op and find that op's result in the buffers."""
-        (floats, sampled), (expected_floats, expected_sampled) = map(self._results, (run, run_trusted))
+        with restored(self._input):
+            (floats, sampled), (expected_floats, expected_sampled) = map(self._results, (run, run_trusted))
         pairs = zip(floats, expected_floats, strict=True)
         errors = [(found - expected).norm() / expected.norm().clamp(min=1e-12) for found, expected in pairs]
         if not (error := float(torch.stack(errors).max())) <= _TOLERANCE:
@@ -49,6 +53,8 @@ class Rehearsal:
 
     def _write(self) -> None:
         random = torch.Generator().manual_seed(self._tokens)
+        # Calls may share their indices.
+        fewest_rows = min((len(c.operands["x"]) for c in self._calls if c.op == "gather_rows"), default=1)
         for call in self._calls:
             operands, count = call.operands, min(self._tokens, call.capacity)
             call.count[0] = count
@@ -56,7 +62,11 @@ class Rehearsal:
                 first = operands["first"]
                 operands["token_ids"].random_(first, first + operands["table"].rows, generator=random)
             elif call.op == "gather_rows":
-                operands["indices"][:count] = self._tokens - 1 - torch.arange(count)
+                operands["indices"][:count] = (self._tokens - 1 - torch.arange(count)) % fewest_rows
+            elif call.op == "pool_rows":
+                operands["starts"][:count], operands["ends"][:count] = torch.arange(count), self._tokens
+            elif call.op == "add_low_rank":
+                operands["adapters"][:count] = torch.arange(1, count + 1) % (len(operands["ranks"]) + 1) - 1
             elif call.op == "sample":
                 operands["rows"].uniform.uniform_(generator=random)
                 operands["rows"].given_token.fill_(-1)
@@ -64,11 +74,8 @@ class Rehearsal:
                 self._write_batch(operands["batch"])
             elif "batch" in operands:
                 self._write_states(operands["batch"])
-        # The hidden states, which a step changes and which may come from another rank.
-        first_call = self._calls[0]
-        hidden = first_call.operands["x" if "x" in first_call.operands else "out"]
-        pattern = torch.randn(_PATTERN_ROWS, hidden.shape[1], generator=random).to(hidden.dtype)
-        for rows in hidden[: self._tokens].split(_PATTERN_ROWS):
+        pattern = torch.randn(_PATTERN_ROWS, self._input.shape[1], generator=random).to(self._input.dtype)
+        for rows in self._input.split(_PATTERN_ROWS):
             rows.copy_(pattern[: len(rows)])
 
     def _write_batch(self, batch: Batch) -> None:
@@ -79,6 +86,8 @@ class Rehearsal:
         for sequence, length in enumerate(self._lengths):
             positions = torch.arange(length)
             batch.positions[token : token + length] = positions
+            if batch.spans is not None:  # the whole sequence
+                batch.spans[token : token + length] = torch.tensor([0, length - 1])
             if size is None:  # it only stores
                 batch.slots[token : token + length], token = token + positions, token + length
                 continue

@@ -56,6 +56,7 @@ class Replay:
                 *((_view(rows.bias_count), tensor) for tensor in (rows.bias_tokens, rows.bias_values)),
                 (_view(rows.has_mask), rows.mask),
             ]
+        self._usual = memory.usual_inputs(calls)
         self._api = api
         self._memory = memory
         self._check = check
@@ -202,7 +203,8 @@ class Replay:
 
     def _upload(self) -> None:
         rows = 0 if self._sampling is None else self._counts[id(self._sampling.count)][0]
-        self._memory.upload_step([tensor for signs, tensor in self._occasional if any(signs[:rows])], rows)
+        occasional = [tensor for signs, tensor in self._occasional if any(signs[:rows])]
+        self._memory.upload_step(self._usual, occasional, rows)
 
 
 def _view(on_host: Tensor) -> memoryview:

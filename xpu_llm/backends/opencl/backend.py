@@ -96,10 +96,11 @@ class OpenClBackend(Recorder, PanelLayout, OffloadingBackend):
         ops()
         if not (calls := self._recorded):  # copies of blocks, which the host drives
             return ops
-        for trial in distinct_trials(self, [call for call in calls if not call.is_hosts]):
+        on_device = [call for call in calls if not call.is_hosts]
+        for trial in distinct_trials(self, on_device):
             self._decide(trial)
         segments: list[Callable[[], object]] = [commands := self._commands()]
-        self._memory.upload(commands)
+        self._memory.upload(commands, on_device)
         for is_hosts, run in groupby(calls, key=lambda call: call.is_hosts):
             if is_hosts:  # what it reads of the device, it waits for
                 actions = (call.operands["action"] for call in run)
@@ -145,7 +146,7 @@ class OpenClBackend(Recorder, PanelLayout, OffloadingBackend):
 
     def _run_alone(self, candidate: OpenClCandidate, call: Call, repeats: int) -> None:
         before, launches, after = self._commands(), self._commands(), self._commands()
-        self._memory.upload(before)
+        self._memory.upload(before, call.calls if isinstance(call, Chain) else [call])
         for launch in self._launches(candidate, call, self._tried_size, int(call.count)):
             launches.launch(launch, When(call.count))
         self._memory.download(after)

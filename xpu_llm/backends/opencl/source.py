@@ -16,8 +16,8 @@ LARGE_BUFFERS = "-cl-intel-greater-than-4GB-buffer-required"
 _FOLDER = Path(__file__).with_name("kernels")
 _KERNEL = re.compile(r"(?ms)^kernel void (\w+)\((.*?)\) \{$(.*?)^\}$")
 _PARAMETER = re.compile(r"(global (?:const )?)?(\w+) \*?(\w+)")
-# Left out where they are not used: they would still take registers, which a long head's attention lacks.
-_FOR_ROTATION = ("next_column_scales", "next_zero")
+# Left out without their define: they would still take registers, which a long head's attention lacks.
+_OPTIONAL = {"next_column_scales": "NEXT_GROUP", "next_zero": "NEXT_GROUP", "spans": "SPANS"}
 
 
 class Parameter(NamedTuple):
@@ -40,8 +40,8 @@ class Program:
 
     @property
     def parameters(self) -> list[Parameter]:
-        rotates = dict(self.defines).get("NEXT_GROUP", "0") != "0"
-        return [own for own in parameters(self.file, self.kernel) if rotates or own.name not in _FOR_ROTATION]
+        unused = {name for name, define in _OPTIONAL.items() if dict(self.defines).get(define, "0") == "0"}
+        return [own for own in parameters(self.file, self.kernel) if own.name not in unused]
 
     @property
     def source(self) -> str:

@@ -99,6 +99,9 @@ class OpenClTraits(BackendTraits):
         places = expert_places(experts, tokens, MOST_TILE_TOKENS)
         return places * (element_bytes * columns + 20) + 9 * SCRATCH_ALIGNMENT_BYTES
 
+    def low_rank_scratch_bytes(self, tokens: int, rank: int) -> int:
+        return 4 * tokens * rank
+
     def sample_scratch_bytes(self, vocab_size: int, limits: Limits) -> int:
         return limits.logit_rows * ceil_div(vocab_size, SAMPLING_CHUNK) * SAMPLING_CHUNK_BYTES
 

@@ -13,6 +13,7 @@ from xpu_llm.backends.reference.backend import ReferenceBackend
 from xpu_llm.base.sizes import ceil_div
 
 _LONG_CONTEXT = 4096  # which kernels cut into many parts
+_SPAN = 24
 _REFERENCE = ReferenceBackend(1, c_int64())
 
 
@@ -54,12 +55,15 @@ class CachedText:
         queries.add_(own_keys, alpha=4 * spec.head_dim**-0.5)
         tail = tail.to(qkv.dtype)
 
-        batch = self._attend.with_tensors(lambda t: t).operands["batch"]
-        batch = Batch(**{name: t.clone() for name, t in vars(batch).items() if t is not None})
+        held = vars(self._attend.operands["batch"])
+        batch = Batch(**{name: t.to("cpu", copy=True) for name, t in held.items() if t is not None})
         host_cache = torch.zeros(
             *cache.shape[:2], len(self._blocks) * self._size, cache.shape[3], dtype=cache.dtype
         )
         cos_sin = self._store.operands["cos_sin"][:context].to("cpu", copy=True)
+        if not cos_sin.any():  # a table that each step writes anew; zeros would hide every key
+            cos_sin.uniform_(-1, 1, generator=torch.Generator().manual_seed(0))
+            self._store.operands["cos_sin"][:context].copy_(cos_sin)
         for end in reversed(range(context, 0, -len(tail))):
             piece = range(max(0, end - len(tail)), end)
             text = tail[: len(piece)].roll(context - end, dims=1)  # a copy, and another for each piece
@@ -102,3 +106,8 @@ class CachedText:
         batch.slots[: len(positions)] = self._blocks[positions // size] * size + positions % size
         batch.query_starts[: len(pieces) + 1] = torch.tensor([0, *accumulate(map(len, pieces))])
         batch.block_tables[: len(pieces), : len(self._blocks)] = self._blocks
+        if batch.spans is not None:
+            # From the text's end, a span takes turns with as many ordinary tokens.
+            turns, to_last = (self._context - 1 - positions) // _SPAN, (self._context - 1 - positions) % _SPAN
+            spans = torch.stack([(positions + to_last + 1 - _SPAN).clamp(min=0), positions + to_last], dim=1)
+            batch.spans[: len(positions)] = torch.where(turns[:, None] % 2 == 0, spans, positions[:, None])

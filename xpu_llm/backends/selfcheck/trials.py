@@ -7,6 +7,7 @@ on the device.
 import math
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from ctypes import c_int64
 from dataclasses import dataclass, replace
 from itertools import accumulate, product
@@ -20,6 +21,7 @@ from xpu_llm.backends.interface import Backend
 from xpu_llm.backends.ops import NO_BLOCK, Matrix, SamplingRows, StateBatch
 from xpu_llm.backends.reference.backend import ReferenceBackend
 from xpu_llm.backends.selfcheck.attention_trial import CachedText, longest_context
+from xpu_llm.backends.torch_ops import slices
 from xpu_llm.base.sampling import SAMPLING_FIELDS, Sampling
 
 Run = Callable[[Call], None]  # returns when the op has ended
@@ -44,6 +46,7 @@ _TIGHT_TOLERANCES = {"gather_rows": 0.0, "gather_columns": 0.0, "sample": 0.0, "
 # Where 1 would hide the op: logits would be far below the cap, and experts would add little to the sum.
 _DEVIATIONS = {("soft_cap", "logits"): 30, ("experts", "out"): 1e-3}
 _PATTERN_ELEMENTS = 1 << 20
+_PATTERN_ROWS = 61
 _STRIP_ROWS = 48
 _CONTEXT = 256
 _TIMING_SECONDS = 0.03
@@ -65,9 +68,19 @@ class _Borrowing(ReferenceBackend):
 
 def _vectors(operands: Mapping[str, Any]) -> dict[str, Tensor]:
     """An op's small weights, on the host."""
-    names = "weight", "indices", "decay", "bias", "offsets", "scales", "gate_up_bias", "down_bias"
+    names = "weight", "indices", "decay", "bias", "offsets", "scales", "gate_up_bias", "down_bias", "bounds"
     held = {name: operands.get(name) for name in names}
     return {name: value.to("cpu", copy=True) for name, value in held.items() if isinstance(value, Tensor)}
+
+
+@contextmanager
+def restored(tensor: Tensor) -> Iterator[None]:
+    """For rows that may be weights."""
+    before = tensor.to("cpu", copy=True)
+    try:
+        yield
+    finally:
+        tensor.copy_(before)
 
 
 def size_of(rows: int) -> Size:
@@ -177,11 +190,50 @@ class Trial:
         return [(self._probed(qkv), small["qkv"])]
 
     def _gather_rows(self, run: Run, operands: dict[str, Any]) -> Pairs:
-        self._fill(operands["out"])
-        self._fill(operands["x"])
-        operands["indices"][: self.rows] = indices = torch.arange(self.rows).flip(0)
+        """`x` may be a table of weights, so it gets its rows back."""
+        out, x = operands["out"], operands["x"][:_PATTERN_ROWS]
+        indices = torch.arange(self.rows).flip(0) % len(x)
+        indices[self._probes[1:-1]] = -1
+        operands["indices"][: self.rows] = indices
+        self._fill(out)
+        with restored(x):
+            self._fill(x, rows=len(x))
+            expected = self._probed(out).to(out.dtype)
+            own = indices[self._probes].int(), _on_host(x), expected
+            _REFERENCE.gather_rows(self._probe_count, *own, operands["accumulate"])
+            run(self.call)
+        return [(self._probed(out), expected)]
+
+    def _pool_rows(self, run: Run, operands: dict[str, Any]) -> Pairs:
+        out, x = operands["out"], operands["x"][:_PATTERN_ROWS]
+        starts = torch.arange(self.rows) % len(x)
+        ends = (starts + len(x) // 2 + 1).clamp(max=len(x))
+        operands["starts"][: self.rows], operands["ends"][: self.rows] = starts, ends
+        self._fill(out)
+        self._fill(x, rows=len(x))
+        expected = self._probed(out)
+        own = starts[self._probes], ends[self._probes], _on_host(x), expected
+        _REFERENCE.pool_rows(self._probe_count, *own)
         run(self.call)
-        return [(self._probed(operands["out"]), _rows(operands["x"], indices[self._probes].tolist()))]
+        return [(self._probed(out), expected)]
+
+    def _add_low_rank(self, run: Run, operands: dict[str, Any]) -> Pairs:
+        """Tokens take turns with the adapters that touch the matrix, and with none."""
+        x, down, up, out = (operands[name] for name in ("x", "down", "up", "out"))
+        ranks = operands["ranks"].to("cpu", copy=True)
+        choices = torch.cat([ranks.nonzero().flatten(), torch.tensor([-1])])
+        operands["adapters"][: self.rows] = adapters = choices[torch.arange(self.rows) % len(choices)]
+        self._fill(x)
+        self._fill(out, 1e-3)  # or it would hide the sum
+        expected = self._probed(out)
+        for adapter, inputs, total in zip(
+            adapters[self._probes].tolist(), self._probed(x), expected, strict=True
+        ):
+            rank = 0 if adapter < 0 else int(ranks[adapter])
+            for part in slices(rank, max(x.shape[1], out.shape[1]), _PATTERN_ELEMENTS):
+                total += _on_host(down[adapter, part]) @ inputs @ _on_host(up[adapter, part])
+        run(self.call)
+        return [(self._probed(out), expected)]
 
     def _embed(self, run: Run, operands: dict[str, Any]) -> Pairs:
         table, token_ids = operands["table"], operands["token_ids"]
@@ -332,11 +384,11 @@ class Trial:
     def _probed(self, tensor: Tensor) -> Tensor:
         return _rows(tensor, self._probes)
 
-    def _fill(self, tensor: Tensor, deviation: float = 1) -> None:
-        height = min(self.rows, _PATTERN_ELEMENTS // tensor.shape[1] | 3, 61)
+    def _fill(self, tensor: Tensor, deviation: float = 1, rows: int | None = None) -> None:
+        height = min(rows or self.rows, _PATTERN_ELEMENTS // tensor.shape[1] | 3, _PATTERN_ROWS)
         pattern = (deviation * torch.randn(height, tensor.shape[1], generator=self._random)).to(tensor.dtype)
-        for rows in tensor[: self.rows].split(height):
-            rows.copy_(pattern[: len(rows)])
+        for piece in tensor[: rows or self.rows].split(height):
+            piece.copy_(pattern[: len(piece)])
 
     def _strip(self, matrix: Matrix, rows: slice) -> Matrix:
         encoded = self._borrowing.unpack(matrix, rows)

@@ -65,7 +65,7 @@ class AttentionOps(Launcher):
             constants = _attention_constants(batch, spec, block_size, qkv, cache, tile)
             operands = (
                 batch.token_count,
-                *_paging(batch),
+                *_paging(batch, spec),
                 qkv,
                 float8_as_bytes(cache),
                 sinks,
@@ -100,7 +100,7 @@ class AttentionOps(Launcher):
         (parts,) = carve(
             scratch, (torch.float32, sequences * spec.query_heads * part_count * (spec.head_dim + 2))
         )
-        tensors = (*_paging(batch), qkv, float8_as_bytes(cache), parts)
+        tensors = (*_paging(batch, spec), qkv, float8_as_bytes(cache), parts)
         grid = head_tiles, part_count, sequences
         # Wider entries would not fit in the shared memory of smaller GPUs.
         threads = Threads(tile.warps, stages=tile.stages if cache.itemsize <= 2 else None)
@@ -143,8 +143,14 @@ def _heads(spec: Attention, qkv: Tensor, cache: Tensor) -> dict[str, int]:
     }
 
 
-def _paging(batch: Batch) -> tuple[Tensor, ...]:
-    return batch.sequence_count, batch.query_starts, batch.positions, batch.block_tables
+def _paging(batch: Batch, spec: Attention) -> tuple[Tensor | None, ...]:
+    return (
+        batch.sequence_count,
+        batch.query_starts,
+        batch.positions,
+        batch.spans_for(spec),
+        batch.block_tables,
+    )
 
 
 def _attention_constants(

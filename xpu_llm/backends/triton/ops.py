@@ -8,12 +8,13 @@ from xpu_llm.backends.calls import Call
 from xpu_llm.backends.triton.attention_ops import AttentionOps
 from xpu_llm.backends.triton.expert_ops import ExpertOps
 from xpu_llm.backends.triton.kernels import prepare
+from xpu_llm.backends.triton.low_rank_ops import LowRankOps
 from xpu_llm.backends.triton.recurrent_ops import RecurrentOps
 from xpu_llm.backends.triton.row_ops import RowOps, gating
 from xpu_llm.backends.triton.sampling_ops import SamplingOps
 
 
-class TritonOps(RowOps, ExpertOps, AttentionOps, RecurrentOps, SamplingOps):
+class TritonOps(RowOps, ExpertOps, LowRankOps, AttentionOps, RecurrentOps, SamplingOps):
     def run_together(self, calls: Sequence[Call]) -> None:
         """Gives the bits that the calls give one by one, in fewer launches that may overlap."""
         self.overlaps, is_prepared = self.tiles.overlaps, False

@@ -11,11 +11,28 @@ from xpu_llm.base.sizes import ceil_div
 from xpu_llm.layers.kind import Activation
 
 _HEAD_TILE_COLUMNS = 64
+_POOLED_TILE_TOKENS = 16
 
 
 class RowOps(Launcher):
-    def gather_rows(self, count: Tensor, indices: Tensor, x: Tensor, out: Tensor) -> None:
-        self._run_in_tiles(rowwise.gather_rows, (count, indices, x, out))
+    def gather_rows(
+        self, count: Tensor, indices: Tensor, x: Tensor, out: Tensor, accumulate: bool = False
+    ) -> None:
+        operands = count, indices, x, out
+        self._run_in_tiles(rowwise.gather_rows, operands, X_STRIDE=x.stride(0), ACCUMULATE=accumulate)
+
+    def pool_rows(self, count: Tensor, starts: Tensor, ends: Tensor, x: Tensor, out: Tensor) -> None:
+        tile = min(self.tiles.row // _POOLED_TILE_TOKENS, covering(width := x.shape[1]))
+        self._run(
+            rowwise.pool_rows,
+            (self.view.bound(count), ceil_div(width, tile)),
+            self.tiles.row_warps,
+            (count, starts, ends, x, out),
+            X_STRIDE=x.stride(0),
+            WIDTH=width,
+            TILE_TOKENS=_POOLED_TILE_TOKENS,
+            TILE=tile,
+        )
 
     def gather_columns(self, count: Tensor, indices: Tensor, x: Tensor, out: Tensor) -> None:
         self._run_in_tiles(rowwise.gather_columns, (count, indices, x, out))
@@ -29,13 +46,33 @@ class RowOps(Launcher):
             (self.view.bound(count), x.shape[1] // width),
             tile.warps,
             (count, x, weight, out),
+            **_strides(x, out),
             EPSILON=epsilon,
             WIDTH=width,
-            X_STRIDE=x.stride(0),
-            OUT_STRIDE=out.stride(0),
             ACCUMULATE=accumulate,
             TILE=tile.columns,
         )
+
+    def layer_norm(
+        self, count: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, epsilon: float, out: Tensor
+    ) -> None:
+        tile = self.tiles.for_norm(width := len(weight))
+        self._run(
+            rowwise.layer_norm,
+            (self.view.bound(count),),
+            tile.warps,
+            (count, x, weight, bias, out),
+            **_strides(x, out),
+            EPSILON=epsilon,
+            WIDTH=width,
+            TILE=tile.columns,
+        )
+
+    def activate(self, count: Tensor, x: Tensor, activation: Activation, out: Tensor) -> None:
+        self._run_in_tiles(rowwise.activate_rows, (count, x, out), **_strides(x, out), ACTIVATION=activation)
+
+    def clamp(self, count: Tensor, x: Tensor, bounds: Tensor, out: Tensor) -> None:
+        self._run_in_tiles(rowwise.clamp, (count, x, bounds, out), **_strides(x, out))
 
     def gated_activation(
         self, count: Tensor, gate: Tensor, up: Tensor, activation: Activation, out: Tensor
@@ -71,6 +108,10 @@ class RowOps(Launcher):
             TILE_ROWS=tile_rows,
             TILE_COLUMNS=columns,
         )
+
+
+def _strides(x: Tensor, out: Tensor) -> dict[str, Constant]:
+    return {"X_STRIDE": x.stride(0), "OUT_STRIDE": out.stride(0)}
 
 
 def gating(gate: Tensor, up: Tensor, activation: Activation) -> dict[str, Constant]:

@@ -44,6 +44,9 @@ class TritonTraits(BackendTraits):
         group = GROUP_SIZES[-1]
         return 2 * tokens * max(round_up(hidden, group), experts.active * round_up(experts.width, group))
 
+    def low_rank_scratch_bytes(self, tokens: int, rank: int) -> int:
+        return 4 * tokens * rank
+
     def sample_scratch_bytes(self, vocab_size: int, limits: Limits) -> int:
         # For each row and token: its penalties, its bias and whether it is masked.
         # For each share: its leaders, and up to 16 notes and sums.

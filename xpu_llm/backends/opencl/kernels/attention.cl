@@ -18,6 +18,13 @@
 #define PIECES ((HEAD_DIM + 255) / 256)
 #define SLICE ((HEAD_DIM + 8 * PIECES - 1) / (8 * PIECES))
 #define FIRST_VISIBLE(position) (CHUNKED ? (position) - (position) % window : max(0, (position) - (window - 1)))
+#if SPANS
+#define OLDEST(token) min(FIRST_VISIBLE(positions[token]), spans[2 * (token)])
+#define NEWEST(token) spans[2 * (token) + 1]
+#else
+#define OLDEST(token) FIRST_VISIBLE(positions[token])
+#define NEWEST(token) positions[token]
+#endif
 #define EIGHTS (QUERIES / 8)
 #define PARTS_PER_SIZE 16
 #define PART_FLOATS (HEAD_DIM + 2)  // a query's sums, its largest score and its total weight
@@ -85,7 +92,7 @@ INLINE float8 multiply(local const Eight *rows, Column column, float8 sums) {
 
 // With `gate`, the result is multiplied by its sigmoid. It may also be prepared for the next product.
 kernel void attention(global const int *sequence_count, global const int *query_starts, global const int *positions,
-                      global const int *block_tables, int block_tables_stride, int block_size,
+                      global const int *spans, global const int *block_tables, int block_tables_stride, int block_size,
                       global const qkv_t *qkv, int qkv_stride, int kv_heads, int group, int window, float scale,
                       float cap, global const cache_t *cache, int cache_slots, global float *parts, int most_parts,
                       global int *counters, global const float *sinks,
@@ -96,8 +103,11 @@ kernel void attention(global const int *sequence_count, global const int *query_
     local float scores[QUERIES][ITEMS + 4];  // padded, so that rows start in different banks
     local float8 maxima[EIGHTS], kept[EIGHTS], added[EIGHTS];
     local float8 totals[SPLIT ? 1 : EIGHTS * DIMS][SPLIT ? 1 : ITEMS];
-    local int query_positions[QUERIES], first_floats[QUERIES], tile_slots[ITEMS], is_last;
+    local int newest_keys[QUERIES], first_floats[QUERIES], tile_slots[ITEMS], is_last;
     local float value_scales[ITEMS];
+#if SPANS
+    local uint reaches[QUERIES];
+#endif
     const int item = get_local_id(0), kv_head = get_group_id(1);
 
     // Sequence s has the work-groups from query_starts[s] * group / QUERIES + s on, which leaves a few idle.
@@ -116,7 +126,7 @@ kernel void attention(global const int *sequence_count, global const int *query_
 #define FIRST_FLOAT(r) ((TOKEN(r) * kv_heads * group + HEAD(r)) * most_parts * PART_FLOATS)  // of a row's parts
 #define FIRST_SCORE(r) (sinks ? sinks[HEAD(r)] * M_LOG2E_F : NO_SCORE)  // a sink is a part of its own
 
-    const int oldest = FIRST_VISIBLE(positions[TOKEN(0)]), newest = positions[TOKEN(QUERIES)];
+    const int oldest = OLDEST(TOKEN(0)), newest = NEWEST(TOKEN(QUERIES));
     const int first_part = part_of(oldest / ITEMS), last_part = part_of(newest / ITEMS);
     const int own_part = first_part + get_group_id(2);
     if (own_part > last_part) return;
@@ -131,7 +141,10 @@ kernel void attention(global const int *sequence_count, global const int *query_
         ((local float *)&queries[r / 8][dim])[r % 8] = query;
 #endif
     }
-    if (item < QUERIES) query_positions[item] = positions[TOKEN(item)], first_floats[item] = FIRST_FLOAT(item);
+    if (item < QUERIES) newest_keys[item] = NEWEST(TOKEN(item)), first_floats[item] = FIRST_FLOAT(item);
+#if SPANS
+    if (item < QUERIES) reaches[item] = NEWEST(TOKEN(item)) + 1 - OLDEST(TOKEN(item));
+#endif
 #if !SPLIT
     UNROLLED for (int i = 0; i < EIGHTS * DIMS; i++) totals[i][item] = 0;
     float all_largest = FIRST_SCORE(item), all_weight = sinks ? 1 : 0;
@@ -171,8 +184,12 @@ kernel void attention(global const int *sequence_count, global const int *query_
             UNROLLED for (int r = 0; r < QUERIES; r++) {
                 float score = own[r / 8][r % 8] * key_scale;
                 if (CAPPED) score = cap * tanh(score / cap);
-                const uint reach = CHUNKED ? query_positions[r] % window + 1 : window;
-                const bool is_visible = (uint)(query_positions[r] - position) < reach;
+#if SPANS
+                const uint reach = reaches[r];
+#else
+                const uint reach = CHUNKED ? newest_keys[r] % window + 1 : window;
+#endif
+                const bool is_visible = (uint)(newest_keys[r] - position) < reach;
                 scores[r][item] = own[r / 8][r % 8] = is_visible ? score * M_LOG2E_F : -INFINITY;
             }
             barrier(CLK_LOCAL_MEM_FENCE);

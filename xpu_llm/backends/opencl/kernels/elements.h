@@ -76,11 +76,20 @@ INLINE t_float8_e5m2 to_t_float8_e5m2(float value) { return (t_float8_e5m2){to_f
 #define ALIGNED_RUN(type) struct __attribute__((aligned(16))) { type at[16]; }
 
 // By their place in `Activation`.
-enum { SILU, GELU_TANH, SIGMOID, RELU, IDENTITY };
+enum { SILU, GELU_TANH, SIGMOID, RELU, IDENTITY, GELU };
 
 INLINE float sigmoid_of(float x) { return 1 / (1 + exp(-x)); }
 
-INLINE float activate(int activation, float x) {
+// The normal distribution's share below x, to 1e-7 (Abramowitz and Stegun, 26.2.17).
+INLINE float normal_share(float x) {
+    const float t = 1 / fma(fabs(x), 0.2316419f, 1.0f);
+    const float series = fma(fma(fma(fma(0.5307027145f, t, -0.7265760135f), t, 0.7107068705f), t, -0.142248368f), t, 0.127414796f);
+    const float tail = series * t * exp(x * x * -0.5f);
+    return x < 0 ? tail : 1 - tail;
+}
+
+INLINE float activated_by(int activation, float x) {
+    if (activation == GELU) return x * normal_share(x);
     if (activation >= RELU) return activation == RELU && x < 0 ? 0 : x;
     if (activation == GELU_TANH) return x * sigmoid_of(1.5957691216057308f * fma(0.044715f * x * x, x, x));
     return activation == SILU ? x * sigmoid_of(x) : sigmoid_of(x);

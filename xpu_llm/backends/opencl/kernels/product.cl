@@ -44,7 +44,7 @@ INLINE float gated(int activation, float gate, float up) {
     gate = gate > LIMIT ? LIMIT : gate;
     return gate * sigmoid_of(ALPHA * gate) * ((up > LIMIT ? LIMIT : up < -LIMIT ? -LIMIT : up) + 1);
 #else
-    return activate(activation, gate) * up;
+    return activated_by(activation, gate) * up;
 #endif
 }
 

@@ -24,7 +24,7 @@ kernel void convolve(global const int *query_starts, global const int *sources, 
             inputs[tap] = tap + 1 < TAPS ? inputs[(tap + 1) % TAPS] : as_number(x[(size_t)token * x_stride + channel]);
             sum = fma(inputs[tap], as_float(taps.words[tap]), sum);
         }
-        out[(size_t)token * out_stride + channel] = TO(out_t, activate(activation, sum));
+        out[(size_t)token * out_stride + channel] = TO(out_t, activated_by(activation, sum));
         if (snapshots[token] != NO_BLOCK) {
             UNROLLED for (int tap = 1; tap < TAPS; tap++) TAIL(snapshots[token], tap - 1) = TO(tails_t, inputs[tap]);
         }

@@ -5,9 +5,21 @@
 #define ROW ((size_t)get_group_id(0))
 #define COLUMN ((int)(get_group_id(1) * ITEMS + get_local_id(0)))
 
-kernel void gather_rows(global const int *indices, global const x_t *x, int x_stride, int columns, global out_t *out,
-                        int out_stride) {
-    if (COLUMN < columns) out[ROW * out_stride + COLUMN] = x[(size_t)indices[ROW] * x_stride + COLUMN];
+kernel void gather_rows(global const int *indices, global const x_t *x, int x_stride, int columns, int accumulate,
+                        global out_t *out, int out_stride) {
+    if (COLUMN >= columns || indices[ROW] < 0) return;
+    const float value = as_number(x[(size_t)indices[ROW] * x_stride + COLUMN]);
+    out += ROW * out_stride + COLUMN;
+    *out = TO(out_t, accumulate ? as_number(*out) + value : value);
+}
+
+kernel void pool_rows(global const int *starts, global const int *ends, global const x_t *x, int x_stride, int columns,
+                      global out_t *out, int out_stride) {
+    if (COLUMN >= columns) return;
+    const int start = starts[ROW], end = ends[ROW];
+    float sum = 0;
+    OVERLAPPED for (int token = start; token < end; token++) sum += as_number(x[(size_t)token * x_stride + COLUMN]);
+    out[ROW * out_stride + COLUMN] = TO(out_t, sum / max(end - start, 1));
 }
 
 kernel void gather_columns(global const int *indices, global const x_t *x, int x_stride, int columns,
@@ -15,11 +27,23 @@ kernel void gather_columns(global const int *indices, global const x_t *x, int x
     if (COLUMN < columns) out[ROW * out_stride + COLUMN] = x[ROW * x_stride + indices[COLUMN]];
 }
 
+kernel void activate(global const x_t *x, int x_stride, int columns, int activation, global out_t *out, int out_stride) {
+    if (COLUMN < columns) out[ROW * out_stride + COLUMN] = TO(out_t, activated_by(activation, as_number(x[ROW * x_stride + COLUMN])));
+}
+
+// OpenCL has a `clamp` of its own, which would hide a NaN.
+kernel void clamp_rows(global const x_t *x, int x_stride, global const float *bounds, int columns, global out_t *out,
+                       int out_stride) {
+    if (COLUMN >= columns) return;
+    const float value = as_number(x[ROW * x_stride + COLUMN]);
+    out[ROW * out_stride + COLUMN] = TO(out_t, value < bounds[0] ? bounds[0] : value > bounds[1] ? bounds[1] : value);
+}
+
 // A `gate_step` of 0 gives all columns one gate.
 kernel void gated_activation(global const gate_t *gate, int gate_stride, int gate_step, global const up_t *up,
                              int up_stride, int columns, int activation, global out_t *out, int out_stride) {
     if (COLUMN >= columns) return;
-    const float opening = activate(activation, as_number(gate[ROW * gate_stride + COLUMN * gate_step]));
+    const float opening = activated_by(activation, as_number(gate[ROW * gate_stride + COLUMN * gate_step]));
     out[ROW * out_stride + COLUMN] = TO(out_t, opening * as_number(up[ROW * up_stride + COLUMN]));
 }
 
@@ -107,4 +131,24 @@ kernel void norm(global const x_t *x, int x_stride, global const float *weight, 
 #else
     for (int block = item; block * BLOCK < columns; block += ITEMS) prepare_block(out, columns, block, ROW, next);
 #endif
+}
+
+kernel void layer_norm(global const x_t *x, int x_stride, global const float *weight, global const float *bias,
+                       int columns, float epsilon, global out_t *out, int out_stride) {
+    local float shared[SHARED_FLOATS];
+    const int item = get_local_id(0);
+    x += ROW * x_stride;
+    out += ROW * out_stride;
+    float sum = 0, squares = 0;
+    OVERLAPPED for (int i = item; i < columns; i += ITEMS) sum += as_number(x[i]);
+    const float mean = group_sum(sum, shared) / columns;
+    OVERLAPPED for (int i = item; i < columns; i += ITEMS) {
+        const float centred = as_number(x[i]) - mean;
+        squares = fma(centred, centred, squares);
+    }
+    const float factor = rsqrt(group_sum(squares, shared) / columns + epsilon);
+    for (int i = item; i < columns; i += ITEMS) {
+        const float normed = (as_number(x[i]) - mean) * factor * weight[i];
+        out[i] = TO(out_t, bias ? normed + bias[i] : normed);
+    }
 }

@@ -101,6 +101,7 @@ def attention(
         "QUERIES": queries,
         "SPLIT": parts is not None,
         "CHUNKED": spec.is_chunked,
+        "SPANS": spec.has_spans,
         "CAPPED": spec.score_cap is not None,
         "DPAS": uses_dpas,
         "EMULATED": uses_dpas and variant.is_emulated,
@@ -113,6 +114,7 @@ def attention(
     arguments |= {
         "scale": spec.score_scale,
         "cap": spec.score_cap,
+        "spans": batch.spans_for(spec),
         "gate": gate.operands["gate"] if gate else None,
     }
 
@@ -127,7 +129,8 @@ def attention(
         return
     arguments |= {"parts": parts.sums, "most_parts": parts.most, "counters": parts.counters}
     tiles = Scaled(call.count, group + queries, 0, queries)
-    seen = min(parts.most, ceil_div((spec.window or _NO_WINDOW) + queries, KEY_TILE) + 1)
+    reach = _NO_WINDOW if spec.has_spans else spec.window or _NO_WINDOW
+    seen = min(parts.most, ceil_div(reach + queries, KEY_TILE) + 1)
     is_one_launch = has_clear_counters and variant.lanes > 0  # OpenCL C 1.2 has no fence for that
     yield staged((tiles, spec.kv_heads, seen), attends=True, merges=is_one_launch)
     if not is_one_launch:

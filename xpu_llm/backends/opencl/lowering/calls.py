@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 
 from xpu_llm.backends.calls import Call
-from xpu_llm.backends.opencl.lowering import attention, products, rows
+from xpu_llm.backends.opencl.lowering import attention, low_rank, products, rows
 from xpu_llm.backends.opencl.lowering.launch import Launch
 from xpu_llm.backends.opencl.lowering.step import Step
 
@@ -13,9 +13,14 @@ _LOWERINGS: dict[str, Callable[[Call, Step], Iterator[Launch]]] = {
     "experts": products.experts,
     "rope_store": attention.rope_store,
     "attention": attention.attention,
-    "gather_rows": rows.gather,
-    "gather_columns": rows.gather,
+    "add_low_rank": low_rank.add_low_rank,
+    "gather_rows": rows.gather_rows,
+    "gather_columns": rows.gather_columns,
+    "pool_rows": rows.pool_rows,
     "norm": rows.norm,
+    "layer_norm": rows.layer_norm,
+    "activate": rows.activate,
+    "clamp": rows.clamp,
     "gated_activation": rows.gated_activation,
     "soft_cap": rows.soft_cap,
     "add": rows.add,

@@ -16,8 +16,27 @@ _ITEMS = 256
 _STATE_COLUMNS = 16
 
 
-def gather(call: Call, step: Step) -> Iterator[Launch]:
+def gather_rows(call: Call, step: Step) -> Iterator[Launch]:
+    arguments = _operands(call, "indices", "x", "accumulate", "out")
+    yield _elementwise(call, call.operands["out"].shape[1], arguments)
+
+
+def gather_columns(call: Call, step: Step) -> Iterator[Launch]:
     yield _elementwise(call, call.operands["out"].shape[1], _operands(call, "indices", "x", "out"))
+
+
+def pool_rows(call: Call, step: Step) -> Iterator[Launch]:
+    yield _elementwise(call, call.operands["out"].shape[1], _operands(call, "starts", "ends", "x", "out"))
+
+
+def activate(call: Call, step: Step) -> Iterator[Launch]:
+    arguments = _operands(call, "x", "out") | {"activation": ACTIVATIONS[call.operands["activation"]]}
+    yield _elementwise(call, call.operands["out"].shape[1], arguments)
+
+
+def clamp(call: Call, step: Step) -> Iterator[Launch]:
+    arguments = _operands(call, "x", "bounds", "out")
+    yield _elementwise(call, call.operands["out"].shape[1], arguments, "clamp_rows")
 
 
 def gated_activation(call: Call, step: Step) -> Iterator[Launch]:
@@ -77,6 +96,13 @@ def norm(
     yield launch("rowwise.cl", "norm", groups, _ITEMS if columns > 512 else 64, defines, arguments)
 
 
+def layer_norm(call: Call, step: Step) -> Iterator[Launch]:
+    columns = len(call.operands["weight"])
+    arguments = _operands(call, "x", "weight", "bias", "epsilon", "out") | {"columns": columns}
+    groups = Scaled(call.count), 1, 1
+    yield launch("rowwise.cl", call.op, groups, _ITEMS if columns > 512 else 64, {}, arguments)
+
+
 def convolve(call: Call, step: Step) -> Iterator[Launch]:
     taps = call.operands["taps"]
     arguments = _scanned(call, "x", "bias", "tails") | {"channels": taps.rows, "words": taps.storage}
@@ -129,6 +155,6 @@ def _scanned(call: Call, *names: str) -> dict[str, Argument]:
     return _operands(call, "out", *names) | {name: getattr(batch, name) for name in lists}
 
 
-def _elementwise(call: Call, columns: int, arguments: dict[str, Argument]) -> Launch:
+def _elementwise(call: Call, columns: int, arguments: dict[str, Argument], kernel: str = "") -> Launch:
     groups = Scaled(call.count), ceil_div(columns, _ITEMS), 1
-    return launch("rowwise.cl", call.op, groups, _ITEMS, {}, arguments | {"columns": columns})
+    return launch("rowwise.cl", kernel or call.op, groups, _ITEMS, {}, arguments | {"columns": columns})

@@ -11,6 +11,15 @@ def sigmoid(x):
 
 
 @triton.jit
+def normal_share(x):
+    """The normal distribution's share below x, to 1e-7 (Abramowitz and Stegun, 26.2.17)."""
+    t = 1.0 / (1.0 + 0.2316419 * tl.abs(x))
+    series = (((0.5307027145 * t - 0.7265760135) * t + 0.7107068705) * t - 0.142248368) * t + 0.127414796
+    tail = series * t * tl.exp(x * x * -0.5)
+    return tl.where(x < 0, tail, 1.0 - tail)
+
+
+@triton.jit
 def activate(x, ACTIVATION):
     if ACTIVATION == "sigmoid":
         result = sigmoid(x)
@@ -20,6 +29,8 @@ def activate(x, ACTIVATION):
         result = tl.where(x < 0, 0.0, x)
     elif ACTIVATION == "identity":
         result = x
+    elif ACTIVATION == "gelu":
+        result = x * normal_share(x)
     else:
         result = x * sigmoid(x * (1.59576912 + 0.0713548163 * x * x))  # (1 + tanh y) / 2 = sigmoid 2y
     return result

@@ -18,15 +18,21 @@ LOWEST = tl.constexpr(-3.0e38)
 
 
 @triton.jit
-def _first_visible(position, WINDOW, CHUNKED):
-    return position - position % WINDOW if CHUNKED else tl.maximum(position + 1 - WINDOW, 0)
+def _visible(spans, token, position, is_token, WINDOW, CHUNKED):
+    """The oldest and the newest key that a token sees."""
+    oldest = position - position % WINDOW if CHUNKED else tl.maximum(position + 1 - WINDOW, 0)
+    newest = position
+    if spans is not None:
+        oldest = tl.minimum(oldest, tl.load(spans + 2 * token, is_token, 0))
+        newest = tl.load(spans + 2 * token + 1, is_token, 0)
+    return oldest, newest
 
 
 @triton.jit
 def _attend(
-    queries, positions, first, end, blocks,
+    queries, oldest, newest, first, end, blocks,
     cache, kv_head, KV_HEADS, SLOTS, DIM, EXPONENT_BITS,
-    BLOCK_SIZE, WINDOW, CHUNKED, LATENT, SCALE, CAP, TILE_KEYS, MATRIX_UNIT,
+    BLOCK_SIZE, LATENT, SCALE, CAP, TILE_KEYS, MATRIX_UNIT,
 ):  # fmt: skip
     """Over the keys from `first` to `end`: each query's weighted sum, largest score and total weight."""
     dims = tl.arange(0, queries.shape[1])[None, :]
@@ -41,8 +47,7 @@ def _attend(
             scores = tl.dot(queries, tl.trans(key.to(queries.dtype)), input_precision="ieee")
         else:
             scores = tl.sum(queries.to(tl.float32) * key.to(tl.float32), 1)[None, :]
-        oldest = _first_visible(positions, WINDOW, CHUNKED)[:, None]
-        visible = (at[None, :] >= oldest) & (at[None, :] <= positions[:, None]) & (at[None, :] < end)
+        visible = (at[None, :] >= oldest[:, None]) & (at[None, :] <= newest[:, None]) & (at[None, :] < end)
         scores *= SCALE
         if CAP is not None:
             scores = capped(scores, CAP)
@@ -82,7 +87,7 @@ def _store_part(parts, entries, mixed, largest, total, is_query, DIM):
 
 @triton.jit(do_not_specialize=["part_count"])
 def attend_prompts(
-    token_count, sequence_count, query_starts, positions, block_tables, qkv, cache, sinks,
+    token_count, sequence_count, query_starts, positions, spans, block_tables, qkv, cache, sinks,
     parts, part_count, out,
     QUERY_HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, SLOTS: tl.constexpr,
     BLOCK_SIZE: tl.constexpr, TABLE_WIDTH: tl.constexpr, WINDOW: tl.constexpr, SCALE: tl.constexpr,
@@ -116,14 +121,21 @@ def attend_prompts(
             inside = (query[:, None] < length * GROUP) & (dims < DIM)
             queries = tl.load(qkv + tokens * STRIDE + columns, inside, 0.0)
             base = tl.load(positions + first_token)
-            first = _first_visible(base + first_query // GROUP, WINDOW, CHUNKED)
-            end = base + tl.minimum((first_query + TILE_QUERIES - 1) // GROUP + 1, length)
+            low, high = (
+                first_query // GROUP,
+                tl.minimum((first_query + TILE_QUERIES - 1) // GROUP, length - 1),
+            )
+            first, _ = _visible(spans, first_token + low, base + low, low < length, WINDOW, CHUNKED)
+            _, end = _visible(spans, first_token + high, base + high, high < length, WINDOW, CHUNKED)
+            end += 1
+            own = query // GROUP
+            oldest, newest = _visible(spans, first_token + own, base + own, own < length, WINDOW, CHUNKED)
             if parts is not None:
                 first, end = _part(first, end, part, part_count, TILE_KEYS)
             mixed, largest, total = _attend(
-                queries, base + query // GROUP, first, end, block_tables + sequence * TABLE_WIDTH,
+                queries, oldest, newest, first, end, block_tables + sequence * TABLE_WIDTH,
                 cache, kv_head, KV_HEADS, SLOTS, DIM, EXPONENT_BITS,
-                BLOCK_SIZE, WINDOW, CHUNKED, LATENT, SCALE, CAP, TILE_KEYS, MATRIX_UNIT,
+                BLOCK_SIZE, LATENT, SCALE, CAP, TILE_KEYS, MATRIX_UNIT,
             )  # fmt: skip
             if parts is None:
                 if sinks is not None:
@@ -138,7 +150,7 @@ def attend_prompts(
 
 @triton.jit(do_not_specialize=["part_count"])
 def attend_parts(
-    sequence_count, query_starts, positions, block_tables, qkv, cache, parts, part_count,
+    sequence_count, query_starts, positions, spans, block_tables, qkv, cache, parts, part_count,
     QUERY_HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, SLOTS: tl.constexpr,
     BLOCK_SIZE: tl.constexpr, TABLE_WIDTH: tl.constexpr, WINDOW: tl.constexpr, SCALE: tl.constexpr,
     CAP: tl.constexpr, STRIDE: tl.constexpr, EXPONENT_BITS: tl.constexpr,
@@ -155,7 +167,8 @@ def attend_parts(
     token = tl.load(query_starts + sequence, is_sequence, 0)
     is_decoding = tl.load(query_starts + sequence + 1, is_sequence, 0) == token + 1
     position = tl.load(positions + token, is_decoding, 0)
-    first, end = _part(_first_visible(position, WINDOW, CHUNKED), position + 1, part, part_count, TILE_KEYS)
+    oldest, newest = _visible(spans, token, position, is_decoding, WINDOW, CHUNKED)
+    first, end = _part(oldest, newest + 1, part, part_count, TILE_KEYS)
     wait(OVERLAPS)
     if is_decoding:
         member = tl.program_id(0) % TILES * TILE_QUERIES + tl.arange(0, TILE_QUERIES)
@@ -164,9 +177,10 @@ def attend_parts(
         row = qkv + token.to(tl.int64) * STRIDE
         queries = tl.load(row + heads[:, None] * DIM + dims, inside, 0.0)
         mixed, largest, total = _attend(
-            queries, position + member * 0, first, end, block_tables + sequence * TABLE_WIDTH,
+            queries, oldest + member * 0, newest + member * 0, first, end,
+            block_tables + sequence * TABLE_WIDTH,
             cache, kv_head, KV_HEADS, SLOTS, DIM, EXPONENT_BITS,
-            BLOCK_SIZE, WINDOW, CHUNKED, LATENT, SCALE, CAP, TILE_KEYS, MATRIX_UNIT,
+            BLOCK_SIZE, LATENT, SCALE, CAP, TILE_KEYS, MATRIX_UNIT,
         )  # fmt: skip
         entries = (sequence * QUERY_HEADS + heads) * part_count + part
         _store_part(parts, entries, mixed, largest, total, member < GROUP, DIM)

@@ -11,11 +11,35 @@ from xpu_llm.backends.triton.kernels.rounding import store_rounded
 
 
 @triton.jit
-def gather_rows(count, indices, x, out, WIDTH: tl.constexpr, TILE: tl.constexpr, OVERLAPS: tl.constexpr):
+def gather_rows(
+    count, indices, x, out, X_STRIDE: tl.constexpr, ACCUMULATE: tl.constexpr,
+    WIDTH: tl.constexpr, TILE: tl.constexpr, OVERLAPS: tl.constexpr,
+):  # fmt: skip
+    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)
+    index = tl.load(indices + row, row < count_after_wait(count, OVERLAPS), -1).to(tl.int64)
+    if index >= 0:
+        values = tl.load(x + index * X_STRIDE + columns, columns < WIDTH, 0.0).to(tl.float32)
+        if ACCUMULATE:
+            values += tl.load(out + row * WIDTH + columns, columns < WIDTH, 0.0).to(tl.float32)
+            tl.debug_barrier()
+        store_rounded(out + row * WIDTH + columns, values, columns < WIDTH)
+
+
+@triton.jit
+def pool_rows(
+    count, starts, ends, x, out, X_STRIDE: tl.constexpr, WIDTH: tl.constexpr,
+    TILE_TOKENS: tl.constexpr, TILE: tl.constexpr, OVERLAPS: tl.constexpr,
+):  # fmt: skip
     row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)
     if row < count_after_wait(count, OVERLAPS):
-        source = x + tl.load(indices + row).to(tl.int64) * WIDTH
-        tl.store(out + row * WIDTH + columns, tl.load(source + columns, columns < WIDTH), columns < WIDTH)
+        start, end = tl.load(starts + row), tl.load(ends + row)
+        sums = tl.zeros((TILE_TOKENS, TILE), tl.float32)
+        for first in range(start, end, TILE_TOKENS):
+            tokens = (first + tl.arange(0, TILE_TOKENS)[:, None]).to(tl.int64)
+            inside = (tokens < end) & (columns[None, :] < WIDTH)
+            sums += tl.load(x + tokens * X_STRIDE + columns[None, :], inside, 0.0).to(tl.float32)
+        mean = tl.sum(sums, 0) / tl.maximum(end - start, 1).to(tl.float32)
+        store_rounded(out + row * WIDTH + columns, mean, columns < WIDTH)
 
 
 @triton.jit
@@ -56,6 +80,60 @@ def norm(
                 normed += tl.load(out + columns, columns < WIDTH, 0.0).to(tl.float32)
             tl.debug_barrier()  # in place: where threads share an element, all must have read it
             store_rounded(out + columns, normed, columns < WIDTH)
+
+
+@triton.jit
+def layer_norm(
+    count, x, weight, bias, out,
+    EPSILON: tl.constexpr, WIDTH: tl.constexpr, X_STRIDE: tl.constexpr, OUT_STRIDE: tl.constexpr,
+    TILE: tl.constexpr, OVERLAPS: tl.constexpr,
+):  # fmt: skip
+    row = tl.program_id(0).to(tl.int64)
+    if row < count_after_wait(count, OVERLAPS):
+        x += row * X_STRIDE
+        sums, squares = tl.zeros((TILE,), tl.float32), tl.zeros((TILE,), tl.float32)
+        for first in range(0, WIDTH, TILE):
+            columns = first + tl.arange(0, TILE)
+            sums += tl.load(x + columns, columns < WIDTH, 0.0).to(tl.float32)
+        mean = tl.sum(sums) / WIDTH
+        for first in range(0, WIDTH, TILE):
+            columns = first + tl.arange(0, TILE)
+            centred = tl.load(x + columns, columns < WIDTH, 0.0).to(tl.float32) - mean
+            squares += tl.where(columns < WIDTH, centred * centred, 0.0)
+        scale = 1.0 / tl.sqrt(tl.sum(squares) / WIDTH + EPSILON)
+        for first in range(0, WIDTH, TILE):
+            columns = first + tl.arange(0, TILE)
+            centred = tl.load(x + columns, columns < WIDTH, 0.0).to(tl.float32) - mean
+            normed = centred * scale * tl.load(weight + columns, columns < WIDTH, 0.0)
+            if bias is not None:
+                normed += tl.load(bias + columns, columns < WIDTH, 0.0)
+            tl.debug_barrier()
+            store_rounded(out + row * OUT_STRIDE + columns, normed, columns < WIDTH)
+
+
+@triton.jit
+def activate_rows(
+    count, x, out, X_STRIDE: tl.constexpr, OUT_STRIDE: tl.constexpr, ACTIVATION: tl.constexpr,
+    WIDTH: tl.constexpr, TILE: tl.constexpr, OVERLAPS: tl.constexpr,
+):  # fmt: skip
+    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)
+    if row < count_after_wait(count, OVERLAPS):
+        values = tl.load(x + row * X_STRIDE + columns, columns < WIDTH, 0.0).to(tl.float32)
+        tl.debug_barrier()
+        store_rounded(out + row * OUT_STRIDE + columns, activate(values, ACTIVATION), columns < WIDTH)
+
+
+@triton.jit
+def clamp(
+    count, x, bounds, out, X_STRIDE: tl.constexpr, OUT_STRIDE: tl.constexpr,
+    WIDTH: tl.constexpr, TILE: tl.constexpr, OVERLAPS: tl.constexpr,
+):  # fmt: skip
+    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)
+    if row < count_after_wait(count, OVERLAPS):
+        values = tl.load(x + row * X_STRIDE + columns, columns < WIDTH, 0.0).to(tl.float32)
+        least, most = tl.load(bounds), tl.load(bounds + 1)
+        values = tl.where(values < least, least, tl.where(values > most, most, values))  # a NaN stays
+        store_rounded(out + row * OUT_STRIDE + columns, values, columns < WIDTH)
 
 
 @triton.jit
