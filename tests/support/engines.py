@@ -13,11 +13,12 @@ from xpu_llm.checkpoint.description import describe
 from xpu_llm.checkpoint.mtp import find_mtp
 from xpu_llm.checkpoint.save_folder import SaveOrder
 from xpu_llm.checkpoint.source import ModelSource
+from xpu_llm.checkpoint.vision import find_vision
 from xpu_llm.engine.core import Engine
 from xpu_llm.engine.runner import Runner
 from xpu_llm.engine.speculation.costs import StepCosts
 from xpu_llm.engine.speculation.draft_model import DraftModel
-from xpu_llm.ipc.messages import EngineOutput, MtpConfig, Submit, WorkerConfig
+from xpu_llm.ipc.messages import EngineOutput, MtpConfig, Submit, VisionConfig, WorkerConfig
 from xpu_llm.ipc.worker_health import WorkerHealth
 from xpu_llm.launch.worker_configs import file_fields
 from xpu_llm.quant.formats import RequestedPrecision
@@ -49,6 +50,7 @@ def make_engine(
     mtp=None,
     second_tier_file=None,
     adapters=(),
+    images=None,
     **limits,
 ):
     """`draft` is a small model's folder, and `mtp` the folder or file that holds a head."""
@@ -58,13 +60,14 @@ def make_engine(
         **file_fields(source, model, dummy),
         backend=backend,
         precision=RequestedPrecision(format, dtype, kv_dtype).resolve(model.dtype, model.stored),
-        limits=replace(LIMITS, **limits),
+        limits=replace(LIMITS, images=images, **limits),
         reuse_prefixes=reuse_prefixes and not model.encoder,
         overlap=overlap,
         gpu_use=GpuUse(gpu, 4 * GIB, 4 * GIB) if backend in ("xpu", "cuda", "opencl") else None,
         save=save_path and SaveOrder(str(save_path), {}),
         speculation=speculation,
         mtp=mtp and mtp_config(mtp, model),
+        vision=images and vision_config(source, model),
         second_tier_file=second_tier_file,
         adapters=adapter_configs(adapters, model),
     )
@@ -85,6 +88,11 @@ def adapter_configs(folders, model):
         (read_adapter(ModelSource(str(folder)), "name", model, False), str(folder / ADAPTER_WEIGHTS_FILE))
         for folder in folders
     )
+
+
+def vision_config(source, model):
+    described, held = (found := find_vision(source, model, None)).files(source)
+    return VisionConfig(found.spec, str(described), list(map(str, held)), is_optional=True)
 
 
 def mtp_config(holder, model):

@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 import torch.distributed as dist
 
-from tests.support.engines import LIMITS, adapter_configs, make_drafts_cheap, mtp_config
+from tests.support.engines import LIMITS, adapter_configs, make_drafts_cheap, mtp_config, vision_config
 from xpu_llm.checkpoint.model_config import read_model_spec
 from xpu_llm.checkpoint.source import ModelSource
 from xpu_llm.distributed.communicator import Communicator
@@ -37,6 +37,7 @@ class ThreadedRanks:
         self.short_context = self.runners[0].short_context
         self.caches = {cache: min(r.caches[cache] for r in self.runners) for cache in self.runners[0].caches}
         self.saved, self.model, self.may_save = self.runners[0].saved, self.runners[0].model, True
+        self.tower_fault = self.runners[0].tower_fault
 
     def start(self, *arguments):
         return self._on_all(lambda runner: runner.start(*arguments)())
@@ -80,6 +81,7 @@ def make_split_engine(
             rank=rank,
             speculation=speculation,
             mtp=mtp and mtp_config(mtp, model),
+            vision=limits.images and vision_config(source, model),
             adapters=adapter_configs(adapters, model),
         )
         for rank in range(parallel.ranks)

@@ -66,7 +66,7 @@ class Engine:
         self._has_launched = False
         self._ahead: list[Row] = []
         self._chosen: dict[int, Sequence[int]] = {}  # by the latest step
-        self._ended_early: list[EngineOutput] = []  # by their grammars, before any step
+        self._ended_early: list[EngineOutput] = []  # before any step
 
     @property
     def busy(self) -> bool:
@@ -87,6 +87,9 @@ class Engine:
 
     def submit(self, message: Submit) -> None:
         engine_request = message.request
+        if engine_request.images and (fault := self._runner.tower_fault):
+            self._ended_early.append(EngineOutput(message.request_id, error=fault))
+            return
         tokens = array("i", engine_request.prompt)  # a tenth of a list's size, which counts in a long queue
         request = Request(
             message.request_id,

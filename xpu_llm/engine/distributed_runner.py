@@ -49,7 +49,7 @@ class DistributedRunner:
     ) -> None:
         """Waits until every rank has loaded."""
         self.caches, self.short_context = dict(runner.caches), runner.short_context
-        self.saved, self.model = runner.saved, runner.model
+        self.saved, self.model, self.tower_fault = runner.saved, runner.model, runner.tower_fault
         self._runner, self._health, self._split = runner, health, config.limits.parallel
         self._followers: dict[int, Channel] = {}
         with health.waiting():

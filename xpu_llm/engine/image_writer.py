@@ -49,12 +49,8 @@ class ImageWriter:
             text_start = within.stop
             tokens = numpy.array(row.token_ids[within.start - row.start : within.stop - row.start])
             step_rows = offset + within.start + numpy.flatnonzero(tokens == placed.token)
-            if self._vision.spans:
-                first = (
-                    tile.start if self._vision.spans == "whole" else numpy.arange(within.start, within.stop)
-                )
-                spans = self._arrays["spans"][offset + within.start : offset + within.stop]
-                spans[:, 0], spans[:, 1] = first, tile.end - 1
+            if self._vision.spans:  # only ahead, since a window still bounds what a token sees behind it
+                self._arrays["spans"][offset + within.start : offset + within.stop, 1] = tile.end - 1
             if self._vision.mrope:
                 self._turn(placed, step_rows)
             if self._encode:

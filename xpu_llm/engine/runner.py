@@ -31,6 +31,7 @@ from xpu_llm.engine.sample_run import rounded_weights
 from xpu_llm.engine.sampler import LogitsRequest, Sampler, fill
 from xpu_llm.engine.second_tier import SecondTierMemory, trim
 from xpu_llm.engine.swap_space import SwapSpace
+from xpu_llm.engine.tower_loading import load_tower, tower_fault
 from xpu_llm.ipc.messages import Token, WorkerConfig
 from xpu_llm.ipc.worker_health import WorkerHealth
 from xpu_llm.memory.buffer import Kind, Lifetime
@@ -89,13 +90,15 @@ class Runner:
             config_path, overrides = Path(config.config_path), json.loads(config.overrides)
             model = read_model_spec(config_path, overrides)
             adapters = tuple(adapter for adapter, _ in config.adapters)
-            model = replace(model, pools=model.pools or config.pools, adapters=adapters)
+            vision = config.vision.spec if config.vision else None
+            model = replace(model, pools=model.pools or config.pools, adapters=adapters, vision=vision)
             files = None if config.weight_paths is None else [Path(path) for path in config.weight_paths]
             checkpoint = open_checkpoint(model, config_path, files, overrides)
             # Before anything is allocated, so that a wrong checkpoint fails at once.
             shard = ModelShard(model, config.precision, config.limits.parallel, config.rank)
             parts = list(shard_parts(shard, checkpoint))
             shard, mtp_parts = with_mtp(shard, config.mtp)
+            self.tower_fault = tower_fault(config)
 
             traits = backend_traits(config.backend)
             entries = buffers(shard.model, config.precision, shape_of(shard), config.limits, traits)
@@ -115,6 +118,8 @@ class Runner:
             )
             load_adapters([Path(path) for _, path in config.adapters], parts, decoder)
             del rounded  # and its threads
+            has_tower = vision and shard.first and not self.tower_fault
+            tower = load_tower(config, backend, tensors, staging["load.slice"]) if has_tower else None
         if config.save is not None:
             save_model(config, config.save, parts, decoder, backend)
         backend.finish_loading()
@@ -133,13 +138,15 @@ class Runner:
         self._batch_writer = BatchWriter(decoder)
         self.model, self._samples = shard.model, shard.last and not model.pools
         self._pooler = Pooler(decoder) if shard.last and model.pools else None
-        self._image_writer: ImageWriter | None = None
+        self._image_writer = ImageWriter(decoder, tower.encode if tower else None) if vision else None
         self._inputs = NO_INPUTS  # of the latest step
         if self._samples:
             self.sampler = Sampler(decoder, backend)
         self._run_step = backend.record(self._step_ops)
         if self._samples:
             self._run_sampler = backend.record(self.sampler.run_ops)
+        if tower:
+            tower.record()
         if mtp_parts:
             head = MtpHead(decoder)
             self._run_draft = backend.record(partial(self._draft_ops, head))

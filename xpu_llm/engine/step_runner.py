@@ -16,6 +16,7 @@ class StepRunner(Protocol):
     saved: list[list[bytes | None]]  # by cache: what each slot of the second tier held at the start
     short_context: int | None
     model: ModelSpec
+    tower_fault: str | None
 
     @property
     def may_save(self) -> bool:

@@ -19,6 +19,7 @@ from xpu_llm.spec.adapters import AdapterSpec
 from xpu_llm.spec.devices import GpuUse
 from xpu_llm.spec.findings import Finding
 from xpu_llm.spec.speculation import Speculation
+from xpu_llm.spec.vision import VisionSpec
 
 FRAME_HEADER = struct.Struct("<I")  # the length of the message that follows
 
@@ -44,6 +45,13 @@ class MtpConfig(msgspec.Struct, array_like=True, frozen=True):
     is_optional: bool = False  # then the model runs without one that proves faulty
 
 
+class VisionConfig(msgspec.Struct, array_like=True, frozen=True):
+    spec: VisionSpec
+    config_path: str
+    weight_paths: list[str] | None
+    is_optional: bool = False  # then one that proves faulty does not stop the start
+
+
 class WorkerConfig(Message):
     """The first message. From it the engine derives the same buffer table as the planner did."""
 
@@ -67,6 +75,7 @@ class WorkerConfig(Message):
     speculation: Speculation | None = None
     draft: "WorkerConfig | None" = None  # of the model that drafts
     mtp: MtpConfig | None = None
+    vision: VisionConfig | None = None
     pools: bool = False
     adapters: tuple[tuple[AdapterSpec, str], ...] = ()  # each with its file
     second_tier_file: int | None = None  # a descriptor, if the second tier outlives this process

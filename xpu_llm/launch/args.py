@@ -300,6 +300,10 @@ class EngineArgs(
         idle = [*flags_of(IdleArgs), *(() if runtime == "torch" else ["enforce_eager"])]
         idle += () if runtime else ["gpu_memory_utilization", "cpu_offload_gb", "n_cpu_moe"]
         yield from (spelled(name) for name in idle if getattr(self, name))
+        for key in sorted((self.mm_processor_kwargs or {}).keys() - {"max_pixels"}):
+            yield f"{key} in --mm-processor-kwargs"
+        for medium in sorted((self.limit_mm_per_prompt or {}).keys() - {"image"}):
+            yield f"{medium} in --limit-mm-per-prompt (only text and images are served)"
         if self.enable_lora and not self.lora_modules:
             yield "--enable-lora (without --lora-modules)"
         if self.overwrite and self.low_bit_save_path is None:

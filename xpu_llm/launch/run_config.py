@@ -11,6 +11,7 @@ from xpu_llm.launch.args import EngineArgs
 from xpu_llm.launch.device import chosen_traits
 from xpu_llm.launch.placement import Placement, PlannedPlacement
 from xpu_llm.launch.speculation import with_speculation
+from xpu_llm.launch.vision import with_vision
 from xpu_llm.memory.auto_bits import with_chosen_bits
 from xpu_llm.memory.plain_tokenizer import plain_file_bytes
 from xpu_llm.memory.plan import RunConfig
@@ -70,7 +71,8 @@ def read_run_config(
     config = RunConfig(model, precision, limits, traits, budget, None, plain_tokenizer_bytes(args))
     config = replace(config, pooling=pooling)
     config = with_speculation(config, args, has_files)
-    adapters = read_adapters(args, model, has_files, takes_images=False)
+    config = with_vision(config, args) if has_files else config
+    adapters = read_adapters(args, model, has_files, takes_images=config.optional_vision is not None)
     config = replace(config, model=replace(config.model, adapters=adapters))
     if args.cpu_offload_gb and not (any(model.experts) or config.model.passes_only_hidden):
         raise InputError("--cpu-offload-gb cannot part layers that share a KV cache or per-layer embeddings.")

@@ -15,8 +15,9 @@ from xpu_llm.checkpoint.description import overrides_for
 from xpu_llm.checkpoint.mtp import find_mtp
 from xpu_llm.checkpoint.source import ModelSource
 from xpu_llm.checkpoint.stamps import Stamp
+from xpu_llm.checkpoint.vision import find_vision
 from xpu_llm.frontend.tokenizer import Tokenizer
-from xpu_llm.ipc.messages import MtpConfig, WorkerConfig
+from xpu_llm.ipc.messages import MtpConfig, VisionConfig, WorkerConfig
 from xpu_llm.launch.adapters import adapter_sources
 from xpu_llm.launch.args import EngineArgs
 from xpu_llm.launch.device import backend_name
@@ -48,7 +49,8 @@ def first_configs(args: EngineArgs, planned: Plan, placement: Placement) -> list
         None if model.pools else in_effect(args),
     )
     mtp, mtp_stamps = _mtp_config(args, planned)
-    files["stamps"] |= mtp_stamps
+    vision, vision_stamps = _vision_config(args, model)
+    files["stamps"] |= mtp_stamps | vision_stamps
     adapters = []
     for adapter, (_, source) in zip(model.adapters, adapter_sources(args), strict=True):
         adapters.append((adapter, path := str(source.require(ADAPTER_WEIGHTS_FILE).absolute())))
@@ -63,6 +65,7 @@ def first_configs(args: EngineArgs, planned: Plan, placement: Placement) -> list
         WorkerConfig(
             **files,
             mtp=mtp,
+            vision=vision,
             pools=model.pools,
             adapters=tuple(adapters),
             sample_tokens=tokens,
@@ -87,7 +90,9 @@ def first_configs(args: EngineArgs, planned: Plan, placement: Placement) -> list
     if speculative:
         if (small := draft_source(args)) and (draft := planned.config.draft):
             files, limits = file_fields(small, draft.model, is_dummy), draft.limits(planned.limits)
-            first.draft = replace(first, **files, precision=draft.precision, limits=limits, adapters=())
+            first.draft = replace(
+                first, **files, precision=draft.precision, limits=limits, adapters=(), vision=None
+            )
         first.speculation = speculative
     return [first, *others]
 
@@ -144,6 +149,18 @@ def _mtp_config(args: EngineArgs, planned: Plan) -> tuple[MtpConfig | None, dict
     overrides, is_optional = json.dumps(dict(source.overrides)), planned.config.may_draft
     config = MtpConfig(config_path, weight_paths or None, overrides, found.packed, is_optional)
     return config, {path: source.stamps[path] for path in paths}
+
+
+def _vision_config(args: EngineArgs, model: ModelSpec) -> tuple[VisionConfig | None, dict[str, Stamp]]:
+    if model.vision is None:
+        return None, {}
+    if (found := find_vision(source := args.weights_source(), model.bare, args.mmproj)) is None:
+        raise source.lacks("weights of its vision tower. --language-model-only serves it without")
+    described, held = found.files(source)
+    paths = None if held is None else [str(path.absolute()) for path in held]
+    return VisionConfig(model.vision, str(described.absolute()), paths, args.mmproj is None), found.stamps(
+        source
+    )
 
 
 def _gpu_use(args: EngineArgs, planned: Plan, rank: int) -> GpuUse | None:

@@ -60,9 +60,10 @@ def with_chosen_bits(config: RunConfig) -> RunConfig:
     def fits(count: int) -> bool:
         # Bits must not take the room of a step that reads prompts quickly.
         tokens = config.limits.max_num_batched_tokens or max(LEAN_STEP_TOKENS, config.limits.users or 1)
-        planned = useful_plan(
-            replace(after(count), limits=replace(config.limits, max_num_batched_tokens=tokens))
-        )
+        run = replace(after(count), limits=replace(config.limits, max_num_batched_tokens=tokens))
+        if (vision := config.optional_vision) and vision.is_asked:
+            run = run.with_images(vision.choices[0])
+        planned = useful_plan(run)
         is_offload_given = config.limits.cpu_moe_layers is not None or config.limits.offload_bytes is not None
         return planned.fits and (is_offload_given or not planned.limits.parallel.offload)
 

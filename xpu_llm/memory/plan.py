@@ -3,8 +3,9 @@
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
-from xpu_llm.base.run import Limits, RequestedLimits
+from xpu_llm.base.run import ImageLimits, Limits, RequestedLimits
 from xpu_llm.layers.caches import Cache
 from xpu_llm.layers.layer import Layer
 from xpu_llm.memory import plain_tokenizer, reserves
@@ -23,6 +24,14 @@ from xpu_llm.spec.model import ModelSpec
 from xpu_llm.spec.pooling import PoolingSpec
 from xpu_llm.spec.shards import ShardShape, shard_shapes
 from xpu_llm.spec.speculation import DraftSpec
+from xpu_llm.spec.vision import VisionSpec
+
+
+class OptionalVision(NamedTuple):
+    spec: VisionSpec
+    processing: ImageProcessing
+    choices: tuple[ImageLimits, ...]  # the most first
+    is_asked: bool  # then it goes before whatever the flags leave open
 
 
 @dataclass(frozen=True)
@@ -40,8 +49,9 @@ class RunConfig:
     may_draft: bool = False
     optional_mtp: tuple[Layer, ...] = ()
     pooling: PoolingSpec | None = None
-    images: ImageProcessing | None = None
-    why_no_images: str | None = None  # if the model has a tower
+    optional_vision: OptionalVision | None = None
+    images: ImageProcessing | None = None  # if the run takes them
+    why_no_images: str | None = None  # unless the model simply has no tower
 
     @property
     def adapters(self) -> tuple[AdapterSpec, ...]:
@@ -50,9 +60,16 @@ class RunConfig:
     @property
     def plain(self) -> "RunConfig":
         """Without what is optional."""
+        plain = self.with_images(None) if self.optional_vision else self
         if not self.may_draft:
-            return self
-        return replace(self, model=self.model.without_mtp, limits=replace(self.limits, takes_drafts=False))
+            return plain
+        return replace(plain, model=plain.model.without_mtp, limits=replace(plain.limits, takes_drafts=False))
+
+    def with_images(self, images: ImageLimits | None) -> "RunConfig":
+        assert self.optional_vision is not None
+        spec, processing = self.optional_vision[:2] if images else (None, None)
+        model, limits = replace(self.model, vision=spec), replace(self.limits, images=images)
+        return replace(self, model=model, limits=limits, images=processing, why_no_images=None)
 
     def resolved_precision(self) -> Precision:
         asked = self.precision

@@ -65,8 +65,42 @@ def plan(config: RunConfig) -> Plan:
     """The roomiest plan that fits, or else the smallest one."""
     if not (plain := _plan(config.plain)).fits:
         return plain
+    plain = _with_vision(plain)
     drafting = (other for other in map(_plan, _drafting(plain)) if _has_room(other, plain))
     return _with_second_tier(next(drafting, plain))
+
+
+def _with_vision(text: Plan) -> Plan:
+    if (vision := text.config.optional_vision) is None:
+        return text
+    for images in vision.choices:
+        if (why_not := _why_no_images(seeing := _plan(text.config.with_images(images)), text)) is None:
+            return seeing
+    return replace(text, config=replace(text.config, why_no_images=why_not))
+
+
+def _why_no_images(seeing: Plan, text: Plan) -> str | None:
+    """Unasked, images are worth an open context beyond a useful one, but not a model's leaving the GPU."""
+    config, before, after = seeing.config, text.limits, seeing.limits
+    model, parallel = config.model, after.parallel
+    assert config.optional_vision is not None
+    assert after.images is not None
+    vision, is_asked = config.optional_vision.spec, config.optional_vision.is_asked
+    if not seeing.fits or seeing.needs_cutting > text.needs_cutting:
+        return "there is no room for the vision tower"
+    if vision.spans and after.max_num_batched_tokens < (tokens := after.images.tile_tokens):
+        return f"an image takes {tokens} tokens in one step, which is more than --max-num-batched-tokens"
+    first_stage = parallel.layers_of(0, len(model.layers))
+    if (deepstack := vision.deepstack) and (parallel.offload.layers or len(first_stage) < deepstack):
+        return f"its vision tower feeds its first {deepstack} layers, which are not all on the first device"
+    costs_much = (
+        after.max_model_len < min(before.max_model_len, USEFUL_CONTEXT)
+        or after.max_num_batched_tokens < min(before.max_num_batched_tokens, LEAN_STEP_TOKENS)
+        or bool(parallel.offload) > bool(before.parallel.offload)
+    )
+    if costs_much and not is_asked:
+        return "the vision tower would cost context or speed. --limit-mm-per-prompt image=4 accepts that"
+    return None
 
 
 def _drafting(plain: Plan) -> Iterator[RunConfig]:

@@ -28,7 +28,8 @@ def plan_restart(first: Plan, now: Budget) -> Plan:
     now = replace(now, available_bytes=(now.available_bytes or 0) + held_bytes, resources=tuple(resources))
     # An MTP head that the first plan left out has no files in the workers' configs.
     optional_mtp = first.config.model.mtp_layers if first.config.may_draft else ()
-    config = replace(first.config, budget=now, optional_mtp=optional_mtp)
+    # The server goes on taking the images that it took.
+    config = replace(first.config, budget=now, optional_mtp=optional_mtp, optional_vision=None)
     again = replace(first, config=config)
     fits_gpu = now.is_one_memory or again.fits_device
     if fits_gpu and again.host.peak_bytes <= _MOST_SHARE_KEPT * (again.budget.available_bytes or 0):

@@ -7,6 +7,7 @@ from typing import Any
 from xpu_llm.base.sizes import format_bytes
 from xpu_llm.checkpoint.stored_layout import conversions
 from xpu_llm.memory.buffer import Kind
+from xpu_llm.memory.images import image_reserves
 from xpu_llm.memory.plan import Plan
 from xpu_llm.memory.speed import Speed, estimate
 from xpu_llm.memory.splits import Splits
@@ -99,7 +100,7 @@ def choices(plan: Plan) -> list[str]:
         lines.append(
             f"The draft model in {draft.precision.name} takes {format_bytes(size)}, with its KV cache."
         )
-    lines += _mtp(plan)
+    lines += [*_mtp(plan), *_images(plan)]
     if size := plan.second_tier_bytes:
         states = f" and {count} recurrent states" if (count := plan.second_tier.states) else ""
         lines.append(
@@ -121,6 +122,25 @@ def _mtp(plan: Plan) -> list[str]:
     if plan.config.optional_mtp:
         return ["""There is no room for the MTP head. --speculative-config '{"method": "mtp"}' makes some."""]
     return []
+
+
+def _images(plan: Plan) -> list[str]:
+    if (images := plan.limits.images) is None:
+        return [f"Only text is served: {why}."] if (why := plan.config.why_no_images) else []
+    return [
+        f"A prompt takes up to {images.per_prompt} images, of at most {images.most_pixels} pixels. "
+        f"That takes {format_bytes(_vision_bytes(plan))}, which --language-model-only gives back."
+    ]
+
+
+def _vision_bytes(plan: Plan) -> int:
+    """Over all processes."""
+    return sum(buffer.bytes for buffer in image_reserves(plan.limits)) + sum(
+        buffer.bytes * len(shard.ranks)
+        for shard, table in plan.tables.items()
+        for buffer in table
+        if buffer.name.startswith(("vision.", "step.images"))
+    )
 
 
 def _mtp_bytes(plan: Plan) -> int:
@@ -256,6 +276,12 @@ def as_json(plan: Plan, found: Sequence[Suggestion]) -> dict[str, Any]:
             "states": plan.second_tier.states,
         },
         "mtp_bytes": _mtp_bytes(plan),
+        "images": {
+            "bytes": _vision_bytes(plan),
+            "per_prompt": limits.images.per_prompt if limits.images else 0,
+            "max_pixels": limits.images.most_pixels if limits.images else 0,
+            "left_out_because": plan.config.why_no_images,
+        },
         "full_length_requests": plan.full_length_requests,
         "max_model_len": limits.max_model_len,
         "max_num_seqs": limits.max_num_seqs,

@@ -13,6 +13,7 @@ from xpu_llm.memory.buffer import Buffer, Kind, Lifetime, Place
 from xpu_llm.memory.caches import cache_buffers
 from xpu_llm.memory.sample_run import sample_run_bytes
 from xpu_llm.memory.second_tier import SecondTierSizes
+from xpu_llm.memory.vision import vision_buffers
 from xpu_llm.quant.formats import Precision
 from xpu_llm.spec.backends import BackendTraits
 from xpu_llm.spec.model import ModelSpec
@@ -42,6 +43,9 @@ def buffers(
         *reserves.of_rank(limits, traits),
         *(reserves.of_mtp(limits, traits) if model.mtp_layers else ()),
     ]
+    if model.vision and shard.first:
+        table += vision_buffers(model.vision, precision, limits, traits)
+        table += activations.image_buffers(model, 1 + model.vision.deepstack, limits, dtype)
     if precision.has_rotated and model.takes_low_bit:
         table.append(_sample_run(model, limits, traits, table))
     if limits.swaps:

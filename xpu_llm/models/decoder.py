@@ -140,7 +140,7 @@ class Decoder:
 
     def _place_images(self, depth: int) -> None:
         """A tower's first output replaces embeddings. Any others are added after the first layers."""
-        if self.model.vision and depth <= self.model.vision.deepstack:
+        if self.model.vision and self.shard.first and depth <= self.model.vision.deepstack:
             context, rows = (
                 self.context,
                 self.tensors["step.images"].split(self.model.hidden_size, dim=1)[depth],

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from xpu_llm.base.run import Limits
 from xpu_llm.layers.attention import Attention
@@ -13,9 +13,7 @@ from xpu_llm.layers.per_layer_input import PerLayerInput
 from xpu_llm.layers.rope import LongScaling, Rope
 from xpu_llm.quant.formats import StoredFormats
 from xpu_llm.spec.adapters import AdapterSpec, highest_ranks
-
-if TYPE_CHECKING:
-    from xpu_llm.spec.vision import VisionSpec
+from xpu_llm.spec.vision import VisionSpec
 
 
 class EncoderInputs(NamedTuple):
@@ -49,7 +47,7 @@ class ModelSpec:
     mtp_layers: tuple[Layer, ...] = ()  # the one that a run holds. Their indices follow the model's own
     pools: bool = False  # it has no head, and gives averages of its final hidden states
     encoder: EncoderInputs | None = None
-    vision: "VisionSpec | None" = None  # the tower that a run holds
+    vision: VisionSpec | None = None  # the tower that a run holds
     adapters: tuple[AdapterSpec, ...] = ()
 
     def __hash__(self) -> int:
