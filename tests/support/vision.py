@@ -136,14 +136,16 @@ def write_vision_model(folder, name, **changes):
     """Returns the model as transformers loads it. `changes` are as for `write_checkpoint`."""
     model = write_checkpoint(folder, **copy.deepcopy(VISION_MODELS[name]) | changes)
     if model.config.model_type == "gemma4":
-        _fill_gemma4_buffers(model)
+        _adjust_gemma4(model)
         model.save_pretrained(folder)
     (folder / "preprocessor_config.json").write_text(json.dumps(_processor(model.config)))
     return model
 
 
-def _fill_gemma4_buffers(model):
+def _adjust_gemma4(model):
     """Fresh bounds clip nothing, and a fresh standardization changes nothing."""
+    for layer in model.model.vision_tower.encoder.layers:
+        layer.self_attn.q_norm.weight.data *= 0.25  # nothing else scales the scores
     for name, buffer in model.model.vision_tower.named_buffers():
         if name.endswith(("_min", "_max")):
             buffer.uniform_(1, 2).mul_(-1 if name.endswith("_min") else 1)
