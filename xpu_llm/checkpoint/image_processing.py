@@ -35,7 +35,7 @@ def read_image_processing(
             fields.count("min_pixels", size.count("shortest_edge", size.count("min_pixels", least))),
             fields.count("max_pixels", size.count("longest_edge", size.count("max_pixels", most))),
         )
-    if family in ("smolvlm", "idefics3"):
+    if family == "idefics3":
         side = tower.count("image_size", fields.section("max_image_size").count("longest_edge", 512))
         edge = min(size.count("longest_edge", 4 * side), _LONGEST_SPLIT_EDGE)
         return SmolVlmImages(*common(_LANCZOS), side, edge, fields.flag("do_image_splitting", True))
@@ -43,7 +43,7 @@ def read_image_processing(
         return Gemma3Images(*common(_BILINEAR), tower.count("image_size", size.count("height", 896)))
     if family == "gemma4":
         return Gemma4Images(*common(_BICUBIC), fields.count("max_soft_tokens", 280))
-    if family in ("mistral3", "pixtral"):
+    if family == "mistral3":
         # The tower has positions for no more than its own size.
         most = max(tower.count("image_size", 1540) // (patch_size * merge), 1) * patch_size * merge
         return MistralImages(*common(_BICUBIC), min(size.count("longest_edge", most), most))

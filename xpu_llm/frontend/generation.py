@@ -10,6 +10,7 @@ from typing import Any, Protocol
 from xpu_llm.frontend.backlog import Backlog, scored_bytes
 from xpu_llm.frontend.choice import Choice, Delta
 from xpu_llm.frontend.errors import ApiError, as_api_error
+from xpu_llm.frontend.images.tiles import SharedTiles
 from xpu_llm.frontend.structured_output.grammars import check_replies
 from xpu_llm.ipc.messages import EngineOutput, Token
 from xpu_llm.supervisor.supervisor import Supervisor
@@ -61,11 +62,17 @@ class Generation:
     """The choices of one request. Read them with either `deltas` or `whole`."""
 
     def __init__(
-        self, engine: Supervisor, choices: list[Choice], choices_per_prompt: int, held_bytes: int = 0
+        self,
+        engine: Supervisor,
+        choices: list[Choice],
+        choices_per_prompt: int,
+        held_bytes: int = 0,
+        tiles: SharedTiles | None = None,
     ) -> None:
         """`held_bytes`: what the choices hold beyond their place in the queue."""
         self.choices = choices
         self.held_bytes = held_bytes
+        self.tiles = tiles
         self._engine = engine
         self._first_choices = choices[::choices_per_prompt]
         self._oversight: Oversight | None = None
@@ -89,6 +96,8 @@ class Generation:
         first = self.choices[:1] if oversight else self.choices
         if not self._engine.requests.has_room_for([choice.request for choice in first]):
             raise queue_full(self._engine)
+        if self.tiles:
+            self.tiles.decode_here()
         self._oversight = oversight
         if oversight:
             oversight.account.fail = self._give_up
@@ -106,6 +115,8 @@ class Generation:
             meter.end("abort")
         for check in self._checks:
             check.cancel()
+        if self.tiles:
+            self.tiles.drop()
 
     async def deltas(self) -> AsyncGenerator[Delta]:
         """Raises ApiError if a choice fails."""
@@ -140,12 +151,16 @@ class Generation:
         requests = self._engine.requests
         while self._submitted < len(self.choices):
             choice = self.choices[self._submitted]
+            if self.tiles and len(self._request_ids) >= self.tiles.copies:
+                return
             if self._oversight:
                 if self._request_ids and len(requests) >= requests.limits.max_num_seqs:
                     return
                 self._meters[choice.index] = self._oversight.meter()
             self._submitted += 1
             self._request_ids[choice.index] = requests.add(choice.request, partial(self._receive, choice))
+        if self.tiles and not self._request_ids:  # the client may take long to read the reply
+            self.tiles.drop()
 
     def _receive(self, choice: Choice, output: EngineOutput) -> None:
         """Runs as the output arrives, so that a stop string ends the work even if the client is slow."""

@@ -10,13 +10,19 @@ from random import Random
 from msgspec import structs
 
 from xpu_llm.base.sampling import Sampling
+from xpu_llm.base.sizes import format_bytes
 from xpu_llm.frontend.chat.style import ChatStyle, Reading
 from xpu_llm.frontend.choice import Choice
 from xpu_llm.frontend.control_tokens import ChatText
 from xpu_llm.frontend.defaults import GenerationDefaults
 from xpu_llm.frontend.errors import ApiError, context_exceeded
 from xpu_llm.frontend.generation import Generation
+from xpu_llm.frontend.images.numbering import with_numbers
+from xpu_llm.frontend.images.pictures import Picture
+from xpu_llm.frontend.images.prompts import ImagePrompts, PicturedPrompt
+from xpu_llm.frontend.images.tiles import SharedTiles
 from xpu_llm.frontend.protocol.conversation import Conversation
+from xpu_llm.frontend.protocol.media import Media
 from xpu_llm.frontend.protocol.requests import (
     MAX_CHOICES,
     ChatRequest,
@@ -24,9 +30,10 @@ from xpu_llm.frontend.protocol.requests import (
     GenerationRequest,
     SamplingFields,
 )
-from xpu_llm.frontend.structured_output.constraints import Constraint, answer_constraint
+from xpu_llm.frontend.structured_output.constraints import answer_constraint
 from xpu_llm.frontend.tokenizer import Prompt, Tokenizer
 from xpu_llm.ipc.messages import EngineRequest
+from xpu_llm.memory.images import tiles_bytes
 from xpu_llm.spec.devices import Gpu
 from xpu_llm.supervisor.supervisor import Supervisor
 
@@ -49,6 +56,12 @@ class ServedModel:
     engine: Supervisor
     seeds: Random  # for requests that bring none
     adapters: Sequence[str | None] = ()  # as `AdapterSpec` names them
+    images: ImagePrompts | None = None
+    why_no_images: str | None = None  # if the model has a tower
+
+    @property
+    def media(self) -> Media:
+        return Media(self.images is not None, self.why_no_images)
 
     @property
     def context(self) -> int:
@@ -91,6 +104,12 @@ class ServedModel:
     def chat_prompt(self, conversation: Conversation) -> Prompt:
         return self._chat_prompt(conversation)[0]
 
+    def chat_tokens(self, conversation: Conversation) -> "array[int]":
+        """However many they are. Images are measured, and not decoded."""
+        text, pictures = self._chat_text(*self._gathered(conversation))
+        tokens = self.tokenizer.encode_any_length(text, conversation.add_special_tokens)
+        return self.images.expanded(tokens, pictures)[0] if self.images and pictures else tokens
+
     def chat(self, request: ChatRequest) -> Generation:
         constraint = self.style.constraint(request)
         prompt, masked = self._chat_prompt(request, self.style.opening(request))
@@ -104,20 +123,20 @@ class ServedModel:
             Choice(index, engine_request, request, self.tokenizer, reading)
             for index, engine_request in enumerate(requests)
         ]
-        return self._generation(request, reading, choices)
+        return self._generation(request, reading, choices, tiles=self._tiles(prompt, requests))
 
     def continuation(self, request: CompletionRequest, prompt: Prompt, scores_prompt: bool) -> Generation:
         """For a caller in this process: the text is the reply's alone, and may fill the context."""
         max_tokens = self._max_tokens(prompt, request.max_tokens, self.context, "prompt")
         requests = self._requests(
-            request, prompt, max_tokens, request.logprobs, reading := Reading(Constraint())
+            request, prompt, max_tokens, request.logprobs, reading := Reading(answer_constraint(request))
         )
         requests[0].scores_prompt = scores_prompt
         choices = [
             Choice(index, engine_request, request, self.tokenizer, reading)
             for index, engine_request in enumerate(requests)
         ]
-        return Generation(self.engine, choices, request.n)
+        return Generation(self.engine, choices, request.n, tiles=self._tiles(prompt, requests))
 
     def check_tokens(self, tokens: Iterable[int], param: str) -> None:
         if (stray := next((token for token in tokens if not 0 <= token < self.vocab_size), None)) is not None:
@@ -128,21 +147,50 @@ class ServedModel:
 
     def _chat_prompt(self, conversation: Conversation, opening: str = "") -> tuple[Prompt, str]:
         """And its masked text. Rendering makes several copies, so what cannot fit is refused before."""
+        conversation, pictures = self._gathered(conversation)
         for message in conversation.messages:
             if len(message.content) > _LONG_TOKEN_CHARACTERS * self.context:
                 self.tokenizer.reject_if_far_too_long(message.content, self.context)
-        text = self.style.template.text(conversation)
+        text, pictures = self._chat_text(conversation, pictures)
         text = ChatText(text.text + opening, text.masked + opening)
-        return self.tokenizer.encode(text, conversation.add_special_tokens, self.context), text.masked
+        prompt = self.tokenizer.encode(text, conversation.add_special_tokens, self.context)
+        if self.images and pictures:
+            token_ids, placed = self.images.expanded(prompt.token_ids, pictures)
+            prompt = PicturedPrompt(token_ids, prompt.text, pictures=placed)
+        return prompt, text.masked
+
+    def _gathered(self, conversation: Conversation) -> tuple[Conversation, Sequence[Picture]]:
+        conversation, given = with_numbers(conversation, self.media)
+        return conversation, self.images.gather(given) if self.images and given else ()
+
+    def _chat_text(
+        self, conversation: Conversation, pictures: Sequence[Picture]
+    ) -> tuple[ChatText, Sequence[Picture]]:
+        text = self.style.template.text(conversation)
+        return self.images.written(text, pictures) if self.images and pictures else (text, ())
+
+    def _tiles(self, prompt: Prompt, requests: Sequence[EngineRequest]) -> SharedTiles | None:
+        if not (isinstance(prompt, PicturedPrompt) and prompt.pictures):
+            return None
+        room_bytes = tiles_bytes(self.engine.requests.limits)
+        if (tiles := SharedTiles(prompt.pictures, requests, room_bytes)).bytes > room_bytes:
+            detail = f"its images take {format_bytes(tiles.bytes)}, and it holds {format_bytes(room_bytes)}"
+            raise context_exceeded(self.context, detail, "messages")
+        return tiles
 
     def _generation(
-        self, request: GenerationRequest, reading: Reading, choices: list[Choice], held_bytes: int = 0
+        self,
+        request: GenerationRequest,
+        reading: Reading,
+        choices: list[Choice],
+        held_bytes: int = 0,
+        tiles: SharedTiles | None = None,
     ) -> Generation:
         kept = request.stop, request.stop_token_ids, [vars(tool) for tool in reading.tools]
         held_bytes += _deep_bytes([kept, reading.constraint.answer_check]) + _CHOICE_BYTES * (
             len(choices) - 1
         )
-        return Generation(self.engine, choices, request.n, held_bytes)
+        return Generation(self.engine, choices, request.n, held_bytes, tiles)
 
     def _max_tokens(self, prompt: Prompt, asked: int | None, default: int, param: str) -> int:
         """What is asked for is a cap: agents send the same with a prompt of any length."""

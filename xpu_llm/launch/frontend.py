@@ -1,11 +1,14 @@
 """From settings to the front end, for `serve` and `LLM` alike."""
 
+import logging
 from random import Random
 
 from xpu_llm.base.config_file import Fields
 from xpu_llm.base.run import ParallelConfig
 from xpu_llm.frontend.chat.style import ChatStyle
 from xpu_llm.frontend.defaults import read_defaults
+from xpu_llm.frontend.images.prompts import ImagePrompts, missing_token
+from xpu_llm.frontend.images.urls import Fetcher
 from xpu_llm.frontend.served_model import ServedModel
 from xpu_llm.frontend.structured_output.grammars import vocabulary_of
 from xpu_llm.frontend.tokenizer import Tokenizer
@@ -28,7 +31,9 @@ def served_model(args: EngineArgs, planned: Plan, engine: Supervisor) -> ServedM
     if planned.config.budget.gpu:
         planned_bytes["device"] = planned.device.peak_bytes
     tokenizer = Tokenizer(args.tokenizer_source(), args.chat_template, args.trust_remote_code)
-    engine.vocabulary = vocabulary_of(tokenizer, model.vocab_size)
+    if not model.pools:
+        engine.vocabulary = vocabulary_of(tokenizer, model.vocab_size)
+    images, why_no_images = _images(args, planned, tokenizer)
     return ServedModel(
         names=args.served_model_name or [args.model_name],
         vocab_size=model.vocab_size,
@@ -42,6 +47,7 @@ def served_model(args: EngineArgs, planned: Plan, engine: Supervisor) -> ServedM
             args.known_parser("tool_call_parser"),
             args.known_parser("reasoning_parser"),
             args.default_chat_template_kwargs,
+            planned.config.images.placeholder if planned.config.images else None,
         ),
         defaults=read_defaults(
             args.weights_source(), _generation_config(args), args.override_generation_config
@@ -49,7 +55,22 @@ def served_model(args: EngineArgs, planned: Plan, engine: Supervisor) -> ServedM
         engine=engine,
         seeds=Random(None if args.seed == -1 else args.seed),
         adapters=[adapter.name for adapter in planned.config.adapters],
+        images=images,
+        why_no_images=why_no_images,
     )
+
+
+def _images(args: EngineArgs, planned: Plan, tokenizer: Tokenizer) -> tuple[ImagePrompts | None, str | None]:
+    """Or else why there are none."""
+    processing, limits = planned.config.images, planned.limits.images
+    if processing is None or limits is None:
+        return None, planned.config.why_no_images
+    if token := missing_token(processing, tokenizer):
+        reason = f"the tokenizer has no token {token}"
+        logging.getLogger(__name__).warning("Warning: images are refused, since %s.", reason)
+        return None, reason
+    fetcher = Fetcher(args.allowed_media_domains or ())
+    return ImagePrompts(processing, limits, tokenizer, planned.config.model.vocab_size, fetcher), None
 
 
 def _generation_config(args: EngineArgs) -> Fields | None:

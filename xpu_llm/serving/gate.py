@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial
 from typing import Any, TypeVar
 
@@ -13,6 +13,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from xpu_llm.frontend.errors import ApiError, as_api_error
 from xpu_llm.frontend.generation import Oversight, check_open
+from xpu_llm.frontend.images.pictures import GATHER
 from xpu_llm.frontend.lean_loading import return_freed_memory
 from xpu_llm.frontend.protocol.body import ModelRequest
 from xpu_llm.frontend.served_model import ServedModel
@@ -20,6 +21,7 @@ from xpu_llm.serving.decoding import NOT_JSON, decoded
 from xpu_llm.serving.http.errors import error_response
 from xpu_llm.serving.http.identity import note_outcome
 from xpu_llm.serving.http.uploads import SMALL_BODY_BYTES, Uploads
+from xpu_llm.serving.images.intake import Album, Intake, NotGatheredError
 from xpu_llm.serving.metrics import Metrics
 from xpu_llm.serving.preparer import Preparer
 from xpu_llm.serving.reply import Reply, until_the_client_leaves
@@ -34,17 +36,26 @@ _JSON_TYPES = ("application/json", "+json")
 class Gate:
     """Not FastAPI's routing, which would parse every body at once, on the event loop, and keep them all."""
 
-    def __init__(self, others: ASGIApp, model: ServedModel, metrics: Metrics) -> None:
+    def __init__(
+        self,
+        others: ASGIApp,
+        model: ServedModel,
+        metrics: Metrics,
+        more_text_bytes: int = 0,
+        more_reply_bytes: int = 0,
+    ) -> None:
+        """The last two are beyond the usual room for bodies and for replies."""
         self.model = model
         self.routes: dict[str, tuple[type[ModelRequest], _Prepare[Any]]] = {}
         self._others = others
         self._metrics = metrics
-        self._uploads = Uploads(model.engine.requests.limits)
-        self._replies = ReplyBudget(model.engine.requests.limits)
+        self._uploads = Uploads(model.engine.requests.limits, more_text_bytes)
+        self._replies = ReplyBudget(model.engine.requests.limits, more_reply_bytes)
         self._preparer = Preparer()
+        self._images = Intake(model.engine, model.images.fetcher) if model.images else None
 
     def post(self, path: str, kind: type[_Request]) -> Callable[[_Prepare[_Request]], None]:
-        """Decorates a function that runs on the thread, perhaps twice for one request."""
+        """Decorates a function that runs on the thread, perhaps several times for one request."""
         return lambda prepare: self.routes.update({path: (kind, prepare)})
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -59,33 +70,56 @@ class Gate:
         """Returns an error rather than sending it: the exception holds all that was parsed."""
         meter = partial(self._metrics.meter, time.monotonic())
         try:
-            reply = await self._prepared(scope, receive)
-            with self._replies.account(scope, reply.held_bytes, reply.known_bytes) as account:
-                await reply.send(
-                    scope, receive, send, account, Oversight(meter, account, self._preparer.run_slowly)
-                )
+            with self._images.album() if self._images else nullcontext() as album:
+                reply = await self._prepared(scope, receive, album)
+                with self._replies.account(scope, reply.held_bytes, reply.known_bytes) as account:
+                    if album:
+                        if reply.with_images:
+                            await until_the_client_leaves(album.decode(reply.with_images), receive)
+                        album.drop_files()
+                    oversight = Oversight(meter, account, self._preparer.run_slowly)
+                    await reply.send(scope, receive, send, account, oversight)
         except ClientDisconnect:
             raise
         except Exception as error:
             return error_response(as_api_error(error), scope)
         return None
 
-    async def _prepared(self, scope: Scope, receive: Receive) -> Reply:
+    async def _prepared(self, scope: Scope, receive: Receive, album: Album | None) -> Reply:
         if scope["method"] != "POST":
             raise ApiError(f"Method Not Allowed: {scope['method']} {scope['path']}", status=405)
         (kind, prepare), headers = self.routes[scope["path"].rstrip("/")], Headers(scope=scope)
-        async with self._uploads.body(scope, receive) as body:
+
+        def work(body: bytearray) -> Reply | None:
+            """None if it has images that must be gathered first."""
+            if len(body) > _TRIMMED_FROM_BYTES:  # an earlier one may have left its memory in another heap
+                return_freed_memory()
+            request = decoded(kind, body, self.model.context)
+            self.model.check_name(request.model)
+            GATHER.set(album.pictures if album else None)  # the context is this work's own
+            with suppress(NotGatheredError):
+                return prepare(request, headers)
+            return None
+
+        async def in_turn(body: bytearray) -> Reply | None:
+            preparing = self._preparer.run(partial(work, body), is_small=len(body) <= SMALL_BODY_BYTES)
+            return await until_the_client_leaves(preparing, receive)
+
+        async with self._uploads.body(scope, receive, album) as body:
             # A web page may send other types to any address, without asking.
             if not headers.get("content-type", "").partition(";")[0].strip().lower().endswith(_JSON_TYPES):
                 raise ApiError(NOT_JSON)
             check_open(self.model.engine)
-
-            def work() -> Reply:
-                if len(body) > _TRIMMED_FROM_BYTES:  # an earlier one may have left its memory in another heap
-                    return_freed_memory()
-                request = decoded(kind, body, self.model.context)
-                self.model.check_name(request.model)
-                return prepare(request, headers)
-
-            preparing = self._preparer.run(work, is_small=len(body) <= SMALL_BODY_BYTES)
-            return await until_the_client_leaves(preparing, receive)
+            if (reply := await in_turn(body)) is not None:
+                return reply
+            # A slow URL must not keep other bodies out, so this one now counts among the image files.
+            assert album is not None
+            album.hold(len(body))
+            kept = body.copy()
+        try:
+            await until_the_client_leaves(album.gather(), receive)
+            reply = await in_turn(kept)
+        finally:
+            kept.clear()
+        assert reply is not None
+        return reply

@@ -10,7 +10,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from xpu_llm.frontend.errors import ApiError, as_api_error
-from xpu_llm.frontend.generation import Oversight
+from xpu_llm.frontend.generation import Generation, Oversight
 from xpu_llm.serving.http.identity import note_outcome
 from xpu_llm.serving.json_writing import json_bytes, json_pieces
 from xpu_llm.serving.renderer import Json, Renderer
@@ -48,6 +48,7 @@ async def until_the_client_leaves(work: Coroutine[Any, Any, _Result], receive: R
 class Reply(ABC):
     held_bytes = 0  # from now until it is sent
     known_bytes = 0  # of its tokens, as far as they are known to be held all at once
+    with_images: Generation | None = None  # they must be decoded before it is sent
 
     @abstractmethod
     async def send(
@@ -71,6 +72,7 @@ class GeneratedReply(Reply):
     def __init__(self, renderer: Renderer, stream: bool) -> None:
         self._renderer, self._stream = renderer, stream
         self.held_bytes = renderer.held_bytes
+        self.with_images = renderer.generation if renderer.generation.tiles else None
         self.known_bytes = 0 if stream else renderer.generation.scored_prompts_bytes
 
     async def send(

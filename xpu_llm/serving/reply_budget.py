@@ -45,8 +45,8 @@ class Account:
 
 
 class ReplyBudget:
-    def __init__(self, limits: Limits) -> None:
-        self._capacity = replies_bytes(limits)
+    def __init__(self, limits: Limits, more_bytes: int = 0) -> None:
+        self._capacity = replies_bytes(limits) + more_bytes
         self._used = 0
         self._accounts: set[Account] = set()
 

@@ -44,8 +44,10 @@ def add_routes(gate: Gate) -> None:
 
     @gate.post("/tokenize", TokenizeRequest)
     def tokenize(request: TokenizeRequest, headers: Headers) -> Reply:
-        text = model.style.template.text(request) if request.prompt is None else request.prompt
-        tokens = tokenizer.encode_any_length(text, request.add_special_tokens)
+        if request.prompt is None:
+            tokens = model.chat_tokens(request)
+        else:
+            tokens = tokenizer.encode_any_length(request.prompt, request.add_special_tokens)
         pieces = Batches(list(map(tokenizer.backend.id_to_token, batch)) for batch in in_batches(tokens))
         reply = {
             "count": len(tokens),

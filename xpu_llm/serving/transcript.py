@@ -2,8 +2,9 @@
 
 import json
 from dataclasses import dataclass, field
+from itertools import pairwise
 
-from xpu_llm.frontend.protocol.media import LEFT_OUT
+from xpu_llm.frontend.protocol.media import LEFT_OUT, between
 from xpu_llm.serving.renderer import Json
 
 _OPAQUE_KEYS = frozenset(
@@ -44,7 +45,8 @@ class _Turn:
             "tool_calls": self.calls,
             "tool_call_id": self.call_id,
         }
-        content = "\n\n".join(filter(None, self.texts))
+        texts = list(filter(None, self.texts))
+        content = "".join([*texts[:1], *(between(*pair, "\n\n") + pair[1] for pair in pairwise(texts))])
         return {"role": self.role, "content": content} | {k: v for k, v in extras.items() if v}
 
 

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from xpu_llm.base.run import Limits
 from xpu_llm.ipc.messages import Abort, EngineOutput, EngineRequest, Failed, Submit
+from xpu_llm.memory.images import tiles_bytes
 
 Listener = Callable[[EngineOutput], None]
 
@@ -33,6 +34,11 @@ def _size_in_tokens(request: EngineRequest) -> int:
         + grammar_bytes // _GRAMMAR_BYTES_PER_TOKEN
         + _TOKENS_PER_BIAS * len(request.logit_bias)
     )
+
+
+def _tiles_bytes(request: EngineRequest) -> int:
+    """By their sizes, since they get their pixels only once there is room."""
+    return sum(3 * tile.width * tile.height for tile in request.images)
 
 
 @dataclass(eq=False)
@@ -68,6 +74,10 @@ class OpenRequests:
         """An idle server takes any request, or one with very many choices could never be served."""
         everyone = [*(entry.request for entry in self._open.values()), *requests]
         queued_tokens = sum(map(_size_in_tokens, everyone[self.limits.max_num_seqs :]))
+        if any(request.images for request in requests):
+            held = sum(_tiles_bytes(entry.request) for entry in self._open.values())
+            if held and held + sum(map(_tiles_bytes, requests)) > tiles_bytes(self.limits):
+                return False
         return not self._open or (
             len(requests) <= self.free_places and queued_tokens <= self.limits.queued_tokens
         )

@@ -39,12 +39,13 @@ class ChatStyle:
         tool_parser: str | None = None,
         reasoning_parser: str | None = None,
         default_variables: dict[str, Any] | None = None,
+        image_placeholder: str | None = None,
     ) -> None:
         """A parser that is not named follows from the template."""
         variables = default_variables or {}
         if taken := reserved_variables(tokenizer, variables):
             raise InputError(f"--default-chat-template-kwargs may not set {taken[0]}.")
-        habits = TemplateHabits(tokenizer, variables)
+        habits = TemplateHabits(tokenizer, variables, image_placeholder)
         self._tokenizer = tokenizer
         # A model whose own form cannot be read is asked for Hermes'.
         describes_tools = not (habits.takes_tools and (tool_parser or habits.tool_parser))

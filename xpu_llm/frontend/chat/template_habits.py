@@ -1,10 +1,10 @@
 """What a chat template takes and how its model writes, as trial renderings show."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from contextlib import suppress
 from hashlib import sha256
-from itertools import product
+from itertools import chain, product
 from typing import Any
 
 from jinja2 import TemplateSyntaxError
@@ -17,6 +17,7 @@ from xpu_llm.frontend.parsing.parts import Arguments, Call, Reasoning, merged
 from xpu_llm.frontend.parsing.registry import REASONING_FORMATS, TOOL_FORMATS
 from xpu_llm.frontend.parsing.reply_parser import ReplyParser
 from xpu_llm.frontend.parsing.tools import Tool
+from xpu_llm.frontend.protocol.media import NUMBERED
 from xpu_llm.frontend.tokenizer import Tokenizer
 
 PROBE_KEY, _VALUE = "probe_key_7f3a", "probe_value"
@@ -42,8 +43,10 @@ _TRIALS_SECONDS = 5
 class TemplateHabits:
     """Raises InputError for a template that does not compile."""
 
-    def __init__(self, tokenizer: Tokenizer, variables: dict[str, Any]) -> None:
-        self._tokenizer, self._variables = tokenizer, variables
+    def __init__(
+        self, tokenizer: Tokenizer, variables: dict[str, Any], image_placeholder: str | None
+    ) -> None:
+        self._tokenizer, self._variables, self._image_placeholder = tokenizer, variables, image_placeholder
         self.source = "".join(tokenizer.templates.values())
         used = (name for name, kind in REASONING_FORMATS.items() if kind.is_used_by(self.source))
         self.reasoning_parser = next(used, None)
@@ -63,13 +66,27 @@ class TemplateHabits:
         return self._efforts.get(level, level) if isinstance(level, str) else level
 
     def render(self, history: History, tools: Sequence[Tool], variables: dict[str, Any]) -> str:
-        """Of messages whose content is a string, and whose calls' arguments are objects."""
-        definitions = [tool.definition for tool in tools] or self._no_tools
-        return self._tokenizer.render_chat(
-            list(map(self._as_wanted, history)), tools=definitions, **variables
-        )
+        """Of messages whose content is a string, and whose calls' arguments are objects.
 
-    def _as_wanted(self, message: Message) -> Message:
+        An image's number stands in the result where the template has put that image. Many templates take
+        image parts only from a user, and some take none. Then the number passes through them as text.
+        """
+        definitions = [tool.definition for tool in tools] or self._no_tools
+
+        def rendered(with_parts: Container[int]) -> str:
+            messages = [self._as_wanted(message, at in with_parts) for at, message in enumerate(history)]
+            return self._tokenizer.render_chat(messages, tools=definitions, **variables)
+
+        pictured = [at for at, message in enumerate(history) if NUMBERED.search(message["content"])]
+        users = [at for at in pictured if history[at]["role"] == "user"]
+        for chosen in filter(None, [pictured, users] if users != pictured else [pictured]):
+            marks = [mark[0] for at in chosen for mark in NUMBERED.finditer(history[at]["content"])]
+            with suppress(ApiError):
+                if len(texts := rendered(chosen).split(self._image_placeholder)) == len(marks) + 1:
+                    return "".join(chain.from_iterable(zip(texts, [*marks, ""], strict=True)))
+        return rendered(())
+
+    def _as_wanted(self, message: Message, has_image_parts: bool) -> Message:
         def spelled(id: object) -> object:
             return sha256(ascii(id).encode()).hexdigest()[:_SHORT_ID_CHARACTERS] if self._short_ids else id
 
@@ -79,7 +96,9 @@ class TemplateHabits:
                 function = function | {"arguments": json.dumps(function["arguments"], ensure_ascii=False)}
             return {"id": spelled(call["id"]), "type": "function", "function": function}
 
-        if self._text_as_parts:
+        if has_image_parts:
+            message = message | {"content": _parts(message["content"])}
+        elif self._text_as_parts:
             message = message | {"content": [{"type": "text", "text": message["content"]}]}
         if "tool_call_id" in message:
             message = message | {"tool_call_id": spelled(message["tool_call_id"])}
@@ -172,3 +191,8 @@ class TemplateHabits:
             return self.render(history, [tool] if tool else [], variables)
         except ApiError:
             return ""
+
+
+def _parts(content: str) -> list[dict[str, str]]:
+    pieces = enumerate(NUMBERED.split(content))  # texts and numbers in turn
+    return [{"type": "image"} if at % 2 else {"type": "text", "text": piece} for at, piece in pieces if piece]

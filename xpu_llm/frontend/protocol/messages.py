@@ -2,15 +2,17 @@
 
 from typing import Any, Literal
 
+from PIL.Image import Image
 from pydantic import ConfigDict, Field, field_validator, model_validator
+from pydantic.json_schema import SkipJsonSchema
 
 from xpu_llm.frontend.protocol.body import Body, Items
-from xpu_llm.frontend.protocol.media import LEFT_OUT, TEXT_ONLY
+from xpu_llm.frontend.protocol.media import HELD, data_url, image_url_in, marked
 
 _TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 _THINKING_TYPES = ("thinking", "reasoning", "redacted_thinking")
 _THINKING_KEYS = ("reasoning_content", "reasoning", "thinking")
-_MEDIA_KEYS = ("images", "audio", "videos", "files")
+_UNREAD_KEYS = ("audio", "videos", "files")
 
 
 class CalledFunction(Body):
@@ -37,17 +39,24 @@ class ChatMessage(Body):
     content: str = ""
     reasoning_content: str = ""
     tool_calls: Items[ToolCall] = Field(default_factory=list)
+    held_images: SkipJsonSchema[list[Any]] = Field(default_factory=list, exclude=True)  # Pillow's
+
+    @property
+    def is_result(self) -> bool:
+        return self.role in ("tool", "function")
 
     @classmethod
     def respelled(cls, values: dict[str, Any]) -> dict[str, Any]:
-        is_result, content = values.get("role") in ("tool", "function"), values.get("content")
+        content, values["held_images"] = values.get("content"), []
         thoughts = [text for key in _THINKING_KEYS if isinstance(text := values.pop(key, None), str)][:1]
-        added = [{"type": "image"} for key in _MEDIA_KEYS if values.pop(key, None)]
+        added = _image_parts(values.pop("images", None))
+        added += [{"type": key} for key in _UNREAD_KEYS if values.pop(key, None)]
         added += filter(None, [values.pop("refusal", None)])
         if isinstance(content, list) or (added and isinstance(content, str | None)):
             parts = [*(content if isinstance(content, list) else filter(None, [content])), *added]
             thoughts += [_thought(part) for part in parts if _is_thinking(part)]
-            values["content"] = [_text(part, is_result) for part in parts if not _is_thinking(part)]
+            values["content"] = [_text_or_mark(part) for part in parts if not _is_thinking(part)]
+            values["held_images"] = [image for image in map(_held_image, parts) if image is not None]
         if function := values.pop("function_call", None):
             values["tool_calls"] = values.get("tool_calls") or [{"function": function}]
         if "tool_name" in values:  # Ollama's
@@ -57,8 +66,6 @@ class ChatMessage(Body):
     @field_validator("content", mode="before", json_schema_input_type=str | list[dict[str, Any]])
     @classmethod
     def _joined(cls, content: Any) -> Any:
-        if isinstance(content, list) and None in content:
-            raise ValueError(f'{TEXT_ONLY}: each part must be {{"type": "text", "text": "..."}}')
         return "\n".join(content) if isinstance(content, list) else content
 
     @model_validator(mode="after")
@@ -85,15 +92,34 @@ def _is_thinking(part: Any) -> bool:
 def _thought(part: dict[str, Any]) -> str:
     """Mistral's API gives it in parts of its own."""
     thought = next(filter(None, map(part.get, ("thinking", "reasoning", "text"))), "")
-    return "".join(_text(one, False) or "" for one in (thought if isinstance(thought, list) else [thought]))
+    return "".join(_text(one) or "" for one in (thought if isinstance(thought, list) else [thought]))
 
 
-def _text(part: Any, is_result: bool) -> str | None:
-    """None if it is no text, and may not be left out."""
+def _image_parts(images: Any) -> list[Any]:
+    """Ollama has a message's images in a list of their own, in base64."""
+    each = images if isinstance(images, list) else filter(None, [images])
+    return [{"image_url": data_url(image) if isinstance(image, str) else None} for image in each]
+
+
+def _held_image(part: Any) -> Image | None:
+    """As vLLM takes one, or as transformers does."""
+    image = part.get("image_pil", part.get("image")) if isinstance(part, dict) else None
+    return image if isinstance(image, Image) else None
+
+
+def _text_or_mark(part: Any) -> str:
+    if _held_image(part) is not None:
+        return marked(HELD)
+    if (text := _text(part)) is not None:
+        return text
+    return marked((isinstance(part, dict) and image_url_in(part)) or "")
+
+
+def _text(part: Any) -> str | None:
     if not isinstance(part, dict):
         return part if isinstance(part, str) else None
     if isinstance(text := part.get(_TEXT_KEYS.get(str(part.get("type")), "text")), str):
         return text
     if part.get("type") == "tool_reference":
         return f"The tool {part.get('name') or part.get('tool_name')} is available."
-    return LEFT_OUT if is_result else None
+    return None

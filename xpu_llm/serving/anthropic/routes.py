@@ -14,11 +14,11 @@ def add_routes(gate: Gate) -> None:
 
     @gate.post(PATH, MessagesRequest)
     def messages(request: MessagesRequest, headers: Headers) -> Reply:
-        generation = model.chat(chat_request(request, template.default_variables))
+        generation = model.chat(chat_request(request, template.default_variables, model.media))
         name = request.model or model.names[0]
         return GeneratedReply(MessagesRenderer(generation, name, request.max_tokens), request.stream)
 
     @gate.post(f"{PATH}/count_tokens", MessagesRequest)
     def count_tokens(request: MessagesRequest, headers: Headers) -> Reply:
-        text = template.text(chat_request(request, template.default_variables))
-        return JsonReply({"input_tokens": len(model.tokenizer.encode_any_length(text, False))})
+        tokens = model.chat_tokens(chat_request(request, template.default_variables, model.media))
+        return JsonReply({"input_tokens": len(tokens)})

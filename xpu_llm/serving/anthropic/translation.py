@@ -6,7 +6,7 @@ from typing import Any
 
 from xpu_llm.frontend.chat.history import joined
 from xpu_llm.frontend.errors import ApiError
-from xpu_llm.frontend.protocol.media import TEXT_ONLY
+from xpu_llm.frontend.protocol.media import TEXT_ONLY, Media
 from xpu_llm.frontend.protocol.requests import ChatRequest
 from xpu_llm.serving.anthropic.blocks import text_of, text_or_note
 from xpu_llm.serving.anthropic.protocol import (
@@ -27,9 +27,11 @@ _BILLING_NOTE = "x-anthropic-billing-header:"
 _SWITCHES = frozenset(("enable_thinking", "think", "reasoning", "reasoning_effort"))  # chat's
 
 
-def chat_request(request: MessagesRequest, default_variables: Container[str] = ()) -> ChatRequest:
+def chat_request(
+    request: MessagesRequest, default_variables: Container[str] = (), media: Media = TEXT_ONLY
+) -> ChatRequest:
     """Thinking is off unless the request, or else the server's default variables, say otherwise."""
-    messages, thinking = _messages(request), request.thinking
+    messages, thinking = _messages(request, media), request.thinking
     is_prefilled = messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]
     is_set = "enable_thinking" in default_variables or not _SWITCHES.isdisjoint(request.model_extra or ())
     fields = {
@@ -45,7 +47,7 @@ def chat_request(request: MessagesRequest, default_variables: Container[str] = (
     return request.as_chat(_tool_fields(request) | fields)
 
 
-def _messages(request: MessagesRequest) -> list[Json]:
+def _messages(request: MessagesRequest, media: Media) -> list[Json]:
     transcript = Transcript()
     for text in (block.text for block in request.system):
         if not text.startswith(_BILLING_NOTE):
@@ -61,9 +63,9 @@ def _messages(request: MessagesRequest) -> list[Json]:
                 case ToolUseBlock():
                     transcript.call(block.id, block.name, json.dumps(block.input, ensure_ascii=False))
                 case ToolResultBlock():
-                    text = "\n".join(text_or_note(part.model_dump()) for part in block.content)
+                    text = "\n".join(text_or_note(part.model_dump(), media) for part in block.content)
                     transcript.result(block.tool_use_id, f"Error: {text}" if block.is_error else text)
-                case Part() if text := _text(block):
+                case Part() if text := _text(block, media):
                     transcript.say(message.role, text)
     messages = transcript.messages()
     last = messages[-1] if messages else {}
@@ -74,9 +76,10 @@ def _messages(request: MessagesRequest) -> list[Json]:
     return messages
 
 
-def _text(block: Part) -> str:
-    if (text := text_of(block.model_dump())) is None:
-        raise ApiError(f"messages: {TEXT_ONLY}, and a block is of the type {block.type!r}.", param="messages")
+def _text(block: Part, media: Media) -> str:
+    if (text := text_of(block.model_dump(), media)) is None:
+        message = f"messages: {media.refusal}, and a block is of the type {block.type!r}."
+        raise ApiError(message, param="messages")
     return text
 
 

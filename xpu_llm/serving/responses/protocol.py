@@ -14,7 +14,6 @@ from pydantic import (
 )
 
 from xpu_llm.frontend.protocol.body import Body, Items
-from xpu_llm.frontend.protocol.media import TEXT_ONLY
 from xpu_llm.serving.shared_fields import AgentRequest
 
 NAMED_TOOL_TYPES = ("function", "custom", "namespace")  # which the client runs
@@ -25,6 +24,7 @@ class Part(Body):
     type: str = "input_text"
     text: str | None = None
     refusal: str | None = None
+    image_url: str | dict[str, Any] | None = None
 
     @property
     def words(self) -> str | None:
@@ -63,13 +63,6 @@ class MessageItem(Body):
     type: Literal["message"] = "message"
     role: Literal["system", "developer", "user", "assistant"]
     content: Parts
-
-    @field_validator("content")
-    @classmethod
-    def _is_text(cls, parts: list[Part]) -> list[Part]:
-        if any(part.words is None for part in parts):
-            raise ValueError(TEXT_ONLY)
-        return parts
 
 
 class ReasoningItem(Body):

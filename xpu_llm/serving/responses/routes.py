@@ -19,7 +19,7 @@ def add_routes(gate: Gate) -> None:
     @gate.post("/v1/responses", ResponsesRequest)
     def responses(request: ResponsesRequest, headers: Headers) -> Reply:
         toolbox = Toolbox(request)
-        chat = chat_request(request, toolbox)
+        chat = chat_request(request, toolbox, model.media)
         events = ResponseEvents(request.model or model.names[0], echoed_settings(request), toolbox.callees)
         try:
             return GeneratedReply(ResponsesRenderer(model.chat(chat), events), request.stream)

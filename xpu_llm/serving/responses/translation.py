@@ -3,7 +3,7 @@
 from typing import Any
 
 from xpu_llm.frontend.errors import ApiError
-from xpu_llm.frontend.protocol.media import LEFT_OUT
+from xpu_llm.frontend.protocol.media import LEFT_OUT, TEXT_ONLY, Media, image_url_in, marked
 from xpu_llm.frontend.protocol.requests import ChatRequest
 from xpu_llm.serving.responses.protocol import (
     NAMED_TOOL_TYPES,
@@ -22,10 +22,10 @@ from xpu_llm.serving.transcript import Transcript, as_text, readable
 Json = dict[str, Any]
 
 
-def chat_request(request: ResponsesRequest, toolbox: Toolbox) -> ChatRequest:
+def chat_request(request: ResponsesRequest, toolbox: Toolbox, media: Media = TEXT_ONLY) -> ChatRequest:
     format = request.text.format.model_dump(exclude_unset=True, by_alias=True)
     fields = {
-        "messages": _messages(request),
+        "messages": _messages(request, media),
         "max_tokens": request.max_output_tokens,
         "parallel_tool_calls": request.parallel_tool_calls,
         "response_format": format or None,
@@ -48,41 +48,55 @@ def echoed_settings(request: ResponsesRequest) -> Json:
     return dict.fromkeys(plain) | {"metadata": {}, "parallel_tool_calls": True} | given | settings
 
 
-def _messages(request: ResponsesRequest) -> list[Json]:
+def _messages(request: ResponsesRequest, media: Media) -> list[Json]:
     transcript = Transcript()
     transcript.say("system", request.instructions or "")
-    for item in request.input:
+    for at, item in enumerate(request.input):
         match item:
             case MessageItem():
-                transcript.say(item.role, _text(item.content))
+                if any(_words(part, media) is None for part in item.content):
+                    param = f"input.{at}.message.content"
+                    raise ApiError(f"{param}: {media.refusal}.", param=param)
+                transcript.say(item.role, _text(item.content, media))
             case ReasoningItem():
-                transcript.think(_text(item.content or item.summary))
+                transcript.think(_text(item.content or item.summary, TEXT_ONLY))
             case CallItem():
                 arguments = item.arguments if item.type == "function_call" else as_arguments(item.input)
                 transcript.call(item.call_id, function_name(item.name, item.namespace), arguments)
             case ResultItem():
-                transcript.result(item.call_id, _text(item.output))
+                transcript.result(item.call_id, _text(item.output, media))
             case ToolsItem() if item.call_id:
                 transcript.result(item.call_id, f"Found: {', '.join(str(tool.name) for tool in item.tools)}")
             case OtherItem():
-                _add_other(item, transcript)
+                _add_other(item, transcript, media)
     if not (messages := transcript.messages()):
         raise ApiError("input: there is no message.", param="input")
     return messages
 
 
-def _text(parts: list[Part]) -> str:
-    return "\n".join(LEFT_OUT if part.words is None else part.words for part in parts)
+def _text(parts: list[Part], media: Media) -> str:
+    return "\n".join(LEFT_OUT if (words := _words(part, media)) is None else words for part in parts)
 
 
-def _add_other(item: OtherItem, transcript: Transcript) -> None:
+def _words(part: Part, media: Media) -> str | None:
+    return _image(part.model_dump(), media) if part.words is None else part.words
+
+
+def _image(part: object, media: Media) -> str | None:
+    """Its mark, if it is one that the model can see."""
+    url = image_url_in(part) if media.sees_images and isinstance(part, dict) else None
+    return url and marked(url)
+
+
+def _add_other(item: OtherItem, transcript: Transcript, media: Media) -> None:
     """A call that the client has run is a call. What OpenAI has run itself, the model is told as text."""
     fields = item.model_dump()
     if item.type == "image_generation_call" and fields.get("result"):
         fields["result"] = LEFT_OUT
     rest = readable(fields)
     if item.type.endswith("_output"):
-        transcript.result(item.call_id or str(fields.get("id", "")), as_text(rest))
+        screenshot = _image(fields.get("output"), media)
+        transcript.result(item.call_id or str(fields.get("id", "")), screenshot or as_text(rest))
     elif item.call_id:
         transcript.call(item.call_id, item.type.removesuffix("_call"), as_text(rest))
     elif rest:

@@ -52,7 +52,7 @@ class ImageProcessing(ABC):
         return tile[0] // self.token_side, tile[1] // self.token_side
 
     def limits(self, per_prompt: int | None, max_pixels: int | None) -> ImageLimits:
-        """None stands for the default. The cap is kept between the least and the most that the model takes."""
+        """None stands for the default. The cap is kept within what the model takes."""
         images = DEFAULT_IMAGES_PER_PROMPT if per_prompt is None else per_prompt
         return ImageLimits(images, *self._largest(max_pixels))
 
