@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from real_shapes import SHAPES
+from side_calls import side_calls
 from torch import Tensor
 
 from xpu_llm.backends.calls import Call, Recorder
@@ -106,7 +107,6 @@ def needed_kernels(tiles: Tiles, name: str, format: str, kv_dtype: str | None = 
     precision = precision_of(model, format, kv_dtype)
     (shard,) = shard_shapes(model, precision, LIMITS.parallel)
     table = [b for b in buffers(model, precision, shard, LIMITS, GPU) if b.kind is not Kind.RESERVE]
-    backend = Listener(tiles)
     tensors = {
         b.name: torch.empty(b.shape, dtype=getattr(torch, b.dtype), device="meta")
         for entry in table
@@ -118,6 +118,16 @@ def needed_kernels(tiles: Tiles, name: str, format: str, kv_dtype: str | None = 
     Sampler(decoder, recorder).run_ops()
     hidden = decoder.context.hidden  # as for offloaded experts
     recorder.add(decoder.context.count, hidden.float(), hidden)
+    return _kernels_of(calls, tiles)
+
+
+def side_kernels(tiles: Tiles) -> list[dict[str, Any]]:
+    calls = side_calls(lambda shape, dtype: torch.empty(shape, dtype=dtype, device="meta"), LIMITS, GPU)
+    return _kernels_of(calls, tiles)
+
+
+def _kernels_of(calls: list[Call], tiles: Tiles) -> list[dict[str, Any]]:
+    backend = Listener(tiles)
     for backend.view.padded_rows in (1, tiles.batch.tokens, LIMITS.max_num_batched_tokens):
         for call in calls:
             call.run(backend)

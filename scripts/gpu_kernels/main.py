@@ -65,6 +65,7 @@ def main() -> int:
         MODELS,
         STORED_FORMATS,
         needed_kernels,
+        side_kernels,
     )
 
     for flag, known in (("target", TARGETS), ("format", FORMATS | STORED_FORMATS), ("model", MODELS)):
@@ -81,6 +82,8 @@ def main() -> int:
         if not options.format:
             runs += [(first, formats[0], dtype) for dtype in sorted({*NARROW_CACHE_NAMES.values()})]
         kernels = {json.dumps(k): k for run in runs for k in needed_kernels(TARGETS[target], *run)}
+        if not options.model:
+            kernels |= {json.dumps(kernel): kernel for kernel in side_kernels(TARGETS[target])}
         python = sys.executable if target.startswith("sm_") else intel_python()
         done = subprocess.run(
             [python, HERE / "build.py", target, options.out / target],

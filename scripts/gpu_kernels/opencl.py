@@ -15,7 +15,7 @@ from pathlib import Path
 from launches import MODELS, STORED_FORMATS
 from ocloc import ocloc_command
 from opencl_assembly import Assembly, read_assembly
-from opencl_launches import launches, offloading_launches, step_calls
+from opencl_launches import launches, offloading_launches, side_launches, step_calls
 
 from xpu_llm.backends.opencl.source import LARGE_BUFFERS, Program
 from xpu_llm.backends.opencl.variants import DP4A, DPAS, PLAIN, Variant
@@ -60,6 +60,7 @@ def programs(best: Variant, formats: list[str] | None, models: list[str] | None)
                         yield from (launch.program for launch in launches(calls, variant, size, fuses=False))
     if formats:
         return
+    yield from (launch.program for launch in side_launches(best))
     samples = [(format, None, best, "linear") for format in (*_OTHER_FORMATS, *STORED_FORMATS)]
     samples += [("sym_int4", dtype, best, "attention") for dtype in sorted({*NARROW_CACHE_NAMES.values()})]
     samples += [

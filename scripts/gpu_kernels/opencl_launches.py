@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 from launches import COMMON, LIMITS, MODELS, STORED_FORMATS, precision_of
+from side_calls import side_calls
 from torch import Tensor
 
 from xpu_llm.backends.calls import Call, Recorder
@@ -72,6 +73,14 @@ def offloading_launches(format: str) -> Iterator[Launch]:
     results, hidden = (tensor(16, 2048, dtype=dtype) for dtype in (torch.float32, torch.float16))
     Recorder(calls.append).add(torch.ones(1, dtype=torch.int32), results, hidden)
     yield from launches(calls, PLAIN, SIZES[0])
+
+
+def side_launches(variant: Variant) -> Iterator[Launch]:
+    def empty(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        return DeviceTensor(NoMemory(), torch.empty(shape, dtype=dtype, device="meta"))
+
+    for size in (SIZES[0], SIZES[-1]):
+        yield from launches(side_calls(empty, LIMITS, OPENCL), variant, size)
 
 
 def launches(calls: list[Call], variant: Variant, size: Size, fuses: bool = True) -> Iterator[Launch]:
