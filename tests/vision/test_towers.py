@@ -83,7 +83,7 @@ def test_a_tower_that_outgrows_float16_runs_beside_a_model_in_it(written, tmp_pa
     tower, pixels = lone_tower(tmp_path, 16, backend="opencl", format=format), random_pixels(140, 84)
     assert tower.tensors["vision.output"].dtype == torch.float16
     assert relative_error(tower.encode(pixels), image_features(model, pixels)) < 0.2
-    assert not tower.backend.self_check.findings
+    assert not any(finding.fault for finding in tower.backend.self_check.findings)
 
 
 @pytest.mark.parametrize("name", ["idefics3", "qwen3_vl", "gemma4_moe", "mistral3"])

@@ -51,7 +51,7 @@ def find_mtp(source: ModelSource, model: ModelSpec) -> FoundMtp | None:
         return FoundMtp(layers, None)
     whole, first = replace(model, mtp_layers=layers), len(model.layers)
     homes = {home_of(whole, first, part, prefix) for prefix in PREFIXES for part in ("mtp_input", "query")}
-    files = _tensor_files(source, tuple(homes))
+    files = tensor_files(source, tuple(homes))
     inputs = tuple(home + modules_of(model.family)["mtp_input"] for home in homes)
     if not any(name.startswith(inputs) for name in files):
         return None
@@ -90,7 +90,7 @@ def read_mtp_layers(
     return tuple(layer_with_schemes(layer, index, model.hidden_size, scheme_of) for index, layer in numbered)
 
 
-def _tensor_files(source: ModelSource, homes: tuple[str, ...]) -> dict[str, str]:
+def tensor_files(source: ModelSource, homes: tuple[str, ...]) -> dict[str, str]:
     """By name. An index may list a file beside model.safetensors, or tensors that were dropped since."""
     index = source.find(SHARD_INDEX_FILE)
     listed = Fields.read(index).section("weight_map").values if index else {}

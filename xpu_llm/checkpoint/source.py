@@ -46,7 +46,7 @@ class ModelSource:
 
     def gguf_files(self) -> list[Path]:
         """The model's parts if it is GGUF, after downloading them if need be."""
-        if (found := self._gguf) is None:
+        if (found := self.gguf_home) is None:
             return []
         home, names = found
         if home.repository is None:  # reading the first names one that is missing
@@ -61,7 +61,7 @@ class ModelSource:
 
     @property
     def is_gguf(self) -> bool:
-        return self._gguf is not None
+        return self.gguf_home is not None
 
     @property
     def has_gguf_tokenizer(self) -> bool:
@@ -70,7 +70,7 @@ class ModelSource:
         return not is_own and self.is_gguf
 
     @cached_property
-    def _gguf(self) -> tuple["ModelSource", list[str]] | None:
+    def gguf_home(self) -> tuple["ModelSource", list[str]] | None:
         """The folder or repository that has the model, and the names of its parts there."""
         path, (before, colon, tag) = Path(self.name).expanduser(), self.name.rpartition(":")
         is_file = not path.is_dir() and (is_gguf(path) or path.suffix.lower() == ".gguf")
@@ -139,7 +139,7 @@ class ModelSource:
     @contextmanager
     def gguf_headers(self) -> Iterator[Path | None]:
         """For a GGUF model that is not downloaded yet, a copy without its weights."""
-        home, names = self._gguf or (self, [])
+        home, names = self.gguf_home or (self, [])
         if missing := names and home.repository and [name for name in names if not home._has(name)]:
             raise home.lacks(missing[0])
         if all(map(home.is_here, names)) or (repository := home.repository) is None:

@@ -99,7 +99,7 @@ def is_gguf(path: Path) -> bool:
 
 def read_gguf(path: Path) -> GgufFile:
     """Under llama.cpp's names, whoever wrote it. Of a split model, `path` is the first part."""
-    file = _read_part(path)
+    file = read_part(path)
     if (kind := file.settings.text("general.type", "model")) != "model":
         raise InputError(f"{path} is no model: its general.type is {kind}. Give the model's file.")
     if file.settings.count("split.count", 1, least=0) > 1:
@@ -112,7 +112,7 @@ def read_gguf(path: Path) -> GgufFile:
     return GgufFile(path, Fields(values, str(path)), tensors, unreadable, file.token_lists)
 
 
-def _read_part(path: Path) -> GgufFile:
+def read_part(path: Path) -> GgufFile:
     with _opened(path) as data:
         values, entries, size = read_header(data)
         lists = {key: values.pop(key) for key, value in list(values.items()) if isinstance(value, TokenList)}
@@ -132,7 +132,7 @@ def _with_other_parts(first: GgufFile) -> GgufFile:
     for number, path in enumerate(map(first.path.with_name, names)):
         if not path.exists():
             raise InputError(f"{path} is missing: it is part {number + 1} of the model's {count}.")
-        part = _read_part(path) if number else first
+        part = read_part(path) if number else first
         if any(part.settings.values.get(k) != v for k, v in _split_keys(first, number).items()):
             raise InputError(
                 f"{path} is not part {number + 1} of {first.path.name}: its split settings differ."

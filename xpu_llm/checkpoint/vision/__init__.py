@@ -10,7 +10,7 @@ from xpu_llm.base.config_file import Fields
 from xpu_llm.base.errors import InputError
 from xpu_llm.checkpoint.gguf.file import read_gguf
 from xpu_llm.checkpoint.gguf.file_names import models_among
-from xpu_llm.checkpoint.mtp import _tensor_files
+from xpu_llm.checkpoint.mtp import tensor_files
 from xpu_llm.checkpoint.source import ModelSource
 from xpu_llm.checkpoint.stamps import Stamp
 from xpu_llm.checkpoint.vision.mmproj import read_mmproj
@@ -59,7 +59,7 @@ def find_vision(source: ModelSource, model: ModelSpec, mmproj: str | None) -> Fo
     spec = read_tower(config, _image_processor(source), model)
     if source.load_format == "dummy" or not source.weight_names():
         return FoundVision(spec, is_assumed=True)
-    files = _tensor_files(source, IN_SAFETENSORS[spec.family].homes)
+    files = tensor_files(source, IN_SAFETENSORS[spec.family].homes)
     return FoundVision(spec, filenames=tuple(sorted(set(files.values())))) if files else None
 
 
@@ -88,18 +88,18 @@ def _files_near(home: ModelSource, model_file: str) -> list[str]:
 
 
 def _named_mmproj(source: ModelSource, mmproj: str) -> tuple[ModelSource, str]:
-    if (beside := source._gguf) and not Path(mmproj).expanduser().exists():
+    if (beside := source.gguf_home) and not Path(mmproj).expanduser().exists():
         home, (first, *_) = beside
         if mmproj in _files_near(home, first):
             return home, mmproj
-    if (found := ModelSource(mmproj, hub=source.hub)._gguf) is None:
+    if (found := ModelSource(mmproj, hub=source.hub).gguf_home) is None:
         raise InputError(f"--mmproj must name a GGUF file, and {mmproj} is none.")
     return found[0], found[1][0]
 
 
 def _beside_gguf(source: ModelSource, model: ModelSpec) -> FoundVision | None:
-    assert source._gguf is not None
-    home, (first, *_) = source._gguf
+    assert source.gguf_home is not None
+    home, (first, *_) = source.gguf_home
     near = _files_near(home, first)
     names = [name for name in near if "mmproj" in PurePosixPath(name).name.lower() and name != first]
     # A folder may collect many models, and another's tower may well have the right sizes.

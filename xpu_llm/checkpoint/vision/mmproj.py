@@ -6,7 +6,7 @@ from typing import Any
 
 from xpu_llm.base.config_file import Fields
 from xpu_llm.base.errors import InputError
-from xpu_llm.checkpoint.gguf.file import GgufFile, _read_part
+from xpu_llm.checkpoint.gguf.file import GgufFile, read_part
 from xpu_llm.checkpoint.vision.names import IN_MMPROJ
 from xpu_llm.spec.model import ModelSpec
 from xpu_llm.spec.vision import VisionSpec
@@ -25,7 +25,7 @@ _VISION = "clip.vision."
 
 
 def open_mmproj(path: Path) -> GgufFile:
-    file = _read_part(path)
+    file = read_part(path)
     if file.settings.values.get("general.architecture") != "clip":
         raise InputError(f"{path} is no mmproj file: its general.architecture is not clip.")
     if "v.patch_embd.weight" not in file:
