@@ -5,15 +5,36 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from xpu_llm.base.errors import InputError, RefusedError
-    from xpu_llm.llm import LLM, SamplingParams
+    from xpu_llm.llm import (
+        LLM,
+        EngineArgs,
+        LoRARequest,
+        PoolingParams,
+        SamplingParams,
+        StructuredOutputsParams,
+    )
     from xpu_llm.optimize import optimize_model
 
-__all__ = ["LLM", "InputError", "RefusedError", "SamplingParams", "optimize_model"]
+__all__ = [
+    "LLM",
+    "EngineArgs",
+    "InputError",
+    "LoRARequest",
+    "PoolingParams",
+    "RefusedError",
+    "SamplingParams",
+    "StructuredOutputsParams",
+    "optimize_model",
+]
 
 # Imported on first use, so that `xpu-llm plan` does not wait for torch.
 _HOMES = {
     "LLM": "llm",
+    "EngineArgs": "llm",
+    "LoRARequest": "llm",
+    "PoolingParams": "llm",
     "SamplingParams": "llm",
+    "StructuredOutputsParams": "llm",
     "optimize_model": "optimize",
     "InputError": "base.errors",
     "RefusedError": "base.errors",

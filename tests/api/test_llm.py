@@ -1,4 +1,8 @@
+import argparse
 import asyncio
+import dataclasses
+import json
+import re
 import signal
 import threading
 
@@ -7,8 +11,17 @@ import pytest
 import torch
 import transformers
 
+from tests.support import SMALL_MODEL
 from tests.support.servers import wait_for
-from xpu_llm import LLM, InputError, RefusedError, SamplingParams
+from xpu_llm import (
+    LLM,
+    EngineArgs,
+    InputError,
+    LoRARequest,
+    RefusedError,
+    SamplingParams,
+    StructuredOutputsParams,
+)
 
 GREEDY = SamplingParams(temperature=0, max_tokens=12)
 ENDLESS = SamplingParams(max_tokens=None, ignore_eos=True)
@@ -95,6 +108,55 @@ def test_every_form_of_prompt_and_stop(llm):
     ):
         stopped = llm.generate(plain.prompt, SamplingParams(temperature=0, **stop))[0].outputs[0]
         assert (stopped.text, stopped.finish_reason, stopped.stop_reason) == (" four,", "stop", reason)
+
+
+def test_structured_outputs(llm):
+    schema = {"type": "object", "properties": {"city": {"enum": ["Paris", "Lima"]}}, "required": ["city"]}
+    kinds = [
+        StructuredOutputsParams(json=schema | {"additionalProperties": False}),
+        StructuredOutputsParams(regex="[0-9]{3}"),
+        StructuredOutputsParams(choice=["Oslo", "Rome"]),
+        StructuredOutputsParams(grammar='root ::= "It is " [A-Z] [a-z]{2,4} "!"'),
+    ]
+    each = [SamplingParams(temperature=0, max_tokens=40, structured_outputs=kind) for kind in kinds]
+    as_json, number, choice, sentence = (result.outputs[0].text for result in llm.chat([QUESTION] * 4, each))
+    assert json.loads(as_json) == {"city": "Paris"}
+    assert re.fullmatch("[0-9]{3} (Oslo|Rome) It is [A-Z][a-z]{2,4}!", f"{number} {choice} {sentence}")
+    with pytest.raises(InputError, match="exactly one"):
+        StructuredOutputsParams(regex="a", choice=["a"])
+    with pytest.raises(InputError, match="Prompt 0"):
+        llm.generate("a", SamplingParams(structured_outputs=StructuredOutputsParams(regex="(")))
+
+
+def test_tools_and_variables_reach_the_template(small_model):
+    template = "{{ mood }} {{ tools | tojson }}{% for m in messages %}{{ m.content }}{% endfor %}<tool_call>"
+    tools = [{"type": "function", "function": {"name": "weather", "description": "Rain?", "parameters": {}}}]
+    with LLM(
+        small_model, chat_template=template, tool_call_parser="hermes", device="cpu", max_model_len=512
+    ) as llm:
+        (result,) = llm.chat(QUESTION, GREEDY, tools=tools, chat_template_kwargs={"mood": "Calm"})
+    assert result.prompt.startswith("Calm")
+    assert '"weather"' in result.prompt
+
+
+def test_engine_args_from_a_scripts_own_parser(llama):
+    parser = EngineArgs.add_cli_args(argparse.ArgumentParser())
+    parser.add_argument("--prompts", type=int)
+    words = "--prompts 2 --device cpu --max-model-len 64 --memory-limit 3GiB --no-enable-prefix-caching"
+    more = ["--model", str(llama), "--tokenizer", SMALL_MODEL, "--speculative-config", '{"method": "none"}']
+    args = EngineArgs.from_cli_args(parser.parse_args([*words.split(), *more, "--dtype", "auto"]))
+    assert (args.max_model_len, args.enable_prefix_caching, EngineArgs("a").model) == (64, False, "a")
+    args.max_model_len = 32
+    with LLM(**dataclasses.asdict(args)) as llm:
+        assert len(llm.generate([1, 2], ENDLESS)[0].outputs[0].token_ids) == 30
+
+
+def test_what_this_model_lacks_is_named(llm):
+    with pytest.raises(InputError, match=r"lora_modules=\['sql=/adapters/sql'\]"):
+        llm.generate("a", lora_request=LoRARequest("sql", 1, "/adapters/sql"))
+    for call in (lambda: llm.embed("a"), lambda: llm.score("a", "b")):
+        with pytest.raises(InputError, match="use generate or chat"):
+            call()
 
 
 def test_inside_an_event_loop_as_in_a_notebook(llm):

@@ -1,7 +1,6 @@
 """Whether a model pools, and how, from its config and its sentence-transformers files."""
 
 import json
-import re
 from contextlib import suppress
 from dataclasses import replace
 from typing import cast, get_args
@@ -17,6 +16,7 @@ _MODEL_FILE = "config_sentence_transformers.json"
 _TRANSFORMER_FILES = tuple(f"sentence_{name}_config.json" for name in ("bert", "roberta", "xlm-roberta"))
 _ENCODERS = ("bert", "roberta", "xlm-roberta")
 _CLASSIFIER = "ForSequenceClassification"
+_POOLING_DECODERS = ("Qwen3Model", f"Qwen3{_CLASSIFIER}")
 _OTHER_TASKS = ("ForTokenClassification", "ForQuestionAnswering", "ForMultipleChoice")
 _MODES: dict[str, Mode] = {"cls": "first", "mean": "mean", "lasttoken": "last"}
 _OLD_MODES = {"cls_token": "cls", "mean_tokens": "mean", "max_tokens": "max"}
@@ -35,12 +35,12 @@ def read_pooling(source: ModelSource, runner: str | None) -> PoolingSpec | None:
             raise InputError(f"{source.name} is a {architecture}, which cannot generate. Leave --runner out.")
         return None
     # A chat model's start asks the hub nothing more, so there the name must give a reason to look.
-    is_suggested = re.search("embed|rerank", source.name.rstrip("/").rpartition("/")[2], re.IGNORECASE)
-    must_pool = is_encoder or runner == "pooling" or _is_qwen3(architecture, _CLASSIFIER, "Model")
-    may_look = must_pool or is_suggested or source.is_here(_MODULES_FILE)
+    name = source.name.rstrip("/").rpartition("/")[2].lower()
+    must_pool = is_encoder or runner == "pooling" or architecture in _POOLING_DECODERS
+    may_look = must_pool or "embed" in name or "rerank" in name or source.is_here(_MODULES_FILE)
     modules = _modules(source) if may_look else []
     is_reranker = "classifier_from_token" in config or (
-        _is_qwen3(architecture, "ForCausalLM") and is_suggested and "rerank" in source.name.lower()
+        architecture == "Qwen3ForCausalLM" and "rerank" in name
     )
     if not (must_pool or modules or is_reranker):
         return None
@@ -59,16 +59,16 @@ def read_pooling(source: ModelSource, runner: str | None) -> PoolingSpec | None:
         spec = _with_modules(spec, source, config, modules)
     elif not is_encoder:
         spec = replace(spec, steps=(Normalize(),))
-    return _with_settings(spec, source, config, has_modules=bool(modules))
+    spec = _with_settings(spec, source, config, has_modules=bool(modules))
+    for module in (module for module in modules if spec.prompt and module.text("type").endswith(".Pooling")):
+        if not (fields := _module_config(source, module)).flag("include_prompt", True):
+            raise _lacks(fields, "a default prompt with include_prompt false")
+    return spec
 
 
 def _architecture(config: Fields) -> str:
     names = config.values.get("architectures")
     return str(names[0]) if isinstance(names, list) and names else ""
-
-
-def _is_qwen3(architecture: str, *kinds: str) -> bool:
-    return architecture in [f"Qwen3{kind}" for kind in kinds]
 
 
 def _optional(source: ModelSource, *names: str) -> Fields:
@@ -84,6 +84,10 @@ def _modules(source: ModelSource) -> list[Fields]:
         if isinstance(entries, list) and all(isinstance(entry, dict) for entry in entries):
             return [Fields(entry, str(path)) for entry in entries]
     raise InputError(f"{path} must hold a JSON list of modules.")
+
+
+def _module_config(source: ModelSource, module: Fields) -> Fields:
+    return Fields.read(source.require(f"{module.text('path').strip('/')}/config.json"))
 
 
 def _classifier(config: Fields) -> tuple[Step, ...]:
@@ -126,9 +130,9 @@ def _with_modules(
         if kind in ("Transformer", "Dropout"):
             continue
         if kind == "Pooling" and mode is None:
-            mode = _mode(Fields.read(source.require(f"{folder}/config.json")))
+            mode = _mode(_module_config(source, module))
         elif kind == "LogitScore" and mode is None:
-            fields = Fields.read(source.require(f"{folder}/config.json"))
+            fields = _module_config(source, module)
             no = fields.count("false_token_id", least=0) if "false_token_id" in fields else None
             is_tied = config.flag("tie_word_embeddings", False)
             steps.append(LogitScore(fields.count("true_token_id", least=0), no, is_tied))
@@ -136,7 +140,7 @@ def _with_modules(
         elif kind == "Normalize" and mode is not None:
             steps.append(Normalize())
         elif kind == "Dense" and mode is not None:
-            fields = Fields.read(source.require(f"{folder}/config.json"))
+            fields = _module_config(source, module)
             steps.append(dense := _dense(fields, width, f"{folder}/{WEIGHTS_FILE}"))
             width, scores = dense.outputs, fields.text("module_output_name", "") == "scores"
         else:
@@ -147,9 +151,7 @@ def _with_modules(
         )
     if scores and width != 1:
         raise InputError(f"{modules[0].origin}: the model gives {width} scores, and a reranker gives one.")
-    return replace(
-        spec, mode=cast(Mode, mode), steps=tuple(steps), score_activation="sigmoid" if scores else None
-    )
+    return replace(spec, mode=mode, steps=tuple(steps), score_activation="sigmoid" if scores else None)
 
 
 def _mode(fields: Fields) -> Mode:

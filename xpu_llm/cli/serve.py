@@ -11,6 +11,7 @@ from xpu_llm.cli.startup_display import StartupDisplay
 from xpu_llm.launch.args import PlanArgs, ServerArgs
 from xpu_llm.launch.flag import flags_of
 from xpu_llm.launch.frontend import served_model
+from xpu_llm.launch.pooling import pooling_model
 from xpu_llm.launch.start import checked_plan, start_engine
 from xpu_llm.launch.without_torch import keep_torch_out
 from xpu_llm.serving.app import create_app, create_starting_app
@@ -32,9 +33,11 @@ def run(words: Sequence[str]) -> int:
         with server.serving_meanwhile(create_starting_app(hosts), listener):
             engine = stack.enter_context(closing(start_engine(args, checked)))
             model = served_model(args, checked.plan, engine)
+            pooling = pooling_model(args, checked.plan, model)
         origins = args.allowed_origins.split(",") if args.allowed_origins else ()
-        app = create_app(model, hosts, args.api_key or None, origins)
-        display = stack.enter_context(closing(StartupDisplay(listener, model.names[0], bool(args.api_key))))
+        app = create_app(model, pooling, hosts, args.api_key or None, origins)
+        display = StartupDisplay(listener, model.names[0], bool(args.api_key), checked.plan.config.pooling)
+        stack.enter_context(closing(display))
         failure = asyncio.run(
             server.serve(app, listener, engine, args.shutdown_timeout, display.loading, display.ready)
         )

@@ -3,8 +3,9 @@
 import json
 import re
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -67,25 +68,38 @@ class Tokenizer:
         _check_characters(chat.text)
         self.reject_if_far_too_long(chat.text, context)
         ids, starts = self.control_tokens.encode(chat.text, chat.masked)
-        before, after = self._around(add_special_tokens)
+        before, after = self.around(add_special_tokens)
         offsets = array("i", [0] * len(before) + starts + [0] * len(after))
         return Prompt(before + ids + after, chat.text, offsets)
 
     def encode_any_length(self, text: str | ChatText, add_special_tokens: bool) -> "array[int]":
+        before, after = self.around(add_special_tokens)
+        return array("i", chain(before, chain.from_iterable(self._in_pieces(text)), after))
+
+    def first_tokens(self, text: str | ChatText, most: int) -> list[int]:
+        """Without special ones. Of a long text it leaves the rest unread, once it has more than `most`."""
+        if isinstance(text, str) and len(text) <= _PIECE_CHARACTERS:
+            _check_characters(text)
+            return list(self.backend.encode_batch_fast([text], add_special_tokens=False)[0].ids)
+        tokens: list[int] = []
+        for piece in self._in_pieces(text):
+            tokens += piece
+            if len(tokens) > most:
+                break
+        return tokens
+
+    def _in_pieces(self, text: str | ChatText) -> Iterator[list[int]]:
         """In bounded memory. Pieces overlap, so only a word longer than that can come out otherwise."""
         chat = text if isinstance(text, ChatText) else ChatText(text, text)
         _check_characters(chat.text)
-        before, after = self._around(add_special_tokens)
-        tokens, length = array("i", before), len(chat.text)
+        length = len(chat.text)
         for first in range(0, length, _PIECE_CHARACTERS):
             go_on(slowly=first >= _QUICK_PIECES * _PIECE_CHARACTERS)
             start, end = max(0, first - _OVERLAP_CHARACTERS), first + _PIECE_CHARACTERS
             piece = slice(start, end + _OVERLAP_CHARACTERS)
             ids, offsets = self.control_tokens.encode(chat.text[piece], chat.masked[piece])
             places = (min(start + offset, length - 1) for offset in offsets)
-            tokens.extend(token for token, at in zip(ids, places, strict=True) if first <= at < end)
-        tokens.extend(after)
-        return tokens
+            yield [token for token, at in zip(ids, places, strict=True) if first <= at < end]
 
     def encode_chat(
         self, messages: list[dict[str, Any]], add_generation_prompt: bool, context: int
@@ -146,7 +160,14 @@ class Tokenizer:
         except UnicodeDecodeError:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
 
-    def _around(self, add_special_tokens: bool) -> tuple[list[int], list[int]]:
+    def lower_case(self) -> None:
+        """From now on, before whatever else the tokenizer does to a text."""
+        steps = [tokenizers.normalizers.Lowercase(), self.backend.normalizer]
+        self.backend.normalizer = tokenizers.normalizers.Sequence(
+            [step for step in steps if step is not None]
+        )
+
+    def around(self, add_special_tokens: bool) -> tuple[list[int], list[int]]:
         """What the tokenizer puts before and after a text."""
         if not add_special_tokens:
             return [], []

@@ -20,6 +20,8 @@ from xpu_llm.checkpoint.source import ModelSource, readable_by_transformers
 from xpu_llm.checkpoint.stamps import unchanged
 from xpu_llm.frontend.lean_loading import load_merges_last
 
+_BERT_VOCABULARY = "vocab.txt"
+
 
 def load_pretrained(source: ModelSource, trust_remote_code: bool) -> Any:
     """Its `chat_template` is None, a string, or a dict if the model has several."""
@@ -27,9 +29,11 @@ def load_pretrained(source: ModelSource, trust_remote_code: bool) -> Any:
         with unchanged(source.stamps):
             return load_tokenizer(gguf)
     files = source.tokenizer_files()
-    # Without one of these, transformers builds an empty tokenizer and says nothing.
+    # Without a vocabulary, transformers builds an empty tokenizer and says nothing.
     if not files.keys() & VOCABULARY_FILES:
-        raise source.lacks("tokenizer.json", " Name a model that has one with --tokenizer.")
+        if (word_list := source.find(_BERT_VOCABULARY)) is None:
+            raise source.lacks("tokenizer.json", " Name a model that has one with --tokenizer.")
+        files[_BERT_VOCABULARY] = word_list
     config = Fields.read(path).values if (path := files.get("tokenizer_config.json")) else {}
     # The model's config has a say in which class transformers picks.
     others = (CONFIG_FILE, *map(str, config.get("fast_tokenizer_files") or ()))

@@ -9,6 +9,7 @@ from xpu_llm.frontend.choice import Choice, Delta
 from xpu_llm.frontend.errors import ApiError
 from xpu_llm.frontend.generation import Generation
 from xpu_llm.frontend.served_model import ServedModel
+from xpu_llm.frontend.structured_output.grammars import check_replies
 from xpu_llm.frontend.tokenizer import Prompt, Tokenizer
 from xpu_llm.ipc.messages import Token
 from xpu_llm.llm.outputs import CompletionOutput, Logprob, RequestOutput
@@ -65,6 +66,9 @@ async def _finish(order: Order, tokenizer: Tokenizer) -> RequestOutput:
     for reply, deltas in zip(replies, await order.generation.whole(), strict=True):
         for delta in deltas:
             reply.extend(delta)
+        # A grammar cannot enforce every schema.
+        if reply.finish_reason and (pairs := choices[reply.index].answer.unchecked(reply.finish_reason)):
+            await asyncio.to_thread(check_replies, pairs)
     scores: list[dict[int, Logprob] | None] | None = None
     if (count := params.prompt_logprobs) is not None:
         scores = [None, *(_scores(token, count, tokenizer) for token in choices[0].scored_prompt)]

@@ -9,9 +9,11 @@ from contextlib import closing, suppress
 from typing import Any, TypeVar
 
 from xpu_llm.base.errors import InputError, RefusedError, UserError
+from xpu_llm.frontend.pooling.model import PoolingModel
 from xpu_llm.frontend.served_model import ServedModel
 from xpu_llm.launch.args import EngineArgs
 from xpu_llm.launch.frontend import served_model
+from xpu_llm.launch.pooling import pooling_model
 from xpu_llm.launch.start import CheckedPlan, start_engine
 
 _Result = TypeVar("_Result")
@@ -33,7 +35,7 @@ async def _until(left: Future[None], work: Coroutine[Any, Any, _Result]) -> _Res
 
 class EngineThread:
     def __init__(self, args: EngineArgs, checked: CheckedPlan, on_loading: Callable[[float], None]) -> None:
-        self.ready: Future[ServedModel] = Future()
+        self.ready: Future[tuple[ServedModel, PoolingModel | None]] = Future()
         self._owner = os.getpid()
         self._closing: Future[None] = Future()
         self._admission = threading.Lock()
@@ -71,16 +73,19 @@ class EngineThread:
     def _run(self, args: EngineArgs, checked: CheckedPlan, on_loading: Callable[[float], None]) -> None:
         try:
             with closing(start_engine(args, checked)) as engine:
-                asyncio.run(self._supervise(served_model(args, checked.plan, engine), on_loading))
+                model = served_model(args, checked.plan, engine)
+                asyncio.run(self._supervise(model, pooling_model(args, checked.plan, model), on_loading))
         except Exception as error:
             if self.ready.done():
                 raise
             self.ready.set_exception(error)
 
-    async def _supervise(self, model: ServedModel, on_loading: Callable[[float], None]) -> None:
+    async def _supervise(
+        self, model: ServedModel, pooling: PoolingModel | None, on_loading: Callable[[float], None]
+    ) -> None:
         self._loop, closed = asyncio.get_running_loop(), asyncio.wrap_future(self._closing)
         running = asyncio.create_task(
-            model.engine.run(on_loading, lambda description: self.ready.set_result(model))
+            model.engine.run(on_loading, lambda description: self.ready.set_result((model, pooling)))
         )
         either: list[asyncio.Future[Any]] = [running, closed]
         await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)

@@ -11,6 +11,21 @@ from xpu_llm.frontend.protocol.requests import CompletionRequest
 _Request = TypeVar("_Request", bound=BaseModel)
 
 
+@dataclass
+class StructuredOutputsParams:
+    """Exactly one of them."""
+
+    json: dict[str, Any] | str | None = None  # a schema
+    regex: str | None = None
+    choice: list[str] | None = None
+    grammar: str | None = None  # in GBNF or Lark
+    json_object: bool | None = None
+
+    def __post_init__(self) -> None:
+        if sum(value is not None and value is not False for value in vars(self).values()) != 1:
+            raise InputError(f"StructuredOutputsParams takes exactly one of {', '.join(vars(self))}.")
+
+
 @dataclass(kw_only=True)
 class SamplingParams:
     """vLLM's fields and defaults. `max_tokens=None` allows all that the context has room for."""
@@ -35,18 +50,19 @@ class SamplingParams:
     skip_special_tokens: bool = True
     min_tokens: int = 0
     logit_bias: dict[int, float] | None = None
+    structured_outputs: StructuredOutputsParams | None = None
 
     def __post_init__(self) -> None:
         request_for(self)
 
 
-def request_for(params: SamplingParams) -> CompletionRequest:
+def request_for(params: SamplingParams, model: str | None = None) -> CompletionRequest:
     """With a blank prompt. It scores as many top logprobs as either field asks for."""
     counts = {name: getattr(params, name) for name in ("logprobs", "prompt_logprobs")}
     for name, count in counts.items():
         validated(CompletionRequest, {"prompt": "", "logprobs": count}, {"logprobs": name})
     most = max((count for count in counts.values() if count is not None), default=None)
-    fields = asdict(params) | {"prompt": "", "logprobs": most, "prompt_logprobs": None}
+    fields = asdict(params) | {"model": model, "prompt": "", "logprobs": most, "prompt_logprobs": None}
     return validated(CompletionRequest, fields)
 
 
@@ -56,6 +72,8 @@ def validated(kind: type[_Request], values: dict[str, Any], names: dict[str, str
     except ValidationError as error:
         problem = error.errors()[0]
         place = ".".join(map(str, problem["loc"]))
+        if not place:  # about several fields together
+            raise InputError(f"{problem['msg'].removeprefix('Value error, ')}.") from None
         raise InputError(
             f"{(names or {}).get(place, place)}: {problem['msg']}, not {problem['input']!r:.80}."
         ) from None

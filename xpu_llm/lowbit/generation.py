@@ -13,6 +13,7 @@ from transformers.modeling_outputs import BaseModelOutputWithPast
 from xpu_llm.base.errors import InputError
 from xpu_llm.lowbit.layers import never_compiled
 from xpu_llm.lowbit.native_layers import NativeLayers, runs_natively
+from xpu_llm.lowbit.timing import timed
 
 _CACHE_NAMES = ("cache", "past_key_values")  # transformers has renamed it
 # These need transformers' own cache, or what lies between the layers.
@@ -92,6 +93,9 @@ class NativeDecoder:
 
 class Generating:
     draft_model: Any = None
+    # Of the latest call, as in ipex-llm. The times are in seconds.
+    n_token_generated = 0
+    first_token_time = e2e_time_without_first = 0.0
 
     def generate(self: Any, *args: Any, lookahead: int | None = None, **kwargs: Any) -> Any:
         """`lookahead` drafts so many tokens from earlier text. The other arguments are transformers'."""
@@ -121,14 +125,20 @@ class Generating:
         if self.draft_model is not None and not (lookahead or setting("prompt_lookup_num_tokens")):
             _ask_for_draft(self.draft_model, is_native, setting, kwargs)
         if not is_native:
-            return super().generate(*args, **kwargs)  # type: ignore[misc]
+            return self._generate_timed(args, kwargs)
         name = next(name for name in _CACHE_NAMES if name in inspect.signature(self.forward).parameters)
         if (ledger := kwargs.get(name)) is None:
             ledger = _Ledger()
-        result = super().generate(*args, **kwargs | {name: ledger})  # type: ignore[misc]
+        result = self._generate_timed(args, kwargs | {name: ledger})
         # An assistant's cache only comes back for its next draft tokens.
         if not (isinstance(result, Tensor) or setting("is_assistant")):
             result[name] = ledger.as_real_cache(self.config)
+        return result
+
+    def _generate_timed(self: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        result, timing = timed(self, super().generate, args, kwargs)  # type: ignore[misc]
+        self.n_token_generated, self.first_token_time = timing.tokens, timing.first_token
+        self.e2e_time_without_first = timing.total - timing.first_token
         return result
 
 

@@ -11,7 +11,9 @@ from prometheus_client.registry import Collector
 
 from xpu_llm.frontend.choice import Choice, Delta
 from xpu_llm.frontend.generation import Meter
+from xpu_llm.frontend.pooling.batch import Watcher
 from xpu_llm.frontend.served_model import ServedModel
+from xpu_llm.ipc.messages import EngineOutput
 
 _LABELS = ("model_name", "engine")
 _SECONDS = [step * 10.0**power for power in range(-3, 4) for step in (1, 2.5, 5, 7.5)]
@@ -52,6 +54,9 @@ class Metrics(Collector):
 
     def meter(self, arrived: float) -> Meter:
         return _ReplyMeter(self, arrived)
+
+    def watcher(self, arrived: float) -> Watcher:
+        return _BatchMeter(self, arrived)
 
     async def exposition(self) -> bytes:
         # The kernel walks every page for this, which takes long with a large model.
@@ -137,3 +142,28 @@ class _ReplyMeter:
         if not self._has_ended:
             self._has_ended = True
             self._metrics.ended[reason].inc()
+
+
+class _BatchMeter:
+    """Each input counts as a request."""
+
+    def __init__(self, metrics: Metrics, arrived: float) -> None:
+        self._metrics, self._arrived = metrics, arrived
+
+    def ended(self, tokens: int, output: EngineOutput, submitted: float) -> None:
+        metrics, now = self._metrics, time.monotonic()
+        if output.error is not None:
+            return metrics.ended["error"].inc()
+        metrics.ended["stop"].inc()
+        metrics.prompt_tokens.inc(tokens)
+        metrics.cache_queries.inc(tokens)
+        metrics.cache_hits.inc(output.reused_tokens)
+        metrics.prompt_length.observe(tokens)
+        scheduled = min(submitted + output.queued_seconds, now)
+        metrics.whole.observe(now - self._arrived)
+        metrics.queued.observe(scheduled - submitted)
+        metrics.prefill.observe(now - scheduled)
+        metrics.inference.observe(now - scheduled)
+
+    def aborted(self, count: int) -> None:
+        self._metrics.ended["abort"].inc(count)

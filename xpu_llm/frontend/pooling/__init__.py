@@ -1,0 +1,1 @@
+"""Embeddings and scores, for the server and `LLM`: all that comes before and after the engine."""

@@ -1,0 +1,1 @@
+"""The routes for embeddings, scores and reranking, as vLLM has them."""
