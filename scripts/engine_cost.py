@@ -5,7 +5,6 @@ import asyncio
 import os
 import re
 import subprocess
-import sys
 import tempfile
 from pathlib import Path
 from statistics import median
@@ -13,6 +12,7 @@ from statistics import median
 import aiohttp
 import psutil
 from real_shapes import TOKENIZER, dummy_flags
+from servers import OURS
 
 TINY = {"num_hidden_layers": 1, "hidden_size": 64, "intermediate_size": 64}
 TINY |= {"num_attention_heads": 1, "num_key_value_heads": 1, "vocab_size": 49152}
@@ -39,7 +39,7 @@ def main() -> None:
     parser.add_argument("--temperature", type=float, default=0)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        command = [sys.executable, "-m", "xpu_llm.serve", "--device", "cpu", "--backend", "idle"]
+        command = [*OURS, "--device", "cpu", "--backend", "idle"]
         command += dummy_flags(Path(folder), "Qwen2.5-7B", TOKENIZER, **TINY)
         command += ["--max-num-seqs", options.requests, "--max-num-batched-tokens", 32 * options.requests]
         command += ["--max-model-len", options.prompt_tokens + options.reply_tokens]

@@ -4,18 +4,16 @@ import argparse
 import json
 import math
 import re
-import socket
 import subprocess
 import sys
 import tempfile
-import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack
 from pathlib import Path
 
 import httpx
 import torch
 from kl_divergence import CHUNK_TOKENS, SCORED, read_saved_logits
+from servers import OURS, serving
 from transformers import AutoModelForCausalLM
 
 from xpu_llm.platforms.host import usable_cores
@@ -26,23 +24,6 @@ LIMITS = ["--device", "cpu", "--max-model-len", "1024", "--max-num-seqs", "1"]
 def command_line(*words: object) -> dict:
     command = [Path(sys.executable).with_name("xpu-llm"), *words, "--json"]
     return json.loads(subprocess.run(list(map(str, command)), stdout=subprocess.PIPE, check=True).stdout)
-
-
-@contextmanager
-def serving(*words: object) -> Iterator[str]:
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-    with subprocess.Popen(list(map(str, (*words, "--port", port))), **quiet) as server:
-        try:
-            while server.poll() is None:
-                with suppress(httpx.TransportError):
-                    if httpx.get(f"http://127.0.0.1:{port}/health", trust_env=False).is_success:
-                        break
-                time.sleep(0.2)
-            yield f"http://127.0.0.1:{port}"
-        finally:
-            server.terminate()
 
 
 @torch.inference_mode()
@@ -93,7 +74,7 @@ def main() -> None:
         size = command_line("plan", file, *LIMITS)["per_device"]["weights_bytes"] / file.stat().st_size
         cells = [file.stem, f"{size:.3f}"]
         with ExitStack() as servers:
-            ours = servers.enter_context(serving(sys.executable, "-m", "xpu_llm.serve", file, *LIMITS))
+            ours = servers.enter_context(serving(*OURS, file, *LIMITS))
             if options.text:
                 cells += [f"{value:.3f}" for value in perplexities(options, file, ours)]
             if options.runs:

@@ -8,6 +8,7 @@ import tempfile
 from pathlib import Path
 
 from real_shapes import SHAPES, TOKENIZER, dummy_flags
+from servers import OURS
 
 from xpu_llm.cli import bench
 
@@ -22,9 +23,7 @@ def main() -> int:
     changes = {"num_hidden_layers": options.layers} if options.layers else {}
     with tempfile.TemporaryDirectory() as folder:
         command = [
-            sys.executable,
-            "-m",
-            "xpu_llm.serve",
+            *OURS,
             *dummy_flags(Path(folder), options.shape, options.tokenizer, **changes),
         ]
         command += ["--load-in-low-bit", "sym_int4", "--max-model-len", "4096", "--max-num-seqs", "16"]

@@ -41,6 +41,7 @@ def main() -> None:
         words = [*dummy_flags(Path(folder), "Qwen3-30B-A3B", TOKENIZER, **sizes), "--device", options.device]
         words += ["--backend", "opencl", "--load-in-low-bit", options.format, "--n-cpu-moe", options.layers]
         words += ["--max-num-batched-tokens", 1, "--max-num-seqs", 1, "--max-model-len", 512]
+        words += ["--speculative-config", '{"method": "none"}']
         (parser := Parser()).add_flags(EngineArgs)
         checked = checked_plan(args := args_of(EngineArgs, parser.parse(list(map(str, words)))))
         (config,) = first_configs(args, checked.plan, checked.placement)

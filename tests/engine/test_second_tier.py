@@ -58,6 +58,17 @@ def test_conversations_that_take_turns_are_not_read_again(tmp_path, name, settin
     assert min(reused[2:]) >= 336
 
 
+@pytest.mark.slow
+def test_a_cache_with_an_allocation_of_its_own_is_copied_through_opencls_staging(tmp_path):
+    write_model(tmp_path, "llama", num_attention_heads=36, num_key_value_heads=36, head_dim=128)
+    expected, _ = take_turns(make_engine(tmp_path, backend="opencl", **ONE_FITS))
+    replies, reused = take_turns(
+        make_engine(tmp_path, backend="opencl", second_tier_bytes=99 * MIB, **ONE_FITS)
+    )
+    assert replies == expected
+    assert min(reused[2:]) >= 336
+
+
 def test_a_salt_keeps_it_apart(tmp_path):
     write_model(tmp_path, "qwen3_5")
     engine = make_engine(tmp_path, second_tier_bytes=16 * MIB, **ONE_FITS)

@@ -14,6 +14,7 @@ from xpu_llm.base.errors import InputError, RefusedError
 from xpu_llm.base.sizes import format_bytes
 from xpu_llm.checkpoint.description import describe
 from xpu_llm.checkpoint.file_names import WEIGHTS_FILE
+from xpu_llm.checkpoint.pooling import read_pooling
 from xpu_llm.checkpoint.save_folder import SaveOrder, check_target
 from xpu_llm.checkpoint.source import ModelSource, side_files
 from xpu_llm.cli.parser import Parser, args_of, argument_type
@@ -128,6 +129,8 @@ def _checked_plan(options: Namespace, source: ModelSource, tokenizer: ModelSourc
         raise InputError(f"{format.name} is not a low-bit format. These are: {_GROUPED}.")
     if options.model.lower().endswith(".gguf") or source.is_gguf:
         raise InputError(f"{options.model} is a GGUF file. Quantizing needs the float model in safetensors.")
+    if read_pooling(source, None):
+        raise InputError(f"{options.model} embeds or scores, and only models that generate can be saved.")
     if (model := describe(source).model).stored is not None:
         raise InputError(
             f"{options.model} is already quantized ({model.stored.name}). Use its float original."
