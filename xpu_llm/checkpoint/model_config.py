@@ -78,7 +78,9 @@ def quantization_config(outer: Fields) -> Fields:
 def float_model_spec(outer: Fields) -> ModelSpec:
     # Beside a vision tower the text model is nested, but its dtype and quantization may not be.
     text = outer.section("text_config")
-    name = _family_name(text if "model_type" in text else outer)
+    # transformers builds a nested model by its type. SmolVLM's names an architecture that does not exist.
+    nested = str(text.values.get("model_type")).removesuffix("_text")
+    name = nested if nested in FAMILIES else _family_name(text if "model_type" in text else outer)
     family = FAMILIES[name]
     turned_off = dict.fromkeys((outer.nulls | text.nulls) & _OFF_IF_NULL)
     config = Fields(family.defaults | turned_off | outer.values | text.values, outer.origin)
