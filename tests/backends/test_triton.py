@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from tests.backends import test_encoder_ops_conformance, test_low_rank_conformance, test_spans_conformance
 from tests.support import REPOSITORY
 from tests.support.ops import (
     REFERENCE,
@@ -133,6 +134,15 @@ def test_calls_that_run_together_give_the_same_bits_in_fewer_launches(name, toke
     (apart, launches), (together, fewer) = results
     assert torch.equal(apart, together)
     assert (launches, fewer) == (9, 7)
+
+
+@pytest.mark.slow
+def test_the_ops_of_encoders_and_adapters(gpu):
+    test_spans_conformance.test_spans(gpu, "images in chunks", 16)
+    test_encoder_ops_conformance.test_layer_norm(gpu, 4200, True)
+    test_encoder_ops_conformance.test_pool_rows(gpu)
+    for adapters in ([3, -1, 0, 1, 0], test_low_rank_conformance.MIXED):
+        test_low_rank_conformance.test_add_low_rank(gpu, (20, 0, 7, 1), 600, 70, torch.bfloat16, adapters)
 
 
 def test_attention_over_parts_of_the_context(gpu):

@@ -94,13 +94,16 @@ void map_elements(Pool* pool, const Args& args, const Function& function) {
 }
 
 void rotate(float* head, const float* cos_sin, int64_t half) {
-    for (int64_t i = 0; i < half; i += kLanes) {
-        const int64_t count = half - i;
-        const Floats cos = load(cos_sin + i, count), sin = load(cos_sin + half + i, count);
-        const Floats first = load(head + i, count), second = load(head + half + i, count);
-        store(head + i, first * cos - second * sin, count);
-        store(head + half + i, second * cos + first * sin, count);
-    }
+    const auto turn = [&](int64_t i, auto lanes) {
+        using Lanes = decltype(lanes);
+        const Lanes cos = read<Lanes>(cos_sin + i), sin = read<Lanes>(cos_sin + half + i);
+        const Lanes first = read<Lanes>(head + i), second = read<Lanes>(head + half + i);
+        write(head + i, first * cos - second * sin);
+        write(head + half + i, second * cos + first * sin);
+    };
+    int64_t i = 0;
+    for (; i + kLanes <= half; i += kLanes) turn(i, Floats{});
+    for (; i < half; ++i) turn(i, float{});  // faster than part of a vector
 }
 
 void rotate_neighbours(float* head, const float* cos_sin, int64_t half) {
