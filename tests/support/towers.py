@@ -23,7 +23,9 @@ from xpu_llm.spec.devices import GpuUse
 
 def found_in(model, mmproj=None, **options):
     source = ModelSource(str(model), **options)
-    return find_vision(source, read_model_spec(source.config_file()), mmproj and str(mmproj))
+    return find_vision(
+        source, read_model_spec(source.config_file(), source.overrides), mmproj and str(mmproj)
+    )
 
 
 class LoneTower:

@@ -17,8 +17,9 @@ _OPS = (
     *("linear", "norm", "layer_norm", "activate", "gated_activation", "clamp"),
     *("rope_store", "attention", "pool_rows", "gather_rows"),
 )
-# While the host prepares a tile: a few copies of one strip, and the patches' places, taps and spans.
-_STRIP_BYTES = 6 * 4 * LOAD_SLICE_ELEMENTS
+# While the host prepares a tile: copies of a strip, with torch's code for them; and each patch's place,
+# taps and span. A tile of 8,192 patches was measured at 9.6 MiB.
+_STRIP_BYTES = 12 * 4 * LOAD_SLICE_ELEMENTS
 _PATCH_BYTES = 160
 
 
