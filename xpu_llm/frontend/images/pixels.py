@@ -143,7 +143,7 @@ def _in_rgb(image: Image.Image, shrinking: int) -> Image.Image:
 
 
 def _on_white(image: Image.Image) -> Image.Image:
-    if image.mode.startswith("I"):  # 16 bits of grey, which `convert` would clip
+    if image.mode.startswith("I;16"):  # grey, which `convert` would clip
         return image.convert("I").point(lambda value: value / 257 + 0.5).convert("RGB")
     if not image.has_transparency_data:
         return image.convert("RGB")

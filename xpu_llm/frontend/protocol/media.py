@@ -17,7 +17,7 @@ _OPEN, _CLOSE = f"open{_SECRET}", f"close{_SECRET}"
 MARKED = re.compile(rf"(?P<before>\n?){_OPEN}(?P<url>.*?){_CLOSE}(?P<after>\n?)", re.DOTALL)
 NUMBERED = re.compile(rf"image{_SECRET}n(\d+)z")
 
-_KEYS = rb"data|url|image_url|file_data|images|result|signature|encrypted_content"
+_KEYS = rb"data|url|image_url|file_data|images?|result|signature|encrypted_content"
 _OPENING = rb'"(?:%b)"\s{0,64}:[\s\[]{0,64}"(?:data:[^",]{1,128},)?' % _KEYS
 _ESCAPED = rb"\\[/rn]|\\u00(?:2[bB]|3[dD])"
 _BASE64 = re.compile(
