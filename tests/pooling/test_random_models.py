@@ -7,8 +7,9 @@ import transformers
 from numpy.testing import assert_allclose
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.sentence_transformer.modules import Dense, Normalize, Pooling, Transformer
+from tokenizers import processors
 
-from tests.pooling.shared import MINI_LM, QUERY, TEXTS
+from tests.pooling.shared import MINI_LM, QUERY, TEXTS, TOO_LONG
 from tests.support import PROSE, SMALL_MODEL, slow
 from tests.support.checkpoints import edit_json
 from xpu_llm import LLM, InputError, PoolingParams
@@ -69,9 +70,6 @@ def test_modules_as_sentence_transformers_saves_them(tmp_path, family, mode):
     prompts = {"prompts": {"query": "Find: "}, "default_prompt_name": "query"}
     SentenceTransformer(modules=steps, device="cpu", **prompts).save(str(tmp_path), create_model_card=False)
     edit_json(tmp_path / "sentence_bert_config.json", do_lower_case=True, max_seq_length=40)
-    if family == "qwen3":  # which sentence-transformers would put around each text
-        (tmp_path / "chat_template.jinja").unlink()
-        edit_json(tmp_path / "sentence_bert_config.json", modality_config=None, module_output_name=None)
     if family == "bert":  # as old checkpoints have their vocabulary
         vocabulary = transformers.AutoTokenizer.from_pretrained(tmp_path).get_vocab()
         (tmp_path / "vocab.txt").write_text("\n".join(sorted(vocabulary, key=vocabulary.get)))
@@ -91,6 +89,9 @@ def test_modules_as_sentence_transformers_saves_them(tmp_path, family, mode):
 def test_cross_encoders(tmp_path, family):
     write(tmp_path, family, transformers.AutoModelForSequenceClassification, torch.bfloat16, num_labels=1)
     theirs = CrossEncoder(str(tmp_path), device="cpu", model_kwargs={"dtype": torch.float32})
+    if family == "bert":  # in the new layout
+        theirs.activation_fn = torch.nn.Tanh()
+        theirs.save(str(tmp_path := tmp_path / "saved"), create_model_card=False)
     expected = theirs.predict([(QUERY, text) for text in TEXTS])
     with started(tmp_path) as llm:
         assert_allclose(scores(llm, QUERY, TEXTS, truncate_prompt_tokens=-1), expected, atol=1e-4)
@@ -98,10 +99,13 @@ def test_cross_encoders(tmp_path, family):
 
 @pytest.mark.slow
 def test_qwen3_embeds_its_last_token(tmp_path):
-    """Its config names a head that its tensors lack."""
+    """As published: its config names a head that its tensors lack, and its tokenizer adds an ending."""
     model, tokenizer = write(tmp_path, "qwen3", transformers.AutoModel, tie_word_embeddings=True)
     edit_json(tmp_path / "config.json", architectures=["Qwen3ForCausalLM"])
-    texts = [text for text in TEXTS if text] + [PROSE + " The end."]
+    ending = processors.TemplateProcessing("$A <|endoftext|>", "$A $B <|endoftext|>", [("<|endoftext|>", 0)])
+    tokenizer.backend_tokenizer.post_processor = processors.Sequence([processors.ByteLevel(), ending])
+    tokenizer.save_pretrained(tmp_path)
+    texts = [*TEXTS, PROSE + " The end."]
     with torch.no_grad():
         states = [model(**tokenizer(text, return_tensors="pt")).last_hidden_state[0, -1] for text in texts]
     with started(tmp_path, runner="pooling", max_num_batched_tokens=32) as llm:
@@ -147,11 +151,13 @@ def test_a_reranker_with_its_own_template_as_sentence_transformers_saves_it(tmp_
     write(tmp_path / "base", "qwen3", transformers.AutoModelForCausalLM)
     (tmp_path / "base/chat_template.jinja").write_text(
         "{% for message in messages %}{{ '<|im_start|>' if message.role == 'document' }}"
-        "{{ message.role }}: {{ message.content }}\n{% endfor %}<|im_end|>Relevant?"
+        "{{ message.role }}: {{ message.content }}\n{% endfor %}"
+        "<|im_end|>{{ 'Well?' if add_generation_prompt }}"
     )
     prompts = {"prompts": {"query": "Find facts"}, "default_prompt_name": "query"}
     theirs = CrossEncoder(str(tmp_path / "base"), device="cpu", activation_fn=torch.nn.Identity(), **prompts)
+    theirs[0].processing_kwargs = {"chat_template": {"add_generation_prompt": True}}
     theirs.save(str(tmp_path), create_model_card=False)
     with started(tmp_path) as llm:
-        ours = scores(llm, QUERY, TEXTS[:2])
-    assert_allclose(ours, theirs.predict([(QUERY, text) for text in TEXTS[:2]]), atol=1e-3)
+        ours = scores(llm, QUERY, texts := [*TEXTS[:2], TOO_LONG], truncate_prompt_tokens=-1)
+    assert_allclose(ours, theirs.predict([(QUERY, text) for text in texts]), atol=1e-3)

@@ -197,12 +197,19 @@ def _with_settings(spec: PoolingSpec, source: ModelSource, config: Fields, has_m
             or _activation(config, "sbert_ce_default_activation_function")
         )
         spec = replace(spec, score_activation=named or spec.score_activation)
+    modalities = transformer.section("modality_config")
+    if (form := modalities.section("message").text("format", "flat")) not in ("flat", "auto"):
+        raise _lacks(modalities, f"messages in the format {form}")
     default_prompt = model.text("default_prompt_name", "")
     return replace(
         spec,
         max_tokens=_max_tokens(source, config, transformer),
         lowers_case=transformer.flag("do_lower_case", False),
         prompt=model.section("prompts").text(default_prompt, "") if default_prompt else "",
+        uses_template="message" in modalities if modalities.values else None,
+        template_variables=json.dumps(
+            transformer.section("processing_kwargs").section("chat_template").values
+        ),
         dimensions=_dimensions(config),
     )
 

@@ -5,7 +5,7 @@ import re
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain
+from itertools import accumulate, chain
 from pathlib import Path
 from typing import Any
 
@@ -87,6 +87,14 @@ class Tokenizer:
             if len(tokens) > most:
                 break
         return tokens
+
+    def reach(self, text: str, most: int) -> int:
+        """So many of its characters are the whole text, or have more than `most` tokens."""
+        if len(text) > _PIECE_CHARACTERS:
+            for count, tokens in enumerate(accumulate(map(len, self._in_pieces(text))), 1):
+                if tokens > most:
+                    return count * _PIECE_CHARACTERS + _OVERLAP_CHARACTERS
+        return len(text)
 
     def _in_pieces(self, text: str | ChatText) -> Iterator[list[int]]:
         """In bounded memory. Pieces overlap, so only a word longer than that can come out otherwise."""

@@ -1,9 +1,9 @@
 """From settings to the front end of a model that embeds or scores, for `serve` and `LLM` alike."""
 
+from xpu_llm.frontend.pooling.frame import Frame
 from xpu_llm.frontend.pooling.head import Head
 from xpu_llm.frontend.pooling.inputs import InputWriter
 from xpu_llm.frontend.pooling.model import PoolingModel
-from xpu_llm.frontend.pooling.score_prompt import ScorePrompt
 from xpu_llm.frontend.served_model import ServedModel
 from xpu_llm.launch.args import EngineArgs
 from xpu_llm.memory.plan import Plan
@@ -14,15 +14,14 @@ def pooling_model(args: EngineArgs, planned: Plan, served: ServedModel) -> Pooli
     """None for a model that generates."""
     if (spec := planned.config.pooling) is None:
         return None
-    tokenizer, hidden_size, prompt = served.tokenizer, planned.config.model.hidden_size, None
+    tokenizer, hidden_size = served.tokenizer, planned.config.model.hidden_size
     if spec.lowers_case:
         tokenizer.lower_case()
-    if spec.is_cross_encoder and not spec.is_encoder:
-        prompt = ScorePrompt.of(tokenizer, spec.prompt, is_template_given=args.chat_template is not None)
+    frame = Frame.of(tokenizer, spec, is_template_given=args.chat_template is not None)
     return PoolingModel(
         served,
         spec,
-        InputWriter(tokenizer, "" if prompt else spec.prompt, prompt),
+        InputWriter(tokenizer, spec.prompt, frame),
         Head(spec, hidden_size, args.weights_source(), tokenizer),
         batches_bytes(spec, hidden_size, planned.limits),
     )

@@ -14,11 +14,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from xpu_llm.frontend.errors import ApiError, as_api_error
-from xpu_llm.frontend.generation import check_open
-from xpu_llm.frontend.pooling.model import PoolingModel, what_it_does
 from xpu_llm.frontend.protocol.requests import ChatRequest, CompletionRequest
-from xpu_llm.frontend.served_model import ServedModel
-from xpu_llm.memory.pooling import MORE_TEXT_BYTES
 from xpu_llm.serving import token_routes
 from xpu_llm.serving.anthropic import routes as anthropic_routes
 from xpu_llm.serving.gate import Gate
@@ -26,7 +22,8 @@ from xpu_llm.serving.http.errors import error_response
 from xpu_llm.serving.http.guards import Guards
 from xpu_llm.serving.http.identity import Identity
 from xpu_llm.serving.json_writing import json_bytes
-from xpu_llm.serving.metrics import Metrics
+from xpu_llm.serving.metrics import exposition
+from xpu_llm.serving.models import Model, Models
 from xpu_llm.serving.openai.rendering import ChatRenderer, CompletionRenderer
 from xpu_llm.serving.pooling import routes as pooling_routes
 from xpu_llm.serving.renderer import Json
@@ -34,13 +31,6 @@ from xpu_llm.serving.reply import GeneratedReply, Reply
 from xpu_llm.serving.responses import routes as responses_routes
 
 _OK = {"status": "ok"}
-_GENERATION_PATHS = (
-    "/v1/completions",
-    "/v1/chat/completions",
-    "/v1/responses",
-    "/v1/messages",
-    "/v1/messages/count_tokens",
-)
 
 
 def create_starting_app(hosts: frozenset[str]) -> ASGIApp:
@@ -55,27 +45,15 @@ def create_starting_app(hosts: frozenset[str]) -> ASGIApp:
 
 
 def create_app(
-    model: ServedModel,
-    pooling: PoolingModel | None,
-    hosts: frozenset[str],
-    api_key: str | None,
-    allowed_origins: Sequence[str],
+    models: Models, hosts: frozenset[str], api_key: str | None, allowed_origins: Sequence[str]
 ) -> ASGIApp:
     app = FastAPI(title="xpu-llm", version=version("xpu-llm"), openapi_url=None)
     for kind in (ApiError, HTTPException, Exception):
         app.add_exception_handler(kind, _error_response)
-    metrics = Metrics(model)
-    _add_information(app, model, metrics)
-    if pooling is None:
-        gate = Gate(app, model, metrics)
-        _add_generation(gate)
-    else:
-        gate = Gate(
-            app, model, metrics, more_text_bytes=MORE_TEXT_BYTES, more_reply_bytes=pooling.batches_bytes
-        )
-        pooling_routes.add_routes(gate, pooling, metrics)
-    token_routes.add_routes(gate)
-    _refuse_the_others(app, gate, pooling)
+    _add_information(app, models)
+    _add_generation(gate := Gate(app, models))
+    for module in (responses_routes, anthropic_routes, pooling_routes, token_routes):
+        module.add_routes(gate)
 
     @app.get("/openapi.json", include_in_schema=False)
     async def description() -> Response:
@@ -88,45 +66,23 @@ def create_app(
 
 
 def _add_generation(gate: Gate) -> None:
-    model = gate.model
-
     @gate.post("/v1/completions", CompletionRequest)
-    def completions(request: CompletionRequest, headers: Headers) -> Reply:
-        return GeneratedReply(CompletionRenderer(model, request, model.completion(request)), request.stream)
+    def completions(model: Model, request: CompletionRequest, headers: Headers) -> Reply:
+        served = model.served
+        return GeneratedReply(CompletionRenderer(served, request, served.completion(request)), request.stream)
 
     @gate.post("/v1/chat/completions", ChatRequest)
-    def chat_completions(request: ChatRequest, headers: Headers) -> Reply:
-        return GeneratedReply(ChatRenderer(model, request, model.chat(request)), request.stream)
-
-    for module in (responses_routes, anthropic_routes):
-        module.add_routes(gate)
+    def chat_completions(model: Model, request: ChatRequest, headers: Headers) -> Reply:
+        return GeneratedReply(ChatRenderer(model.served, request, model.served.chat(request)), request.stream)
 
 
-def _refuse_the_others(app: FastAPI, gate: Gate, pooling: PoolingModel | None) -> None:
-    """The routes for other kinds of model, whatever the body holds."""
-    reason = what_it_does(
-        pooling.spec if pooling else None,
-        "/v1/chat/completions",
-        pooling_routes.EMBEDDING_PATH,
-        "/v1/rerank or /v1/score",
-        "--runner pooling",
-    )
-
-    async def refuse(request: Request) -> Response:
-        raise ApiError(reason)
-
-    for path in (*_GENERATION_PATHS, *pooling_routes.PATHS):
-        if path not in gate.routes:
-            app.add_route(path, refuse, ["POST"], include_in_schema=False)
-
-
-def _add_information(app: FastAPI, model: ServedModel, metrics: Metrics) -> None:
-    engine, started = model.engine, int(time.time())
+def _add_information(app: FastAPI, models: Models) -> None:
+    started = int(time.time())
 
     @app.get("/health")
     async def health() -> Json:
-        if engine.unhealthy is not None:
-            raise ApiError(engine.unhealthy, status=503)
+        if models.unhealthy is not None:
+            raise ApiError(models.unhealthy, status=503)
         return _OK
 
     @app.get("/live")
@@ -139,41 +95,46 @@ def _add_information(app: FastAPI, model: ServedModel, metrics: Metrics) -> None
 
     @app.get("/metrics")
     async def figures() -> Response:
-        return Response(await metrics.exposition(), media_type=CONTENT_TYPE_LATEST)
+        return Response(await exposition(model.metrics for model in models), media_type=CONTENT_TYPE_LATEST)
 
     @app.get("/v1/models")
-    async def models() -> Json:
-        return {"object": "list", "data": [await one_model(name) for name in model.all_names]}
+    async def all_models() -> Json:
+        return {"object": "list", "data": [await one_model(name) for name in models.by_name]}
 
     @app.get("/v1/models/{name:path}")
     async def one_model(name: str) -> Json:
-        check_open(engine)
-        model.check_name(name)
+        models.check_open()
         if not name:
-            return await models()
+            return await all_models()
+        model = models.by_name[name := models.known_name(name)]
+        served = model.served
         return {
             "id": name,
             "object": "model",
             "created": started,
             "owned_by": "xpu-llm",
-            "parent": None if name in model.names else model.names[0],  # of an adapter
-            "max_model_len": model.context,
-            "weight_bytes_per_token": model.weight_bytes_per_token,
-            "kv_bytes_per_token": model.kv_bytes_per_token,
-            "device": model.gpu.name if model.gpu else "cpu",
-            "device_bytes_per_second": model.gpu and model.gpu.bytes_per_second,
+            "parent": None if name in served.names else served.names[0],  # of an adapter
+            "status": {"value": model.state},  # as llama.cpp has it
+            "max_model_len": served.context,
+            "weight_bytes_per_token": served.weight_bytes_per_token,
+            "kv_bytes_per_token": served.kv_bytes_per_token,
+            "device": served.gpu.name if served.gpu else "cpu",
+            "device_bytes_per_second": served.gpu and served.gpu.bytes_per_second,
         }
 
 
 def _description(app: FastAPI, gate: Gate) -> Json:
     """OpenAPI: FastAPI's routes, and the gate's. It is made once."""
-    if (described := app.openapi())["paths"].keys().isdisjoint(gate.routes):
-        kinds = [kind for kind, _ in gate.routes.values()]
+    routes = {
+        path: route for path, route in gate.routes.items() if any(m.can(route.task) for m in gate.models)
+    }
+    if (described := app.openapi())["paths"].keys().isdisjoint(routes):
+        kinds = [route.kind for route in routes.values()]
         references, schemas = models_json_schema(
             [(kind, "validation") for kind in kinds], ref_template="#/components/schemas/{model}"
         )
         described.setdefault("components", {}).setdefault("schemas", {}).update(schemas["$defs"])
-        for path, kind in zip(gate.routes, kinds, strict=True):
+        for path, kind in zip(routes, kinds, strict=True):
             content = {"application/json": {"schema": references[kind, "validation"]}}
             described["paths"][path] = {
                 "post": {

@@ -1,8 +1,9 @@
 """Figures for Prometheus. Those that vLLM has too carry its names and labels, so that its dashboards work."""
 
 import asyncio
+import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
@@ -14,6 +15,7 @@ from xpu_llm.frontend.generation import Meter
 from xpu_llm.frontend.pooling.batch import Watcher
 from xpu_llm.frontend.served_model import ServedModel
 from xpu_llm.ipc.messages import EngineOutput
+from xpu_llm.platforms.host import held_bytes
 
 _LABELS = ("model_name", "engine")
 _SECONDS = [step * 10.0**power for power in range(-3, 4) for step in (1, 2.5, 5, 7.5)]
@@ -58,10 +60,9 @@ class Metrics(Collector):
     def watcher(self, arrived: float) -> Watcher:
         return _BatchMeter(self, arrived)
 
-    async def exposition(self) -> bytes:
-        # The kernel walks every page for this, which takes long with a large model.
-        self._measured_bytes = await asyncio.to_thread(self._model.engine.measured_bytes)
-        return generate_latest(self._registry)
+    def families(self, measured_bytes: int) -> Iterable[Metric]:
+        self._measured_bytes = measured_bytes
+        return self._registry.collect()
 
     def collect(self) -> Iterator[Metric]:
         model, engine, stats = self._model, self._model.engine, self._model.engine.stats
@@ -99,6 +100,29 @@ class Metrics(Collector):
     def _histogram(self, name: str, text: str, buckets: Sequence[float] = _SECONDS) -> Histogram:
         histogram = Histogram(f"vllm:{name}", text, _LABELS, registry=self._registry, buckets=buckets)
         return histogram.labels(*self._labels)
+
+
+async def measured_bytes() -> int:
+    """Of main memory, as the plan counts it. The kernel walks every page for this, which takes a while."""
+    return await asyncio.to_thread(held_bytes, os.getpid())
+
+
+async def exposition(by_model: Iterable[Metrics]) -> bytes:
+    measured = await measured_bytes()
+    return generate_latest(_Merged(family for own in by_model for family in own.families(measured)))
+
+
+class _Merged(Collector):
+    """Prometheus takes each name only once."""
+
+    def __init__(self, families: Iterable[Metric]) -> None:
+        self._by_name: dict[str, Metric] = {}
+        for family in families:
+            if (first := self._by_name.setdefault(family.name, family)) is not family:
+                first.samples += family.samples
+
+    def collect(self) -> Iterable[Metric]:
+        return self._by_name.values()
 
 
 class _ReplyMeter:

@@ -41,7 +41,9 @@ class PoolingSpec:
     is_encoder: bool = True  # it takes a pair as two texts, while a decoder needs a prompt around them
     max_tokens: int | None = None  # the model's own limit
     lowers_case: bool = False
-    prompt: str = ""  # before every text; for a decoder that scores, its instruction
+    prompt: str = ""  # before every text, or as the instruction in a template
+    uses_template: bool | None = None  # its chat template, around every input; None: its files do not say
+    template_variables: str = "{}"  # as JSON
     dimensions: tuple[int, ...] = ()  # the only widths to which its vectors may be cut; none: any
 
     @property

@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from xpu_llm.frontend.errors import ApiError, context_exceeded
-from xpu_llm.frontend.pooling.score_prompt import ScorePrompt
+from xpu_llm.frontend.pooling.frame import Frame
 from xpu_llm.frontend.tokenizer import Tokenizer
 
 _TO_TRUNCATE = 'Shorten it, or send "truncate_prompt_tokens": -1 to have it cut'
@@ -52,8 +52,8 @@ class Room:
 
 
 class InputWriter:
-    def __init__(self, tokenizer: Tokenizer, prefix: str, score_prompt: ScorePrompt | None) -> None:
-        self._tokenizer, self._prefix, self._score_prompt = tokenizer, prefix, score_prompt
+    def __init__(self, tokenizer: Tokenizer, prefix: str, frame: Frame | None) -> None:
+        self._tokenizer, self._prefix, self.frame = tokenizer, prefix, frame
         self._single = tokenizer.around(add_special_tokens=True)
         # What the tokenizer puts before, between and after two texts.
         sample = tokenizer.backend.encode("a", "a")
@@ -64,30 +64,28 @@ class InputWriter:
         # How far after the first text the second type begins.
         self._second_type = sample.type_ids.index(1) - first[-1] - 1 if has_types else None
 
-    @property
-    def has_score_prompt(self) -> bool:
-        return self._score_prompt is not None
-
     def added_tokens(self, instruction: str | None) -> int:
         """At most, to any input."""
-        prompt_bytes = self._score_prompt.own_bytes(instruction) if self._score_prompt else 0
+        prompt_bytes = self.frame.own_bytes(instruction) if self.frame else 0
         return sum(map(len, self._pair)) + len(self._prefix.encode()) + prompt_bytes
 
     def singles(self, given: Iterable[str | Sequence[int]], room: Room, add_special: bool) -> Iterator[Input]:
         """Token ids get nothing added."""
         for index, one in enumerate(given):
-            is_text = isinstance(one, str)
-            before, after = self._single if is_text and add_special else ([], [])
-            ids = (
-                self._tokenizer.first_tokens(self._prefix + one, room.tokens) if isinstance(one, str) else one
-            )
-            kept = room.for_text(index, len(ids), len(before) + len(after))
-            yield Input(array("i", [*before, *ids[:kept], *after]))
+            if not isinstance(one, str):
+                yield Input(array("i", one[: room.for_text(index, len(one), 0)]))
+            elif self.frame is not None:
+                yield self._framed(self.frame, index, [one], room, None)
+            else:
+                before, after = self._single if add_special else ([], [])
+                ids = self._tokenizer.first_tokens(self._prefix + one, room.tokens)
+                kept = room.for_text(index, len(ids), len(before) + len(after))
+                yield Input(array("i", before + ids[:kept] + after))
 
     def pairs(self, pairs: Iterable[tuple[str, str]], room: Room, instruction: str | None) -> Iterator[Input]:
-        if self._score_prompt is None:
+        if (frame := self.frame) is None:
             return self._side_by_side(pairs, room)
-        return self._in_prompts(self._score_prompt, pairs, room, instruction)
+        return (self._framed(frame, index, pair, room, instruction) for index, pair in enumerate(pairs))
 
     def _side_by_side(self, pairs: Iterable[tuple[str, str]], room: Room) -> Iterator[Input]:
         @lru_cache(maxsize=1)
@@ -103,16 +101,17 @@ class InputWriter:
             start = None if self._second_type is None else len(before) + of_first + self._second_type
             yield Input(ids, start)
 
-    def _in_prompts(
-        self, prompt: ScorePrompt, pairs: Iterable[tuple[str, str]], room: Room, instruction: str | None
-    ) -> Iterator[Input]:
-        """A cut prompt keeps its ending, since the score is read at the last token."""
-        for index, (query, document) in enumerate(pairs):
-            ids = self._tokenizer.first_tokens(prompt.text(query, document, instruction), room.tokens)
-            if not 0 < len(ids) <= room.tokens:
-                kept = room.for_text(index, len(ids) - len(prompt.ending), len(prompt.ending))
-                ids = ids[:kept] + prompt.ending
-            yield Input(array("i", ids))
+    def _framed(
+        self, frame: Frame, index: int, texts: Sequence[str], room: Room, instruction: str | None
+    ) -> Input:
+        """A cut prompt keeps its ending, since the result is read at the last token."""
+        # A template makes several copies, so it gets no more of a long text than can matter.
+        texts = [text[: self._tokenizer.reach(text, room.tokens)] for text in texts]
+        ids = self._tokenizer.first_tokens(frame.around(texts, instruction), room.tokens)
+        if not 0 < len(ids) <= room.tokens:
+            kept = room.for_text(index, len(ids) - len(frame.ending), len(frame.ending))
+            ids = ids[:kept] + frame.ending
+        return Input(array("i", ids))
 
 
 def _share_of_first(first: int, second: int, kept: int) -> int:

@@ -47,7 +47,7 @@ class PoolingModel:
     def scoring(self, request: PairsRequest, queries: Sequence[str]) -> Batch:
         """`queries` has one, or one for each document. `scores` reads the batch's results."""
         documents, room = request.documents, self._room(request, "documents")
-        if request.instruction and not self.writer.has_score_prompt:
+        if request.instruction and not (self.writer.frame and self.spec.is_cross_encoder):
             raise ApiError("This model has no prompt in which to put an instruction.", param="instruction")
         if self.spec.is_cross_encoder:
             pairs = self.writer.pairs(zip(cycle(queries), documents), room, request.instruction)

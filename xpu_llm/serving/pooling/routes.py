@@ -12,45 +12,51 @@ from xpu_llm.frontend.pooling.model import PoolingModel
 from xpu_llm.frontend.pooling.protocol import EmbeddingRequest, RerankRequest, ScoreRequest
 from xpu_llm.memory.pooling import MOST_INPUTS
 from xpu_llm.serving.gate import Gate
-from xpu_llm.serving.metrics import Metrics
+from xpu_llm.serving.models import Model
 from xpu_llm.serving.pooling import rendering
-from xpu_llm.serving.pooling.reply import PooledReply
+from xpu_llm.serving.pooling.reply import PooledReply, Render
 from xpu_llm.serving.renderer import Json
 from xpu_llm.serving.reply import Reply
 
-EMBEDDING_PATH = "/v1/embeddings"
-SCORE_PATHS = ("/v1/score", "/score")
-RERANK_PATHS = ("/v1/rerank", "/rerank", "/v2/rerank")
-PATHS = (EMBEDDING_PATH, *SCORE_PATHS, *RERANK_PATHS)
+
+def add_routes(gate: Gate) -> None:
+    gate.post("/v1/embeddings", EmbeddingRequest, "embed")(_embeddings)
+    for path in ("/v1/score", "/score"):
+        gate.post(path, ScoreRequest, "score")(_score)
+    for path in ("/v1/rerank", "/rerank", "/v2/rerank"):
+        gate.post(path, RerankRequest, "score")(_score)
 
 
-def add_routes(gate: Gate, model: PoolingModel, metrics: Metrics) -> None:
-    own_name = model.served.names[0]
+def embedded(model: Model, request: EmbeddingRequest, render: Render) -> Reply:
+    assert model.pooling is not None
+    held = _held_bytes(model.pooling, "input", request.input)
+    return PooledReply(
+        model.pooling.embedding(request), held, model.metrics.watcher(time.monotonic()), render
+    )
 
-    def embeddings(request: EmbeddingRequest, headers: Headers) -> Reply:
-        def render(vectors: Floats, tokens: int) -> Json:
-            return rendering.embeddings(request, vectors, request.model or own_name, tokens)
 
-        held = _held_bytes(model, "input", request.input)
-        return PooledReply(model.embedding(request), held, metrics.watcher(time.monotonic()), render)
+def _embeddings(model: Model, request: EmbeddingRequest, headers: Headers) -> Reply:
+    def render(vectors: Floats, tokens: int) -> Json:
+        return rendering.embeddings(request, vectors, request.model or model.served.names[0], tokens)
 
-    def score(request: ScoreRequest | RerankRequest, headers: Headers) -> Reply:
-        def render(results: Floats, tokens: int) -> Json:
-            scores, name = model.scores(results, len(request.documents)), request.model or own_name
-            if isinstance(request, RerankRequest):
-                return rendering.ranking(request, scores, name, tokens)
-            return rendering.scores(scores, name, tokens)
+    return embedded(model, request, render)
 
-        queries = [request.query] if isinstance(request, RerankRequest) else request.queries
-        held = _held_bytes(model, "documents", request.documents, queries, request.instruction)
-        return PooledReply(model.scoring(request, queries), held, metrics.watcher(time.monotonic()), render)
 
-    if not model.spec.is_cross_encoder:
-        gate.post(EMBEDDING_PATH, EmbeddingRequest)(embeddings)
-    for path in SCORE_PATHS:
-        gate.post(path, ScoreRequest)(score)
-    for path in RERANK_PATHS:
-        gate.post(path, RerankRequest)(score)
+def _score(model: Model, request: ScoreRequest | RerankRequest, headers: Headers) -> Reply:
+    pooling = model.pooling
+    assert pooling is not None
+
+    def render(results: Floats, tokens: int) -> Json:
+        scores, name = pooling.scores(results, len(request.documents)), request.model or model.served.names[0]
+        if isinstance(request, RerankRequest):
+            return rendering.ranking(request, scores, name, tokens)
+        return rendering.scores(scores, name, tokens)
+
+    queries = [request.query] if isinstance(request, RerankRequest) else request.queries
+    held = _held_bytes(pooling, "documents", request.documents, queries, request.instruction)
+    return PooledReply(
+        pooling.scoring(request, queries), held, model.metrics.watcher(time.monotonic()), render
+    )
 
 
 def _held_bytes(
