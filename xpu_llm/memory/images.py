@@ -8,7 +8,8 @@ FILES_BYTES = 64 * MIB  # of all requests' images as they came, until they are d
 SMALL_FILES_BYTES = 16 * MIB  # beyond that, so that a large upload does not keep other images out
 DECODING_BYTES = 256 * MIB  # the process that decodes one image at a time
 _SHARED_TILES_BYTES = 48 * MIB  # so that requests with few images still run together
-_TILE_COPIES = 3  # the server's, the engine's, and one on its way between them
+# The server's, two while it is sent, and the engine's: that may be of a request that was aborted.
+_TILE_COPIES = 4
 _PATCH_PIXELS = 16 * 16  # no family's is larger
 
 
