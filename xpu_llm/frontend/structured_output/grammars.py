@@ -26,6 +26,7 @@ from xpu_llm.engine import grammar_trial
 from xpu_llm.frontend.errors import ApiError
 from xpu_llm.frontend.lean_loading import return_freed_memory
 from xpu_llm.frontend.pacing import go_on
+from xpu_llm.frontend.structured_output.gbnf import as_lark, is_gbnf
 from xpu_llm.frontend.structured_output.schemas import Rewritten, bounded_schema
 from xpu_llm.frontend.tokenizer import Tokenizer
 from xpu_llm.ipc.messages import Vocabulary
@@ -94,7 +95,7 @@ def written_grammar(text: str, param: str) -> str:
     _encoded(text, "grammar", param)
     go_on(slowly=len(text) > _QUICK_GBNF_CHARACTERS)
     try:
-        text = any_to_lark(text)
+        text = as_lark(text) if is_gbnf(text) else any_to_lark(text)
     except Exception as error:  # its parser raises no type of its own
         raise ApiError(
             f"The grammar is neither Lark with a start rule nor GBNF: {error}", param=param
