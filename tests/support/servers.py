@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import httpx
@@ -35,6 +35,11 @@ def last_error(lines):
     return json.loads(error)["error"]["message"]
 
 
+def _is_rank(process):
+    with suppress(psutil.NoSuchProcess):  # it has just ended
+        return "xpu_llm.engine.worker" in process.cmdline()
+
+
 class Server:
     def __init__(self, process, log):
         self.process = process
@@ -54,7 +59,7 @@ class Server:
     def ranks(self):
         """In order, if they are its own children."""
         family = psutil.Process(self.process.pid).children(recursive=True)
-        return sorted((p for p in family if "xpu_llm.engine.worker" in p.cmdline()), key=lambda p: p.pid)
+        return sorted(filter(_is_rank, family), key=lambda p: p.pid)
 
     def connect(self, body, *headers):
         """Sends a completion request on a bare socket, of which nothing is read."""

@@ -50,9 +50,10 @@ class Parser(argparse.ArgumentParser):
                     how |= {"type": argument_type(one.check), "metavar": one.metavar, "nargs": nargs}
                 add(spelled(name), *filter(None, [one.alias]), **how)
 
-    def parse(self, words: Sequence[str]) -> argparse.Namespace:
+    def parse(self, words: Sequence[str], given: argparse.Namespace | None = None) -> argparse.Namespace:
+        """`given` takes the place of defaults."""
         dashed = [re.sub(r"^--[\w-]+", lambda flag: flag[0].replace("_", "-"), word) for word in words]
-        options, unknown = self.parse_known_args(self._with_keys_joined(dashed))
+        options, unknown = self.parse_known_args(self._with_keys_joined(dashed), given)
         if unknown:
             word = next((word for word in unknown if word.startswith("-")), unknown[0])
             flags = [flag for action in self._actions for flag in action.option_strings]

@@ -16,7 +16,7 @@ from xpu_llm.checkpoint.gguf.file import is_gguf
 from xpu_llm.checkpoint.hub import HubError
 from xpu_llm.checkpoint.model_config import read_model_spec
 from xpu_llm.checkpoint.popular_models import popular_models
-from xpu_llm.cli import plan_display
+from xpu_llm.cli import plan_display, settings
 from xpu_llm.cli.parser import Parser, args_of, argument_type
 from xpu_llm.launch import speculation
 from xpu_llm.launch.args import EngineArgs, PlanArgs, ServerArgs
@@ -25,7 +25,8 @@ from xpu_llm.launch.device import chosen_traits
 from xpu_llm.launch.flag import flags_of
 from xpu_llm.launch.placement import PlannedPlacement
 from xpu_llm.launch.run_config import read_run_config
-from xpu_llm.memory import report, sizing
+from xpu_llm.launch.several import Listed, check_list, planned_together
+from xpu_llm.memory import report, sizing, together_report
 from xpu_llm.memory.plan import Plan, RunConfig
 from xpu_llm.memory.planner import USEFUL_CONTEXT, plan
 from xpu_llm.memory.speed import estimate
@@ -35,7 +36,7 @@ from xpu_llm.spec.model import ModelSpec
 from xpu_llm.spec.weights import model_weights
 
 # Left out of the commands that it prints. A key must not end up in a report that people pass around.
-_OWN_OPTIONS = ("model", "api_key", "json", "html", "all")
+_OWN_OPTIONS = ("model", "api_key", "json", "html", "all", "config")
 
 
 def run(words: Sequence[str]) -> int:
@@ -48,7 +49,9 @@ def run(words: Sequence[str]) -> int:
         "--context", type=tokens, dest="max_model_len", metavar="TOKENS", help="--max-model-len"
     )
     parser.add_flags(ServerArgs)
-    options = parser.parse(words)
+    options, listed = settings.read(parser, words)
+    if listed:
+        return 0 if _judge_list(options, listed) else RefusedError.exit_status
     if lists_gpus := bool(options.users and options.device is None and not options.card_memory):
         options.device, options.backend = "cpu", None  # whatever this machine has is beside the point
     args = args_of(ServerArgs, options)
@@ -135,6 +138,21 @@ def _judge(parser: Parser, options: Namespace, config: RunConfig, name: str) -> 
     else:
         plan_display.show_plan(planned, name, details)
     return planned.fits
+
+
+def _judge_list(options: Namespace, listed: Sequence[Listed]) -> bool:
+    if options.html:
+        raise InputError("--html draws one model's plan, and this file lists models.")
+    check_list(listed)
+    together, names = planned_together(listed, lambda one: _read(one.args)[1]), [one.name for one in listed]
+    refused = together.refused
+    if options.json:
+        print(json.dumps(together_report.as_json(together, names), indent=1))
+    elif not refused:
+        print("Fits.", *together_report.summary(together, names), sep="\n")
+    for index in () if options.json else refused:
+        print(f"{listed[index].place}:", *together_report.refusal(together, index, names[index]), sep="\n")
+    return not refused
 
 
 def _find_gpus(options: Namespace, config: RunConfig, name: str) -> bool:

@@ -76,12 +76,6 @@ class ServedModel:
         wanted = name if name in self.adapters else None
         return self.adapters.index(wanted) if wanted in self.adapters else None
 
-    def check_name(self, name: str | None) -> None:
-        if name and name not in self.all_names:
-            served = ", ".join(map(repr, [self.names[0], *filter(None, self.adapters)]))
-            message = f"The model {name!r} does not exist. This server has {served}."
-            raise ApiError(message, status=404, param="model", code="model_not_found")
-
     def completion(self, request: CompletionRequest) -> Generation:
         if len(request.prompt) * request.n > MAX_CHOICES:
             raise ApiError(f"Prompts times n must be at most {MAX_CHOICES}.", param="prompt")

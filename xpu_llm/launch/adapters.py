@@ -23,6 +23,10 @@ def adapter_sources(args: EngineArgs, has_files: bool = True) -> Iterator[tuple[
         yield name, args.source(path)
 
 
+def adapter_names(args: EngineArgs) -> list[str]:
+    return [name for name, _ in map(_name_and_path, args.lora_modules or ())]
+
+
 def read_adapters(
     args: EngineArgs, model: ModelSpec, has_files: bool, takes_images: bool
 ) -> tuple[AdapterSpec, ...]:

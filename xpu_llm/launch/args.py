@@ -321,6 +321,10 @@ class EngineArgs(
 class ServerArgs(EngineArgs):
     """server"""
 
+    config: str | None = flag("YAML with flags by their names, and a list of models", metavar="FILE")
+    sleep_idle_seconds: float | None = flag(
+        "unload a model that is idle for so long (default: never)", number(0, 1e9, True), "SECONDS"
+    )
     host: str = flag("default: 127.0.0.1, which only this machine can reach", default="127.0.0.1")
     port: int = flag("default: 8000; 0 takes a free one", whole_number(0, 65535), default=8000)
     api_key: str | None = flag(

@@ -34,19 +34,12 @@ class CheckedPlan:
 
 def checked_plan(args: EngineArgs) -> CheckedPlan:
     """A plan that may start. Weights are downloaded only once a plan fits, and only if it depends on them."""
-    if args.host_memory:
-        raise InputError("--host-memory describes another machine, for `plan`. To serve, use --memory-limit.")
-    if args.card_memory and not is_opencl_on_cpu(args):
-        raise InputError("To serve, --card-memory needs --device cpu --backend opencl. A GPU tells its own.")
+    reject_described_machine(args)
     described = describe(source := args.weights_source())
     placement = RayPlacement(args) if args.wants_ray else Placement(args)
     model = described.model
     planned = plan(read_run_config(args, model, placement))
-    if idle := [
-        *args.without_effect(planned.config.traits.runtime),
-        *speculation.without_effect(args),
-    ]:
-        print(f"These flags have no effect here: {', '.join(idle)}.", file=sys.stderr)
+    name_idle_flags(args, planned)
     _check(args, planned)
     side_files(source, args.tokenizer_source())
     config = planned.config
@@ -69,6 +62,18 @@ def checked_plan(args: EngineArgs) -> CheckedPlan:
     return CheckedPlan(planned, placement, [*lines, report.capacity(planned), *report.choices(planned)])
 
 
+def reject_described_machine(args: EngineArgs) -> None:
+    if args.host_memory:
+        raise InputError("--host-memory describes another machine, for `plan`. To serve, use --memory-limit.")
+    if args.card_memory and not is_opencl_on_cpu(args):
+        raise InputError("To serve, --card-memory needs --device cpu --backend opencl. A GPU tells its own.")
+
+
+def name_idle_flags(args: EngineArgs, planned: Plan) -> None:
+    if idle := [*args.without_effect(planned.config.traits.runtime), *speculation.without_effect(args)]:
+        print(f"These flags have no effect here: {', '.join(idle)}.", file=sys.stderr)
+
+
 def start_engine(args: EngineArgs, checked: CheckedPlan) -> Supervisor:
     """Downloads what is missing. Call it on a thread that lasts as long as the engine shall."""
     configs = first_configs(args, checked.plan, checked.placement)
@@ -76,7 +81,9 @@ def start_engine(args: EngineArgs, checked: CheckedPlan) -> Supervisor:
     next_configs = partial(restart_configs, args, configs, checked.plan, checked.placement, files)
     if args.low_bit_save_path is not None:  # only the first process saves
         configs = [replace(configs[0], save=_save_order(args))]
-    return Supervisor(checked.placement.executor, configs, next_configs, args.step_timeout)
+    engine = Supervisor(checked.placement.executor, configs, next_configs, args.step_timeout)
+    engine.start()
+    return engine
 
 
 def _verdict(args: EngineArgs, planned: Plan) -> list[str]:

@@ -22,6 +22,9 @@ class Budget:
     is_host_described: bool = False  # by --host-memory
     local_bytes: int | None = None  # available here, which bounds offloading where the host is unknown
     are_gpus_listed: bool = False  # by name, so that a suggestion cannot add one
+    # Kept for the server's other models: of main memory, and of each discrete GPU.
+    taken_bytes: int = 0
+    taken_gpu_bytes: int = 0
 
     def of_rank(self, rank: int, ranks: int) -> "Budget":
         """A run with another number of ranks, as a suggestion is, gets the tightest GPU for each."""
@@ -38,15 +41,20 @@ class Budget:
 
     @property
     def host_bytes(self) -> int | None:
+        return None if (size := self._whole_host_bytes) is None else max(0, size - self.taken_bytes)
+
+    @property
+    def _whole_host_bytes(self) -> int | None:
         offered = None if self.available_bytes is None else int(self.available_bytes * _SHARE_OF_HOST)
         return min((size for size in (offered, self.limit_bytes) if size is not None), default=None)
 
     @property
     def device_bytes(self) -> int:
-        bounds = [self.host_bytes] if self.is_one_memory else []
+        bounds = [self._whole_host_bytes] if self.is_one_memory else []
         if self.gpu is not None:
             bounds.append(int(self.gpu.memory_bytes * self.utilization))
             # An integrated GPU's driver gives the host's MemFree, which counts the page cache as taken.
             if not self.gpu.integrated:
                 bounds.append(self.gpu.free_bytes)
-        return min(size for size in bounds if size is not None)
+        taken_bytes = self.taken_bytes if self.is_one_memory else self.taken_gpu_bytes
+        return max(0, min(size for size in bounds if size is not None) - taken_bytes)

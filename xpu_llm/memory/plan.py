@@ -1,6 +1,6 @@
 """A run with every size fixed, and what it takes of each memory."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -234,6 +234,11 @@ class Plan:
         if pooling := self.config.pooling:
             table += pooling_reserves(pooling, self.config.model.hidden_size, self.limits)
         return table + (image_reserves(self.limits) if self.limits.images else [])
+
+    def ranks_with(self, others: Iterable[Buffer]) -> Usage:
+        """Main memory without the server process."""
+        ranks = self._on_host(range(self.limits.parallel.ranks), has_server=False)
+        return usage([*ranks, *((buffer, 1) for buffer in others)], self.config.traits)
 
     def _on_host(self, ranks: Collection[int], has_server: bool) -> Iterator[tuple[Buffer, int]]:
         budget = self.config.budget

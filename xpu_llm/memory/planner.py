@@ -26,7 +26,7 @@ class _Batch(NamedTuple):
 GPU_STEP_TOKENS = 2048
 LEAN_STEP_TOKENS = 256
 USEFUL_CONTEXT = 8192
-_LONG_CONTEXT = 32768
+LONG_CONTEXT = 32768
 # What an open batch may be. It goes below the lean one only for a context that is short anyway.
 _STEP_TOKENS = (GPU_STEP_TOKENS, 1024, 512, 256)
 _SEQUENCES = (256, 128, 64, 32, 16, 8, 4)
@@ -120,7 +120,7 @@ def _has_room(drafting: Plan, plain: Plan) -> bool:
         drafting.fits
         and drafting.needs_cutting <= plain.needs_cutting
         and after.parallel == before.parallel
-        and after.max_model_len >= min(before.max_model_len, _LONG_CONTEXT)
+        and after.max_model_len >= min(before.max_model_len, LONG_CONTEXT)
         and after.max_num_batched_tokens >= min(before.max_num_batched_tokens, LEAN_STEP_TOKENS)
     )
 
@@ -176,11 +176,11 @@ def smallest_plan(config: RunConfig) -> Plan:
     return _with_split(config, config.limits.max_model_len or _SHORTEST_CONTEXT, _SMALLEST_BATCH)
 
 
-def useful_plan(config: RunConfig) -> Plan:
+def useful_plan(config: RunConfig, context: int = USEFUL_CONTEXT) -> Plan:
     """If this one fits, `plan` gives the context that the user asked for, or else a useful one."""
     if config.limits.max_model_len is not None:
         return smallest_plan(config)
-    return _with_split(config, USEFUL_CONTEXT, _LEAN_BATCH)
+    return _with_split(config, context, _LEAN_BATCH)
 
 
 def _with_split(config: RunConfig, context: int, batch: _Batch) -> Plan:
@@ -208,7 +208,7 @@ def _roomiest(smallest: Plan, fits: _Test) -> Plan:
 
     def grown(batch: _Batch, larger: list[_Batch], share_left: float) -> _Batch:
         most = reach(batch)
-        marks = [mark for mark in (USEFUL_CONTEXT, _LONG_CONTEXT, longest) if mark <= most]
+        marks = [mark for mark in (USEFUL_CONTEXT, LONG_CONTEXT, longest) if mark <= most]
         kept = max(shortest, int(share_left * most), *marks)
         return next((other for other in larger if fits(at(kept, other))), batch)
 
@@ -224,8 +224,8 @@ def _roomiest(smallest: Plan, fits: _Test) -> Plan:
 def _offloading(splits: Splits, shortest: int) -> Iterator[Plan]:
     """The best first. A longer context than a long one would cost speed that the user did not offer."""
     config = splits.config
-    longest = config.limits.max_model_len or min(_longest_context(config), _LONG_CONTEXT)
-    contexts = dict.fromkeys(min(longest, _LONG_CONTEXT >> halvings) for halvings in range(7))
+    longest = config.limits.max_model_len or min(_longest_context(config), LONG_CONTEXT)
+    contexts = dict.fromkeys(min(longest, LONG_CONTEXT >> halvings) for halvings in range(7))
     steps, slots = _open_batches(config, _OFFLOADING_SEQUENCES, _OFFLOADING_SHARE_FOR_STATES)
     batches = [*(_Batch(tokens, slots[0]) for tokens in steps), _LEAN_BATCH]
     for context, streams, batch in product({longest: None} | contexts, (True, False), batches):

@@ -26,6 +26,8 @@ def plan_restart(first: Plan, now: Budget) -> Plan:
         replace(s, available_bytes=s.available_bytes + held_bytes * s.has_server) for s in now.resources
     )
     now = replace(now, available_bytes=(now.available_bytes or 0) + held_bytes, resources=tuple(resources))
+    if first.config.budget.taken_bytes:  # what is free now may be another model's, once that is loaded
+        now = replace(now, limit_bytes=first.config.budget.host_bytes)
     # An MTP head that the first plan left out has no files in the workers' configs.
     optional_mtp = first.config.model.mtp_layers if first.config.may_draft else ()
     # The server goes on taking the images that it took.

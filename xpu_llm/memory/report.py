@@ -327,6 +327,9 @@ def _on_host(plan: Plan) -> str:
     budget = plan.budget
     assert budget.host_bytes is not None
     offer = format_bytes(budget.host_bytes)
+    if budget.taken_bytes:
+        whole = format_bytes(budget.host_bytes + budget.taken_bytes)
+        return f"of main memory, where the other models' tokenizers and queues leave {offer} of {whole}"
     if budget.available_bytes is None or budget.host_bytes == budget.limit_bytes:
         return f"of main memory, where --memory-limit allows {offer}"
     available = format_bytes(budget.available_bytes)

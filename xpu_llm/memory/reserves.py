@@ -115,6 +115,11 @@ def replies_bytes(limits: Limits) -> int:
     return _REPLIES_BYTES + _REPLY_BYTES_PER_TOKEN * max(limits.kv_tokens, limits.max_model_len)
 
 
+def waiting_bytes(limits: Limits) -> int:
+    """Of the requests that would be running, if their model were loaded."""
+    return limits.max_num_seqs * (_QUEUED_BYTES + _QUEUED_BYTES_PER_TOKEN * limits.max_model_len)
+
+
 def of_server(model: ModelSpec, limits: Limits, second_tier_blocks: int) -> list[Buffer]:
     """What a run holds once, however many ranks it has."""
     blocks = second_tier_blocks + sum(cache.blocks for cache in model.caches(limits))

@@ -14,6 +14,7 @@ from xpu_llm.frontend.protocol.messages import ChatMessage
 from xpu_llm.memory.reserves import max_body_bytes
 from xpu_llm.serving.gate import Gate
 from xpu_llm.serving.json_writing import Batches, in_batches
+from xpu_llm.serving.models import Model
 from xpu_llm.serving.reply import JsonReply, Reply
 
 
@@ -40,28 +41,28 @@ class DetokenizeRequest(ModelRequest):
 
 
 def add_routes(gate: Gate) -> None:
-    model, tokenizer = gate.model, gate.model.tokenizer
-
-    @gate.post("/tokenize", TokenizeRequest)
-    def tokenize(request: TokenizeRequest, headers: Headers) -> Reply:
+    @gate.post("/tokenize", TokenizeRequest, "tokenize")
+    def tokenize(model: Model, request: TokenizeRequest, headers: Headers) -> Reply:
+        served, tokenizer = model.served, model.served.tokenizer
         if request.prompt is None:
-            tokens = model.chat_tokens(request)
+            tokens = served.chat_tokens(request)
         else:
             tokens = tokenizer.encode_any_length(request.prompt, request.add_special_tokens)
         pieces = Batches(list(map(tokenizer.backend.id_to_token, batch)) for batch in in_batches(tokens))
         reply = {
             "count": len(tokens),
-            "max_model_len": model.context,
+            "max_model_len": served.context,
             "tokens": Batches(in_batches(tokens)),
             "token_strs": pieces if request.return_token_strs else None,
         }
         return JsonReply(reply, sys.getsizeof(tokens))
 
-    @gate.post("/detokenize", DetokenizeRequest)
-    def detokenize(request: DetokenizeRequest, headers: Headers) -> Reply:
-        model.check_tokens(request.tokens, "tokens")
+    @gate.post("/detokenize", DetokenizeRequest, "tokenize")
+    def detokenize(model: Model, request: DetokenizeRequest, headers: Headers) -> Reply:
+        served, tokenizer = model.served, model.served.tokenizer
+        served.check_tokens(request.tokens, "tokens")
         size = sum(count * len(tokenizer.token_bytes(id)) for id, count in Counter(request.tokens).items())
-        if size > (most := max_body_bytes(model.engine.requests.limits)):
+        if size > (most := max_body_bytes(served.engine.requests.limits)):
             raise ApiError(f"The tokens make {size} bytes of text, and the limit is {most}.", param="tokens")
         # The batch call releases the GIL.
         (text,) = tokenizer.backend.decode_batch([request.tokens], skip_special_tokens=False)

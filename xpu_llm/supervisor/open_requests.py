@@ -57,6 +57,8 @@ class _OpenRequest:
 class OpenRequests:
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
+        self.on_added: Callable[[], None] = lambda: None
+        self.is_held = False  # then new requests wait, so that the engine can finish and make room
         self._ids = itertools.count()
         self._open: dict[int, _OpenRequest] = {}  # oldest first
         self._submitted: dict[int, _OpenRequest] = {}
@@ -65,6 +67,11 @@ class OpenRequests:
 
     def __len__(self) -> int:
         return len(self._open)
+
+    @property
+    def submitted(self) -> int:
+        """How many the engine has."""
+        return len(self._submitted)
 
     @property
     def free_places(self) -> int:
@@ -85,9 +92,16 @@ class OpenRequests:
     def add(self, request: EngineRequest, listener: Listener) -> int:
         entry = _OpenRequest(next(self._ids), request, listener)
         self._open[entry.id] = entry
-        if self._send is not None and self._on_trial is None:
+        if self._send is not None and self._on_trial is None and not self.is_held:
             self._submit(entry, request.max_tokens)
+        self.on_added()
         return entry.id
+
+    def hold(self, is_held: bool) -> None:
+        was_held, self.is_held = self.is_held, is_held
+        if was_held and not is_held and self._send is not None and self._on_trial is None:
+            for entry in [entry for entry in self._open.values() if entry.submission is None]:
+                self._submit(entry, entry.request.max_tokens)
 
     def abort(self, request_id: int) -> None:
         """One that has ended already is no error."""
@@ -143,6 +157,10 @@ class OpenRequests:
             self._outgrown(entry)
         if left_engine:
             self._after_trial(entry)
+
+    def engine_unloaded(self) -> None:
+        self._detach()
+        self.is_held = False
 
     def engine_lost(self, failure: Failed, newest_request: int) -> None:
         submitted = list(self._submitted.values())

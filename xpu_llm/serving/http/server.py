@@ -7,7 +7,7 @@ import logging
 import signal
 import socket
 import threading
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Coroutine, Generator, Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -95,19 +95,19 @@ def serving_meanwhile(app: ASGIApp, listener: socket.socket) -> Generator[None]:
 async def serve(
     app: ASGIApp,
     listener: socket.socket,
-    engine: Supervisor,
+    engines: Sequence[Supervisor],
+    run: Coroutine[Any, Any, Failed | None],
+    stop: Callable[[str], None],
     drain_seconds: float,
-    on_loading: Callable[[float], None],
-    on_ready: Callable[[str], None],
 ) -> Failed | None:
-    """Serves until a signal, or until the engine cannot be restarted; then returns that failure."""
+    """Serves until a signal, or until `run` has given the engines up; then returns that failure."""
     signals: asyncio.Queue[None] = asyncio.Queue()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, None)
     _return_large_blocks()
-    server = _HttpServer(app, _most_connections(engine.requests.limits))
+    server = _HttpServer(app, _most_connections(engine.requests.limits for engine in engines))
     http = asyncio.create_task(server.serve([listener]))
-    running = asyncio.create_task(engine.run(on_loading, on_ready))
+    running = asyncio.create_task(run)
 
     async def wait(timeout: float | None, *tasks: asyncio.Task[Any]) -> None:
         signalled = asyncio.create_task(signals.get())
@@ -116,14 +116,12 @@ async def serve(
 
     await wait(None, http, running)
     server.should_exit = True
-    if engine.requests:
-        _log.warning(
-            "Shutting down. %d open requests get %g seconds to finish.", len(engine.requests), drain_seconds
-        )
+    if count := sum(len(engine.requests) for engine in engines):
+        _log.warning("Shutting down. %d open requests get %g seconds to finish.", count, drain_seconds)
     await wait(drain_seconds, http, running)  # a second signal ends this early
     failure = running.result() if running.done() else None
     running.cancel()
-    engine.stop(failure.reason if failure else "The server is shutting down.")
+    stop(failure.reason if failure else "The server is shutting down.")
     await asyncio.wait([http], timeout=_FLUSH_SECONDS)
     for connection in list(server.server_state.connections):
         connection.transport.abort()
@@ -137,8 +135,8 @@ def _return_large_blocks() -> None:
         mallopt(_M_MMAP_THRESHOLD, _MAPPED_FROM_BYTES)
 
 
-def _most_connections(limits: Limits) -> int:
-    places = limits.max_num_seqs + limits.max_queued_requests
+def _most_connections(by_model: Iterable[Limits]) -> int:
+    places = sum(limits.max_num_seqs + limits.max_queued_requests for limits in by_model)
     if (most := allowed_connections(places + SPARE_CONNECTIONS)) < places:
         _log.warning("The limit on open files (ulimit -n) allows %d connections. Further clients wait.", most)
     return most

@@ -2,17 +2,18 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Awaitable
+from collections.abc import AsyncIterator, Awaitable, Sequence
 from contextlib import asynccontextmanager
 
 from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope
 
-from xpu_llm.base.run import Limits
 from xpu_llm.base.sizes import MIB
 from xpu_llm.frontend.errors import ApiError, context_exceeded
 from xpu_llm.frontend.protocol.media import drop_base64
+from xpu_llm.memory.plan import Plan
+from xpu_llm.memory.pooling import MORE_TEXT_BYTES
 from xpu_llm.memory.reserves import bodies_bytes, max_body_bytes
 from xpu_llm.serving.http.connections import Connection, connection_of
 from xpu_llm.serving.http.turns import Turns
@@ -25,10 +26,12 @@ _PROGRESS_BYTES, _DEADLINE_SECONDS, _CONTENDED_SECONDS = 64 << 10, 30, 1
 
 
 class Uploads:
-    def __init__(self, limits: Limits, more_text_bytes: int) -> None:
-        self._context = limits.max_model_len
-        self._most_bytes = max_body_bytes(limits) + more_text_bytes
-        self._budget = Turns(bodies_bytes(limits) + more_text_bytes)
+    def __init__(self, plans: Sequence[Plan]) -> None:
+        """A body's model is not known until it is read, so the largest counts."""
+        sizes = [(plan.limits, MORE_TEXT_BYTES if plan.config.pooling else 0) for plan in plans]
+        self.context = max(limits.max_model_len for limits, _ in sizes)
+        self._most_bytes = max(max_body_bytes(limits) + more for limits, more in sizes)
+        self._budget = Turns(max(bodies_bytes(limits) + more for limits, more in sizes))
 
     @asynccontextmanager
     async def body(self, scope: Scope, receive: Receive, album: Album | None) -> AsyncIterator[bytearray]:
@@ -87,9 +90,7 @@ class Uploads:
 
     def _too_large(self, size: int) -> ApiError:
         limits = f"{self._most_bytes} bytes of text and {_MOST_MEDIA_BYTES} of images and files"
-        return context_exceeded(
-            self._context, f"the request has {size} bytes; it may have {limits}", "prompt"
-        )
+        return context_exceeded(self.context, f"the request has {size} bytes; it may have {limits}", "prompt")
 
 
 async def _wait_for_room(room: Awaitable[None], connection: Connection) -> None:

@@ -25,16 +25,22 @@ class NotGatheredError(Exception):
     """Ends the first preparation of a request that has images. It is repeated once they are measured."""
 
 
+class TileRoom:
+    """One model's."""
+
+    def __init__(self, engine: Supervisor) -> None:
+        self.engine, self.turns = engine, Turns(tiles_bytes(engine.requests.limits))
+        self.waiting = 0  # requests
+
+
 class Intake:
     """What all requests share."""
 
-    def __init__(self, engine: Supervisor, fetcher: Fetcher) -> None:
-        self.engine, self.fetcher, self.decoder = engine, fetcher, Decoder()
+    def __init__(self, fetcher: Fetcher) -> None:
+        self.fetcher, self.decoder = fetcher, Decoder()
         # Large uploads wait for their room, and cannot take all that the others need.
         self.files = Turns(FILES_BYTES, overdraft=SMALL_FILES_BYTES)
-        self.tiles = Turns(tiles_bytes(engine.requests.limits))
         self.fetches = asyncio.Semaphore(_FETCHES_AT_ONCE)
-        self.waiting = 0  # requests, for room for their tiles
 
     @contextmanager
     def album(self) -> Iterator["Album"]:
@@ -44,12 +50,14 @@ class Intake:
                 yield album
             finally:
                 album.drop_files()
-                album.tiles_room.release()
+                if album.tiles_room:
+                    album.tiles_room.release()
 
 
 class Album:
     def __init__(self, intake: Intake, decoding: ExitStack) -> None:
-        self.files_room, self.tiles_room = Lease(intake.files), Lease(intake.tiles)
+        self.files_room = Lease(intake.files)
+        self.tiles_room: Lease | None = None
         self.attachments = self._no_attachments()
         self._intake, self._decoding = intake, decoding
         self._files: list[bytearray | str] = []  # or the URL of one
@@ -79,26 +87,26 @@ class Album:
             with naming_image(number):
                 self._pictures.append(Picture(number, file, await self._intake.decoder.measure(file)))
 
-    async def decode(self, generation: Generation) -> None:
+    async def decode(self, generation: Generation, room: TileRoom) -> None:
         """Once there is room for its tiles. Until then it has a place in the queue."""
         intake, tiles = self._intake, generation.tiles
         assert tiles is not None
-        if intake.waiting >= intake.engine.requests.free_places:
-            raise queue_full(intake.engine)
+        if room.waiting >= room.engine.requests.free_places:
+            raise queue_full(room.engine)
         self.hold(_WAITING_BYTES_PER_TOKEN * len(generation.choices[0].request.prompt))
-        intake.waiting += 1
+        room.waiting, self.tiles_room = room.waiting + 1, Lease(room.turns)
         try:
             await self.tiles_room.wait_for(tiles.copies * tiles.bytes)
             # The tiles of requests that were given up may still be on their way to the engine.
-            while intake.engine.has_unsent and intake.engine.refusal is None:
+            while room.engine.has_unsent and room.engine.refusal is None:
                 await asyncio.sleep(_RETRY_SECONDS)
-            check_open(intake.engine)
+            check_open(room.engine)
             decoded = []
             for placed in tiles.pictures:
                 with naming_image(placed.picture.number):
                     decoded += placed.tiles(await intake.decoder.cut(placed))
         finally:
-            intake.waiting -= 1
+            room.waiting -= 1
         tiles.fill(decoded, self.tiles_room.release)
 
     def drop_files(self) -> None:
