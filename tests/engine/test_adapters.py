@@ -128,6 +128,8 @@ def test_a_requests_model_chooses_one_and_they_outlive_the_engine(llama, small_m
     with serving(base, "--tokenizer", small_model, "--enable-lora", "--lora-modules", *modules) as server:
         found = torch.stack([served_scores(server, model=name) for name in ("a", "b", str(base))])
         assert (found - expected[[0, 1, 3]]).abs().max() < 1e-3
+        listed = [(model.id, model.parent) for model in server.client.models.list()]
+        assert listed == [(str(base), None), ("a", str(base)), ("b", str(base))]
         long = {"model": "a", "max_tokens": 400, "temperature": 1, "seed": 1}
         assert streamed(server, server.engine.kill, **long) == complete(server, **long)[0]
         assert server.http.post("/v1/completions", json=GREEDY | {"model": "c"}).status_code == 404

@@ -143,4 +143,6 @@ class Switcher:
         await asyncio.wait([model.task])
         await model.engine.unload()
         model.task = None
+        if not model.is_wanted:  # a request's idle time ends with the engine that it was for
+            model.keep_alive(None)
         _log.warning("Unloaded %s.", model.name)

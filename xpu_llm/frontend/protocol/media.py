@@ -18,11 +18,13 @@ MARKED = re.compile(rf"(?P<before>\n?){_OPEN}(?P<url>.*?){_CLOSE}(?P<after>\n?)"
 NUMBERED = re.compile(rf"image{_SECRET}n(\d+)z")
 
 _KEYS = rb"data|url|image_url|file_data|images?|result|signature|encrypted_content"
-_OPENING = rb'"(?:%b)"\s{0,64}:[\s\[]{0,64}"(?:data:[^",]{1,128},)?' % _KEYS
 _ESCAPED = rb"\\[/rn]|\\u00(?:2[bB]|3[dD])"
-_BASE64 = re.compile(
-    rb"(?:(?P<opening>%b)(?=(?:[\w+/=-]|%b){256})|%b(?:\d{1,9}>)?)(?P<text>(?:[\w+/=-]++|%b)*+)"
-    % (_OPENING, _ESCAPED, DROPPED.encode(), _ESCAPED)
+_BASE64, _NEXT_IN_A_LIST = (  # the second counts only right after a match
+    re.compile(
+        rb'(?:(?P<opening>%b"(?:data:[^",]{1,128},)?)(?=(?:[\w+/=-]|%b){256})|%b(?:\d{1,9}>)?)'
+        rb"(?P<text>(?:[\w+/=-]++|%b)*+)" % (before, _ESCAPED, DROPPED.encode(), _ESCAPED)
+    )
+    for before in (rb'"(?:%b)"\s{0,64}:[\s\[]{0,64}' % _KEYS, rb'"\s{0,64},\s{0,64}')
 )
 _LONGEST_START = 2048  # of a match, until it is certain
 
@@ -80,13 +82,16 @@ def image_url_in(part: dict[str, object]) -> str | None:
     return url if url and isinstance(url, str) else None
 
 
-def replace_base64(
-    body: bytearray, seen: int, replacement: bytes | Callable[[re.Match[bytes]], bytes]
-) -> None:
+def replace_base64(body: bytearray, seen: int, replacement: Callable[[re.Match[bytes]], bytes]) -> None:
     """In JSON that is still arriving, of which the first `seen` bytes have been through here."""
     start = max(0, seen - _LONGEST_START)
-    body[start:] = _BASE64.sub(replacement, bytes(body[start:]))
+    text, end = bytes(body[start:]), 0
+    del body[start:]
+    while match := (end and _NEXT_IN_A_LIST.match(text, end)) or _BASE64.search(text, end):
+        body += text[end : match.start()] + replacement(match)
+        end = match.end()
+    body += text[end:]
 
 
 def drop_base64(body: bytearray, seen: int) -> None:
-    replace_base64(body, seen, rb"\g<opening>" + DROPPED.encode())
+    replace_base64(body, seen, lambda match: (match["opening"] or b"") + DROPPED.encode())
