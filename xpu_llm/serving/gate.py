@@ -17,7 +17,7 @@ from xpu_llm.frontend.images.pictures import GATHER
 from xpu_llm.frontend.lean_loading import return_freed_memory
 from xpu_llm.frontend.protocol.body import ModelRequest
 from xpu_llm.serving.decoding import NOT_JSON, decoded
-from xpu_llm.serving.http.errors import error_response
+from xpu_llm.serving.http.errors import OLLAMA_PREFIX, error_response
 from xpu_llm.serving.http.identity import note_outcome
 from xpu_llm.serving.http.uploads import SMALL_BODY_BYTES, Uploads
 from xpu_llm.serving.images.intake import Album, Intake, NotGatheredError
@@ -69,6 +69,7 @@ class Gate:
         try:
             with self._images.album() if self._images else nullcontext() as album:
                 model, reply = await self._prepared(scope, receive, album)
+                reply.arrived = arrived
                 with model.replies.account(scope, reply.held_bytes, reply.known_bytes) as account:
                     if album:
                         if reply.with_images:
@@ -112,9 +113,7 @@ class Gate:
             return await until_the_client_leaves(preparing, receive)
 
         async with self._uploads.body(scope, receive, album) as body:
-            # A web page may send other types to any address, without asking.
-            if not headers.get("content-type", "").partition(";")[0].strip().lower().endswith(_JSON_TYPES):
-                raise ApiError(NOT_JSON)
+            _check_type(scope["path"], headers)
             self.models.check_open()
             if (prepared := await in_turn(body)) is not None:
                 return prepared
@@ -129,3 +128,12 @@ class Gate:
             kept.clear()
         assert prepared is not None
         return prepared
+
+
+def _check_type(path: str, headers: Headers) -> None:
+    """A web page may send other types than JSON to any address, without asking."""
+    # Ollama's users call it with a bare `curl -d`. A browser names the page's origin in every POST.
+    if path.startswith(OLLAMA_PREFIX) and "origin" not in headers:
+        return
+    if not headers.get("content-type", "").partition(";")[0].strip().lower().endswith(_JSON_TYPES):
+        raise ApiError(NOT_JSON)

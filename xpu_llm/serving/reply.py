@@ -12,14 +12,13 @@ from starlette.types import Receive, Scope, Send
 from xpu_llm.frontend.errors import ApiError, as_api_error
 from xpu_llm.frontend.generation import Generation, Oversight
 from xpu_llm.serving.http.identity import note_outcome
-from xpu_llm.serving.json_writing import json_bytes, json_pieces
+from xpu_llm.serving.json_writing import json_pieces
 from xpu_llm.serving.renderer import Json, Renderer
 from xpu_llm.serving.reply_budget import Account
 
 _Result = TypeVar("_Result")
 
 _STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # or nginx holds the events back
 ]
@@ -46,6 +45,7 @@ async def until_the_client_leaves(work: Coroutine[Any, Any, _Result], receive: R
 
 
 class Reply(ABC):
+    arrived = 0.0  # when its request did, by time.monotonic
     held_bytes = 0  # from now until it is sent
     known_bytes = 0  # of its tokens, as far as they are known to be held all at once
     with_images: Generation | None = None  # they must be decoded before it is sent
@@ -96,42 +96,36 @@ class GeneratedReply(Reply):
         note_outcome(scope, self._renderer.generation.summary())
 
     async def _send_events(self, scope: Scope, send: Send, account: Account) -> None:
-        quiet = True
+        renderer, quiet, is_writing = self._renderer, True, False
 
         async def write(body: bytes) -> None:
-            nonlocal quiet
-            quiet = False
+            nonlocal quiet, is_writing
+            quiet, is_writing = False, True
             await _write(body, send, account)
+            is_writing = False
 
         async def keep_alive() -> None:
-            """With blank lines: some clients parse a comment as JSON."""
             nonlocal quiet
             while True:
                 quiet = True
                 await asyncio.sleep(_KEEP_ALIVE_SECONDS)
-                if quiet and not account.connection.is_unread:
-                    await write(b"\n\n")
+                if quiet and not (is_writing or account.connection.is_unread):
+                    await _write(renderer.filler(), send, account)
 
-        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        headers = [(b"content-type", renderer.stream_type), *_STREAM_HEADERS]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
         keeping_alive = asyncio.create_task(keep_alive())
         try:
-            async with aclosing(self._renderer.chunks()) as chunks:
+            async with aclosing(renderer.chunks()) as chunks:
                 async for chunk in chunks:
-                    await write(self._event(chunk))
-            note_outcome(scope, self._renderer.generation.summary())
+                    await write(renderer.framed(chunk))
+            note_outcome(scope, renderer.generation.summary())
         except Exception as error:  # the status is sent, so only an event can say what happened
-            await write(b"".join(map(self._event, self._renderer.error_chunks(_noted(scope, error)))))
+            await write(b"".join(map(renderer.framed, renderer.error_chunks(_noted(scope, error)))))
         finally:
             keeping_alive.cancel()
         account.fail = None
-        await send({"type": "http.response.body", "body": self._renderer.ending})
-
-    def _event(self, chunk: Json) -> bytes:
-        line = json_bytes(chunk)
-        for separator in "\x85\u2028\u2029":  # some clients split lines at these too
-            line = line.replace(separator.encode(), b"\\u%04x" % ord(separator))
-        name = f"event: {chunk['type']}\n".encode() if self._renderer.names_events else b""
-        return name + b"data: " + line + b"\n\n"
+        await send({"type": "http.response.body", "body": renderer.ending})
 
 
 async def _send_json(value: Json, send: Send, account: Account) -> None:

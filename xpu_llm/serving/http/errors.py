@@ -1,4 +1,4 @@
-"""Errors in OpenAI's shape, or on its routes in Anthropic's."""
+"""Errors in OpenAI's shape, or on their routes in Anthropic's or Ollama's."""
 
 from typing import Any
 
@@ -8,6 +8,8 @@ from starlette.types import Scope
 from xpu_llm.frontend.errors import ApiError
 from xpu_llm.serving.http.identity import note_refusal
 from xpu_llm.serving.json_writing import json_bytes
+
+OLLAMA_PREFIX = "/api/"
 
 _RETRY_AFTER_SECONDS = 2
 _ANTHROPIC_KINDS = {
@@ -21,6 +23,8 @@ _ANTHROPIC_KINDS = {
 
 
 def error_body(error: ApiError, path: str = "") -> dict[str, Any]:
+    if path.startswith(OLLAMA_PREFIX):
+        return {"error": str(error)}
     if path.startswith("/v1/messages"):
         kind = _ANTHROPIC_KINDS.get(error.status, "invalid_request_error")
         # Anthropic's clients match these words to shorten their history.
