@@ -117,7 +117,7 @@ def test_a_later_start_takes_its_weights_from_the_cache(folder, cache, monkeypat
     assert result(make_engine(folder, "rot4")) == first != other
     monkeypatch.delattr("xpu_llm.models.rotated_loader.RotatedRounding")
     assert result(make_engine(folder, "rot4")) == first
-    assert len(list(cache.iterdir())) == 2
+    assert len(list(cache.iterdir())) == 3
 
 
 def flip_a_bit(data):

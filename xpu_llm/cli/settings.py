@@ -13,6 +13,7 @@ from xpu_llm.launch.several import Listed
 _COMMON_ONLY = {
     *get_annotations(ServerArgs).keys() - {"sleep_idle_seconds"},
     *("memory_limit", "gpu_memory_utilization", "host_memory", "allowed_media_domains"),
+    "weights_cache_size",
 }
 
 

@@ -21,6 +21,7 @@ from xpu_llm.checkpoint.save_folder import SaveOrder
 from xpu_llm.checkpoint.stamps import unchanged
 from xpu_llm.distributed.communicator import Communicator
 from xpu_llm.engine.batch_writer import BatchWriter
+from xpu_llm.engine.cached_weights import cached_strips, weights_cache
 from xpu_llm.engine.host_blocks import HostBlocks
 from xpu_llm.engine.image_writer import ImageWriter
 from xpu_llm.engine.mtp_loading import with_mtp
@@ -106,20 +107,22 @@ class Runner:
             trim(config.second_tier_file, second_tier_bytes)
             torch.set_num_threads(config.limits.threads)
             shares = _Shares(on_loading)
-            rounded = rounded_weights(config, shard, checkpoint, health.progress, shares.of_sample_run)
+            cache = weights_cache(config)
+            rounded = rounded_weights(config, shard, checkpoint, cache, health.progress, shares.of_sample_run)
             backend = create_backend(traits, config.limits.threads, health.progress, config.gpu_use)
             table = [buffer for entry in entries if entry.is_engines for buffer in entry.each()]
             tensors = backend.allocate([buffer for buffer in table if buffer.lifetime is Lifetime.RUN])
             staging = backend.allocate([buffer for buffer in table if buffer.lifetime is Lifetime.LOAD])
             communicator = connect(tensors) if connect else None
             decoder = Decoder(shard, config.limits, backend, tensors, communicator)
-            load_parts(
-                [*parts, *mtp_parts], decoder, backend, staging["load.slice"], shares.of_loading, rounded
-            )
+            cached = cached_strips(config, cache, every := [*parts, *mtp_parts], rounds=rounded is not None)
+            load_parts(every, decoder, backend, staging["load.slice"], shares.of_loading, rounded, cached)
             load_adapters([Path(path) for _, path in config.adapters], parts, decoder)
             del rounded  # and its threads
             has_tower = vision and shard.first and not self.tower_fault
             tower = load_tower(config, backend, tensors, staging["load.slice"]) if has_tower else None
+        if cached is not None:
+            cached.finish()
         if config.save is not None:
             save_model(config, config.save, parts, decoder, backend)
         backend.finish_loading()

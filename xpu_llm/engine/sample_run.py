@@ -18,11 +18,11 @@ from xpu_llm.backends.cpu.backend import CpuBackend
 from xpu_llm.backends.cpu.traits import CPU
 from xpu_llm.backends.ops import Matrix
 from xpu_llm.backends.torch_ops import activate_expert, choose_experts
-from xpu_llm.base.cache_file import CacheFile, digest
 from xpu_llm.base.errors import InputError, UserError
 from xpu_llm.base.sizes import strips
+from xpu_llm.base.weights_cache import WeightsCache
 from xpu_llm.checkpoint.reader import Checkpoint
-from xpu_llm.checkpoint.stamps import stamps_of
+from xpu_llm.checkpoint.stamps import check_unchanged
 from xpu_llm.engine.batch_writer import write_sequence
 from xpu_llm.ipc.messages import WorkerConfig
 from xpu_llm.layers.moe import MoE
@@ -39,7 +39,6 @@ from xpu_llm.quant.sample_text import random_tokens
 from xpu_llm.spec.shards import ModelShard
 from xpu_llm.spec.weights import shard_weights
 
-_VERSION = 1  # of the cached files' content: raise it with any change to the statistics or the rounding
 # An expert with fewer tokens is also shown those that came nearest to choosing it.
 _LEAST_EXPERT_TOKENS = 48
 
@@ -48,6 +47,7 @@ def rounded_weights(
     config: WorkerConfig,
     shard: ModelShard,
     checkpoint: Checkpoint,
+    cache: WeightsCache,
     progress: c_int64,
     on_running: Callable[[float], None],
 ) -> RoundedWeights | None:
@@ -58,26 +58,20 @@ def rounded_weights(
     tokens = [token for token in config.sample_tokens if token < model.vocab_size]
     tokens = tokens or random_tokens(model.vocab_size)
     run = SampleRun(model, config.limits.threads, len(tokens))
-    name = digest(config.config_path)
-    identity = digest(
-        _VERSION, stamps_of([config.config_path, *config.weight_paths]), config.overrides, tokens
-    )
-    file, cpu = CacheFile(f"inputs-{name}", identity), CpuBackend(config.limits.threads, progress)
+    file = cache.open("inputs", (config.overrides, tokens))
+    cpu = CpuBackend(config.limits.threads, progress)
     summaries = InputSummaries(file, (w for own in run.weights.values() for w in own if w.is_rotated))
     if not summaries.is_whole:
         try:
-            summaries.begin()
+            summaries.begin(cache)
             with rotation.one_thread():
                 _Observer(run, cpu, checkpoint, summaries).run(tokens[: run.limits.max_model_len], on_running)
         except OSError as error:
             file.discard()
             raise UserError(f"Cannot write the statistics for {config.precision.name}: {error}.") from None
+        check_unchanged(config.stamps)
         file.finish()
-    parallel = config.limits.parallel
-    held = [(w.buffer_name, w.parts, w.columns, w.format, w.experts) for w in weights]
-    rounded = CacheFile(f"weights-{name}-{config.rank}", digest(identity, parallel.tensor, held))
-    size = sum(w.format.matrix_bytes(w.held_rows, w.columns) for w in weights if w.format)
-    return RoundedWeights(cpu, summaries, rounded, size * parallel.ranks)
+    return RoundedWeights(cpu, summaries)
 
 
 class _Observer:

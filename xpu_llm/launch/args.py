@@ -11,6 +11,7 @@ from typing import Any
 
 from xpu_llm.base.errors import InputError
 from xpu_llm.base.run import DEFAULT_QUEUED_REQUESTS, ParallelConfig
+from xpu_llm.base.weights_cache import DEFAULT_GIB
 from xpu_llm.checkpoint.adapter import ADAPTER_WEIGHTS_FILE, base_of
 from xpu_llm.checkpoint.file_names import CONFIG_FILE
 from xpu_llm.checkpoint.hub import Hub
@@ -43,6 +44,9 @@ class FileArgs:
     load_format: str | None = flag("dummy: random weights", among("auto", "safetensors", "gguf", "dummy"))
     trust_remote_code: bool = flag("let the tokenizer run the model's own code", default=False)
     hf_overrides: dict[str, Any] | None = flag("keys that replace config.json's", json_object, "JSON")
+    weights_cache_size: float | None = flag(
+        f"disk for converted weights; 0: none (default: {DEFAULT_GIB})", number(0, 1e6, True), "GIB"
+    )
     overwrite: bool = flag("when saving, remove the model that the folder holds", default=False)
 
     def source(self, name: str, revision: str | None = None, is_model: bool = False) -> ModelSource:

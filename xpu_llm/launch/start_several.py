@@ -48,7 +48,7 @@ def downloaded_models(models: Sequence[Listed]) -> Together:
 def switched_model(model: Listed, planned: Plan) -> SwitchedModel:
     """Every load is planned as a restart is, for the memory that is free then."""
     args, placement = model.args, Placement(model.args)
-    configs = first_configs(args, planned, placement)
+    configs = first_configs(args, planned, placement, on_demand=True)
     stamps = configs[0].stamps | (draft.stamps if (draft := configs[0].draft) else {})
     files = cache(lambda: FirstFiles(stamps))  # not at the start, which would read every model
     engine = Supervisor(

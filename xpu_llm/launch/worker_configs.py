@@ -10,6 +10,8 @@ from typing import Any
 from msgspec.structs import replace
 
 from xpu_llm.base.errors import InputError, RefusedError
+from xpu_llm.base.sizes import GIB
+from xpu_llm.base.weights_cache import DEFAULT_GIB
 from xpu_llm.checkpoint.adapter import ADAPTER_WEIGHTS_FILE
 from xpu_llm.checkpoint.description import overrides_for
 from xpu_llm.checkpoint.mtp import find_mtp
@@ -23,7 +25,7 @@ from xpu_llm.launch.args import EngineArgs
 from xpu_llm.launch.device import backend_name
 from xpu_llm.launch.first_files import FirstFiles
 from xpu_llm.launch.placement import Placement
-from xpu_llm.launch.sample_tokens import sample_tokens
+from xpu_llm.launch.sample_tokens import sample_tokens, tokenized_sample
 from xpu_llm.launch.speculation import draft_source, in_effect, mtp_source
 from xpu_llm.memory import report
 from xpu_llm.memory.plan import Plan
@@ -37,8 +39,10 @@ _COLLECTIVES = ("auto", "gloo", "xccl", "ccl", "nccl")
 _log = logging.getLogger(__name__)
 
 
-def first_configs(args: EngineArgs, planned: Plan, placement: Placement) -> list[WorkerConfig]:
-    """Downloads what is missing."""
+def first_configs(
+    args: EngineArgs, planned: Plan, placement: Placement, on_demand: bool = False
+) -> list[WorkerConfig]:
+    """Downloads what is missing. A model that is loaded `on_demand` caches whatever it converts."""
     if (collectives := os.environ.get(_COLLECTIVES_VARIABLE, "").lower() or "auto") not in _COLLECTIVES:
         raise InputError(
             f"{_COLLECTIVES_VARIABLE} must be one of {', '.join(_COLLECTIVES)}, not {collectives!r}."
@@ -58,9 +62,14 @@ def first_configs(args: EngineArgs, planned: Plan, placement: Placement) -> list
     drafted = planned.config.draft
     rounds_rotated = planned.precision.has_rotated and model.takes_low_bit
     tokens: list[int] = []
+    cache_gib = DEFAULT_GIB if args.weights_cache_size is None else args.weights_cache_size
     if not is_dummy and (rounds_rotated or (drafted and drafted.precision.has_rotated)):
         tokenizer = partial(Tokenizer, args.tokenizer_source(), None, args.trust_remote_code)
-        tokens = sample_tokens(files["config_path"], files["stamps"], tokenizer)
+        tokens = (
+            sample_tokens(files["config_path"], files["stamps"], tokenizer)
+            if cache_gib
+            else tokenized_sample(tokenizer())
+        )
     first, *others = (
         WorkerConfig(
             **files,
@@ -84,6 +93,8 @@ def first_configs(args: EngineArgs, planned: Plan, placement: Placement) -> list
             },
             rank=rank,
             collectives=collectives,
+            weights_cache_bytes=int(cache_gib * GIB),
+            caches_all_formats=on_demand or args.weights_cache_size is not None,
         )
         for rank in range(planned.limits.parallel.ranks)
     )

@@ -7,6 +7,8 @@ from torch import Tensor
 
 from xpu_llm.base.cache_file import CacheFile
 from xpu_llm.base.errors import UserError
+from xpu_llm.base.sizes import DIRECTIONS
+from xpu_llm.base.weights_cache import WeightsCache
 from xpu_llm.layers.weight import Weight
 from xpu_llm.quant.rotation import InputSummary
 
@@ -27,8 +29,15 @@ class InputSummaries:
     def is_whole(self) -> bool:
         return self._numbers.keys() >= self._weights.keys()
 
-    def begin(self) -> None:
-        self._file.begin(or_temporary=True)
+    def begin(self, cache: WeightsCache) -> None:
+        """Without room in the cache, they are kept in a temporary file."""
+        most_bytes = self._file.bytes_for(
+            len(name) + 2 + 2 * (weight.column_scale_rows + DIRECTIONS) * weight.columns
+            for name, weight in self._weights.items()
+        )
+        if not (cache.begin(self._file, most_bytes) and self._file.claim(most_bytes)):
+            self._file.discard()
+            self._file.begin_temporary()
         self._numbers = {}
 
     def add(self, weight: Weight, column_scales: Tensor, directions: Tensor) -> None:

@@ -2,20 +2,23 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import product
 
 from torch import Tensor
 
 from xpu_llm.backends.interface import Backend
-from xpu_llm.base.sizes import ceil_div, strips
+from xpu_llm.base.sizes import ROTATED_SLICE_ELEMENTS, ceil_div, strips
 from xpu_llm.checkpoint.column_slice import ColumnSlice
 from xpu_llm.checkpoint.names import Source, sources
 from xpu_llm.checkpoint.reader import Checkpoint, FileTensor, StoredTensor
 from xpu_llm.checkpoint.views import Transposed, as_held
 from xpu_llm.layers.weight import Weight, rows_before
+from xpu_llm.models.cached_strips import CachedStrips
 from xpu_llm.models.decoder import Decoder
 from xpu_llm.models.rotated_loader import RotatedLoader, RoundedWeights
 from xpu_llm.models.slabs import pack_rows
+from xpu_llm.quant.formats import WeightFormat
 from xpu_llm.spec.families import FAMILIES
 from xpu_llm.spec.modules import POOLING_PREFIXES, PREFIXES
 from xpu_llm.spec.shards import ModelShard
@@ -43,6 +46,25 @@ class Part:
     @property
     def column_scales_row(self) -> int:
         return self.expert if self.weight.has_own_inputs else 0
+
+    @property
+    def is_converted(self) -> bool:
+        """Floats count as copied, since casting them is as quick as reading them from a cache."""
+        format, stored = self.weight.format, self.stored
+        whole = stored.whole if isinstance(stored, ColumnSlice) else stored
+        return format is not None and format.group_size is not None and not whole.is_held_in(format)
+
+    def strips(self, source: Source) -> Iterator[tuple[int, slice]]:
+        """The weight's row at which each starts, and its rows of the source."""
+        format, width = self.weight.format, self.whole.columns
+        if self.weight.is_rotated:
+            cut = partial(strips, columns=width, elements=ROTATED_SLICE_ELEMENTS)
+        elif format is not None and self.name != "key_up" and self.stored.is_held_in(format):
+            cut = partial(strips, columns=ceil_div(format.row_bytes(width), 4))  # as the buffer takes
+        else:
+            cut = partial(strips, columns=width)
+        for run, first_row in self.runs(source):
+            yield from ((first_row + rows.start - run.start, rows) for rows in cut(run))
 
     def runs(self, source: Source) -> Iterator[tuple[range, int]]:
         """Rows of the source that lie together, each with the weight's row at which they start."""
@@ -108,6 +130,7 @@ def load_parts(
     buffer: Tensor | None,
     on_loading: Callable[[float], None],
     rounded: RoundedWeights | None = None,
+    cached: CachedStrips | None = None,
 ) -> None:
     """`on_loading` is told the share done, after each weight's part."""
     done, total = 0, sum(part.rows * part.weight.columns for part in parts)
@@ -115,26 +138,30 @@ def load_parts(
     for part in parts:
         weight = part.weight
         if weight.is_rotated:
-            _load_rotated(part, decoder, backend, rotated)
+            _load_rotated(part, decoder, backend, rotated, cached)
         else:
-            _load(part, decoder, backend, buffer)
+            _load(part, decoder, backend, buffer, cached)
         done += part.rows * weight.columns
         if part.expert + 1 >= (weight.experts or weight.heads):
             on_loading(done / total)
-    if rounded is not None:
-        rounded.finish()
 
 
-def _load_rotated(part: Part, decoder: Decoder, backend: Backend, rotated: RotatedLoader) -> None:
+def _load_rotated(
+    part: Part, decoder: Decoder, backend: Backend, rotated: RotatedLoader, cached: CachedStrips | None
+) -> None:
     weight, scales = part.weight, rotated.column_scales(part)
     for name in {weight.column_scales_name(on_cpu) for on_cpu in (False, True)} & decoder.tensors.keys():
         decoder.tensors[name][part.column_scales_row].copy_(scales)
-    for row, encoded in rotated.encoded(part):
+    for row, rows in part.strips(part.source):
+        convert = partial(rotated.encoded, part, rows)
+        encoded = cached.encoded(part, rows, convert) if cached else convert()
         pack_rows(backend, decoder.slabs[weight.buffer_name], row, encoded)
         backend.progress.value += 1
 
 
-def _load(part: Part, decoder: Decoder, backend: Backend, buffer: Tensor | None) -> None:
+def _load(
+    part: Part, decoder: Decoder, backend: Backend, buffer: Tensor | None, cached: CachedStrips | None
+) -> None:
     family = FAMILIES[decoder.model.family]
     weight, stored, source = part.weight, part.stored, part.source
     if part.name == "key_up":
@@ -145,26 +172,25 @@ def _load(part: Part, decoder: Decoder, backend: Backend, buffer: Tensor | None)
     if weight.is_permuted:
         order, stored = stored.reordered(weight.columns)
         decoder.tensors[weight.order_name][:] = order
-    width = part.whole.columns
-    if weight.format is not None and stored.is_held_in(weight.format):
-        width = ceil_div(weight.format.row_bytes(width), 4)  # as many rows as the buffer takes
-    for run, first_row in part.runs(source):
-        for rows in strips(run, width):
-            row = first_row + rows.start - run.start
-            if weight.format is None:
-                from_zero = (
-                    family.norms_from_zero
-                    and part.name.endswith("_norm")
-                    and part.name not in family.plain_norms
-                )
-                scale = decoder.model.logit_scale if part.name == "final_norm" else 1
-                values = (stored.read(rows, buffer)[:, 0].float() + from_zero) * scale
-                for name in {weight.buffer_name, weight.cpu_name} & decoder.tensors.keys():
-                    decoder.tensors[name][row : row + len(values)] = values
-            else:
-                if isinstance(stored, FileTensor):
-                    encoded = backend.quantize(weight.format, stored.read(rows, buffer))
-                else:
-                    encoded = stored.read_as(weight.format, rows, buffer)
-                pack_rows(backend, decoder.slabs[weight.buffer_name], row, encoded)
-            backend.progress.value += 1
+    for row, rows in part.strips(source):
+        if weight.format is None:
+            from_zero = (
+                family.norms_from_zero and part.name.endswith("_norm") and part.name not in family.plain_norms
+            )
+            scale = decoder.model.logit_scale if part.name == "final_norm" else 1
+            values = (stored.read(rows, buffer)[:, 0].float() + from_zero) * scale
+            for name in {weight.buffer_name, weight.cpu_name} & decoder.tensors.keys():
+                decoder.tensors[name][row : row + len(values)] = values
+        else:
+            convert = partial(_encoded, stored, weight.format, rows, backend, buffer)
+            encoded = cached.encoded(part, rows, convert) if cached else convert()
+            pack_rows(backend, decoder.slabs[weight.buffer_name], row, encoded)
+        backend.progress.value += 1
+
+
+def _encoded(
+    stored: StoredTensor, format: WeightFormat, rows: slice, backend: Backend, buffer: Tensor | None
+) -> Tensor:
+    if isinstance(stored, FileTensor):
+        return backend.quantize(format, stored.read(rows, buffer))
+    return stored.read_as(format, rows, buffer)

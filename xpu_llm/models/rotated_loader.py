@@ -1,8 +1,5 @@
-"""Gives the loader a rotated matrix's column scales and bytes: as saved, as cached, or rounded now."""
+"""Gives the loader a rotated matrix's column scales and bytes: as saved, or rounded now."""
 
-import shutil
-from collections.abc import Iterator
-from contextlib import suppress
 from typing import TYPE_CHECKING
 
 import torch
@@ -10,58 +7,32 @@ from torch import Tensor
 
 from xpu_llm.backends.cpu.backend import CpuBackend
 from xpu_llm.backends.cpu.rotated_rounding import RotatedRounding
-from xpu_llm.base.cache_file import CacheFile, cache_folder
 from xpu_llm.base.errors import InputError
-from xpu_llm.base.sizes import ROTATED_SLICE_ELEMENTS, strips
 from xpu_llm.models.input_summaries import InputSummaries
 from xpu_llm.quant.rotation import InputSummary
 
 if TYPE_CHECKING:
     from xpu_llm.models.loader import Part
 
-_MOST_OF_FREE_DISK = 1 / 4
-
 
 class RoundedWeights:
-    """Rounds float weights as the summaries suggest. That is slow, so a cache file keeps the result."""
+    """Rounds float weights as the summaries suggest."""
 
-    def __init__(self, cpu: CpuBackend, summaries: InputSummaries, file: CacheFile, size: int) -> None:
-        """The file's identity must fix every strip that will be asked for, and their order."""
-        self._cpu, self._summaries, self._file, self._strips = cpu, summaries, file, 0
+    def __init__(self, cpu: CpuBackend, summaries: InputSummaries) -> None:
+        self._cpu, self._summaries = cpu, summaries
         self._rounding: tuple[object, RotatedRounding] | None = None
-        self._is_writing = False
-        with suppress(OSError):
-            if not len(file) and size <= _MOST_OF_FREE_DISK * shutil.disk_usage(cache_folder()).free:
-                file.begin()
-                self._is_writing = True
 
     def inputs(self, part: "Part") -> InputSummary:
         whole = self._summaries.of(part.weight, part.whole_expert)
         return whole if part.columns is None else whole.cut(part.columns)
 
     def encoded(self, part: "Part", rows: slice) -> Tensor:
-        number, self._strips = self._strips, self._strips + 1
-        if not self._is_writing and len(self._file):
-            if (record := self._file.read(number)) is not None:
-                return torch.frombuffer(record, dtype=torch.uint8).view(rows.stop - rows.start, -1)
-            self._file.discard()
         weight = part.weight
         assert weight.format is not None
         key = weight.buffer_name, part.column_scales_row
         if self._rounding is None or self._rounding[0] != key:
             self._rounding = key, RotatedRounding(self._cpu, weight.format, self.inputs(part))
-        encoded = self._rounding[1].quantize(part.stored.read(rows))
-        try:
-            if self._is_writing:
-                self._file.append(encoded.flatten().numpy().data)
-        except OSError:  # the disk is full after all
-            self._file.discard()
-            self._is_writing = False
-        return encoded
-
-    def finish(self) -> None:
-        self._file.finish()
-        self._file.close()
+        return self._rounding[1].quantize(part.stored.read(rows))
 
 
 class RotatedLoader:
@@ -88,14 +59,9 @@ class RotatedLoader:
         self._latest = key, scales
         return scales
 
-    def encoded(self, part: "Part") -> Iterator[tuple[int, Tensor]]:
-        """Each strip's first row in the weight, and its canonical bytes."""
+    def encoded(self, part: "Part", rows: slice) -> Tensor:
+        """Canonical bytes."""
         assert part.weight.format is not None
-        for run, first_row in part.runs(part.source):
-            for rows in strips(run, part.whole.columns, ROTATED_SLICE_ELEMENTS):
-                yield (
-                    first_row + rows.start - run.start,
-                    self._rounded.encoded(part, rows)
-                    if self._rounded
-                    else part.stored.read_as(part.weight.format, rows),
-                )
+        if self._rounded is not None:
+            return self._rounded.encoded(part, rows)
+        return part.stored.read_as(part.weight.format, rows)
