@@ -34,7 +34,7 @@ class CacheFile:
         self._next = self._listed = self.bytes_for([])
         with suppress(OSError):
             self._file = self.path.open("rb", buffering=0)
-        if self._read_at(0, len(self._identity)) != self._identity:
+        if self._read_at(0, len(self._identity)) != bytearray(self._identity):
             self.close()
 
     @property

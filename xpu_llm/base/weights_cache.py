@@ -14,7 +14,6 @@ from typing import Literal, NamedTuple
 
 from xpu_llm.base.cache_file import PARTIAL_SUFFIX, CacheFile, cache_folder, digest
 
-DEFAULT_GIB = 50
 _MOST_OF_FREE_DISK = 1 / 4
 # Only these are ever deleted. The shorter names are those of earlier releases.
 _NAME = re.compile(

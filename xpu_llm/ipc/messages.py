@@ -1,6 +1,7 @@
 """What the server and the engine process say to each other, and how it is framed."""
 
 import struct
+import sys
 from array import array
 from collections.abc import Sequence
 from operator import add
@@ -11,8 +12,6 @@ from msgspec.structs import astuple
 
 from xpu_llm.base.run import Limits
 from xpu_llm.base.sampling import Sampling
-from xpu_llm.base.sizes import GIB
-from xpu_llm.base.weights_cache import DEFAULT_GIB
 from xpu_llm.checkpoint.save_folder import SaveOrder
 from xpu_llm.checkpoint.stamps import Stamp
 from xpu_llm.quant.formats import Precision
@@ -81,7 +80,7 @@ class WorkerConfig(Message):
     pools: bool = False
     adapters: tuple[tuple[AdapterSpec, str], ...] = ()  # each with its file
     second_tier_file: int | None = None  # a descriptor, if the second tier outlives this process
-    weights_cache_bytes: int = DEFAULT_GIB * GIB  # on disk, for all models together
+    weights_cache_bytes: int = sys.maxsize  # on disk, for all models together
     caches_all_formats: bool = False  # or only the rotated ones
 
 

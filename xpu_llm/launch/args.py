@@ -11,7 +11,6 @@ from typing import Any
 
 from xpu_llm.base.errors import InputError
 from xpu_llm.base.run import DEFAULT_QUEUED_REQUESTS, ParallelConfig
-from xpu_llm.base.weights_cache import DEFAULT_GIB
 from xpu_llm.checkpoint.adapter import ADAPTER_WEIGHTS_FILE, base_of
 from xpu_llm.checkpoint.file_names import CONFIG_FILE
 from xpu_llm.checkpoint.hub import Hub
@@ -25,6 +24,7 @@ from xpu_llm.quant.format_names import FLOAT_NAMES, LOW_BIT_NAMES, NARROW_CACHE_
 from xpu_llm.quant.formats import AUTO, FORMATS, GROUP_SIZES
 from xpu_llm.spec.devices import GPU_KINDS, Runtime
 
+WEIGHTS_CACHE_GIB = 50
 _COUNT, _RANKS = whole_number(1), whole_number(1, 1024)
 _QUANTIZATIONS = {name: name for name in (*METHODS, "gguf", *LOW_BIT_NAMES)} | METHOD_ALIASES
 _RUNNERS = ("auto", "generate", "pooling")
@@ -44,9 +44,6 @@ class FileArgs:
     load_format: str | None = flag("dummy: random weights", among("auto", "safetensors", "gguf", "dummy"))
     trust_remote_code: bool = flag("let the tokenizer run the model's own code", default=False)
     hf_overrides: dict[str, Any] | None = flag("keys that replace config.json's", json_object, "JSON")
-    weights_cache_size: float | None = flag(
-        f"disk for converted weights; 0: none (default: {DEFAULT_GIB})", number(0, 1e6, True), "GIB"
-    )
     overwrite: bool = flag("when saving, remove the model that the folder holds", default=False)
 
     def source(self, name: str, revision: str | None = None, is_model: bool = False) -> ModelSource:
@@ -160,6 +157,9 @@ class MemoryArgs:
         "main memory for the prefix cache's second tier (default: up to 2; up to 8 beside a GPU)",
         number(0, 1e6, True),
         "GIB",
+    )
+    weights_cache_size: float | None = flag(
+        f"disk for converted weights; 0: none (default: {WEIGHTS_CACHE_GIB})", number(0, 1e6, True), "GIB"
     )
     allow_overcommit: bool = flag("start even if the plan does not fit", default=False)
 

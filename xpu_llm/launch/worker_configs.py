@@ -11,7 +11,6 @@ from msgspec.structs import replace
 
 from xpu_llm.base.errors import InputError, RefusedError
 from xpu_llm.base.sizes import GIB
-from xpu_llm.base.weights_cache import DEFAULT_GIB
 from xpu_llm.checkpoint.adapter import ADAPTER_WEIGHTS_FILE
 from xpu_llm.checkpoint.description import overrides_for
 from xpu_llm.checkpoint.mtp import find_mtp
@@ -21,7 +20,7 @@ from xpu_llm.checkpoint.vision import find_vision
 from xpu_llm.frontend.tokenizer import Tokenizer
 from xpu_llm.ipc.messages import MtpConfig, VisionConfig, WorkerConfig
 from xpu_llm.launch.adapters import adapter_sources
-from xpu_llm.launch.args import EngineArgs
+from xpu_llm.launch.args import WEIGHTS_CACHE_GIB, EngineArgs
 from xpu_llm.launch.device import backend_name
 from xpu_llm.launch.first_files import FirstFiles
 from xpu_llm.launch.placement import Placement
@@ -62,7 +61,7 @@ def first_configs(
     drafted = planned.config.draft
     rounds_rotated = planned.precision.has_rotated and model.takes_low_bit
     tokens: list[int] = []
-    cache_gib = DEFAULT_GIB if args.weights_cache_size is None else args.weights_cache_size
+    cache_gib = WEIGHTS_CACHE_GIB if args.weights_cache_size is None else args.weights_cache_size
     if not is_dummy and (rounds_rotated or (drafted and drafted.precision.has_rotated)):
         tokenizer = partial(Tokenizer, args.tokenizer_source(), None, args.trust_remote_code)
         tokens = (
