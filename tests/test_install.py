@@ -35,6 +35,10 @@ def test_from_a_wheel_and_from_a_git_url(tmp_path):
         command = (python, "-m", "xpu_llm.serve")
         with serving(SMALL_MODEL, "--load-in-low-bit", "sym_int4", command=command, cwd=tmp_path) as server:
             assert "Paris" in answer(server, SMALL_MODEL)
+            assert "What fits?" in server.http.get("/").text
+            for file in (REPOSITORY / "xpu_llm/serving/page/static").iterdir():
+                assert server.http.get(f"/page/static/{file.name}").content == file.read_bytes()
+            assert "<em>a</em>" in server.http.post("/page/markdown", json={"text": "*a*"}).json()["tail"]
         run(*pip, "uninstall", "--yes", "xpu-llm")
 
 

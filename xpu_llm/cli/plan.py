@@ -10,7 +10,6 @@ from functools import partial
 from pathlib import Path
 
 from xpu_llm.base.errors import InputError, RefusedError
-from xpu_llm.base.sizes import format_bytes
 from xpu_llm.checkpoint.description import describe
 from xpu_llm.checkpoint.gguf.file import is_gguf
 from xpu_llm.checkpoint.hub import HubError
@@ -26,11 +25,11 @@ from xpu_llm.launch.flag import flags_of
 from xpu_llm.launch.placement import PlannedPlacement
 from xpu_llm.launch.run_config import read_run_config
 from xpu_llm.launch.several import Listed, check_list, planned_together
-from xpu_llm.memory import report, sizing, together_report
+from xpu_llm.memory import page_details, report, sizing, together_report
 from xpu_llm.memory.plan import Plan, RunConfig
 from xpu_llm.memory.planner import USEFUL_CONTEXT, plan
 from xpu_llm.memory.speed import estimate
-from xpu_llm.memory.suggestions import Suggestion, suggestions
+from xpu_llm.memory.suggestions import suggestions
 from xpu_llm.quant.formats import RequestedPrecision
 from xpu_llm.spec.model import ModelSpec
 from xpu_llm.spec.weights import model_weights
@@ -129,7 +128,7 @@ def _parameters(model: ModelSpec) -> int:
 def _judge(parser: Parser, options: Namespace, config: RunConfig, name: str) -> bool:
     planned = plan(config)
     found = [] if planned.fits else suggestions(planned)
-    details = _details(planned, found, _serve_command(parser, options, planned, name))
+    details = page_details.details(planned, found, _serve_command(parser, options, planned, name))
     if idle := list(speculation.without_effect(args_of(ServerArgs, options))):
         details += ["", f"Without effect: {', '.join(idle)}."]
     _write_page(options, planned, name, details)
@@ -161,7 +160,7 @@ def _find_gpus(options: Namespace, config: RunConfig, name: str) -> bool:
     found = sizing.options(config, partial(chosen_traits, EngineArgs()))
     if found and options.html:
         first = plan(sizing.recommended(found).plan.config)
-        _write_page(options, first, name, _details(first, [], None))
+        _write_page(options, first, name, page_details.details(first, [], None))
     if options.json:
         entries = [
             {
@@ -182,33 +181,6 @@ def _find_gpus(options: Namespace, config: RunConfig, name: str) -> bool:
     else:
         plan_display.show_options(found, name, options.users, context, options.all)
     return bool(found)
-
-
-def _details(planned: Plan, found: list[Suggestion], command: str | None) -> list[str]:
-    device = planned.device
-    lines = [
-        "Reserve: " + ", ".join(f"{name} {format_bytes(size)}" for name, size in device.reserves.items())
-    ]
-    if not planned.config.budget.is_one_memory:
-        largest = report.largest_allocation(device, planned.allocation_cap)
-        lines.append(f"Largest allocation: {format_bytes(largest)}")
-        lines.append(
-            f"Main memory: {format_bytes(planned.host.peak_bytes)} ({report.breakdown(planned.host)})"
-        )
-    if not planned.fits:
-        lines += report.way_out(planned, found)
-    else:
-        lines += [report.capacity(planned), *report.choices(planned)]
-        if speed := estimate(planned):
-            prompt = f"a prompt of {speed.prompt_tokens} tokens"
-            lines.append(f"Estimate for one user with {prompt}: about {report.speed_words(speed)}.")
-        else:
-            lines.append("For an estimate of the speed, give --card-bandwidth.")
-        if command is not None:
-            lines += ["", command]
-    if gaps := report.gaps(planned):
-        lines += ["", f"This version plans the run but cannot serve it. It lacks {'; '.join(gaps)}."]
-    return lines
 
 
 def _serve_command(parser: Parser, options: Namespace, planned: Plan, name: str) -> str:

@@ -58,7 +58,8 @@ class StartupDisplay:
         print(
             f"Ready on {self._url} ({description}). Try:\n\n"
             f"  curl {self._url}{self._path} -H 'Content-Type: application/json'{key} \\\n"
-            f"    -d {shlex.quote(json.dumps(self._request))}\n",
+            f"    -d {shlex.quote(json.dumps(self._request))}\n\n"
+            f"Or open {self._url}/ in a browser.\n",
             flush=True,
         )
 

@@ -1,7 +1,9 @@
-"""A plan as one self-contained HTML page."""
+"""A plan as one self-contained HTML page, and the drawings that the server's page shares."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from jinja2 import Environment
 
@@ -15,12 +17,48 @@ from xpu_llm.memory.sizing import frontier, in_each_format
 _STEP_SIZES = [1 << bit for bit in range(6, 16)]
 
 
-def page(plan: Plan, name: str, details: list[str]) -> str:
-    configs = {smallest_plan(config).precision.name: config for config in in_each_format(plan.config)}
+class Charts:
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self._peaks: dict[str, list[tuple[int, float]]] = {}
+        self.frontiers: dict[str, list[tuple[int, int]]] = {}
+
+    def work_out(self) -> Iterator[None]:
+        """It yields often, so that a server can do other work in between."""
+        configs = {smallest_plan(one).precision.name: one for one in in_each_format(self._plan.config)}
+        for format, config in configs.items():
+            yield
+            self._peaks[format], self.frontiers[format] = _peaks(config, self._plan), []
+            for point in frontier(config):
+                self.frontiers[format].append(point)
+                yield
+
+    def by_step_size(self) -> str:
+        budget = self._plan.budget.device_bytes
+        return line_chart(self._peaks, "--max-num-batched-tokens", "GiB", limit=budget / GIB)
+
+    def users_by_context(self) -> str:
+        return line_chart(self.frontiers, "context in tokens", "users", log_y=True)
+
+
+def memory_bar(plan: Plan) -> dict[str, Any]:
     budget, usage = plan.budget.device_bytes, plan.device
     full = max(budget, usage.peak_bytes)
-    peaks = {format: _peaks(config, plan) for format, config in configs.items()}
-    frontiers = {format: list(frontier(config)) for format, config in configs.items()}
+    parts = [
+        {
+            "colour": colour,
+            "percent": round(100 * size / full, 2),
+            "label": f"{kind.value} {format_bytes(size)}",
+        }
+        for colour, (kind, size) in enumerate(usage.by_kind.items())
+        if size
+    ]
+    return {"budget_percent": round(100 * budget / full, 2), "parts": parts}
+
+
+def page(plan: Plan, name: str, details: list[str]) -> str:
+    charts = Charts(plan)
+    list(charts.work_out())
     template = Environment(autoescape=True).from_string(
         Path(__file__).with_name("page.html").read_text("utf-8")
     )
@@ -30,20 +68,11 @@ def page(plan: Plan, name: str, details: list[str]) -> str:
         verdict=report.verdict(plan, name),
         details="\n".join(details),
         context=plan.limits.max_model_len,
-        budget_percent=round(100 * budget / full, 2),
-        parts=[
-            {
-                "colour": colour,
-                "percent": round(100 * size / full, 2),
-                "label": f"{kind.value} {format_bytes(size)}",
-            }
-            for colour, (kind, size) in enumerate(usage.by_kind.items())
-            if size
-        ],
-        step_chart=line_chart(peaks, "--max-num-batched-tokens", "GiB", limit=budget / GIB),
-        frontier_chart=line_chart(frontiers, "context in tokens", "users", log_y=True),
-        frontiers=frontiers,
-        frontier_rows=zip(*frontiers.values(), strict=True),
+        **memory_bar(plan),
+        step_chart=charts.by_step_size(),
+        frontier_chart=charts.users_by_context(),
+        frontiers=charts.frontiers,
+        frontier_rows=zip(*charts.frontiers.values(), strict=True),
     )
 
 

@@ -26,6 +26,7 @@ from xpu_llm.serving.metrics import exposition
 from xpu_llm.serving.models import Model, Models
 from xpu_llm.serving.ollama import routes as ollama_routes
 from xpu_llm.serving.openai.rendering import ChatRenderer, CompletionRenderer
+from xpu_llm.serving.page import routes as page_routes
 from xpu_llm.serving.pooling import routes as pooling_routes
 from xpu_llm.serving.renderer import Json
 from xpu_llm.serving.reply import GeneratedReply, Reply
@@ -56,6 +57,7 @@ def create_app(
     for module in (responses_routes, anthropic_routes, pooling_routes, token_routes):
         module.add_routes(gate)
     ollama_routes.add_routes(app, gate)
+    page_routes.add_routes(app, gate)
 
     @app.get("/openapi.json", include_in_schema=False)
     async def description() -> Response:

@@ -29,6 +29,8 @@ class Metrics(Collector):
         self._registry = CollectorRegistry()
         self._registry.register(self)
         self._measured_bytes = 0
+        self.latest_tokens_per_second: float | None = None
+        self.latest_first_token_seconds: float | None = None
         self.prompt_tokens = self._counter("prompt_tokens", "Prompt tokens of the replies that have begun.")
         self.generation_tokens = self._counter("generation_tokens", "Generated tokens.")
         self.cache_queries = self._counter("prefix_cache_queries", "Prompt tokens looked up for reuse.")
@@ -139,6 +141,7 @@ class _ReplyMeter:
         if self._first is None:
             self._first = now
             metrics.first_token.observe(now - self._arrived)
+            metrics.latest_first_token_seconds = now - self._arrived
             metrics.prompt_tokens.inc(prompt_tokens)
             metrics.cache_queries.inc(prompt_tokens)
             metrics.cache_hits.inc(choice.reused_tokens)
@@ -148,6 +151,8 @@ class _ReplyMeter:
         self._latest = now
         self._tokens += len(delta.generated_ids)
         metrics.generation_tokens.inc(len(delta.generated_ids))
+        if now > self._first and self._tokens > 1:
+            metrics.latest_tokens_per_second = (self._tokens - 1) / (now - self._first)
         if delta.finish_reason is None:
             return
         self.end(delta.finish_reason)

@@ -11,7 +11,8 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from xpu_llm.frontend.errors import ApiError
 from xpu_llm.serving.http.errors import error_response
 
-_OPEN_PATHS = ("/health", "/live", "/metrics")
+PAGE_FILES = "/page/static/"  # they hold no secret, and the page must load to ask for the key
+_OPEN_PATHS = ("/", "/health", "/live", "/metrics")
 _MOST_HEADERS = 100
 # No web page can have these names. The last two are how containers reach the machine that they run on.
 _LOCAL_NAMES = ("localhost", "*.localhost", "host.docker.internal", "host.containers.internal")
@@ -40,7 +41,7 @@ class Guards:
                 scope["headers"].clear()  # they would stay with the connection
                 raise ApiError(f"The request has more than {_MOST_HEADERS} headers.", status=431)
             self._check_host(Headers(scope=scope).get("host", "localhost"))
-            if scope["path"] not in _OPEN_PATHS:
+            if scope["path"] not in _OPEN_PATHS and not scope["path"].startswith(PAGE_FILES):
                 self._check_key(Headers(scope=scope))
         except ApiError as error:
             return await error_response(error, scope)(scope, receive, send)
