@@ -276,7 +276,7 @@ def test_images_of_any_size_are_seen():
         reply = client.generate(SMOL_VLM, question, images=[saved(disc("red"))], options=GREEDY)
         assert "red" in reply.response.lower()
 
-        photos = [saved(image, "BMP") for image in (disc("blue", (1600, 1200)), noise(1200, 900))]
+        photos = [saved(image, compress_level=0) for image in (disc("blue", (1600, 1200)), noise(1200, 900))]
         message = {"role": "user", "content": question, "images": photos}
         reply = client.chat(SMOL_VLM, [message], options=GREEDY)
         parts = [{"type": "image_url", "image_url": f"data:;base64,{in_base64(photo)}"} for photo in photos]

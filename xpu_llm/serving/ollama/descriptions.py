@@ -7,6 +7,7 @@ from xpu_llm.memory.buffer import Kind
 from xpu_llm.memory.plan import Plan
 from xpu_llm.serving.models import Model
 from xpu_llm.serving.ollama.durations import NEVER_SECONDS
+from xpu_llm.serving.ollama.protocol import Options
 from xpu_llm.serving.ollama.stopwatch import timestamp
 from xpu_llm.serving.renderer import Json
 from xpu_llm.spec.weights import model_weights
@@ -46,11 +47,11 @@ class Description:
     def shown(self, name: str) -> Json:
         served, spec = self._model.served, self._model.plan.config.model
         pooling = self._model.pooling
-        options = {"num_ctx": served.context} | ({} if pooling else served.defaults.sampling)
+        defaults = {} if pooling else served.defaults.sampling
+        options = {_OPTION_NAMES.get(key, key): value for key, value in defaults.items()}
+        parameters = [f"{key} {value}" for key, value in options.items() if key in Options.model_fields]
         return {
-            "parameters": "\n".join(
-                f"{_OPTION_NAMES.get(key, key)} {value}" for key, value in options.items()
-            ),
+            "parameters": "\n".join([f"num_ctx {served.context}", *parameters]),
             "template": served.tokenizer.templates.get("default", ""),
             "details": self._details,
             "model_info": {
