@@ -173,7 +173,8 @@ def test_a_gated_or_misspelled_model_exits_2(hub):
 def test_serve_refuses_before_it_asks_for_any_weight(hub):
     status, message, asked = hub("serve", "team/open", "--port", "0", "--memory-limit", "2GiB")
     assert (status, "Refused" in message) == (3, True), message
-    assert {path.rpartition("/")[2] for path in asked if path.startswith("/team")} == {"config.json"}
+    names = {path.rpartition("/")[2] for path in asked if path.startswith("/team")}
+    assert names == {"config.json", "adapter_config.json"}
 
 
 HOSTILE_NAME = "<img src=x onerror=\"document.title='ran'\">&amp;"

@@ -61,6 +61,7 @@ def test_every_family_has_the_parameters_and_layer_kinds_of_transformers(family)
     text = config.get_text_config()
     with torch.device("meta"):
         model = transformers.AutoModel.from_config(text)
+    model.pooler = None  # an encoder's, which belongs to its pooling head
     spec = spec_of(json.loads(config.to_json_string(use_diff=False)))
     head = 0 if spec.tied_head else text.vocab_size * text.hidden_size
     # transformers keeps some vectors as buffers, and has no weights for a norm that only divides.

@@ -84,7 +84,9 @@ def _pairs(source: ModelSource) -> dict[tuple[str, str], dict[str, tuple[int, ..
     if not (header := read_header(source, ADAPTER_WEIGHTS_FILE)[0]):
         path = source.find(ADAPTER_WEIGHTS_FILE)
         if path is None:
-            raise source.lacks(ADAPTER_WEIGHTS_FILE, " Only safetensors weights are read.")
+            raise source.lacks(
+                ADAPTER_WEIGHTS_FILE, f" It has {ADAPTER_CONFIG_FILE}, and only safetensors are read."
+            )
         if not (header := read_header(source, ADAPTER_WEIGHTS_FILE)[0]):
             raise InputError(f"{path} is cut off or damaged. Download, copy or save it again.")
     pairs: dict[tuple[str, str], dict[str, tuple[int, ...]]] = defaultdict(dict)

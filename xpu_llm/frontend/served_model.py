@@ -58,6 +58,7 @@ class ServedModel:
     adapters: Sequence[str | None] = ()  # as `AdapterSpec` names them
     images: ImagePrompts | None = None
     why_no_images: str | None = None  # if the model has a tower
+    source: str = ""  # what --model was
 
     @property
     def media(self) -> Media:

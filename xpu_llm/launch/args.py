@@ -274,8 +274,10 @@ class EngineArgs(
 
     @cached_property
     def adapter_as_model(self) -> ModelSource | None:
-        source = self.source(self.model, self.revision, is_model=True) if self.model else None
-        return source if source and source.holds_adapter else None
+        if not self.model or os.path.isfile(os.path.expanduser(self.model)):
+            return None
+        source = self.source(self.model, self.revision, is_model=True)
+        return source if source.holds_adapter else None
 
     def weights_source(self) -> ModelSource:
         if self.low_bit_model_path:

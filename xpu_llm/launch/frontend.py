@@ -57,6 +57,7 @@ def served_model(args: EngineArgs, planned: Plan, engine: Supervisor) -> ServedM
         adapters=[adapter.name for adapter in planned.config.adapters],
         images=images,
         why_no_images=why_no_images,
+        source=args.model_name,
     )
 
 

@@ -45,7 +45,9 @@ class Identity:
             await self._app(scope, receive, labelled)
         finally:
             connection_of(scope).idle_since = time.monotonic()
-            if given or scope["method"] != "GET" or status in range(400, 500):  # probes would drown the rest
+            # Probes, and the page's rendering, would drown the rest.
+            is_routine = scope["method"] in ("GET", "HEAD") or scope["path"] == "/page/markdown"
+            if given or not is_routine or status in range(400, 500):
                 outcome, failed = scope.get("xpu_llm.outcome", ("", False))
                 _log.log(
                     logging.WARNING if failed else logging.INFO,
