@@ -51,12 +51,6 @@ def first_visible(spec: Attention, position: Any) -> Any:
     return position - (position % spec.window if spec.is_chunked else spec.window - 1)
 
 
-def visible_range(spec: Attention, positions: Tensor, spans: Tensor | None) -> tuple[Tensor, Tensor]:
-    """The oldest and the newest key that each query sees."""
-    firsts = first_visible(spec, positions).clamp(min=0)
-    return (firsts, positions) if spans is None else (firsts.minimum(spans[:, 0]), spans[:, 1])
-
-
 def _best(keys: Tensor, count: int) -> Tensor:
     return keys.sort(dim=1, descending=True, stable=True).indices[:, :count]
 
@@ -346,13 +340,12 @@ class TorchOps(Ops, WeightLayout):
     ) -> None:
         """Gathers the blocks of one KV head at a time."""
         length, group = tokens.stop - tokens.start, spec.query_heads // spec.kv_heads
-        positions, spans = batch.positions, batch.spans_for(spec)
-        firsts, lasts = visible_range(spec, positions[tokens], None if spans is None else spans[tokens])
-        known_firsts, known_lasts = visible_range(
-            spec, self.view.of(positions)[tokens], None if spans is None else self.view.of(spans)[tokens]
-        )
-        oldest = int(known_firsts[0])
-        context = torch.arange(oldest, int(known_lasts[-1]) + 1, dtype=torch.int32, device=qkv.device)
+        lasts, spans = batch.positions[tokens, None], batch.spans_for(spec)
+        firsts = first_visible(spec, lasts)
+        if spans is not None:
+            firsts, lasts = firsts.minimum(spans[tokens, :1]), spans[tokens, 1:]
+        whole = self._seen_by(batch, spec, range(tokens.start, tokens.stop))
+        context = torch.arange(whole.start, whole.stop, dtype=torch.int32, device=qkv.device)
         slots = (
             batch.block_tables[sequence].index_select(0, context // block_size) * block_size
             + context % block_size
@@ -364,13 +357,23 @@ class TorchOps(Ops, WeightLayout):
             keys, values = (plain_cache.read(cache, kind, head, slots, qkv.dtype) for kind in (0, -1))
             own_sinks = None if sinks is None else sinks.view(spec.kv_heads, group, 1, 1)[head]
             for rows in slices(length, group * max(len(context), 4 * spec.head_dim), self.attention_elements):
-                seen = slice(int(known_firsts[rows][0]) - oldest, int(known_lasts[rows][-1]) + 1 - oldest)
-                visible = (context[seen] <= lasts[rows, None]) & (context[seen] >= firsts[rows, None])
+                own = self._seen_by(batch, spec, range(tokens.start, tokens.stop)[rows])
+                seen = slice(own.start - whole.start, own.stop - whole.start)
+                visible = (context[seen] <= lasts[rows]) & (context[seen] >= firsts[rows])
                 mixed = self.attend(
                     spec, queries[rows, head].transpose(0, 1), keys[seen], values[seen], visible, own_sinks
                 )
                 results[rows, head] = mixed.transpose(0, 1)
                 self.progress.value += 1
+
+    def _seen_by(self, batch: Batch, spec: Attention, tokens: range) -> range:
+        """The positions that some tokens of one sequence see, by what the host knows."""
+        positions = self.view.of(batch.positions)
+        first, last = max(0, first_visible(spec, int(positions[tokens[0]]))), int(positions[tokens[-1]])
+        if (spans := batch.spans_for(spec)) is not None:
+            known = self.view.of(spans)
+            first, last = min(first, int(known[tokens[0], 0])), int(known[tokens[-1], 1])
+        return range(first, last + 1)
 
     def attend(
         self,
