@@ -81,12 +81,10 @@ def _check_options(config: Fields) -> None:
 
 def _pairs(source: ModelSource) -> dict[tuple[str, str], dict[str, tuple[int, ...]]]:
     """By the module's name in the file and in the model: the shapes of A and B."""
+    if not source.has(ADAPTER_WEIGHTS_FILE):
+        raise source.lacks(ADAPTER_WEIGHTS_FILE, f" It has {ADAPTER_CONFIG_FILE}. Only safetensors are read.")
     if not (header := read_header(source, ADAPTER_WEIGHTS_FILE)[0]):
-        path = source.find(ADAPTER_WEIGHTS_FILE)
-        if path is None:
-            raise source.lacks(
-                ADAPTER_WEIGHTS_FILE, f" It has {ADAPTER_CONFIG_FILE}, and only safetensors are read."
-            )
+        path = source.require(ADAPTER_WEIGHTS_FILE)
         if not (header := read_header(source, ADAPTER_WEIGHTS_FILE)[0]):
             raise InputError(f"{path} is cut off or damaged. Download, copy or save it again.")
     pairs: dict[tuple[str, str], dict[str, tuple[int, ...]]] = defaultdict(dict)

@@ -130,7 +130,7 @@ class ModelSource:
         """What describes the model: its config.json, or its GGUF file."""
         path = self.gguf_file()
         # The hub is asked only later, if the run fits.
-        if Path(self.name).expanduser().is_dir() or not (path or self._has(CONFIG_FILE)):
+        if Path(self.name).expanduser().is_dir() or not (path or self.has(CONFIG_FILE)):
             self.reject_adapter()
         if path is None and re.search("fp[48]", self.name, re.IGNORECASE):
             self.find(MODELOPT_FILE)  # it is read from beside the config
@@ -160,7 +160,7 @@ class ModelSource:
     @property
     def holds_adapter(self) -> bool:
         is_one_file = not Path(self.name).expanduser().is_dir() and self.is_gguf
-        return not is_one_file and self._has(ADAPTER_CONFIG_FILE)
+        return not is_one_file and self.has(ADAPTER_CONFIG_FILE)
 
     def reject_adapter(self) -> None:
         if not self.is_adapters_base and self.holds_adapter:
@@ -216,7 +216,7 @@ class ModelSource:
 
     def tokenizer_files(self) -> dict[str, Path]:
         """Those that it has, by name."""
-        self._has(TOKENIZER_FILES[0])  # settles the commit that is listed
+        self.has(TOKENIZER_FILES[0])  # settles the commit that is listed
         if repository := self.repository:
             templates = repository.files_in(TEMPLATE_FOLDER)
         else:
@@ -226,7 +226,7 @@ class ModelSource:
 
     def weight_names(self) -> list[str]:
         """Without downloading them."""
-        if self._has(WEIGHTS_FILE):
+        if self.has(WEIGHTS_FILE):
             return [WEIGHTS_FILE]
         names = set()
         if (index := self.find(SHARD_INDEX_FILE)) is not None:
@@ -264,7 +264,7 @@ class ModelSource:
             repository.keep()
         return paths
 
-    def _has(self, filename: str) -> bool:
+    def has(self, filename: str) -> bool:
         return (
             repository.has(filename)
             if (repository := self.repository)
