@@ -140,7 +140,7 @@ class ModelSource:
     def gguf_headers(self) -> Iterator[Path | None]:
         """For a GGUF model that is not downloaded yet, a copy without its weights."""
         home, names = self.gguf_home or (self, [])
-        if missing := names and home.repository and [name for name in names if not home._has(name)]:
+        if missing := names and home.repository and [name for name in names if not home.has(name)]:
             raise home.lacks(missing[0])
         if all(map(home.is_here, names)) or (repository := home.repository) is None:
             yield None
