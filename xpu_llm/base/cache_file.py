@@ -13,6 +13,7 @@ from typing import IO, Any
 
 PARTIAL_SUFFIX = ".partial"  # of a file that is being written. Its writer holds a lock on it.
 _HEADER = struct.Struct("<II")  # of a record: its size and its checksum
+_READ_AHEAD_BYTES = 32 << 20
 
 
 def cache_folder() -> Path:
@@ -62,6 +63,10 @@ class CacheFile:
     def read_next(self, size: int) -> bytearray | None:
         """From the first record on. That needs no list of them, which for a large model would be long."""
         start, self._next = self._next, self._next + _HEADER.size + size
+        if self._file is not None:
+            with suppress(OSError):  # so that the disk works while this one is used
+                ahead = start + _READ_AHEAD_BYTES, self._next - start
+                os.posix_fadvise(self._file.fileno(), *ahead, os.POSIX_FADV_WILLNEED)
         return self._read_at(start, size)
 
     def begin(self, reserved_bytes: int = 0) -> None:

@@ -26,10 +26,14 @@ class CachedStrips:
             self._file, self._file.bytes_for(_strip_sizes(parts)), ranks
         )
 
+    @property
+    def is_reading(self) -> bool:
+        return self._file.is_open and not self._is_writing
+
     def encoded(self, part: "Part", rows: slice, convert: Callable[[], Tensor]) -> Tensor:
         if id(part) not in self._parts or not self._file.is_open:
             return convert()
-        if not self._is_writing:
+        if self.is_reading:
             if (record := self._file.read_next(_strip_bytes(part, rows))) is not None:
                 return torch.frombuffer(record, dtype=torch.uint8).view(rows.stop - rows.start, -1)
             self._file.discard()

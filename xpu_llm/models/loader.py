@@ -1,6 +1,7 @@
 """Fills a decoder's weights from a checkpoint, converting one slice of one tensor at a time."""
 
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
@@ -19,6 +20,7 @@ from xpu_llm.models.decoder import Decoder
 from xpu_llm.models.rotated_loader import RotatedLoader, RoundedWeights
 from xpu_llm.models.slabs import pack_rows
 from xpu_llm.quant.formats import WeightFormat
+from xpu_llm.quant.rotation import one_thread
 from xpu_llm.spec.families import FAMILIES
 from xpu_llm.spec.modules import POOLING_PREFIXES, PREFIXES
 from xpu_llm.spec.shards import ModelShard
@@ -135,15 +137,17 @@ def load_parts(
     """`on_loading` is told the share done, after each weight's part."""
     done, total = 0, sum(part.rows * part.weight.columns for part in parts)
     rotated = RotatedLoader(rounded)
-    for part in parts:
-        weight = part.weight
-        if weight.is_rotated:
-            _load_rotated(part, decoder, backend, rotated, cached)
-        else:
-            _load(part, decoder, backend, buffer, cached)
-        done += part.rows * weight.columns
-        if part.expert + 1 >= (weight.experts or weight.heads):
-            on_loading(done / total)
+    # Packing alone is many small copies, after each of which torch's threads would wait for each other.
+    with one_thread() if cached and cached.is_reading else nullcontext():
+        for part in parts:
+            weight = part.weight
+            if weight.is_rotated:
+                _load_rotated(part, decoder, backend, rotated, cached)
+            else:
+                _load(part, decoder, backend, buffer, cached)
+            done += part.rows * weight.columns
+            if part.expert + 1 >= (weight.experts or weight.heads):
+                on_loading(done / total)
 
 
 def _load_rotated(
