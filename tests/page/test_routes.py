@@ -39,6 +39,7 @@ def test_the_plan_is_that_of_the_command(server, small_model, capsys):
     printed = " ".join(capsys.readouterr().out.split())
     assert answer["verdict"].partition(" in sym_int4")[2] in printed
     assert set(answer["command"].partition(" --device")[2].split()) <= set(printed.split())
+    assert f"--model {small_model} " in answer["command"]
     assert "<svg" in answer["step_chart"]
 
 
@@ -59,6 +60,13 @@ def test_only_what_the_server_knows_is_planned(server, change, words):
 
 def test_too_much_markdown_is_refused(server):
     assert server.http.post("/page/markdown", json={"text": "a" * 16_001}).status_code == 400
+
+
+def test_rendering_leaves_no_line_in_the_log(server):
+    server.http.post("/page/markdown", json={"text": "a"})
+    server.http.post("/page/markdown", json={"text": "a"}, headers={"X-Request-Id": "last"})
+    server.wait_for_log("Request last")
+    assert server.log.count("/page/markdown, 200") == 1
 
 
 @pytest.mark.slow

@@ -37,6 +37,7 @@ _BODY_BYTES_PER_TOKEN = 32
 _OTHER_BODIES_BYTES = 3 * MIB
 PREPARING_BYTES = 32 * MIB  # parsing one request, or the process that checks a grammar or a reply
 _PREPARING_BYTES_PER_TOKEN = 1000
+_PAGE_PLANNER_BYTES = 16 * MIB  # with the planner's caches, which stay
 _REPLIES_BYTES = 8 * MIB
 _REPLY_BYTES_PER_TOKEN = 320  # with 20 top logprobs
 _GRAMMAR_VOCABULARY_BYTES_PER_TOKEN = 210
@@ -138,5 +139,6 @@ def of_server(model: ModelSpec, limits: Limits, second_tier_blocks: int) -> list
         _on_host("spare connections", _CONNECTION_BYTES * SPARE_CONNECTIONS, Lifetime.SERVE),
         _on_host("request bodies", bodies_bytes(limits), Lifetime.SERVE),
         _on_host("preparing a request", preparing, Lifetime.SERVE),
+        _on_host("the page's planner", _PAGE_PLANNER_BYTES, Lifetime.SERVE),
         _on_host("unsent replies", replies_bytes(limits), Lifetime.SERVE),
     ]

@@ -16,7 +16,7 @@ HOST = "main memory"
 # Of a server's reserves, those that all models share, and those that go with the engine.
 _COMMON = {
     *("server process", "spare connections", "request bodies", "preparing a request"),
-    *("image files", "decoding an image", "bodies of batches"),
+    *("image files", "decoding an image", "bodies of batches", "the page's planner"),
 }
 _OF_ENGINE = {"vocabulary for grammars", "grammars", "block bookkeeping", "open requests"}
 _CONTEXT_KEPT = 0.8  # of a model's longest. The rest may go to small models that stay loaded beside it

@@ -111,7 +111,7 @@ class PlanReply(Reply):
             own = served.plan.config
             shape = replace(own.model.without_mtp, vision=None)
             config = read_run_config(args, shape, has_files=False)
-            return served.served.names[0], replace(config, pooling=own.pooling)
+            return served.served.source, replace(config, pooling=own.pooling)
         if (known := popular_models().get(request.name)) is None:
             raise ApiError(f"The page cannot plan {request.name!r}. Use `xpu-llm plan`.", param="name")
         return request.name, read_run_config(args, known, has_files=False)
