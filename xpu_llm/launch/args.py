@@ -274,7 +274,9 @@ class EngineArgs(
 
     @cached_property
     def adapter_as_model(self) -> ModelSource | None:
-        if not self.model or os.path.isfile(os.path.expanduser(self.model)):
+        if not self.model or os.path.isfile(path := os.path.expanduser(self.model)):
+            return None
+        if self.low_bit_model_path and not os.path.isdir(path):  # it is only a name, and need not exist
             return None
         source = self.source(self.model, self.revision, is_model=True)
         return source if source.holds_adapter else None
