@@ -127,3 +127,8 @@ def test_open_settings_share_the_room_and_stay_within_it(seed):
     assert all(map(together.holds, together.groups))
     for config, member in zip(configs, together.members, strict=True):
         assert member.plan.limits.max_model_len >= min(8192, plan(config).limits.max_model_len)
+
+
+def test_a_single_model_that_may_be_unloaded_is_planned_as_a_list(planned):
+    found = planned("model: {0}\ndevice: cpu\nsleep-idle-seconds: 60", "--json")
+    assert len(found["together"]) == len(found["models"]) == 1

@@ -32,8 +32,6 @@ def run(words: Sequence[str]) -> int:
     parser.add_flags(ServerArgs, leave_out=flags_of(PlanArgs))
     options, listed = settings.read(parser, words, leave_out=flags_of(PlanArgs))
     args = args_of(ServerArgs, options)
-    if not listed and args.sleep_idle_seconds is not None:
-        listed = [Listed(args, "")]
     keep_torch_out()
 
     with closing(server.bind(args.host, args.port)) as listener, ExitStack() as stack:

@@ -22,7 +22,7 @@ def read(
 ) -> tuple[Namespace, list[Listed]]:
     """A listed model's own settings come first, then the command line, and then the rest of the file."""
     if (options := parser.parse(words)).config is None:
-        return options, []
+        return options, _if_on_demand(options)
     from xpu_llm.launch.settings_file import read_settings  # `plan` starts sooner without YAML
 
     flags = {
@@ -37,4 +37,11 @@ def read(
     return options, [
         Listed(args_of(ServerArgs, Namespace(**vars(options) | entry.values)), entry.place)
         for entry in settings.entries
-    ]
+    ] or _if_on_demand(options)
+
+
+def _if_on_demand(options: Namespace) -> list[Listed]:
+    """A single model that may be unloaded is a list of one."""
+    args = args_of(ServerArgs, options)
+    is_named = args.model or args.low_bit_model_path
+    return [Listed(args, "--model")] if is_named and args.sleep_idle_seconds is not None else []

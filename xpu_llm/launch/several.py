@@ -27,7 +27,7 @@ def naming(model: Listed) -> Iterator[None]:
         yield
     except UserError as error:
         kind = next(kind for kind in (InputError, RefusedError, UserError) if isinstance(error, kind))
-        raise kind(f"{model.place}: {error}" if model.place else str(error)) from None
+        raise kind(f"{model.place}: {error}") from None
 
 
 def check_list(models: Sequence[Listed]) -> None:

@@ -111,7 +111,8 @@ def restart_configs(
     args: EngineArgs, configs: Sequence[WorkerConfig], first: Plan, placement: Placement, files: FirstFiles
 ) -> list[WorkerConfig]:
     name, stamps = args.model_name, files.stamps_now(configs[0].stamps)
-    planned = plan_restart(first, placement.later_budget(first.config.budget))
+    now = placement.later_budget(first.config.budget)
+    planned = plan_restart(first, now, placement.executor.holds_second_tier)
     if not (planned.fits or args.allow_overcommit):
         raise RefusedError(f"Out of memory: too little is free now. {report.verdict(planned, name)}")
     if planned.limits != first.limits:

@@ -12,7 +12,7 @@ from xpu_llm.memory.planner import plan
 _MOST_SHARE_KEPT = 0.95
 
 
-def plan_restart(first: Plan, now: Budget) -> Plan:
+def plan_restart(first: Plan, now: Budget, holds_second_tier: bool = False) -> Plan:
     """The first plan if it still fits. Otherwise the cache shrinks, and only then the other open settings.
 
     `now` is measured with the server process running and the engine gone.
@@ -21,7 +21,7 @@ def plan_restart(first: Plan, now: Budget) -> Plan:
     if now.uses_ray and not now.resources:
         server.append(reserves.of_ray(first.limits.parallel.ranks, has_server=True, owns_cluster=True))
     held_bytes = sum(buffer.bytes for buffer in server if buffer.lifetime is Lifetime.RUN)
-    held_bytes += 0 if now.uses_ray else first.second_tier_bytes  # Ray's ranks start anew, with their hosts
+    held_bytes += first.second_tier_bytes if holds_second_tier else 0
     resources = (
         replace(s, available_bytes=s.available_bytes + held_bytes * s.has_server) for s in now.resources
     )

@@ -54,6 +54,11 @@ class Rank(ABC):
 
 
 class Executor(ABC):
+    @property
+    def holds_second_tier(self) -> bool:
+        """Whether that memory is taken even while no rank runs."""
+        return False
+
     @abstractmethod
     def start(self, config: WorkerConfig) -> Rank:
         """Call it on a thread that lasts: the process may be killed when that thread ends."""

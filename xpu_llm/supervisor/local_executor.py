@@ -28,6 +28,10 @@ class LocalExecutor(Executor):
         # By rank. They are held here, so that a new engine finds what the last one saved.
         self._second_tiers: dict[int, int] = {}
 
+    @property
+    def holds_second_tier(self) -> bool:
+        return bool(self._second_tiers)
+
     def start(self, config: WorkerConfig) -> Rank:
         if config.rank not in self._second_tiers:
             self._second_tiers[config.rank] = os.memfd_create("xpu-llm-second-tier")
