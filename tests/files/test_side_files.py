@@ -22,7 +22,9 @@ YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 
 
 
 @pytest.mark.parametrize("has_model", [True, False])
-def test_an_adapter_that_cannot_be_served_never_leaves_its_base_to_answer(original, folder, hub, tmp_path, capsys, has_model):
+def test_an_adapter_that_cannot_be_served_never_leaves_its_base_to_answer(
+    original, folder, hub, tmp_path, capsys, has_model
+):
     (folder / "adapter_config.json").write_text('{"peft_type": "LORA"}')
     if not has_model:
         (folder / "config.json").unlink()
