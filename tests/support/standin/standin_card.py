@@ -64,7 +64,7 @@ class Gpu(TorchFunctionMode):
         self.peak = max(self.peak, sum(self.sizes.values()))
         return True
 
-    def check_alive(self):
+    def check_alive(self, device=None):
         """As on a GPU, a kernel that hangs shows only when the host waits for it."""
         if self.hung:
             note("hang")
