@@ -44,7 +44,8 @@ def test_a_restart_plans_for_what_is_free_and_later_grows_back(tiny, machine):
     def context():
         return server.client.models.list().data[0].max_model_len
 
-    with serving(*tiny, command=machine.command) as server:
+    # A second tier would give its memory up, and so save the context.
+    with serving(*tiny, "--kv-offloading-size", 0, command=machine.command) as server:
         full, body = context(), ENDLESS | {"max_tokens": 2000, "seed": 1, "return_token_ids": True}
         expected = server.http.post("/v1/completions", json=body).json()["choices"][0]["text"]
         request = ENDLESS | {"seed": 1, "stream": True}
