@@ -71,7 +71,7 @@ def test_a_restart_plans_for_what_is_free_and_later_grows_back(tiny, machine):
 
 @pytest.mark.slow
 def test_a_stall_without_memory_is_out_of_memory_and_not_a_time_out(tiny, machine):
-    with serving(*tiny, "--step-timeout", 1.5, command=machine.command) as server:
+    with serving(*tiny, "--step-timeout", 1.5, "--kv-offloading-size", 0, command=machine.command) as server:
         with server.http.stream("POST", "/v1/completions", json=ENDLESS | {"stream": True}) as response:
             machine.set(10 * MIB)
             server.engine.send_signal(signal.SIGSTOP)
