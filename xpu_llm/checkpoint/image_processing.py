@@ -9,8 +9,6 @@ from xpu_llm.checkpoint.source import ModelSource
 from xpu_llm.spec.images import ImageProcessing
 from xpu_llm.spec.images.families import Gemma3Images, Gemma4Images, MistralImages, QwenImages, SmolVlmImages
 
-PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
-
 _LANCZOS, _BILINEAR, _BICUBIC, _LAST_FILTER = 1, 2, 3, 5  # Pillow's
 _LONGEST_SPLIT_EDGE = 4096
 _HEADER_BYTES = 1 << 19  # an mmproj file has no vocabulary
@@ -50,11 +48,17 @@ def read_image_processing(
     raise InputError(f"Images cannot be prepared for the family {family}.")
 
 
+def image_processor(source: ModelSource) -> Fields:
+    """Newer versions of transformers save it within the processor's file, and look there first."""
+    if (path := source.find("processor_config.json")) and "image_processor" in (whole := Fields.read(path)):
+        return whole.section("image_processor")
+    path = source.find("preprocessor_config.json")
+    return Fields.read(path) if path else Fields({}, source.name)
+
+
 def _of_processor(source: ModelSource) -> tuple[Fields, Fields]:
-    """The image processor's settings and the tower's. Newer checkpoints nest the first in the processor's."""
-    whole, own = (Fields.read(path) if (path := source.find(n)) else Fields({}, n) for n in PROCESSOR_FILES)
-    fields = whole.section("image_processor") if "image_processor" in whole else own
-    return fields, source.config().section("vision_config")
+    """The image processor's settings and the tower's."""
+    return image_processor(source), source.config().section("vision_config")
 
 
 def _of_mmproj(home: ModelSource, name: str) -> tuple[Fields, Fields]:

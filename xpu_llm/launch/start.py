@@ -17,7 +17,7 @@ from xpu_llm.launch.device import is_opencl_on_cpu
 from xpu_llm.launch.first_files import FirstFiles
 from xpu_llm.launch.placement import Placement, RayPlacement
 from xpu_llm.launch.run_config import plain_tokenizer_bytes, read_run_config
-from xpu_llm.launch.worker_configs import first_configs, restart_configs
+from xpu_llm.launch.worker_configs import all_stamps, first_configs, restart_configs
 from xpu_llm.memory import report
 from xpu_llm.memory.plan import Plan
 from xpu_llm.memory.planner import plan
@@ -77,7 +77,7 @@ def name_idle_flags(args: EngineArgs, planned: Plan) -> None:
 def start_engine(args: EngineArgs, checked: CheckedPlan) -> Supervisor:
     """Downloads what is missing. Call it on a thread that lasts as long as the engine shall."""
     configs = first_configs(args, checked.plan, checked.placement)
-    files = FirstFiles(configs[0].stamps | (draft.stamps if (draft := configs[0].draft) else {}))
+    files = FirstFiles(all_stamps(configs))
     next_configs = partial(restart_configs, args, configs, checked.plan, checked.placement, files)
     if args.low_bit_save_path is not None:  # only the first process saves
         configs = [replace(configs[0], save=_save_order(args))]

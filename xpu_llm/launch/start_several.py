@@ -13,7 +13,7 @@ from xpu_llm.launch.placement import Placement
 from xpu_llm.launch.run_config import read_run_config
 from xpu_llm.launch.several import Listed, check_list, naming, planned_together
 from xpu_llm.launch.speculation import draft_source
-from xpu_llm.launch.worker_configs import first_configs, restart_configs
+from xpu_llm.launch.worker_configs import all_stamps, first_configs, restart_configs
 from xpu_llm.memory import report, together_report
 from xpu_llm.memory.plan import Plan, RunConfig
 from xpu_llm.memory.together import Together
@@ -49,8 +49,7 @@ def switched_model(model: Listed, planned: Plan) -> SwitchedModel:
     """Every load is planned as a restart is, for the memory that is free then."""
     args, placement = model.args, Placement(model.args)
     configs = first_configs(args, planned, placement, on_demand=True)
-    stamps = configs[0].stamps | (draft.stamps if (draft := configs[0].draft) else {})
-    files = cache(lambda: FirstFiles(stamps))  # not at the start, which would read every model
+    files = cache(lambda: FirstFiles(all_stamps(configs)))  # not at the start, which would read every model
     engine = Supervisor(
         placement.executor,
         configs,

@@ -19,7 +19,7 @@ def with_vision(config: RunConfig, args: EngineArgs) -> RunConfig:
         return config
     if args.language_model_only or (per_prompt := _images_per_prompt(args)) == 0:
         flag = "--language-model-only" if args.language_model_only else "--limit-mm-per-prompt"
-        return replace(config, why_no_images=f"{flag} turns them off")
+        return replace(config, why_no_images=f"{flag} turns images off")
     options = Fields(args.mm_processor_kwargs or {}, "--mm-processor-kwargs")
     most_pixels = options.count("max_pixels") if "max_pixels" in options else None
     source = args.weights_source()

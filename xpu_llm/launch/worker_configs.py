@@ -135,6 +135,11 @@ def restart_configs(
     return again
 
 
+def all_stamps(configs: Sequence[WorkerConfig]) -> dict[str, Stamp]:
+    """With the draft model's."""
+    return configs[0].stamps | (draft.stamps if (draft := configs[0].draft) else {})
+
+
 def file_fields(source: ModelSource, model: ModelSpec, is_dummy: bool = False) -> dict[str, Any]:
     """Those of a WorkerConfig that say what to load."""
     config = source.config_file()

@@ -10,6 +10,7 @@ from xpu_llm.base.config_file import Fields
 from xpu_llm.base.errors import InputError
 from xpu_llm.checkpoint.gguf.file import read_gguf
 from xpu_llm.checkpoint.gguf.file_names import models_among
+from xpu_llm.checkpoint.image_processing import image_processor
 from xpu_llm.checkpoint.mtp import tensor_files
 from xpu_llm.checkpoint.source import ModelSource
 from xpu_llm.checkpoint.stamps import Stamp
@@ -56,19 +57,11 @@ def find_vision(source: ModelSource, model: ModelSpec, mmproj: str | None) -> Fo
         return _beside_gguf(source, model)
     if not (config := source.config()).section("vision_config").values:
         return None
-    spec = read_tower(config, _image_processor(source), model)
+    spec = read_tower(config, image_processor(source), model)
     if source.load_format == "dummy" or not source.weight_names():
         return FoundVision(spec, is_assumed=True)
     files = tensor_files(source, IN_SAFETENSORS[spec.family].homes)
     return FoundVision(spec, filenames=tuple(sorted(set(files.values())))) if files else None
-
-
-def _image_processor(source: ModelSource) -> Fields:
-    """Newer versions of transformers save it within the processor's file, and look there first."""
-    if (path := source.find("processor_config.json")) and "image_processor" in (whole := Fields.read(path)):
-        return whole.section("image_processor")
-    path = source.find("preprocessor_config.json")
-    return Fields.read(path) if path else Fields({}, source.name)
 
 
 def _files_near(home: ModelSource, model_file: str) -> list[str]:
