@@ -94,6 +94,18 @@ def test_a_chat_is_the_same_streamed_whole_and_in_openais_api(server):
         assert sum(parts) <= end.total_duration
 
 
+def test_the_options_that_apps_copy_from_ollamas_defaults_are_obeyed(server):
+    usual = {"repeat_penalty": 1.5, "top_k": 40, "typical_p": 1, "tfs_z": 1, "mirostat": 0, "num_keep": 4}
+    short, long = (
+        server.ollama.generate(
+            "small", " a b c d" * 4, raw=True, options=GREEDY | usual | {"repeat_last_n": n}
+        )
+        for n in (1, 64)
+    )
+    assert short.response.startswith(" a b c d")
+    assert short.response != long.response
+
+
 def test_generate_with_a_system_message_and_raw(server):
     messages = [{"role": "system", "content": "Be brief."}, *ASKING]
     reply = server.ollama.generate("small", QUESTION, system="Be brief.", options=GREEDY)
@@ -233,7 +245,7 @@ def test_curl_is_served_and_a_web_page_is_not(server):
         ("generate", {"options": {"top_k": "many"}}, 400, "options.top_k"),
         ("generate", {"options": {"temperature": -1}}, 400, "temperature"),
         ("generate", {"options": {"typical_p": 0.5}}, 400, "typical_p"),
-        ("generate", {"options": {"repeat_penalty": 1.1, "repeat_last_n": 64}}, 400, "repeat_last_n"),
+        ("generate", {"options": {"repeat_last_n": -2}}, 400, "repeat_last_n"),
         ("generate", {"raw": True, "system": "Hi"}, 400, "raw"),
         *[("generate", {name: "1"}, 400, name) for name in ("suffix", "template", "context")],
         *[(route, {}, 403, "does not download") for route in ("pull", "push", "create", "copy", "delete")],

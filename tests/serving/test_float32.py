@@ -3,7 +3,7 @@
 import pytest
 import torch
 from torch.testing import assert_close
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, RepetitionPenaltyLogitsProcessor
 
 from tests.support import PROSE
 from tests.support.checkpoints import edit_json, linked_copy
@@ -65,6 +65,28 @@ def test_greedy_chat(server, model, folder, messages, overrides):
     assert_close(
         torch.tensor([entry.logprob for entry in ours.logprobs.content]), expected, atol=1e-3, rtol=0
     )
+
+
+def test_repeat_last_n_limits_what_the_penalties_see(server, model, folder):
+    prompt = AutoTokenizer.from_pretrained(folder)("one two three four " * 3, return_tensors="pt").input_ids
+    length, replies = prompt.shape[1], set()
+    for last_n in (0, 3, 16, 1000):
+
+        def penalize(tokens, logits, last_n=last_n):
+            first = max(0, tokens.shape[1] - last_n)
+            logits = RepetitionPenaltyLogitsProcessor(1.6)(tokens[:, first:], logits)
+            return logits - tokens[0, max(first, length) :].bincount(minlength=logits.shape[1])
+
+        theirs = model.generate(
+            prompt, max_new_tokens=20, min_new_tokens=20, repetition_penalty=1.0, logits_processor=[penalize]
+        )
+        fields = {"repeat_last_n": last_n, "repeat_penalty": 1.6, "min_tokens": 20, "return_token_ids": True}
+        ours = server.client.completions.create(
+            model="smol", prompt=prompt[0].tolist(), max_tokens=20, frequency_penalty=1, extra_body=fields
+        ).choices[0]
+        assert ours.token_ids == theirs[0, length:].tolist()
+        replies.add(ours.text)
+    assert len(replies) > 2
 
 
 def test_scoring_a_prompt_longer_than_a_step(server, model, folder):

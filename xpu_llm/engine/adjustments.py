@@ -21,4 +21,6 @@ def adjustments_after(
         is_short = len(request.tokens) + count - request.prompt_length < settings.min_tokens
         # Without a mask, a grammar still waits for the token after which it binds.
         barred = settings.stop_tokens if not mask and (grammar or is_short) else frozenset[int]()
-        yield LogitsAdjustments(history, request.prompt_length, settings.logit_bias, mask, barred)
+        yield LogitsAdjustments(
+            history, request.prompt_length, settings.logit_bias, mask, barred, settings.repeat_last_n
+        )

@@ -27,6 +27,7 @@ class LogitsAdjustments(msgspec.Struct, frozen=True, array_like=True, gc=False):
     bias: Mapping[int, float] = {}
     mask: bytes = b""  # if any, a row of `SamplingRows.mask`
     barred: frozenset[int] = frozenset()  # instead of a mask: the few tokens that it would leave out
+    repeat_last_n: int | None = None  # of the history
 
 
 class LogitsRequest(msgspec.Struct, frozen=True, array_like=True, gc=False):
@@ -137,8 +138,10 @@ class Sampler:
     def _adjust(self, row: int, position: int, adjustments: LogitsAdjustments) -> None:
         rows = self._arrays
         if adjustments.history:
-            rows["history"][row, :position] = adjustments.history[:position]
-            rows["history_length"][row], rows["prompt_length"][row] = position, adjustments.prompt_length
+            first = 0 if adjustments.repeat_last_n is None else max(0, position - adjustments.repeat_last_n)
+            rows["history"][row, : position - first] = adjustments.history[first:position]
+            rows["history_length"][row] = position - first
+            rows["prompt_length"][row] = max(0, adjustments.prompt_length - first)
         if count := len(adjustments.bias):
             rows["bias_count"][row] = count
             rows["bias_tokens"][row, :count] = list(adjustments.bias)

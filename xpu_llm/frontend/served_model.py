@@ -228,6 +228,7 @@ class ServedModel:
             top_logprobs=top_logprobs,
             logit_bias=request.logit_bias,
             min_tokens=request.min_tokens,
+            repeat_last_n=None if request.repeat_last_n < 0 else request.repeat_last_n,
             grammar=reading.constraint.grammar,
             grammar_after=reading.grammar_after,
             cache_salt=sha256(salt.encode(errors="surrogatepass")).digest() if salt else b"",

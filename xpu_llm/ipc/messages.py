@@ -113,6 +113,7 @@ class EngineRequest(msgspec.Struct, array_like=True):
     scores_prompt: bool = False
     logit_bias: dict[int, float] = {}  # at most MAX_BIASES entries
     min_tokens: int = 0  # no stop token is sampled before the reply has so many
+    repeat_last_n: int | None = None  # the penalties see only so many of the latest tokens
     grammar: str | None = None  # in Lark; the reply stops when it is complete
     grammar_after: int | None = None  # the grammar binds only after this token; until then nothing stops it
     cache_salt: bytes = b""  # requests share a prefix only if theirs are equal

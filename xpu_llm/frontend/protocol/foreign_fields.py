@@ -45,7 +45,6 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "num_beams": (1,),
 }
 _PENALTIES = {"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}
-_OF_PENALTIES = {"repeat_last_n": (-1,), "penalize_newline": (True,)}  # they do nothing without one
 
 
 def under_our_names(values: dict[str, Any]) -> dict[str, Any]:
@@ -68,7 +67,7 @@ def under_our_names(values: dict[str, Any]) -> dict[str, Any]:
 def refuse_unsupported(values: dict[str, Any], declared: Container[str]) -> None:
     neutral = _UNSUPPORTED | {"best_of": (1, values.get("n"))}
     if any(values.get(name, off) != off for name, off in _PENALTIES.items()):
-        neutral |= _OF_PENALTIES
+        neutral["penalize_newline"] = (True,)
     if "messages" in declared:
         neutral["raw"] = _OFF
     if "none" in (values.get("tool_choice"), values.get("function_call")):

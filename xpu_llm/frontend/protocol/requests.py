@@ -37,6 +37,7 @@ class StreamOptions(Body):
 class GenerationRequest(SamplingFields, OutputFormat, ModelRequest):
     max_tokens: Count | None = None
     min_tokens: Count = 0
+    repeat_last_n: Annotated[StrictInt, Field(ge=-1, lt=1 << 31)] = -1
     logit_bias: dict[int, Bias] = {}
     n: Annotated[StrictInt, Field(ge=1, le=MAX_CHOICES)] = 1
     seed: Annotated[StrictInt, Field(ge=-(1 << 63), lt=1 << 64)] | None = None

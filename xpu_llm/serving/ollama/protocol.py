@@ -58,8 +58,8 @@ class Options(Body):
     repeat_penalty: float | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
-    # Chat refuses these, unless their value does nothing.
     repeat_last_n: int | None = None
+    # Chat refuses these, unless their value does nothing.
     penalize_newline: bool | None = None
     typical_p: float | None = None
     tfs_z: float | None = None

@@ -16,11 +16,8 @@ from xpu_llm.serving.ollama.protocol import (
     Message,
     OlderEmbedRequest,
     OllamaChatRequest,
-    Options,
 )
 from xpu_llm.serving.renderer import Json
-
-_NO_PENALTIES = {"repeat_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}
 
 
 def chat(served: ServedModel, request: OllamaChatRequest) -> Generation:
@@ -33,7 +30,7 @@ def generate(served: ServedModel, request: GenerateRequest) -> Generation:
         system = [Message(role="system", content=request.system)] if request.system else []
         question = Message(role="user", content=request.prompt, images=request.images)
         return _chat(served, request, [*system, question])
-    fields = _shared_fields(served, request)
+    fields = _shared_fields(request)
     fields.setdefault("num_predict", served.defaults.max_tokens or -1)  # and not a completion's 16
     fields |= {"prompt": request.prompt, "logprobs": request.top_logprobs if request.logprobs else None}
     return served.completion(validated(CompletionRequest, fields))
@@ -63,24 +60,15 @@ def _chat(
         "logprobs": request.logprobs,
         "top_logprobs": request.top_logprobs if request.logprobs else 0,
     }
-    return served.chat(validated(ChatRequest, _shared_fields(served, request) | fields | others))
+    return served.chat(validated(ChatRequest, _shared_fields(request) | fields | others))
 
 
-def _shared_fields(served: ServedModel, request: GeneratingRequest) -> Json:
-    own = {"model": request.model, "format": request.format, "cache_salt": request.cache_salt}
-    return own | _option_fields(request.options, served.context)
-
-
-def _option_fields(options: Options, context: int) -> Json:
-    """Only those that were given, so that the model's own defaults stand for the rest."""
-    fields = options.model_dump(exclude_none=True)
-    if options.num_predict is not None and options.num_predict <= 0:
-        fields["num_predict"] = -1
-    if options.repeat_last_n == 0:
-        fields |= _NO_PENALTIES
-    elif (options.repeat_last_n or 0) >= context:
-        fields["repeat_last_n"] = -1
-    return fields
+def _shared_fields(request: GeneratingRequest) -> Json:
+    """Only the options that were given, so that the model's own defaults stand for the rest."""
+    options = request.options.model_dump(exclude_none=True)
+    if options.get("num_predict", 1) <= 0:
+        options["num_predict"] = -1
+    return options | {"model": request.model, "format": request.format, "cache_salt": request.cache_salt}
 
 
 def _history(messages: Sequence[Message], media: Media) -> list[Json]:
