@@ -21,7 +21,7 @@ from xpu_llm.engine.core import Engine
 from xpu_llm.engine.runner import Runner
 from xpu_llm.ipc.messages import EngineRequest, Submit
 from xpu_llm.ipc.worker_health import WorkerHealth
-from xpu_llm.launch.args import EngineArgs
+from xpu_llm.launch.settings.args import EngineArgs
 from xpu_llm.launch.start import checked_plan
 from xpu_llm.launch.worker_configs import first_configs
 

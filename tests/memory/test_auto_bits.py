@@ -7,13 +7,13 @@ import pytest
 from tests.support.plans import named_spec, planned, run_config_for
 from xpu_llm.base.errors import InputError
 from xpu_llm.base.sizes import MIB
-from xpu_llm.memory import report
 from xpu_llm.memory.auto_bits import with_raised_bits
 from xpu_llm.memory.buffer import Kind
+from xpu_llm.memory.buffers.sample_run import sample_run_bytes
 from xpu_llm.memory.planner import smallest_plan
-from xpu_llm.memory.sample_run import sample_run_bytes
 from xpu_llm.memory.suggestions import suggestions
 from xpu_llm.quant.formats import FORMATS
+from xpu_llm.reports import report
 
 DENSE, MIXTURE = "microsoft/phi-4", "Qwen/Qwen3-30B-A3B"
 AUTO = "--load-in-low-bit auto"

@@ -5,11 +5,11 @@ from hypothesis import strategies as st
 from tests.support.plans import named_spec, planned
 from xpu_llm.base.errors import InputError
 from xpu_llm.base.sizes import GIB, MIB
-from xpu_llm.memory import report
 from xpu_llm.memory.buffer import Kind
 from xpu_llm.memory.planner import smallest_plan
 from xpu_llm.memory.splits import Splits
 from xpu_llm.memory.suggestions import suggestions
+from xpu_llm.reports import plan_json, report
 
 MIXTURE, DENSE = "Qwen/Qwen3-30B-A3B", "Qwen/Qwen3.5-27B"
 A770 = "--device arc-a770-16gb --load-in-low-bit sym_int4"
@@ -21,7 +21,7 @@ def test_a_mixture_larger_than_the_card_gets_a_long_context_and_fills_the_card()
     assert plan.budget.device_bytes - plan.device.peak_bytes < 64 * MIB
     whole = planned(MIXTURE, "--device b70 --load-in-low-bit sym_int4")
     assert not whole.limits.parallel.offload
-    weights = plan.device.by_kind[Kind.WEIGHTS] + report.as_json(plan, [])["host"]["weights_bytes"]
+    weights = plan.device.by_kind[Kind.WEIGHTS] + plan_json.as_json(plan, [])["host"]["weights_bytes"]
     assert weights == pytest.approx(whole.device.by_kind[Kind.WEIGHTS], rel=0.01)
 
 

@@ -10,10 +10,11 @@ from xpu_llm.backends.opencl.traits import OPENCL
 from xpu_llm.base.errors import InputError
 from xpu_llm.base.run import Offload
 from xpu_llm.base.sizes import GIB, MIB
-from xpu_llm.memory import report, sizing
+from xpu_llm.memory import sizing
 from xpu_llm.memory.buffer import Kind
 from xpu_llm.memory.planner import smallest_plan
 from xpu_llm.memory.suggestions import suggestions
+from xpu_llm.reports import plan_json, report
 from xpu_llm.spec.devices import catalogue
 
 SMOL, LLAMA = "SmolLM2-1.7B-Instruct", "Llama-3.1-8B-Instruct"
@@ -88,7 +89,7 @@ def test_where_no_one_setting_suffices_several_are_combined():
 
 def test_no_allocation_passes_the_cap_of_an_a770():
     wide = planned("gemma-2-9b-it", "--device a770 --dtype float32 -pp 8 --max-num-seqs 8")
-    assert report.as_json(wide, [])["per_device"]["largest_allocation_bytes"] <= 4094 * MIB
+    assert plan_json.as_json(wide, [])["per_device"]["largest_allocation_bytes"] <= 4094 * MIB
     words = "--load-in-low-bit sym_int4 --max-num-batched-tokens 140000"
     assert planned(SMOL, f"{words} --device arc-pro-b50").fits
     assert "in one piece" in report.verdict(planned(SMOL, f"{words} --device a770"), SMOL)

@@ -12,8 +12,8 @@ from xpu_llm.base.sizes import GIB
 from xpu_llm.layers.attention import Attention
 from xpu_llm.layers.latent_attention import LatentAttention
 from xpu_llm.layers.layer import Absent
-from xpu_llm.memory import report
 from xpu_llm.memory.buffer import Kind
+from xpu_llm.reports import plan_json
 from xpu_llm.spec.families import FAMILIES
 
 # From public vLLM start-up logs; each row names its source.
@@ -44,7 +44,7 @@ def test_against_start_up_logs(row):
     words = (
         f"--dtype {row['dtype']} --kv-cache-dtype {row['kv_cache_dtype']} -tp {row['tensor_parallel_size']}"
     )
-    result = report.as_json(planned(row["model"], f"--device h100-80gb {words}"), [])
+    result = plan_json.as_json(planned(row["model"], f"--device h100-80gb {words}"), [])
     if "weights_gib_per_rank" in row:
         assert result["per_device"]["weights_bytes"] == pytest.approx(
             row["weights_gib_per_rank"] * GIB, rel=0.03
@@ -118,13 +118,13 @@ def test_a_tensor_split_deals_everything_out_once_and_the_fullest_rank_counts(mo
     assert sum(piece.mixer.kv_heads for piece in slices) == max(whole.mixer.kv_heads, ranks)
     dealt = "held" if "A22B" in model else "width"
     assert sum(getattr(piece.feed_forward, dealt) for piece in slices) == getattr(whole.feed_forward, dealt)
-    summary = report.as_json(result, [])
+    summary = plan_json.as_json(result, [])
     assert summary["per_device"]["peak_bytes"] == max(rank["peak_bytes"] for rank in summary["ranks"])
 
 
 @pytest.mark.parametrize(("model", "second_copy"), [("phi-4", 0), ("gemma-2-9b-it", 256000 * 3584 * 2)])
 def test_a_pipeline_holds_each_layer_once_and_a_tied_head_twice(model, second_copy):
-    ranks = report.as_json(planned(model, "--device h200 -pp 9"), [])["ranks"]
+    ranks = plan_json.as_json(planned(model, "--device h200 -pp 9"), [])["ranks"]
     assert sum(rank["weights_bytes"] for rank in ranks) == weights(model) + second_copy
 
 

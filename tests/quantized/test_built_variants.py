@@ -14,8 +14,8 @@ from tests.support.quantized import dequantized
 from tests.support.quantized_checks import assert_holds, typical_error
 from tests.support.servers import serving
 from xpu_llm.checkpoint.model_config import read_model_spec
-from xpu_llm.memory import report
 from xpu_llm.memory.buffer import Kind
+from xpu_llm.reports import report
 from xpu_llm.spec.weights import model_weights
 
 MIXTRAL_GPTQ = SHAPES["Mixtral-8x7B-Instruct-v0.1-GPTQ"]["quantization_config"]

@@ -14,7 +14,7 @@ from tests.support.plans import SHAPES, planned, spec_of
 from tests.support.quantized import EVEN_SHAPE, write_quantized
 from tests.support.servers import failed_start
 from xpu_llm.base.errors import InputError
-from xpu_llm.memory import report
+from xpu_llm.reports import report
 
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 32, "sym": True}
 FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}

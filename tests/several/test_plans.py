@@ -11,7 +11,7 @@ from xpu_llm.base.sizes import GIB, MIB
 from xpu_llm.cli import settings
 from xpu_llm.cli.main import main
 from xpu_llm.cli.parser import Parser
-from xpu_llm.launch.args import ServerArgs
+from xpu_llm.launch.settings.args import ServerArgs
 from xpu_llm.memory.planner import plan
 from xpu_llm.memory.together import HOST, plan_together
 

@@ -7,7 +7,7 @@ from tests.support.plans import planned
 from xpu_llm.base.errors import InputError
 from xpu_llm.checkpoint.model_config import read_model_spec
 from xpu_llm.checkpoint.source import ModelSource
-from xpu_llm.memory import report
+from xpu_llm.reports import report
 
 CONFIG = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", **ODD_SHAPE}
 

@@ -10,9 +10,9 @@ from xpu_llm.base.errors import InputError
 from xpu_llm.base.sizes import GIB, MIB
 from xpu_llm.cli import doctor
 from xpu_llm.launch import device
-from xpu_llm.memory import report
 from xpu_llm.platforms import hardware, present_gpus, torch_build
 from xpu_llm.platforms.host import in_container
+from xpu_llm.reports import report
 from xpu_llm.spec.devices import Gpu
 
 

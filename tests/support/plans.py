@@ -11,8 +11,8 @@ from xpu_llm.base.sizes import GIB
 from xpu_llm.checkpoint.model_config import read_model_spec
 from xpu_llm.checkpoint.popular_models import popular_models
 from xpu_llm.cli.parser import Parser, args_of
-from xpu_llm.launch.args import ServerArgs
 from xpu_llm.launch.run_config import read_run_config
+from xpu_llm.launch.settings.args import ServerArgs
 from xpu_llm.memory.planner import plan
 
 # The shape fields of each model's config.json on the Hugging Face hub.

@@ -14,7 +14,7 @@ from xpu_llm.base.sizes import GIB, LOAD_SLICE_ELEMENTS
 from xpu_llm.checkpoint.model_config import read_model_spec
 from xpu_llm.checkpoint.source import ModelSource
 from xpu_llm.checkpoint.vision import find_vision
-from xpu_llm.memory.vision import vision_buffers
+from xpu_llm.memory.buffers.vision import vision_buffers
 from xpu_llm.models.vision import Tower, check_tower
 from xpu_llm.quant.formats import RequestedPrecision
 from xpu_llm.spec.backends import backend_traits

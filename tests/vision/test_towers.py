@@ -201,7 +201,7 @@ def test_models_without_a_tower(written, tmp_path):
 def test_without_weights_the_config_is_trusted(written, tmp_path, name):
     folder, model = written(name)
     (linked_copy(folder, tmp_path) / "model.safetensors").unlink()
-    assert found_in(tmp_path) == replace(found_in(folder), filenames=(), is_assumed=True)
+    assert found_in(tmp_path) == replace(found_in(folder), filenames=())
     tower = lone_tower(tmp_path, load_format="dummy")
     rows = tower.encode(images_for(model, tower.spec)[0])
     assert rows.isfinite().all()

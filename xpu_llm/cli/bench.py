@@ -14,7 +14,7 @@ from xpu_llm.bench.endpoint import Endpoint
 from xpu_llm.bench.read_speed import read_bytes_per_second
 from xpu_llm.bench.workloads import WORKLOADS
 from xpu_llm.cli.parser import Parser, argument_type
-from xpu_llm.launch.checks import one_of, whole_number
+from xpu_llm.launch.settings.checks import one_of, whole_number
 
 
 def run(words: Sequence[str]) -> int:

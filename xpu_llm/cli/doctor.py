@@ -22,12 +22,11 @@ from xpu_llm.checkpoint.gguf.file import is_gguf
 from xpu_llm.checkpoint.model_config import read_model_spec
 from xpu_llm.cli.parser import Parser
 from xpu_llm.ipc.messages import Examined
-from xpu_llm.launch.args import EngineArgs
 from xpu_llm.launch.device import runtimes_for
 from xpu_llm.launch.placement import Placement
 from xpu_llm.launch.run_config import read_run_config
+from xpu_llm.launch.settings.args import EngineArgs
 from xpu_llm.launch.worker_configs import first_configs
-from xpu_llm.memory import report
 from xpu_llm.memory.planner import plan
 from xpu_llm.platforms.hardware import obstacles, pci_gpus, small_bars
 from xpu_llm.platforms.host import available_memory_bytes, usable_cores
@@ -38,6 +37,7 @@ from xpu_llm.platforms.torch_build import (
     nvidia_driver_version,
     torch_build,
 )
+from xpu_llm.reports import report
 from xpu_llm.spec.devices import GPU_KINDS, Gpu
 from xpu_llm.supervisor.environment import engine_environment
 

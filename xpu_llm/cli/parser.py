@@ -9,8 +9,8 @@ from typing import Any, NoReturn, TypeVar
 
 from xpu_llm.base.errors import InputError
 from xpu_llm.base.sizes import MIB
-from xpu_llm.launch.checks import json_object, nearest
-from xpu_llm.launch.flag import flags_of, spelled
+from xpu_llm.launch.settings.checks import json_object, nearest
+from xpu_llm.launch.settings.flag import flags_of, spelled
 
 _Args = TypeVar("_Args")
 

@@ -18,19 +18,21 @@ from xpu_llm.checkpoint.popular_models import popular_models
 from xpu_llm.cli import plan_display, settings
 from xpu_llm.cli.parser import Parser, args_of, argument_type
 from xpu_llm.launch import speculation
-from xpu_llm.launch.args import EngineArgs, PlanArgs, ServerArgs
-from xpu_llm.launch.checks import whole_number
 from xpu_llm.launch.device import chosen_traits
-from xpu_llm.launch.flag import flags_of
 from xpu_llm.launch.placement import PlannedPlacement
 from xpu_llm.launch.run_config import read_run_config
+from xpu_llm.launch.settings.args import EngineArgs, PlanArgs, ServerArgs
+from xpu_llm.launch.settings.checks import whole_number
+from xpu_llm.launch.settings.flag import flags_of
 from xpu_llm.launch.several import Listed, check_list, planned_together
-from xpu_llm.memory import page_details, report, sizing, together_report
+from xpu_llm.memory import sizing
 from xpu_llm.memory.plan import Plan, RunConfig
 from xpu_llm.memory.planner import USEFUL_CONTEXT, plan
 from xpu_llm.memory.speed import estimate
 from xpu_llm.memory.suggestions import suggestions
 from xpu_llm.quant.formats import RequestedPrecision
+from xpu_llm.reports import plan_json, report, together_report
+from xpu_llm.reports.details import details
 from xpu_llm.spec.model import ModelSpec
 from xpu_llm.spec.weights import model_weights
 
@@ -110,7 +112,7 @@ def _find_models(parser: Parser, options: Namespace) -> bool:
                 "max_model_len": planned.limits.max_model_len,
                 "format": planned.precision.name,
                 "offloaded_bytes": planned.offloaded_bytes,
-                **report.speed_json(estimate(planned)),
+                **plan_json.speed_json(estimate(planned)),
             }
             for name, planned in found.items()
         ]
@@ -128,14 +130,14 @@ def _parameters(model: ModelSpec) -> int:
 def _judge(parser: Parser, options: Namespace, config: RunConfig, name: str) -> bool:
     planned = plan(config)
     found = [] if planned.fits else suggestions(planned)
-    details = page_details.details(planned, found, _serve_command(parser, options, planned, name))
+    lines = details(planned, found, _serve_command(parser, options, planned, name))
     if idle := list(speculation.without_effect(args_of(ServerArgs, options))):
-        details += ["", f"Without effect: {', '.join(idle)}."]
-    _write_page(options, planned, name, details)
+        lines += ["", f"Without effect: {', '.join(idle)}."]
+    _write_page(options, planned, name, lines)
     if options.json:
-        print(json.dumps(report.as_json(planned, found), indent=1))
+        print(json.dumps(plan_json.as_json(planned, found), indent=1))
     else:
-        plan_display.show_plan(planned, name, details)
+        plan_display.show_plan(planned, name, lines)
     return planned.fits
 
 
@@ -160,7 +162,7 @@ def _find_gpus(options: Namespace, config: RunConfig, name: str) -> bool:
     found = sizing.options(config, partial(chosen_traits, EngineArgs()))
     if found and options.html:
         first = plan(sizing.recommended(found).plan.config)
-        _write_page(options, first, name, page_details.details(first, [], None))
+        _write_page(options, first, name, details(first, [], None))
     if options.json:
         entries = [
             {
@@ -171,7 +173,7 @@ def _find_gpus(options: Namespace, config: RunConfig, name: str) -> bool:
                 "peak_bytes": option.plan.device.peak_bytes,
                 "budget_bytes": option.plan.budget.device_bytes,
                 "offloaded_bytes": option.plan.offloaded_bytes,
-                **report.speed_json(estimate(option.plan)),
+                **plan_json.speed_json(estimate(option.plan)),
             }
             for option in found
         ]
@@ -195,13 +197,11 @@ def _serve_command(parser: Parser, options: Namespace, planned: Plan, name: str)
     return shlex.join(["xpu-llm", "serve", "--model", name, *device, *given, *report.chosen_flags(planned)])
 
 
-def _write_page(options: Namespace, planned: Plan, name: str, details: list[str]) -> None:
+def _write_page(options: Namespace, planned: Plan, name: str, lines: list[str]) -> None:
     if options.html is not None:
-        from xpu_llm.memory.page import page  # its template engine is slow to import
+        from xpu_llm.reports.page import page  # its template engine is slow to import
 
         try:
-            Path(options.html).expanduser().write_text(
-                page(planned, name, details), "utf-8", errors="replace"
-            )
+            Path(options.html).expanduser().write_text(page(planned, name, lines), "utf-8", errors="replace")
         except OSError as error:
             raise InputError(f"Cannot write --html {options.html}: {error.strerror}.") from None

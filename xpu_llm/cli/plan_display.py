@@ -7,11 +7,11 @@ from collections.abc import Mapping, Sequence
 from itertools import accumulate, pairwise, zip_longest
 
 from xpu_llm.base.sizes import format_bytes
-from xpu_llm.memory import report
 from xpu_llm.memory.buffer import Kind
 from xpu_llm.memory.plan import Plan
 from xpu_llm.memory.sizing import Option, preference, recommended
 from xpu_llm.memory.speed import PROMPT_TOKENS, estimate
+from xpu_llm.reports import report
 
 _BAR_CELLS = 64
 _MOST_ROWS = 8

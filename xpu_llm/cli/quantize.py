@@ -21,12 +21,11 @@ from xpu_llm.cli.parser import Parser, args_of, argument_type
 from xpu_llm.cli.quantize_process import run_quantizer
 from xpu_llm.frontend.tokenizer import Tokenizer
 from xpu_llm.ipc.messages import Failed, WorkerConfig
-from xpu_llm.launch.args import FileArgs
-from xpu_llm.launch.checks import one_of, size, whole_number
 from xpu_llm.launch.sample_tokens import tokenized_sample
+from xpu_llm.launch.settings.args import FileArgs
+from xpu_llm.launch.settings.checks import one_of, size, whole_number
 from xpu_llm.launch.without_torch import keep_torch_out
 from xpu_llm.launch.worker_configs import file_fields
-from xpu_llm.memory import report
 from xpu_llm.memory.auto_bits import with_raised_bits
 from xpu_llm.memory.budget import Budget
 from xpu_llm.memory.plain_tokenizer import plain_file_bytes
@@ -36,6 +35,7 @@ from xpu_llm.quant.formats import FORMATS, GROUP_SIZES, RequestedPrecision
 from xpu_llm.quantizer.plan import QuantizingPlan, plan_quantizing
 from xpu_llm.quantizer.task import Saved, Task
 from xpu_llm.quantizer.text import Sequences, Texts, read_text
+from xpu_llm.reports import report
 from xpu_llm.spec.devices import GPU_KINDS
 
 _GROUPED = ", ".join(name for name, format in FORMATS.items() if format.group_size)

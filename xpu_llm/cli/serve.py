@@ -11,15 +11,15 @@ from xpu_llm.cli.log import logging_to_stderr
 from xpu_llm.cli.parser import Parser, args_of
 from xpu_llm.cli.startup_display import StartupDisplay
 from xpu_llm.ipc.messages import Failed
-from xpu_llm.launch.args import PlanArgs, ServerArgs
-from xpu_llm.launch.flag import flags_of
 from xpu_llm.launch.frontend import served_model
 from xpu_llm.launch.pooling import pooling_model
+from xpu_llm.launch.settings.args import PlanArgs, ServerArgs
+from xpu_llm.launch.settings.flag import flags_of
 from xpu_llm.launch.several import Listed, naming
 from xpu_llm.launch.start import checked_plan, start_engine
 from xpu_llm.launch.start_several import check_models, downloaded_models, switched_model
 from xpu_llm.launch.without_torch import keep_torch_out
-from xpu_llm.memory import together_report
+from xpu_llm.reports import together_report
 from xpu_llm.serving.app import create_app, create_starting_app
 from xpu_llm.serving.http import server
 from xpu_llm.serving.http.guards import host_names

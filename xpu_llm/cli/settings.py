@@ -6,8 +6,8 @@ from inspect import get_annotations
 
 from xpu_llm.base.errors import InputError
 from xpu_llm.cli.parser import Parser, args_of
-from xpu_llm.launch.args import ServerArgs
-from xpu_llm.launch.flag import flags_of
+from xpu_llm.launch.settings.args import ServerArgs
+from xpu_llm.launch.settings.flag import flags_of
 from xpu_llm.launch.several import Listed
 
 _COMMON_ONLY = {
@@ -23,7 +23,7 @@ def read(
     """A listed model's own settings come first, then the command line, and then the rest of the file."""
     if (options := parser.parse(words)).config is None:
         return options, _if_on_demand(options)
-    from xpu_llm.launch.settings_file import read_settings  # `plan` starts sooner without YAML
+    from xpu_llm.launch.settings.config_file import read_settings  # `plan` starts sooner without YAML
 
     flags = {
         name: flag

@@ -8,7 +8,7 @@ import torch
 from xpu_llm.base.sizes import strips
 from xpu_llm.engine.row_inputs import RowInputs, TileInRow, grid
 from xpu_llm.ipc.messages import ImageTile
-from xpu_llm.memory.offloaded import CPU_PREFIX
+from xpu_llm.memory.buffers.offloaded import CPU_PREFIX
 from xpu_llm.models.decoder import Decoder
 from xpu_llm.models.rope import mrope_rows
 from xpu_llm.scheduler.step_plan import Row

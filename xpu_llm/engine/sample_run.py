@@ -27,7 +27,7 @@ from xpu_llm.engine.batch_writer import write_sequence
 from xpu_llm.ipc.messages import WorkerConfig
 from xpu_llm.layers.moe import MoE
 from xpu_llm.layers.weight import Weight
-from xpu_llm.memory.sample_run import STRIP_ELEMENTS, SampleRun, is_streamed
+from xpu_llm.memory.buffers.sample_run import STRIP_ELEMENTS, SampleRun, is_streamed
 from xpu_llm.models.decoder import Decoder
 from xpu_llm.models.input_summaries import InputSummaries
 from xpu_llm.models.loader import Part, load_parts, shard_parts

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from xpu_llm.base.errors import InputError
 from xpu_llm.checkpoint.adapter import read_adapter
 from xpu_llm.checkpoint.source import ModelSource
-from xpu_llm.launch.args import EngineArgs
-from xpu_llm.launch.checks import json_object
+from xpu_llm.launch.settings.args import EngineArgs
+from xpu_llm.launch.settings.checks import json_object
 from xpu_llm.spec.adapters import AdapterSpec
 from xpu_llm.spec.model import ModelSpec
 

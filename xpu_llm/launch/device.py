@@ -7,7 +7,7 @@ from xpu_llm.backends.gpu.traits import GPU
 from xpu_llm.backends.opencl.traits import OPENCL
 from xpu_llm.base.errors import InputError
 from xpu_llm.base.sizes import GIB
-from xpu_llm.launch.args import EngineArgs
+from xpu_llm.launch.settings.args import EngineArgs
 from xpu_llm.platforms.hardware import may_have_gpu, obstacles, pci_gpus
 from xpu_llm.platforms.present_gpus import usable_gpus
 from xpu_llm.platforms.torch_build import torch_build

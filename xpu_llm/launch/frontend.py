@@ -12,7 +12,7 @@ from xpu_llm.frontend.images.urls import Fetcher
 from xpu_llm.frontend.served_model import ServedModel
 from xpu_llm.frontend.structured_output.grammars import vocabulary_of
 from xpu_llm.frontend.tokenizer import Tokenizer
-from xpu_llm.launch.args import EngineArgs
+from xpu_llm.launch.settings.args import EngineArgs
 from xpu_llm.memory.plan import Plan
 from xpu_llm.memory.table import kv_bytes_per_token, weight_bytes_per_token
 from xpu_llm.spec.shards import shard_shapes

@@ -8,8 +8,8 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from xpu_llm.base.errors import InputError, UserError
-from xpu_llm.launch.args import EngineArgs
 from xpu_llm.launch.device import described_gpus, present_gpus, runtimes_for
+from xpu_llm.launch.settings.args import EngineArgs
 from xpu_llm.memory.budget import DEFAULT_UTILIZATION, Budget
 from xpu_llm.platforms.host import available_memory_bytes, usable_cores
 from xpu_llm.platforms.present_gpus import isolating_environment, tightest, visible_gpus

@@ -5,7 +5,7 @@ from xpu_llm.frontend.pooling.head import Head
 from xpu_llm.frontend.pooling.inputs import InputWriter
 from xpu_llm.frontend.pooling.model import PoolingModel
 from xpu_llm.frontend.served_model import ServedModel
-from xpu_llm.launch.args import EngineArgs
+from xpu_llm.launch.settings.args import EngineArgs
 from xpu_llm.memory.plan import Plan
 from xpu_llm.memory.pooling import batches_bytes
 

@@ -7,9 +7,9 @@ from xpu_llm.base.run import RequestedLimits
 from xpu_llm.base.sizes import GIB
 from xpu_llm.checkpoint.pooling import read_pooling
 from xpu_llm.launch.adapters import read_adapters
-from xpu_llm.launch.args import EngineArgs
 from xpu_llm.launch.device import chosen_traits
 from xpu_llm.launch.placement import Placement, PlannedPlacement
+from xpu_llm.launch.settings.args import EngineArgs
 from xpu_llm.launch.speculation import with_speculation
 from xpu_llm.launch.vision import with_vision
 from xpu_llm.memory.auto_bits import with_chosen_bits

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from xpu_llm.base.errors import InputError, RefusedError, UserError
 from xpu_llm.launch.adapters import adapter_names
-from xpu_llm.launch.args import ServerArgs
+from xpu_llm.launch.settings.args import ServerArgs
 from xpu_llm.memory.plan import RunConfig
 from xpu_llm.memory.planner import smallest_plan
 from xpu_llm.memory.together import Together, plan_together

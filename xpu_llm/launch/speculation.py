@@ -8,9 +8,9 @@ from xpu_llm.base.errors import InputError
 from xpu_llm.checkpoint.description import describe
 from xpu_llm.checkpoint.mtp import FoundMtp, find_mtp, is_assistant
 from xpu_llm.checkpoint.source import ModelSource
-from xpu_llm.launch.args import EngineArgs
-from xpu_llm.launch.checks import nearest, one_of
-from xpu_llm.launch.speculative_config import (
+from xpu_llm.launch.settings.args import EngineArgs
+from xpu_llm.launch.settings.checks import nearest, one_of
+from xpu_llm.launch.settings.speculative_config import (
     DRAFT_MODEL,
     METHODS,
     MTP,

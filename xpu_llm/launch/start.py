@@ -12,16 +12,16 @@ from xpu_llm.checkpoint.description import describe
 from xpu_llm.checkpoint.save_folder import SaveOrder, check_target
 from xpu_llm.checkpoint.source import side_files
 from xpu_llm.launch import speculation
-from xpu_llm.launch.args import EngineArgs
 from xpu_llm.launch.device import is_opencl_on_cpu
 from xpu_llm.launch.first_files import FirstFiles
 from xpu_llm.launch.placement import Placement, RayPlacement
 from xpu_llm.launch.run_config import plain_tokenizer_bytes, read_run_config
+from xpu_llm.launch.settings.args import EngineArgs
 from xpu_llm.launch.worker_configs import all_stamps, first_configs, restart_configs
-from xpu_llm.memory import report
 from xpu_llm.memory.plan import Plan
 from xpu_llm.memory.planner import plan
 from xpu_llm.memory.suggestions import suggestions
+from xpu_llm.reports import report
 from xpu_llm.supervisor.supervisor import Supervisor
 
 

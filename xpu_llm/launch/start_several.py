@@ -14,9 +14,9 @@ from xpu_llm.launch.run_config import read_run_config
 from xpu_llm.launch.several import Listed, check_list, naming, planned_together
 from xpu_llm.launch.speculation import draft_source
 from xpu_llm.launch.worker_configs import all_stamps, first_configs, restart_configs
-from xpu_llm.memory import report, together_report
 from xpu_llm.memory.plan import Plan, RunConfig
 from xpu_llm.memory.together import Together
+from xpu_llm.reports import report, together_report
 from xpu_llm.supervisor.supervisor import Supervisor
 from xpu_llm.supervisor.switcher import SwitchedModel
 

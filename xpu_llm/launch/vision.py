@@ -6,7 +6,7 @@ from xpu_llm.base.config_file import Fields
 from xpu_llm.base.errors import InputError
 from xpu_llm.checkpoint.image_processing import read_image_processing
 from xpu_llm.checkpoint.vision import find_vision
-from xpu_llm.launch.args import EngineArgs
+from xpu_llm.launch.settings.args import EngineArgs
 from xpu_llm.memory.plan import OptionalVision, RunConfig
 
 _FEW_IMAGES = 4  # in a prompt, if there is no room for the default

@@ -20,15 +20,15 @@ from xpu_llm.checkpoint.vision import find_vision
 from xpu_llm.frontend.tokenizer import Tokenizer
 from xpu_llm.ipc.messages import MtpConfig, VisionConfig, WorkerConfig
 from xpu_llm.launch.adapters import adapter_sources
-from xpu_llm.launch.args import WEIGHTS_CACHE_GIB, EngineArgs
 from xpu_llm.launch.device import backend_name
 from xpu_llm.launch.first_files import FirstFiles
 from xpu_llm.launch.placement import Placement
 from xpu_llm.launch.sample_tokens import sample_tokens, tokenized_sample
+from xpu_llm.launch.settings.args import WEIGHTS_CACHE_GIB, EngineArgs
 from xpu_llm.launch.speculation import draft_source, in_effect, mtp_source
-from xpu_llm.memory import report
 from xpu_llm.memory.plan import Plan
 from xpu_llm.memory.replanning import plan_restart
+from xpu_llm.reports import report
 from xpu_llm.spec.devices import GpuUse
 from xpu_llm.spec.model import ModelSpec
 

@@ -7,8 +7,8 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from xpu_llm.cli.parser import argument_type
-from xpu_llm.launch import args
-from xpu_llm.launch.flag import Flag, flags_of, spelled
+from xpu_llm.launch.settings import args
+from xpu_llm.launch.settings.flag import Flag, flags_of, spelled
 
 _Parser = TypeVar("_Parser", bound=argparse.ArgumentParser)
 

@@ -11,9 +11,9 @@ from typing import Any, TypeVar
 from xpu_llm.base.errors import InputError, RefusedError, UserError
 from xpu_llm.frontend.pooling.model import PoolingModel
 from xpu_llm.frontend.served_model import ServedModel
-from xpu_llm.launch.args import EngineArgs
 from xpu_llm.launch.frontend import served_model
 from xpu_llm.launch.pooling import pooling_model
+from xpu_llm.launch.settings.args import EngineArgs
 from xpu_llm.launch.start import CheckedPlan, start_engine
 
 _Result = TypeVar("_Result")

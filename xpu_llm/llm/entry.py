@@ -19,8 +19,8 @@ from xpu_llm.frontend.pooling.model import what_it_does
 from xpu_llm.frontend.pooling.protocol import EmbeddingRequest, ScoreRequest
 from xpu_llm.frontend.protocol.conversation import Conversation
 from xpu_llm.frontend.tokenizer import Prompt
-from xpu_llm.launch.args import PlanArgs, ServerArgs
-from xpu_llm.launch.flag import flags_of, from_keywords
+from xpu_llm.launch.settings.args import PlanArgs, ServerArgs
+from xpu_llm.launch.settings.flag import flags_of, from_keywords
 from xpu_llm.launch.start import checked_plan
 from xpu_llm.llm.batch import Order, run_orders
 from xpu_llm.llm.engine_args import EngineArgs

@@ -21,7 +21,7 @@ from xpu_llm.layers.mlp import MLP
 from xpu_llm.layers.rope import Rope
 from xpu_llm.layers.weight import layer_buffer_name
 from xpu_llm.lowbit.layers import LowBitLinear
-from xpu_llm.memory.activations import step_buffers
+from xpu_llm.memory.buffers.activations import step_buffers
 from xpu_llm.models.decoder import Decoder
 from xpu_llm.models.slabs import Slab
 from xpu_llm.quant.formats import SYM_INT8, RequestedPrecision

@@ -11,8 +11,8 @@ from xpu_llm.base.run import Limits, Offload
 from xpu_llm.base.search import largest
 from xpu_llm.base.sizes import GIB, MIB, ceil_div
 from xpu_llm.memory.buffer import Kind
-from xpu_llm.memory.caches import cache_buffers
-from xpu_llm.memory.offloaded import LEAST_STREAMED_TOKENS
+from xpu_llm.memory.buffers.caches import cache_buffers
+from xpu_llm.memory.buffers.offloaded import LEAST_STREAMED_TOKENS
 from xpu_llm.memory.plan import Plan, RunConfig
 from xpu_llm.memory.splits import Splits
 from xpu_llm.spec.shards import shard_shapes

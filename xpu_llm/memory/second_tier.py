@@ -8,7 +8,7 @@ from xpu_llm.base.run import Limits
 from xpu_llm.base.sizes import ceil_div
 from xpu_llm.layers.caches import Cache, PagedCache
 from xpu_llm.memory.buffer import Buffer, Kind, Place
-from xpu_llm.memory.caches import cache_buffers
+from xpu_llm.memory.buffers.caches import cache_buffers
 from xpu_llm.quant.formats import Precision
 from xpu_llm.spec.backends import BackendTraits
 from xpu_llm.spec.model import ModelSpec

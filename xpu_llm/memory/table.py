@@ -7,13 +7,14 @@ from functools import lru_cache, partial
 from xpu_llm.base.run import Limits, ParallelConfig
 from xpu_llm.base.sizes import GIB, LOAD_SLICE_ELEMENTS
 from xpu_llm.layers.weight import Weight
-from xpu_llm.memory import activations, offloaded, reserves
-from xpu_llm.memory.adapters import adapter_buffers
+from xpu_llm.memory import reserves
 from xpu_llm.memory.buffer import Buffer, Kind, Lifetime, Place
-from xpu_llm.memory.caches import cache_buffers
-from xpu_llm.memory.sample_run import sample_run_bytes
+from xpu_llm.memory.buffers import activations, offloaded
+from xpu_llm.memory.buffers.adapters import adapter_buffers
+from xpu_llm.memory.buffers.caches import cache_buffers
+from xpu_llm.memory.buffers.sample_run import sample_run_bytes
+from xpu_llm.memory.buffers.vision import vision_buffers
 from xpu_llm.memory.second_tier import SecondTierSizes
-from xpu_llm.memory.vision import vision_buffers
 from xpu_llm.quant.formats import Precision
 from xpu_llm.spec.backends import BackendTraits
 from xpu_llm.spec.model import ModelSpec

@@ -31,7 +31,6 @@ class FoundVision:
     spec: VisionSpec
     mmproj: tuple[ModelSource, str] | None = None  # a folder or a repository, and the file's name there
     filenames: tuple[str, ...] = ()  # of the model's safetensors that hold it
-    is_assumed: bool = False  # no weights were looked at
 
     def files(self, source: ModelSource) -> tuple[Path, list[Path] | None]:
         """What describes the tower and what holds it, after downloading them. None: random weights."""
@@ -59,7 +58,7 @@ def find_vision(source: ModelSource, model: ModelSpec, mmproj: str | None) -> Fo
         return None
     spec = read_tower(config, image_processor(source), model)
     if source.load_format == "dummy" or not source.weight_names():
-        return FoundVision(spec, is_assumed=True)
+        return FoundVision(spec)
     files = tensor_files(source, IN_SAFETENSORS[spec.family].homes)
     return FoundVision(spec, filenames=tuple(sorted(set(files.values())))) if files else None
 
@@ -129,7 +128,7 @@ def _in_mmproj(source: ModelSource, model: ModelSpec, home: ModelSource, name: s
     text = _said_of_images(source, model)
     with _headers(ModelSource(f"{home.name}/{name}", home.revision, hub=home.hub)) as path:
         spec = read_mmproj(path, model, text)
-    return FoundVision(spec, (home, name), is_assumed=source.load_format == "dummy")
+    return FoundVision(spec, (home, name))
 
 
 def _said_of_images(source: ModelSource, model: ModelSpec) -> Fields:

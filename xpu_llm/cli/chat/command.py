@@ -9,9 +9,9 @@ from xpu_llm.cli.chat.client import ChatClient
 from xpu_llm.cli.chat.server import own_server
 from xpu_llm.cli.chat.session import Session
 from xpu_llm.cli.parser import Parser, argument_type
-from xpu_llm.launch.args import PlanArgs, ServerArgs
-from xpu_llm.launch.checks import number, whole_number
-from xpu_llm.launch.flag import flags_of
+from xpu_llm.launch.settings.args import PlanArgs, ServerArgs
+from xpu_llm.launch.settings.checks import number, whole_number
+from xpu_llm.launch.settings.flag import flags_of
 
 _DEFAULT_URL = "http://127.0.0.1:8000"
 _URL = re.compile(r"https?://.*|(localhost|[0-9.]+|\[[0-9a-f:]+\]):[0-9]+(/.*)?", re.IGNORECASE)

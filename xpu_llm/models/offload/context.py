@@ -8,7 +8,7 @@ from torch import Tensor
 from xpu_llm.backends.interface import Backend
 from xpu_llm.backends.offloading import OffloadingBackend
 from xpu_llm.distributed.communicator import Communicator
-from xpu_llm.memory.offloaded import CPU_PREFIX
+from xpu_llm.memory.buffers.offloaded import CPU_PREFIX
 from xpu_llm.models.context import ForwardContext
 
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from xpu_llm.backends.faults import is_device_lost, is_out_of_memory
 from xpu_llm.backends.offloading import OffloadingBackend
 from xpu_llm.layers.moe import MoE
-from xpu_llm.memory.offloaded import LEAST_STREAMED_TOKENS
+from xpu_llm.memory.buffers.offloaded import LEAST_STREAMED_TOKENS
 from xpu_llm.models.context import ForwardContext
 from xpu_llm.models.offload.context import CpuContext, Crossing
 from xpu_llm.models.offload.placement import ExpertPlacement

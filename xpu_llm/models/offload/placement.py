@@ -14,7 +14,7 @@ from torch import Tensor
 
 from xpu_llm.backends.interface import Backend
 from xpu_llm.layers.moe import MoE
-from xpu_llm.memory.offloaded import EXCHANGED_ELEMENTS
+from xpu_llm.memory.buffers.offloaded import EXCHANGED_ELEMENTS
 from xpu_llm.models.context import ForwardContext
 from xpu_llm.models.slabs import Slab, pack_rows, unpack_rows
 

@@ -7,7 +7,7 @@ from itertools import cycle
 from torch import Tensor
 
 from xpu_llm.backends.ops import Batch, Ops
-from xpu_llm.memory.vision import BLOCK_SIZE
+from xpu_llm.memory.buffers.vision import BLOCK_SIZE
 from xpu_llm.models.vision.weights import Held
 from xpu_llm.spec.vision import Projector, VisionSpec
 

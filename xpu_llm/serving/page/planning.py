@@ -14,14 +14,15 @@ from xpu_llm.checkpoint.popular_models import popular_models
 from xpu_llm.frontend.errors import ApiError
 from xpu_llm.frontend.generation import Oversight
 from xpu_llm.frontend.protocol.body import ModelRequest
-from xpu_llm.launch.args import ServerArgs
 from xpu_llm.launch.run_config import read_run_config
-from xpu_llm.memory import report, sizing
-from xpu_llm.memory.page import Charts, memory_bar
-from xpu_llm.memory.page_details import details
+from xpu_llm.launch.settings.args import ServerArgs
+from xpu_llm.memory import sizing
 from xpu_llm.memory.plan import Plan, RunConfig
 from xpu_llm.memory.planner import plan
 from xpu_llm.memory.suggestions import suggestions
+from xpu_llm.reports import report
+from xpu_llm.reports.details import details
+from xpu_llm.reports.page import Charts, memory_bar
 from xpu_llm.serving.models import Models
 from xpu_llm.serving.renderer import Json
 from xpu_llm.serving.reply import JsonReply, Reply, until_the_client_leaves

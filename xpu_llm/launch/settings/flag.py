@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any, TypeVar
 
 from xpu_llm.base.errors import InputError
-from xpu_llm.launch.checks import nearest
+from xpu_llm.launch.settings.checks import nearest
 
 _Args = TypeVar("_Args")
 

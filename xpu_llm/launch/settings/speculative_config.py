@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from xpu_llm.base.errors import InputError
-from xpu_llm.launch.checks import json_object, whole_number
+from xpu_llm.launch.settings.checks import json_object, whole_number
 from xpu_llm.spec.speculation import Speculation
 
 METHODS = LOOKUP, MTP, DRAFT_MODEL, NONE = "ngram", "mtp", "draft_model", "none"

@@ -1,10 +1,10 @@
 """The lines under a plan's verdict, in the terminal and on the pages."""
 
 from xpu_llm.base.sizes import format_bytes
-from xpu_llm.memory import report
 from xpu_llm.memory.plan import Plan
 from xpu_llm.memory.speed import estimate
 from xpu_llm.memory.suggestions import Suggestion
+from xpu_llm.reports import report
 
 
 def details(planned: Plan, found: list[Suggestion], command: str | None) -> list[str]:

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from xpu_llm.base.sizes import format_bytes
-from xpu_llm.memory import report
 from xpu_llm.memory.plan import Plan
 from xpu_llm.memory.planner import plan
 from xpu_llm.memory.suggestions import suggestions
 from xpu_llm.memory.together import Together
+from xpu_llm.reports import plan_json, report
 
 
 def refusal(together: Together, index: int, name: str) -> list[str]:
@@ -49,7 +49,7 @@ def as_json(together: Together, names: Sequence[str]) -> dict[str, Any]:
     models = []
     for index, (name, member) in enumerate(zip(names, together.members, strict=True)):
         planned = _refused(together, index) if index in together.refused else member.plan
-        own = report.as_json(planned, [] if planned.fits else suggestions(planned))
+        own = plan_json.as_json(planned, [] if planned.fits else suggestions(planned))
         models.append({"name": name, "engine_bytes": member.engine_bytes} | own)
     return {
         "fits": not together.refused,

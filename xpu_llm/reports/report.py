@@ -1,15 +1,14 @@
-"""A plan in words, and as JSON."""
+"""A plan in words."""
 
 import shlex
 from collections.abc import Sequence
-from typing import Any
 
 from xpu_llm.base.sizes import format_bytes
 from xpu_llm.checkpoint.stored_layout import conversions
 from xpu_llm.memory.buffer import Kind
 from xpu_llm.memory.images import image_reserves
 from xpu_llm.memory.plan import Plan
-from xpu_llm.memory.speed import Speed, estimate
+from xpu_llm.memory.speed import Speed
 from xpu_llm.memory.splits import Splits
 from xpu_llm.memory.suggestions import Suggestion
 from xpu_llm.memory.table import DRAFT_PREFIX
@@ -17,14 +16,6 @@ from xpu_llm.memory.usage import Usage
 from xpu_llm.spec.devices import DISPLAY_BYTES
 from xpu_llm.spec.support import engine_gaps
 from xpu_llm.spec.weights import model_weights
-
-_JSON_KEYS = {
-    Kind.WEIGHTS: "weights_bytes",
-    Kind.KV_CACHE: "kv_cache_bytes",
-    Kind.STATE: "recurrent_state_bytes",
-    Kind.ACTIVATIONS: "activations_bytes",
-    Kind.SWAP: "swap_bytes",
-}
 
 
 def verdict(plan: Plan, name: str) -> str:
@@ -58,14 +49,14 @@ def capacity(plan: Plan) -> str:
         step = limits.max_num_batched_tokens
         return f"A step reads {step} tokens, of up to {limits.max_model_len} in each text."
     more = f", or up to {limits.max_num_seqs} shorter ones" if requests < limits.max_num_seqs else ""
-    snapshots = f" {count} state snapshots serve prefix reuse." if (count := _snapshots(plan)) else ""
+    reuse = f" {count} state snapshots serve prefix reuse." if (count := snapshots(plan)) else ""
     return (
         f"The KV cache holds {limits.kv_tokens} tokens: "
-        f"{_requests(requests)} of {limits.max_model_len} tokens{more}.{snapshots}"
+        f"{_requests(requests)} of {limits.max_model_len} tokens{more}.{reuse}"
     )
 
 
-def _snapshots(plan: Plan) -> int:
+def snapshots(plan: Plan) -> int:
     return plan.limits.state_snapshots if plan.device.by_kind[Kind.STATE] else 0
 
 
@@ -118,7 +109,7 @@ def choices(plan: Plan) -> list[str]:
 
 def _mtp(plan: Plan) -> list[str]:
     if plan.config.model.mtp_layers:
-        return [f"The MTP head drafts tokens, and takes {format_bytes(_mtp_bytes(plan))} with its KV cache."]
+        return [f"The MTP head drafts tokens, and takes {format_bytes(mtp_bytes(plan))} with its KV cache."]
     if plan.config.optional_mtp:
         return ["""There is no room for the MTP head. --speculative-config '{"method": "mtp"}' makes some."""]
     return []
@@ -129,11 +120,11 @@ def _images(plan: Plan) -> list[str]:
         return [f"Only text is served: {why}."] if (why := plan.config.why_no_images) else []
     return [
         f"A prompt takes up to {images.per_prompt} images, of at most {images.most_pixels} pixels. "
-        f"That takes {format_bytes(_vision_bytes(plan))}, which --language-model-only gives back."
+        f"That takes {format_bytes(vision_bytes(plan))}, which --language-model-only gives back."
     ]
 
 
-def _vision_bytes(plan: Plan) -> int:
+def vision_bytes(plan: Plan) -> int:
     """Over all processes."""
     return sum(buffer.bytes for buffer in image_reserves(plan.limits)) + sum(
         buffer.bytes * len(shard.ranks)
@@ -143,7 +134,7 @@ def _vision_bytes(plan: Plan) -> int:
     )
 
 
-def _mtp_bytes(plan: Plan) -> int:
+def mtp_bytes(plan: Plan) -> int:
     """Over all ranks."""
     own = len(plan.config.model.layers)
     return sum(
@@ -205,13 +196,6 @@ def rounded(estimate: float) -> str:
     return f"{estimate:.0f}" if estimate >= 10 else f"{float(f'{estimate:.2g}'):g}"
 
 
-def speed_json(speed: Speed | None) -> dict[str, Any]:
-    return {
-        "estimated_tokens_per_second": speed and speed.tokens_per_second,
-        "estimated_time_to_first_token_seconds": speed and speed.first_token_seconds,
-    }
-
-
 def way_out(refused: Plan, found: Sequence[Suggestion]) -> list[str]:
     lines = (
         [f"That is with the smallest open settings: {' '.join(flags)}"]
@@ -251,72 +235,10 @@ def gaps(plan: Plan) -> list[str]:
     return [*lacking, *dict.fromkeys(engine_gaps(plan.config.model))]
 
 
-def as_json(plan: Plan, found: Sequence[Suggestion]) -> dict[str, Any]:
-    budget, limits = plan.budget, plan.limits
-    return {
-        "fits": plan.fits,
-        "device": budget.gpu.name if budget.gpu else "cpu",
-        "format": plan.precision.name,
-        "per_device": _usage_json(plan.device, plan.allocation_cap) | {"budget_bytes": budget.device_bytes},
-        "host": _usage_json(plan.host, None) | {"budget_bytes": budget.host_bytes},
-        "ranks": sorted(
-            (
-                {"rank": rank} | _usage_json(usage, plan.allocation_cap)
-                for s, usage in plan.by_shard.items()
-                for rank in s.ranks
-            ),
-            key=lambda entry: entry["rank"],
-        ),
-        "kv_bytes_per_token": plan.kv_bytes_per_token,
-        "kv_tokens": limits.kv_tokens,
-        "state_snapshots": _snapshots(plan),
-        "second_tier": {
-            "bytes": plan.second_tier_bytes,
-            "tokens": plan.second_tier.tokens,
-            "states": plan.second_tier.states,
-        },
-        "mtp_bytes": _mtp_bytes(plan),
-        "images": {
-            "bytes": _vision_bytes(plan),
-            "per_prompt": limits.images.per_prompt if limits.images else 0,
-            "max_pixels": limits.images.most_pixels if limits.images else 0,
-            "left_out_because": plan.config.why_no_images,
-        },
-        "full_length_requests": plan.full_length_requests,
-        "max_model_len": limits.max_model_len,
-        "max_num_seqs": limits.max_num_seqs,
-        "max_num_batched_tokens": limits.max_num_batched_tokens,
-        "offload": {
-            "bytes": plan.offloaded_bytes,
-            "experts": sum(limits.parallel.offload.experts),
-            "layers": len(limits.parallel.offload.layers),
-            "streams": limits.parallel.offload.streams,
-        },
-        **speed_json(estimate(plan)),
-        "unsupported_by_serve": gaps(plan),
-        "suggestions": [
-            {"flags": s.flags, "cost": s.cost, "max_model_len": s.max_model_len, **speed_json(s.speed)}
-            for s in found
-        ],
-    }
-
-
 def largest_allocation(usage: Usage, cap: int | None) -> int:
     """What is above the GPU's cap is cut to it, if it can be cut."""
     cut = min(usage.largest_allocation_bytes, cap or usage.largest_allocation_bytes)
     return max(cut, usage.largest_indivisible_bytes)
-
-
-def _usage_json(usage: Usage, cap: int | None) -> dict[str, Any]:
-    """The second tier is among the reserves here, since programs add these keys up."""
-    tier = {Kind.SECOND_TIER.value: size} if (size := usage.by_kind[Kind.SECOND_TIER]) else {}
-    return {key: usage.by_kind[kind] for kind, key in _JSON_KEYS.items()} | {
-        "reserve_bytes": usage.by_kind[Kind.RESERVE] + size,
-        "peak_bytes": usage.peak_bytes,
-        "loading_peak_bytes": usage.loading_bytes,
-        "largest_allocation_bytes": largest_allocation(usage, cap),
-        "reserves": usage.reserves | tier,
-    }
 
 
 def _requests(count: int) -> str:

@@ -8,11 +8,11 @@ from typing import Any
 from jinja2 import Environment
 
 from xpu_llm.base.sizes import GIB, format_bytes
-from xpu_llm.memory import report
-from xpu_llm.memory.charts import line_chart
 from xpu_llm.memory.plan import Plan, RunConfig
 from xpu_llm.memory.planner import smallest_plan
 from xpu_llm.memory.sizing import frontier, in_each_format
+from xpu_llm.reports import report
+from xpu_llm.reports.charts import line_chart
 
 _STEP_SIZES = [1 << bit for bit in range(6, 16)]
 

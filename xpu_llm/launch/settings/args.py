@@ -17,9 +17,18 @@ from xpu_llm.checkpoint.hub import Hub
 from xpu_llm.checkpoint.quantized.config import METHOD_ALIASES, METHODS
 from xpu_llm.checkpoint.source import ModelSource
 from xpu_llm.frontend.parsing.registry import NO_PARSER, REASONING_FORMATS, TOOL_FORMATS
-from xpu_llm.launch.checks import among, json_object, listed, media_limits, number, one_of, size, whole_number
-from xpu_llm.launch.flag import flag, flags_of, spelled
-from xpu_llm.launch.speculative_config import SpeculativeConfig, speculative_config
+from xpu_llm.launch.settings.checks import (
+    among,
+    json_object,
+    listed,
+    media_limits,
+    number,
+    one_of,
+    size,
+    whole_number,
+)
+from xpu_llm.launch.settings.flag import flag, flags_of, spelled
+from xpu_llm.launch.settings.speculative_config import SpeculativeConfig, speculative_config
 from xpu_llm.quant.format_names import FLOAT_NAMES, LOW_BIT_NAMES, NARROW_CACHE_NAMES, low_bit_name
 from xpu_llm.quant.formats import AUTO, FORMATS, GROUP_SIZES
 from xpu_llm.spec.devices import GPU_KINDS, Runtime

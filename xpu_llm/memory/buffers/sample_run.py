@@ -10,8 +10,8 @@ from functools import cached_property, lru_cache
 from xpu_llm.base.run import Limits
 from xpu_llm.base.sizes import DIRECTIONS, MIB, ceil_div
 from xpu_llm.layers.weight import Weight
-from xpu_llm.memory import activations
 from xpu_llm.memory.buffer import Buffer, Kind
+from xpu_llm.memory.buffers import activations
 from xpu_llm.quant.formats import SYM_INT8, RequestedPrecision
 from xpu_llm.quant.sample_text import SAMPLE_TOKENS
 from xpu_llm.spec.backends import backend_traits

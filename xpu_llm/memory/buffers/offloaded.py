@@ -6,8 +6,8 @@ from dataclasses import replace
 from xpu_llm.base.run import Limits
 from xpu_llm.base.sizes import MIB
 from xpu_llm.layers.weight import Weight
-from xpu_llm.memory import activations
 from xpu_llm.memory.buffer import Buffer, Kind, Lifetime, Place
+from xpu_llm.memory.buffers import activations
 from xpu_llm.quant.formats import Precision
 from xpu_llm.spec.backends import BackendTraits
 from xpu_llm.spec.model import ModelSpec

@@ -10,8 +10,8 @@ from yaml import MappingNode, Node, ScalarNode, SequenceNode
 
 from xpu_llm.base.errors import InputError
 from xpu_llm.base.sizes import MIB
-from xpu_llm.launch.checks import nearest
-from xpu_llm.launch.flag import Flag
+from xpu_llm.launch.settings.checks import nearest
+from xpu_llm.launch.settings.flag import Flag
 
 _MODELS = "models"
 _MOST_BYTES, _MOST_MODELS = 1 * MIB, 100

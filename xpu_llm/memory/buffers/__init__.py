@@ -1,0 +1,1 @@
+"""The parts of the buffer table, by what they are for."""

@@ -1,0 +1,1 @@
+"""A plan as people and programs read it: in words, as JSON and as a page."""
