@@ -78,7 +78,7 @@ def test_the_api_sees_a_change_during_its_load(folder, monkeypatch):
 def test_only_the_same_bytes_do_for_a_restart(folder, change):
 
     (config,), weights = configs_for(folder), folder / "model.safetensors"
-    files = FirstFiles(config.stamps)
+    (files := FirstFiles(config.stamps)).read()
     wait_for(lambda: "checksums" not in {thread.name for thread in threading.enumerate()})
     shutil.copyfile(weights, folder / "copy").replace(weights)
     config.stamps = files.stamps_now(config.stamps)

@@ -12,6 +12,7 @@ import torch
 
 from tests.support import REPOSITORY
 from xpu_llm.backends.cpu import packing
+from xpu_llm.backends.cpu.arguments import KERNELS
 from xpu_llm.backends.cpu.arguments import arguments as arguments_for
 from xpu_llm.backends.cpu.backend import CpuBackend
 from xpu_llm.backends.interface import Backend
@@ -88,8 +89,8 @@ class ArmBackend(CpuBackend):
         self._host = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
 
     def receive(self, call):
-        if call.is_hosts:
-            return call.operands["action"]()
+        if call.op not in KERNELS:
+            return super().receive(call)
         op, operands, arguments = call.op, call.operands, arguments_for(call, self._kernels)
         storages = (tensor.untyped_storage() for value in operands.values() for tensor in tensors_in(value))
         spans = sorted({(storage.data_ptr(), storage.nbytes()) for storage in storages})

@@ -19,7 +19,14 @@ class FirstFiles:
     def __init__(self, stamps: Mapping[str, Stamp]) -> None:
         self._stamps = dict(stamps)
         self._checksums: dict[str, int] = {}
-        threading.Thread(target=self._read_all, args=[dict(stamps)], name="checksums", daemon=True).start()
+        self._reader = threading.Thread(
+            target=self._read_all, args=[dict(stamps)], name="checksums", daemon=True
+        )
+
+    def read(self) -> None:
+        """Only the first call begins it."""
+        if self._reader.ident is None:
+            self._reader.start()
 
     def stamps_now(self, paths: Mapping[str, Stamp]) -> dict[str, Stamp]:
         for path in paths:

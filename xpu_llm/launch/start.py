@@ -78,6 +78,7 @@ def start_engine(args: EngineArgs, checked: CheckedPlan) -> Supervisor:
     """Downloads what is missing. Call it on a thread that lasts as long as the engine shall."""
     configs = first_configs(args, checked.plan, checked.placement)
     files = FirstFiles(all_stamps(configs))
+    files.read()
     next_configs = partial(restart_configs, args, configs, checked.plan, checked.placement, files)
     if args.low_bit_save_path is not None:  # only the first process saves
         configs = [replace(configs[0], save=_save_order(args))]

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Sequence
-from functools import cache
+from functools import partial
 
 from xpu_llm.base.errors import InputError, RefusedError
 from xpu_llm.checkpoint.description import describe
@@ -34,6 +34,7 @@ def downloaded_models(models: Sequence[Listed]) -> Together:
             side_files(model.args.weights_source(), model.args.tokenizer_source())
             for source in (model.args.weights_source(), draft_source(model.args)):
                 if source and model.args.load_format != "dummy":
+                    source.reject_adapter()
                     source.weight_files()
     together = _checked_plan(models)
     for index, model in enumerate(models):
@@ -49,14 +50,15 @@ def switched_model(model: Listed, planned: Plan) -> SwitchedModel:
     """Every load is planned as a restart is, for the memory that is free then."""
     args, placement = model.args, Placement(model.args)
     configs = first_configs(args, planned, placement, on_demand=True)
-    files = cache(lambda: FirstFiles(all_stamps(configs)))  # not at the start, which would read every model
+    files = FirstFiles(all_stamps(configs))
     engine = Supervisor(
         placement.executor,
         configs,
-        lambda: restart_configs(args, configs, planned, placement, files()),
+        partial(restart_configs, args, configs, planned, placement, files),
         args.step_timeout,
     )
-    return SwitchedModel(model.name, engine, args.sleep_idle_seconds)
+    # Any earlier, and reading its files would take the disk from a load that needs only the weights cache.
+    return SwitchedModel(model.name, engine, args.sleep_idle_seconds, on_loaded=files.read)
 
 
 def _run_config(model: Listed) -> RunConfig:

@@ -19,8 +19,10 @@ _log = logging.getLogger(__name__)
 class SwitchedModel:
     """Its requests wait for it as they do during a restart."""
 
-    def __init__(self, name: str, engine: Supervisor, idle_seconds: float | None) -> None:
-        self.name, self.engine = name, engine
+    def __init__(
+        self, name: str, engine: Supervisor, idle_seconds: float | None, on_loaded: Callable[[], None]
+    ) -> None:
+        self.name, self.engine, self.on_loaded = name, engine, on_loaded
         self.state: Literal["unloaded", "loading", "loaded"] = "unloaded"
         self.used_at = 0.0
         self.leaves_from = 0.0  # while it has requests, so that it works at least as long as it loaded
@@ -126,6 +128,7 @@ class Switcher:
                 now = time.monotonic()
                 model.state, model.leaves_from = "loaded", now + (now - began)
                 _log.warning("Loaded %s in %.1f seconds (%s).", model.name, now - began, description)
+                model.on_loaded()
 
         async def run() -> None:
             failure = await model.engine.run_on_demand(ready)
