@@ -9,6 +9,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from tests.images.pictures import SMOL_VLM, disc
+from tests.pooling.shared import MINI_LM
 from tests.support.servers import serving
 
 pytestmark = pytest.mark.slow
@@ -18,6 +19,11 @@ HOSTILE = (
     "<img src=x onerror=alert(1)><script>alert(2)</script>\n\n![a](http://other.example/a.png) "
     "[b](javascript:alert(3))\n\n```py\nprint('<b>')\n```\n"
 )
+GIVE_A_FILE = """(field, [event, bytes]) => {
+    const data = new DataTransfer(), Kind = event === "paste" ? ClipboardEvent : DragEvent;
+    data.items.add(new File([new Uint8Array(bytes)], `${event}.png`, { type: "image/png" }));
+    field.dispatchEvent(new Kind(event, { clipboardData: data, dataTransfer: data, bubbles: true }));
+}"""
 
 
 @pytest.fixture(scope="module")
@@ -145,13 +151,18 @@ def test_status_and_what_fits_at_a_phones_width(page):
 def test_an_image_goes_to_the_model_that_takes_it(browser, small_model, tmp_path):
     disc("red").save(tmp_path / "red.png")
     seeing = {"model": SMOL_VLM, "served-model-name": "seeing", "mm-processor-kwargs": {"max_pixels": 262144}}
-    models = [{"model": str(small_model), "served-model-name": "small"}, seeing]
+    embedding = {"model": MINI_LM, "max-model-len": 256}
+    models = [{"model": str(small_model), "served-model-name": "small"}, embedding, seeing]
     settings = {"max-model-len": 512, "load-in-low-bit": "sym_int8", "models": models}
     (tmp_path / "models.yaml").write_text(json.dumps(settings))
     with serving("--config", tmp_path / "models.yaml") as server, opened(browser, server) as page:
         expect(page.locator("#model")).to_have_value("small")
+        expect(page.locator("#model option")).to_have_text(["small", "seeing"])
         expect(page.locator("#attach")).to_be_hidden()
         page.locator("#model").select_option("seeing")
+        for event in ("paste", "drop"):
+            page.locator("#prompt").evaluate(GIVE_A_FILE, [event, list((tmp_path / "red.png").read_bytes())])
+            page.get_by_role("button", name=f"Remove {event}.png").click()
         page.locator("#files").set_input_files(tmp_path / "red.png")
         page.locator("#attached img").wait_for()
         change_requests(page, temperature=0, max_tokens=12)
