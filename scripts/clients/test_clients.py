@@ -1,6 +1,7 @@
 """Other people's clients against real servers. scripts/check-clients makes their environment."""
 
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -9,6 +10,7 @@ import pytest
 from langchain_openai import ChatOpenAI
 
 from scripts.clients.shared import QUESTION, SERVE, Weather
+from tests.pooling.shared import MINI_LM
 from tests.support import PROSE, SMALL_MODEL
 from tests.support.servers import serving
 
@@ -94,13 +96,19 @@ def test_schemathesis_finds_no_server_error(tmp_path):
     """A random model with a short context, so that many requests run quickly."""
     sizes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2, "num_hidden_layers": 1}
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama", "vocab_size": 49152} | sizes))
-    flags = f"--load-format dummy --tokenizer {SMALL_MODEL} --max-model-len 256 --served-model-name m"
-    with serving(tmp_path, *flags.split(), command=SERVE) as server:
+    random = {"model": str(tmp_path), "load-format": "dummy", "tokenizer": SMALL_MODEL}
+    models = [random | {"served-model-name": "m"}, {"model": MINI_LM, "served-model-name": "embedding"}]
+    (tmp_path / "models.yaml").write_text(json.dumps({"max-model-len": 256, "models": models}))
+    with serving("--config", tmp_path / "models.yaml", command=SERVE) as server:
         # Without this, nearly every request would end at the model's name.
         document = server.http.get("/openapi.json").json()
-        for schema in document["components"]["schemas"].values():
+        for name, schema in document["components"]["schemas"].items():
             if "model" in schema.get("properties", ()):
-                schema["properties"]["model"] = {"const": "m"}
+                schema["properties"]["model"] = {
+                    "const": "embedding" if re.search("Embed|Score|Rerank", name) else "m"
+                }
+            if "keep_alive" in schema.get("properties", ()):  # or the engine would load for every request
+                schema["properties"]["keep_alive"] = {"const": -1}
             if "n" in schema.get("properties", ()):
                 schema["properties"]["n"]["maximum"] = 2
         (tmp_path / "openapi.json").write_text(json.dumps(document))

@@ -24,11 +24,13 @@ from xpu_llm.engine.sampler import Sampler
 from xpu_llm.memory.buffer import Kind
 from xpu_llm.memory.table import buffers
 from xpu_llm.models.decoder import Decoder
+from xpu_llm.quant.format_names import NARROW_CACHE_NAMES
 from xpu_llm.quant.formats import FORMATS, Precision, RequestedPrecision, WeightFormat
 from xpu_llm.quant.stored_formats import SUPER_BLOCK_FORMATS, nvfp4
 from xpu_llm.spec.model import ModelSpec
 from xpu_llm.spec.shards import ModelShard, shard_shapes
 
+NARROW_CACHES = sorted({*NARROW_CACHE_NAMES.values()} - {"int16"})  # only the CPU has that one
 COMMON = {"num_hidden_layers": 1, "max_position_embeddings": 32768, "torch_dtype": "bfloat16"}
 # The published shapes, with a layer of each kind.
 MODELS = {

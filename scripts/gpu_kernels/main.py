@@ -13,7 +13,6 @@ import venv
 from pathlib import Path
 
 from xpu_llm.backends.triton import tiles
-from xpu_llm.quant.format_names import NARROW_CACHE_NAMES
 from xpu_llm.quant.formats import FORMATS
 
 HERE = Path(__file__).resolve().parent
@@ -63,6 +62,7 @@ def main() -> int:
     os.environ.pop("TRITON_INTERPRET", None)
     from launches import (  # Triton reads that variable when it is imported
         MODELS,
+        NARROW_CACHES,
         STORED_FORMATS,
         needed_kernels,
         side_kernels,
@@ -80,7 +80,7 @@ def main() -> int:
         # A format's code is the same in every product, so one model takes them all.
         runs = [*((first, format) for format in formats), *((name, formats[0]) for name in others)]
         if not options.format:
-            runs += [(first, formats[0], dtype) for dtype in sorted({*NARROW_CACHE_NAMES.values()})]
+            runs += [(first, formats[0], dtype) for dtype in NARROW_CACHES]
         kernels = {json.dumps(k): k for run in runs for k in needed_kernels(TARGETS[target], *run)}
         if not options.model:
             kernels |= {json.dumps(kernel): kernel for kernel in side_kernels(TARGETS[target])}

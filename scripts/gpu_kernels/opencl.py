@@ -12,7 +12,7 @@ from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
-from launches import MODELS, STORED_FORMATS
+from launches import MODELS, NARROW_CACHES, STORED_FORMATS
 from ocloc import ocloc_command
 from opencl_assembly import Assembly, read_assembly
 from opencl_launches import launches, offloading_launches, side_launches, step_calls
@@ -20,7 +20,6 @@ from opencl_launches import launches, offloading_launches, side_launches, step_c
 from xpu_llm.backends.opencl.source import LARGE_BUFFERS, Program
 from xpu_llm.backends.opencl.variants import DP4A, DPAS, PLAIN, Variant
 from xpu_llm.backends.selfcheck.trials import PROMPTS, SIZES
-from xpu_llm.quant.format_names import NARROW_CACHE_NAMES
 from xpu_llm.quant.formats import FORMATS
 
 # The fastest variant of each, and the most instructions that the 4-bit decode loop may take per byte.
@@ -62,7 +61,7 @@ def programs(best: Variant, formats: list[str] | None, models: list[str] | None)
         return
     yield from (launch.program for launch in side_launches(best))
     samples = [(format, None, best, "linear") for format in (*_OTHER_FORMATS, *STORED_FORMATS)]
-    samples += [("sym_int4", dtype, best, "attention") for dtype in sorted({*NARROW_CACHE_NAMES.values()})]
+    samples += [("sym_int4", dtype, best, "attention") for dtype in NARROW_CACHES]
     samples += [
         (format, None, variant, "linear") for format in _MAIN_FORMATS for variant in (DP4A[best.lanes], PLAIN)
     ]
