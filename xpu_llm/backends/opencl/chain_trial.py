@@ -7,7 +7,7 @@ from torch import Tensor
 from xpu_llm.backends.interface import Backend
 from xpu_llm.backends.opencl.lowering.fusion import Chain
 from xpu_llm.backends.selfcheck.attention_trial import CachedText, longest_context
-from xpu_llm.backends.selfcheck.trials import Pairs, Run, Size, Trial
+from xpu_llm.backends.selfcheck.trials import Pair, Pairs, Run, Size, Trial
 
 _MOST_ROWS = 130  # more than a work-group has
 # What a chain adds to must be small, or it would hide the sum. Later ones replace earlier ones.
@@ -27,7 +27,7 @@ class ChainTrial(Trial):
         if self._on_cache:
             step = [range(self._context - self.rows, self._context)]
             CachedText(**self._on_cache, context=self._context).write_step(step)
-        return list(zip(self._results(run), self._results(run_trusted), strict=True))
+        return list(map(Pair, self._results(run), self._results(run_trusted)))
 
     def _results(self, run: Run) -> list[Tensor]:
         self._random.manual_seed(0)

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from ctypes import c_int64
 from dataclasses import dataclass, replace
 from itertools import accumulate, product
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -26,7 +26,16 @@ from xpu_llm.base.sampling import SAMPLING_FIELDS, Sampling
 
 Run = Callable[[Call], None]  # returns when the op has ended
 _Unpack = Callable[[Matrix, slice], Tensor]
-Pairs = list[tuple[Tensor, Tensor]]  # observed and expected, a row per probe
+_TINY = 1e-12
+
+
+class Pair(NamedTuple):
+    observed: Tensor  # a row per probe
+    expected: Tensor
+    least_length: float = _TINY  # an error is relative to the row's length, or to this if that is more
+
+
+Pairs = list[Pair]
 
 
 @dataclass(frozen=True)
@@ -40,9 +49,13 @@ class Size:
 SIZES = (Size(1, 1), Size(2, 2), Size(3, 16), Size(33, 128), Size(257, 2048))
 PROMPTS = SIZES[-1]  # the others occur in decoding too
 
-# Relative to a row's length. 16-bit floats and 8-bit activations stay below half of the first.
+# Relative to a row's length. 8-bit activations make about 0.7%.
 _TOLERANCE = 0.02
-_TIGHT_TOLERANCES = {"gather_rows": 0.0, "gather_columns": 0.0, "sample": 0.0, "log_probabilities": 1e-4}
+_OTHER_TOLERANCES = {
+    **dict.fromkeys(("gather_rows", "gather_columns", "sample"), 0.0),
+    "log_probabilities": 1e-4,
+    "experts": 0.05,  # three products make about 1.2%, and up to 3.2% with SmolLM2's MLPs as the experts
+}
 # Where 1 would hide the op: logits would be far below the cap, and experts would add little to the sum.
 _DEVIATIONS = {("soft_cap", "logits"): 30, ("experts", "out"): 1e-3}
 _PATTERN_ELEMENTS = 1 << 20
@@ -144,9 +157,9 @@ class Trial:
         """
         self._random.manual_seed(0)
         self.call.count[0] = self.rows
-        for observed, expected in self._pairs(run, run_trusted):
+        for observed, expected, least_length in self._pairs(run, run_trusted):
             observed, expected = (rows.float().reshape(len(rows), -1) for rows in (observed, expected))
-            errors = (observed - expected).norm(dim=1) / expected.norm(dim=1).clamp(min=1e-12)
+            errors = (observed - expected).norm(dim=1) / expected.norm(dim=1).clamp(min=least_length)
             if not (error := float(errors.nan_to_num(math.inf).max())) <= self._tolerance:
                 return f"its result is off by {error:.2%}"
         return None
@@ -158,7 +171,7 @@ class Trial:
 
     @property
     def _tolerance(self) -> float:
-        return _TIGHT_TOLERANCES.get(self.call.op, _TOLERANCE)
+        return _OTHER_TOLERANCES.get(self.call.op, _TOLERANCE)
 
     def _rowwise(self, run: Run, operands: dict[str, Any]) -> Pairs:
         names = [name for name in ("out", "x", "gate", "up", "logits", "scores") if name in operands]
@@ -176,7 +189,7 @@ class Trial:
             rows.masked_fill(rows == -math.inf, -1)
             for rows in (self._probed(operands[names[0]]), small[names[0]])
         )
-        return [(observed, expected)]
+        return [Pair(observed, expected)]
 
     def _rope_store(self, run: Run, operands: dict[str, Any]) -> Pairs:
         """One that stores nothing."""
@@ -187,7 +200,7 @@ class Trial:
         own = replace(batch, token_count=self._probe_count, positions=batch.positions[self._probes])
         Call("rope_store", operands | small | {"batch": own}).run(_REFERENCE)
         run(self.call)
-        return [(self._probed(qkv), small["qkv"])]
+        return [Pair(self._probed(qkv), small["qkv"])]
 
     def _gather_rows(self, run: Run, operands: dict[str, Any]) -> Pairs:
         """`x` may be a table of weights, so it gets its rows back."""
@@ -202,7 +215,7 @@ class Trial:
             own = indices[self._probes].int(), _on_host(x), expected
             _REFERENCE.gather_rows(self._probe_count, *own, operands["accumulate"])
             run(self.call)
-        return [(self._probed(out), expected)]
+        return [Pair(self._probed(out), expected)]
 
     def _pool_rows(self, run: Run, operands: dict[str, Any]) -> Pairs:
         out, x = operands["out"], operands["x"][:_PATTERN_ROWS]
@@ -215,7 +228,7 @@ class Trial:
         own = starts[self._probes], ends[self._probes], _on_host(x), expected
         _REFERENCE.pool_rows(self._probe_count, *own)
         run(self.call)
-        return [(self._probed(out), expected)]
+        return [Pair(self._probed(out), expected)]
 
     def _add_low_rank(self, run: Run, operands: dict[str, Any]) -> Pairs:
         """Tokens take turns with the adapters that touch the matrix, and with none."""
@@ -233,7 +246,7 @@ class Trial:
             for part in slices(rank, max(x.shape[1], out.shape[1]), _PATTERN_ELEMENTS):
                 total += _on_host(down[adapter, part]) @ inputs @ _on_host(up[adapter, part])
         run(self.call)
-        return [(self._probed(out), expected)]
+        return [Pair(self._probed(out), expected)]
 
     def _embed(self, run: Run, operands: dict[str, Any]) -> Pairs:
         table, token_ids = operands["table"], operands["token_ids"]
@@ -247,7 +260,7 @@ class Trial:
                 strip = self._strip(table, slice(row, row + 1))
                 _REFERENCE.embed(_ints([1]), _ints([0]), strip, out[None], operands["scale"])
         run(self.call)
-        return [(self._probed(operands["out"]), expected)]
+        return [Pair(self._probed(operands["out"]), expected)]
 
     def _linear(self, run: Run, operands: dict[str, Any]) -> Pairs:
         weight, bias = operands["weight"], operands["bias"]
@@ -265,7 +278,7 @@ class Trial:
             }
             small |= {"count": self._probe_count, "bias": None if bias is None else _on_host(bias[rows])}
             Call("linear", operands | small).run(_REFERENCE)
-            pairs.append((observed[:, rows], small["out"]))
+            pairs.append(Pair(observed[:, rows], small["out"], _noise_gain(small["weight"])))
         return pairs
 
     def _sample(self, run: Run, operands: dict[str, Any]) -> Pairs:
@@ -283,7 +296,7 @@ class Trial:
         expected = _ints(self._probes)
         _REFERENCE.sample(self._probe_count, self._probed(logits), small, operands["scratch"], expected)
         run(self.call)
-        return [(operands["out"][self._probes] + 1, expected + 1)]
+        return [Pair(operands["out"][self._probes] + 1, expected + 1)]
 
     def _adjust(self, rows: SamplingRows, logits: Tensor) -> None:
         """In two probes a bias lifts two tokens above all others, and the mask takes the better one."""
@@ -312,8 +325,8 @@ class Trial:
         def values(of: Any, rows: Any) -> Tensor:
             return torch.cat([of.chosen[rows, None], of.top_values[rows, :wanted]], dim=1) - 1
 
-        top_tokens = logprobs.top_tokens[self._probes, :wanted], small.top_tokens[:, :wanted]
-        return [(values(logprobs, self._probes), values(small, slice(None))), top_tokens]
+        top_tokens = Pair(logprobs.top_tokens[self._probes, :wanted], small.top_tokens[:, :wanted])
+        return [Pair(values(logprobs, self._probes), values(small, slice(None))), top_tokens]
 
     def _attention(self, run: Run, run_trusted: Run) -> Pairs:
         """At a short context and at a long one, which is left for the timing."""
@@ -329,7 +342,7 @@ class Trial:
                 lambda call: (run if call is self.call else run_trusted)(call),
                 run_trusted,
             )
-            pairs.append((_rows(out, rows), expected))
+            pairs.append(Pair(_rows(out, rows), expected))
         return pairs
 
     def _convolve(self, run: Run, operands: dict[str, Any]) -> Pairs:
@@ -367,7 +380,7 @@ class Trial:
             for source in (NO_BLOCK, 0):
                 _write_states(alone, [len(small["out"])], [source])
                 reference.run(self._borrowing)
-            pairs.append((_on_host(out[tokens]), small["out"]))
+            pairs.append(Pair(_on_host(out[tokens]), small["out"]))
         return pairs
 
     def _lengths(self, context: int, most_sequences: int) -> list[int]:
@@ -394,6 +407,18 @@ class Trial:
         encoded = self._borrowing.unpack(matrix, rows)
         scales = None if matrix.column_scales is None else _on_host(matrix.column_scales)
         return replace(matrix, storage=encoded.flatten(), rows=len(encoded), column_scales=scales)
+
+
+def _noise_gain(strip: Matrix) -> float:
+    """How long a result these rows can make of noise, such as that from rounding their inputs.
+
+    If they are alike, as those of unused tokens are, or if one dominates, their true result is often short
+    by chance. For 48 unlike rows this is about its usual length, and for equal ones three times that.
+    """
+    # Inputs are rounded after they are scaled.
+    values = _REFERENCE.expand(replace(strip, column_scales=None), slice(None)).float()
+    scale = 1 if strip.column_scales is None else float(strip.column_scales.square().mean().sqrt())
+    return max(3 * scale * float((values @ values.T).norm().sqrt()), _TINY)
 
 
 def _write_states(batch: StateBatch, ends: Sequence[int], sources: Sequence[int]) -> None:
