@@ -151,6 +151,8 @@ class Tiles:
                 rows = max(1, rows // 4)  # a lane's floats take four times the registers of its word
             elif _unpacks_in_steps(format):
                 rows = max(1, rows // self.unpacking_registers)
+            if not self.matrix_unit and format.is_rotated and format.bits == 3:
+                rows = max(1, rows // 2)
         rows, columns = self._within_grid(rows, outputs), min(columns, covering(width, 32))
         return replace(kind, tokens=1 if is_few else kind.tokens, rows=rows, columns=columns)
 
