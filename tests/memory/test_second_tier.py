@@ -31,8 +31,15 @@ def test_left_open_it_takes_only_what_is_left():
     assert (exact.fits, exact.second_tier_bytes) == (True, 0)
     assert more.fits
     assert 95 * MIB < more.second_tier_bytes < 100 * MIB
-    assert planned(MODEL, words).second_tier.tokens // 4096 == 4
+    assert planned(MODEL, words.replace("--max-num-seqs 1", "")).second_tier.tokens // 4096 == 4
     assert planned(MODEL, f"{words} --no-enable-prefix-caching").second_tier_bytes == 0
+
+
+@pytest.mark.parametrize("words", ["--num-gpu-blocks-override 256", "--max-model-len 4096 --max-num-seqs 1"])
+def test_it_stays_small_beside_a_cache_of_a_given_size_in_the_same_memory(words):
+    words += " --load-in-low-bit sym_int4 --memory-limit 16GiB"
+    assert 700 * MIB < planned("SmolLM2-1.7B-Instruct", words).second_tier_bytes <= 768 * MIB
+    assert planned("SmolLM2-1.7B-Instruct", f"{words} --device arc-b580").second_tier_bytes > 2048 * MIB
 
 
 def test_a_given_size_must_fit():

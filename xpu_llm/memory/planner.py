@@ -57,6 +57,7 @@ _STATES_FOR_DRAFTS = 4  # one request's, and those before each of three draft to
 # An open second tier takes at most so much, and this share of the main memory that the run leaves.
 _MOST_SECOND_TIER_BYTES, _MODEST_SECOND_TIER_BYTES = 8 * GIB, 2 * GIB
 _SHARE_FOR_SECOND_TIER = 1 / 3
+_SMALL_SECOND_TIER_BYTES = 768 * MIB  # for a user who has fixed the size of a cache in the same memory
 
 _Test = Callable[[Plan], bool]
 
@@ -127,13 +128,15 @@ def _has_room(drafting: Plan, plain: Plan) -> bool:
 
 def _with_second_tier(planned: Plan) -> Plan:
     """Left open, it takes only main memory that nothing else wants."""
-    config, limits = planned.config, planned.limits
-    if config.limits.second_tier_bytes is not None:
+    config, asked, limits = planned.config, planned.config.limits, planned.limits
+    if asked.second_tier_bytes is not None:
         return planned
     if _cache_bytes(planned, Kind.STATE) and not limits.state_snapshots:
         return planned
     is_one_memory, budget = config.budget.is_one_memory, planned.budget
     most = _MODEST_SECOND_TIER_BYTES if is_one_memory else _MOST_SECOND_TIER_BYTES
+    if is_one_memory and (asked.kv_blocks or (asked.max_model_len and asked.max_num_seqs)):
+        most = _SMALL_SECOND_TIER_BYTES
     most = min(most, planned.second_tier.usual_bytes(beside_cache=not is_one_memory))
     if (offered := replace(budget, limit_bytes=None).host_bytes) is not None:
         most = min(most, max(0, int(_SHARE_FOR_SECOND_TIER * (offered - planned.host.peak_bytes))))
