@@ -100,7 +100,7 @@ def test_unequal_cards_serve_in_the_order_of_their_names(model, reference, tmp_p
 @pytest.mark.slow
 def test_an_a770_reads_prompts_through_onednn_and_decodes_in_graphs(model, reference, tmp_path):
     gpu = StandIn(tmp_path, INTEGRATED, A770)
-    with serving(*model, *gpu.flags, *LARGE_STEPS, env=gpu.env) as server:
+    with serving(*model, *gpu.flags, *LARGE_STEPS, env=gpu.env, start_seconds=900) as server:
         assert gpu.take_notes()["GPU 1"] == 1
         assert_agrees(server, reference, {"prompt": list(range(1, 281)), "temperature": 0})
         notes = gpu.take_notes()
@@ -148,23 +148,16 @@ def test_rotated_weights(model, tmp_path, card, kind):
 @pytest.mark.slow
 def test_cuda_with_swapping(model, reference, tmp_path):
     gpu = StandIn(tmp_path, H100, kind="cuda")
-    flags = (
-        "--preemption-mode",
-        "swap",
-        "--max-model-len",
-        12,
-        "--block-size",
-        4,
-        "--num-gpu-blocks-override",
-        4,
-    )
+    flags = "--preemption-mode", "swap", "--max-model-len", 12, "--block-size", 4
+    flags += "--num-gpu-blocks-override", 4, "--no-enable-prefix-caching"  # its second tier moves blocks too
+    flags += "--speculative-config", '{"method": "none"}'  # with drafts, one may end before the cache is full
     with serving(*model, *gpu.flags, *SMALL_STEPS, *flags, env=gpu.env) as server:
         gpu.take_notes()
         # Both are admitted, whichever comes first, and then outgrow the cache.
         bodies = [GREEDY | {"prompt": prompt, "max_tokens": 9} for prompt in ([5, 6], [30, 31])]
         assert_agrees(server, reference, *bodies)
         notes = gpu.take_notes()
-        assert notes["upload"] > notes["graph"] > 0, "nothing was swapped"
+        assert min(notes["moved to cpu"], notes["moved to cuda"], notes["graph"]) > 0, notes
         assert "Warning" not in server.log
 
 

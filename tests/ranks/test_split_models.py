@@ -83,7 +83,8 @@ def test_batching_reuse_and_preemption_change_no_bit(tmp_path, name, parallel):
     for swaps in (False, True):
         limits = {"kv_blocks": 9, "max_model_len": 112, "max_num_batched_tokens": 29, "swaps": swaps}
         engine = make_split_engine(tmp_path, parallel, "sym_int4", **limits)
-        assert [result.generated for result in run_requests(engine, batch)] == alone
+        for result, expected in zip(run_requests(engine, batch), alone, strict=True):
+            assert result.generated == expected, f"{swaps=}"
         assert engine.scheduler.preemptions > 0
 
 

@@ -80,6 +80,8 @@ class Gpu(TorchFunctionMode):
         if device is None or not (device.type == KIND or self.holds(tensor)) or "cpu" in args[:1]:
             return None
         crosses = (device.type == KIND) != self.holds(tensor)
+        if crosses:
+            note(f"moved to {device.type}")
         result = tensor.to(dtype or tensor.dtype, copy=crosses or kwargs.get("copy", False))
         if device.type == KIND:
             self.adopt(result)
