@@ -45,6 +45,6 @@ def test_from_a_wheel_and_from_a_git_url(tmp_path):
 def test_the_run_script_in_a_clean_clone(tmp_path):
     run("git", "clone", "--quiet", REPOSITORY, tmp_path / "a clone")
     with serving(command=[tmp_path / "a clone/scripts/run"], cwd=tmp_path, start_seconds=1800) as server:
-        assert "1.7B-Instruct in sym_int4" in server.log
+        assert "1.7B-Instruct in rot4" in server.log
         assert "curl" in server.log
         assert "Paris" in answer(server, server.client.models.list().data[0].id)

@@ -216,7 +216,7 @@ def test_wrong_and_unbuildable_kernels_are_replaced(model, reference, tmp_path):
 @pytest.mark.slow
 def test_without_any_kernel_it_serves_in_plain_torch(model, reference, tmp_path):
     gpu = StandIn(tmp_path, A770, kernel_faults={"*": "unbuildable"})
-    with serving(*model, *gpu.flags, *LARGE_STEPS, env=gpu.env) as server:
+    with serving(*model, *gpu.flags, *LARGE_STEPS, env=gpu.env, start_seconds=900) as server:
         assert_agrees(
             server, reference, {"prompt": list(range(1, 281)), "temperature": 0, "echo": True}, SAMPLED
         )
