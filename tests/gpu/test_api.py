@@ -68,7 +68,7 @@ def test_weights_that_would_not_fit_the_gpu_stay_where_they_are(folder, tmp_path
     gpu = StandIn(tmp_path, B70 | {"total_memory": 50_000})
     result = move(folder, gpu.env, "xpu", "sym_int8", False, tmp_path)
     fitting = result.stderr.partition("These fit:")[2]
-    assert ('load_in_low_bit="sym_int5"' in fitting, "sym_int8" in fitting) == (True, False)
+    assert ('load_in_low_bit="rot5"' in fitting, "sym_int8" in fitting) == (True, False)
 
 
 @pytest.mark.skipif(PRESENT_GPU is None, reason="needs a GPU")

@@ -1,6 +1,7 @@
 """xpu-llm serve: plan, then download, then load, then answer."""
 
 import asyncio
+import gc
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
@@ -10,6 +11,7 @@ from xpu_llm.cli import settings
 from xpu_llm.cli.log import logging_to_stderr
 from xpu_llm.cli.parser import Parser, args_of
 from xpu_llm.cli.startup_display import StartupDisplay
+from xpu_llm.frontend.lean_loading import return_freed_memory
 from xpu_llm.ipc.messages import Failed
 from xpu_llm.launch.frontend import served_model
 from xpu_llm.launch.pooling import pooling_model
@@ -42,6 +44,8 @@ def run(words: Sequence[str]) -> int:
             models = prepare()
         origins = args.allowed_origins.split(",") if args.allowed_origins else ()
         app = create_app(models, hosts, args.api_key or None, origins)
+        gc.collect()
+        return_freed_memory()  # what the start has left, for which the plan has no room later
         first = next(iter(models))
         display = StartupDisplay(
             listener, first.served.names[0], bool(args.api_key), first.plan.config.pooling
