@@ -116,7 +116,7 @@ def load(log: Path, context: int, sequences: int) -> None:
         ThreadPoolExecutor(sequences) as pool,
         ExitStack() as queue,
     ):
-        question = {"name": "Qwen/Qwen3-30B-A3B", "card": "arc-b580", "cards": 2}
+        question = {"name": "Qwen/Qwen3.6-35B-A3B", "card": "arc-b580", "cards": 8}
         client.post("/page/plan", json=question).raise_for_status()  # the planner's caches stay
         batch = [
             pool.submit(client.post, "/v1/completions", json=body(seed, context)) for seed in range(sequences)
