@@ -44,6 +44,13 @@ def pytest_collection_modifyitems(config, items):
 
 
 @pytest.fixture
+def cache(tmp_path, monkeypatch):
+    """An empty cache folder of the test's own."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    return tmp_path / "cache/xpu-llm"
+
+
+@pytest.fixture
 def hub(tmp_path_factory):
     with stand_in_hub(tmp_path_factory.mktemp("hub-cache")) as stand_in:
         yield stand_in

@@ -28,12 +28,7 @@ from xpu_llm.quant.rotation import column_scales
 from xpu_llm.quant.sample_text import random_tokens
 
 REQUEST = EngineRequest(random.Random(0).choices(range(301), k=90), 3, top_logprobs=1, scores_prompt=True)
-
-
-@pytest.fixture(autouse=True)
-def cache(tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    return tmp_path / "cache/xpu-llm"
+pytestmark = pytest.mark.usefixtures("cache")
 
 
 @pytest.fixture

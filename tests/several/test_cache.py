@@ -23,12 +23,7 @@ from xpu_llm.ipc.messages import EngineRequest, WorkerConfig
 from xpu_llm.models import loader
 
 REQUEST = EngineRequest(random.Random(0).choices(range(301), k=20), 3, top_logprobs=1, scores_prompt=True)
-
-
-@pytest.fixture(autouse=True)
-def cache(tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    return tmp_path / "cache/xpu-llm"
+pytestmark = pytest.mark.usefixtures("cache")
 
 
 @pytest.fixture

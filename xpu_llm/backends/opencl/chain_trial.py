@@ -27,7 +27,7 @@ class ChainTrial(Trial):
         if self._on_cache:
             step = [range(self._context - self.rows, self._context)]
             CachedText(**self._on_cache, context=self._context).write_step(step)
-        return list(map(Pair, self._results(run), self._results(run_trusted)))
+        return [Pair(*both) for both in zip(self._results(run), self._results(run_trusted), strict=True)]
 
     def _results(self, run: Run) -> list[Tensor]:
         self._random.manual_seed(0)
